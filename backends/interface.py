@@ -1,0 +1,66 @@
+"""What the runtime asks of a back end."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..compiler.evaluate.evaluator import Grid
+from ..compiler.evaluate.memory import Memory
+from ..compiler.ir import Function, Options, Remark, Target
+
+if TYPE_CHECKING:
+    import torch
+
+# launch(x, y, z, *arguments): the grid, which is never empty, then a Python number for each of the function's
+# parameters (an address for a pointer). It runs on PyTorch's current stream, and may be called from any thread.
+Launch = Callable[..., None]
+# simulate(grid, arguments, memory), on host memory.
+Simulation = Callable[[Grid, Sequence[Any], Memory], None]
+
+
+class MissingDriver(RuntimeError):
+    """A device is present, but the package or library that launches on it is not. The message says what to install."""
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A compiled kernel: all that is needed to launch it, and all that the cache keeps."""
+
+    binary: bytes
+    asm: dict[str, str]  # text by stage, in the order of the stages
+    # What `load` needs, and figures for people, such as "shared" (bytes) and "num_warps". It must survive JSON.
+    metadata: dict[str, Any] = field(default_factory=dict)
+    remarks: list[Remark] = field(default_factory=list)
+
+
+class Backend(abc.ABC):
+    """A back end is a folder here, or an entry point in the group `tilewright.backends`, that exports `BACKEND`."""
+
+    target_names: tuple[str, ...]
+
+    @abc.abstractmethod
+    def target(self, name: str) -> Target | None:
+        """The target of that name, or None if it is not one of this back end's."""
+
+    @abc.abstractmethod
+    def device_target(self, device: torch.device) -> Target | None:
+        """The target that suits a device, or None if this back end does not drive it."""
+
+    @abc.abstractmethod
+    def compile(self, function: Function, target: Target, options: Options) -> Artifact:
+        """From the front end's block IR, which it leaves unchanged. It needs no device."""
+
+    @abc.abstractmethod
+    def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
+        """Make an artifact ready to launch on a device that this back end drives."""
+
+    def simulator(self, function: Function, target: Target, options: Options) -> Simulation | None:
+        """How to run this target's code on host memory, or None if `load` runs it there natively."""
+        return None
+
+    def toolchain(self, target: Target) -> str:
+        """Whatever besides Tilewright's own code and llvmlite shapes the binary; it is part of the cache's key."""
+        return ""

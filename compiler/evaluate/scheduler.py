@@ -1,0 +1,51 @@
+"""Runs threads of control, written as generators, in a seeded order, and finds deadlocks."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..ir import ExecutionError, Location
+
+
+@dataclass(frozen=True)
+class Wait:
+    """What a thread yields when it cannot go on until `ready()`."""
+
+    ready: Callable[[], bool]
+    reason: str
+    location: Location | None
+
+
+# A thread that yields None can go on, and only offers the others a turn.
+Thread = Generator[Wait | None, None, Any]
+
+
+def run_programs(programs: Iterable[list[Thread]], seed: int = 0, resident: int = 1) -> None:
+    """Keeps `resident` programs in flight, and starts more whenever all of those wait."""
+    choose, pending = random.Random(seed).choice, iter(programs)
+    running: dict[Thread, Wait | None] = {}
+    program_of: dict[Thread, int] = {}
+    with np.errstate(all="ignore"):
+        while True:
+            ready = [thread for thread, wait in running.items() if wait is None or wait.ready()]
+            if not ready or len(set(program_of.values())) < resident:
+                if threads := next(pending, None):
+                    running |= dict.fromkeys(threads)
+                    program_of |= dict.fromkeys(threads, id(threads[0]))
+                    continue
+                if not running:
+                    return
+            if not ready:
+                waits = [wait for wait in running.values() if wait]
+                reasons = "; ".join(dict.fromkeys(wait.reason for wait in waits))
+                raise ExecutionError(f"deadlock: everything is waiting ({reasons})", waits[0].location)
+            thread = choose(ready)
+            try:
+                running[thread] = next(thread)
+            except StopIteration:
+                del running[thread], program_of[thread]

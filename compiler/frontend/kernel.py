@@ -1,0 +1,101 @@
+"""Traces a kernel, with every call inlined, into a block-IR function."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...language.source import SourceFunction
+from ...language.tracing import ACTIVE, Tracer
+from ...language.values import Composite, like, tensor, unwrap
+from ..ir import CompilationError, Function, Location, Op, Options, Parameter, Target, Value
+from ..ir.types import Type
+from .statements import Call
+
+MAX_CALL_DEPTH = 40
+MAX_STEPS = 400_000  # syntax nodes visited and operations emitted, after inlining and unrolling
+
+
+@dataclass(frozen=True)
+class Known:
+    """A run-time argument whose value the specialisation fixes. Unlike a constexpr it keeps its type."""
+
+    value: int
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Dependency:
+    """A global, a module's attribute or a closure's variable that the kernel read. It is stale once that is rebound."""
+
+    namespace: Mapping[str, Any] | types.CellType
+    name: str
+    value: Any
+
+
+class KernelTracer(Tracer):
+    def __init__(self, target: Target, options: Options) -> None:
+        super().__init__(target, options)
+        self.dependencies: dict[tuple[int, str], Dependency] = {}
+        self.parameters: list[Parameter] = []
+        self.depth = self.steps = 0
+
+    def depend_on(self, namespace: Mapping[str, Any] | types.CellType, name: str) -> Any:
+        value = namespace.cell_contents if isinstance(namespace, types.CellType) else namespace[name]
+        self.dependencies[id(namespace), name] = Dependency(namespace, name, value)
+        return value
+
+    def count_step(self) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            message = f"the kernel is too large: unrolled and inlined, it passes {MAX_STEPS} steps. Use range() loops"
+            raise CompilationError(message, self.location)
+
+    def append(self, op: Op) -> Op:
+        self.steps += 2
+        return super().append(op)
+
+    def call(self, function: SourceFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            bound = function.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"in the call of {function.__name__}: {error}") from None
+        bound.apply_defaults()
+        return self.inline(function, bound.arguments)
+
+    def inline(self, function: SourceFunction, arguments: Mapping[str, Any]) -> Any:
+        if self.depth >= MAX_CALL_DEPTH:
+            raise CompilationError(f"calls are nested more than {MAX_CALL_DEPTH} deep", self.location)
+        self.depth += 1
+        result = Call(self, function, {name: unwrap(value) for name, value in arguments.items()}).result()
+        self.depth -= 1
+        return result
+
+    def argument(self, description: Any) -> Any:
+        if isinstance(description, Parameter):
+            self.parameters.append(description)
+            self.block.args.append(Value(description.type))
+            return tensor(self.block.args[-1])
+        if isinstance(description, Known):
+            return tensor(self.constant(description.value, description.type))
+        if isinstance(description, Composite):
+            return type(description)(*map(self.argument, vars(description).values()))
+        if isinstance(description, tuple | list):
+            return like(description, [self.argument(item) for item in description])
+        return description
+
+
+def trace(
+    kernel: SourceFunction, arguments: Mapping[str, Any], target: Target, options: Options
+) -> tuple[Function, list[Dependency]]:
+    """Each argument is a `Parameter`, a `Known`, a constexpr's value, or a tuple or composite of those."""
+    tracer = KernelTracer(target, options)
+    token = ACTIVE.set(tracer)
+    try:
+        tracer.inline(kernel, {name: tracer.argument(description) for name, description in arguments.items()})
+    finally:
+        ACTIVE.reset(token)
+    location = Location(kernel.file, kernel.tree.lineno, function=kernel.__name__)
+    return Function(kernel.__name__, tracer.parameters, tracer.block, location), list(tracer.dependencies.values())

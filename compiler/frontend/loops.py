@@ -1,0 +1,169 @@
+"""Run-time loops: which variables they carry, and how many trips a range makes."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...language import loops
+from ...language.promotion import cast, common_dtype, is_number, to_tensor
+from ...language.values import tensor
+from ..ir import Block, Builder, Value
+from ..ir import types as t
+from .branches import RESULT, Branches, Exit, Flow
+from .structures import Undefined, at_run_time, describe, handles, map_tensors, mismatch, with_handles
+
+_LOOP_LOCAL = Undefined("it is set only inside a loop; give it a value before the loop")
+
+
+def trip_count(b: Builder, start: Value, end: Value, step: Value) -> Value:
+    """len(range(start, end, step)), without overflow. A step of 0 makes no trips."""
+    signed, unsigned = t.integer(start.dtype.bits), t.integer(start.dtype.bits, signed=False)
+    down = b.lt(step, 0)
+    low, high = b.select(down, end, start), b.select(down, start, end)
+    distance, stride = (b.cast(x, unsigned) for x in (b.sub(high, low), b.select(down, b.sub(0, step), step)))
+    trips = b.cast(b.add(b.quot(b.sub(distance, 1), stride), 1), signed)
+    return b.select(b.and_(b.lt(low, high), b.ne(step, 0)), trips, 0)
+
+
+@dataclass
+class _Body:
+    """A traced loop body. Its block's last arguments are the tensors of `carried`, and it yields their next values."""
+
+    block: Block
+    carried: dict[str, Any]
+    scope: dict[str, Any]
+    flow: Flow
+
+
+class Loops(Branches):
+    def run(self, statements: list[ast.stmt]) -> None:
+        raise NotImplementedError
+
+    def on_For(self, node: ast.For) -> None:
+        if node.orelse:
+            raise SyntaxError("a loop in a kernel cannot have an `else`")
+        iterable = self.visit(node.iter)
+        if isinstance(iterable, loops.range):
+            return self._counted(node, iterable)
+
+        def iteration(item: Any) -> None:
+            self.bind(node.target, item)
+            self.run(node.body)
+            self.settle(Exit.CONTINUE)
+
+        for item in self.unrolled(iterable):
+            self.unless_exited(functools.partial(iteration, item))
+        self.settle(Exit.BREAK)
+
+    def _counted(self, node: ast.For, bounds: loops.range) -> None:
+        b = self.tracer
+        limits = [to_tensor(limit) for limit in (bounds.start, bounds.end, bounds.step)]
+        if any(limit.numel != 1 or not limit.dtype.is_int() for limit in limits):
+            raise TypeError(f"range takes integer scalars, not {', '.join(str(limit.type) for limit in limits)}")
+        if is_number(bounds.step) and bounds.step == 0:
+            raise ValueError("range's step must not be zero")
+        dtype = functools.reduce(common_dtype, (limit.dtype for limit in limits))
+        wide = dtype if dtype.bits >= 32 else t.int32
+        start, end, step = (b.reshape(cast(limit, wide).handle, ()) for limit in limits)
+        simple = start.constant == 0 and step.constant == 1 and wide.is_int_signed()
+        trips = end if simple else trip_count(b, start, end, step)
+
+        def begin(index: Value) -> None:
+            self.bind(node.target, cast(tensor(b.add(start, b.mul(b.cast(index, wide), step))), dtype))
+
+        body = self._trace_body(node, [trips.type], begin)
+        if body.flow.exits == {Exit.NONE}:
+            attrs = {} if bounds.num_stages is None else {"num_stages": bounds.num_stages}
+            loop = b.emit("for", trips, *handles(list(body.carried.values())), regions=[body.block], **attrs)
+            return self._leave(body, loop.results)
+        with b.inside(body.block):
+            body.block.yields.insert(0, b.add(body.block.args[0], 1))
+        self._emit_while(body, [b.constant(0, trips.type)], lambda index, *carried: b.lt(index, trips))
+
+    def on_While(self, node: ast.While) -> None:
+        if node.orelse:
+            raise SyntaxError("a loop in a kernel cannot have an `else`")
+        before = self.scope
+        body = self._trace_body(node, [], lambda: None)
+
+        def test(*carried: Value) -> Value:
+            supply = iter(carried)
+            self.scope = before | {name: with_handles(model, supply) for name, model in body.carried.items()}
+            condition = self.condition(self.visit(node.test))
+            if condition is True and body.flow.exits == {Exit.NONE}:
+                raise ValueError("this loop never ends")
+            self.scope = before
+            return self.tracer.coerce(condition, t.int1)
+
+        self._emit_while(body, [], test)
+
+    def _trace_body(self, node: ast.For | ast.While, leading: list[t.Type], begin: Callable[..., None]) -> _Body:
+        before = self.scope
+        stored = (n for s in node.body for n in ast.walk(s) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+        assigned = [name for name in dict.fromkeys(n.id for n in stored) if name in before]
+        carried = {name: before[name] for name in assigned if handles(before[name])}
+        while True:
+            with self.tracer.inside(Block([Value(type) for type in leading])) as block:
+                inner = {name: map_tensors(lambda leaf: tensor(Value(leaf.type)), v) for name, v in carried.items()}
+                self.scope, self.flow = before | inner, Flow()
+                begin(*block.args)
+                block.args += handles(list(inner.values()))
+                self.run(node.body)
+                self.settle(Exit.CONTINUE)
+            # A constexpr stays one unless the body turns out to change it.
+            changed = [n for n in assigned if n not in carried and is_number(before[n]) and self._differs(n, before[n])]
+            if not changed:
+                break
+            carried |= {name: at_run_time(before[name]) for name in changed}
+        for name in assigned:
+            initial, final = inner.get(name, before[name]), self.scope[name]
+            if isinstance(final, Undefined) or isinstance(initial, Undefined):
+                final = initial
+            if differing := mismatch(initial, final):
+                raise TypeError(f"`{name}` is {' before the loop and '.join(map(describe, differing))} inside it")
+        for name, initial in inner.items():
+            block.yields += handles(initial if isinstance(self.scope[name], Undefined) else self.scope[name])
+        body = _Body(block, carried, self.scope, self.flow)
+        self.scope, self.flow = before, Flow()
+        return body
+
+    def _differs(self, name: str, before: Any) -> bool:
+        return not isinstance(self.scope[name], Undefined) and mismatch(before, self.scope[name]) is not None
+
+    def _emit_while(self, body: _Body, counters: list[Value], test: Callable[..., Value]) -> None:
+        """A loop that can be left early also carries its exit code, and the value that it returns."""
+        b, block = self.tracer, body.block
+        initial = [*counters, *handles(list(body.carried.values()))]
+        count, leaves = len(initial), body.flow.exits != {Exit.NONE}
+        if leaves:
+            result = body.scope.get(RESULT)
+            with b.inside(block):
+                block.yields += [self.exit_code(body.flow), *handles(result)]
+            initial += [b.constant(0), *handles(self.placeholder(result))]
+            block.args += [Value(value.type) for value in initial[count:]]
+
+        def guarded(*args: Value) -> list[Value]:
+            running = b.eq(args[count], 0) if leaves else b.constant(True, t.int1)
+            return b.branch(running, lambda: [test(*args[:count])], lambda: [b.constant(False, t.int1)])
+
+        results = b.emit("while", *initial, regions=[b.region([v.type for v in initial], guarded), block]).results
+        self._leave(body, results[len(counters) : count])
+        if leaves:
+            self.flow = Flow(body.flow.exits | {Exit.NONE}, results[count])
+            if RESULT in body.scope:
+                self.scope[RESULT] = with_handles(body.scope[RESULT], iter(results[count + 1 :]))
+            self.settle(Exit.BREAK)
+
+    def _leave(self, body: _Body, results: list[Value]) -> None:
+        supply, before = iter(results), self.scope
+        after = {name: with_handles(model, supply) for name, model in body.carried.items()}
+        self.scope = dict(before)
+        for name, inside in body.scope.items():
+            if name in after and not isinstance(inside, Undefined):
+                self.scope[name] = after[name]
+            elif name != RESULT and (name not in before or handles(inside) != handles(before[name])):
+                self.scope[name] = _LOOP_LOCAL

@@ -1,0 +1,16 @@
+"""The IR. Importing this package defines the block dialect's operations."""
+
+from . import effects, elementwise, tiles, types
+from .builder import Builder
+from .core import Block, Effect, Function, Op, Parameter, Remark, Value, declared_types, define
+from .errors import CompilationError, ExecutionError, InvalidIR, Location, OutOfResources
+from .printer import to_text
+from .rewriter import Rewriter
+from .target import Options, Target
+from .verifier import verify
+
+__all__ = [
+    *("Block", "Builder", "CompilationError", "Effect", "ExecutionError", "Function", "InvalidIR", "Location", "Op"),
+    *("Options", "OutOfResources", "Parameter", "Remark", "Rewriter", "Target", "Value", "declared_types", "define"),
+    *("effects", "elementwise", "tiles", "to_text", "types", "verify"),
+]

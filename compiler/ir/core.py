@@ -1,0 +1,182 @@
+"""The structure that both dialects share: SSA values, operations with regions, and functions."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import InvalidIR, Location
+from .types import Shape, Type
+
+
+class Effect(enum.Enum):
+    NONE = enum.auto()  # may be moved, merged and removed
+    READ = enum.auto()  # may be removed when unused, but keeps its place
+    WRITE = enum.auto()  # stays
+    REGIONS = enum.auto()  # whatever the operations inside it do
+
+
+@dataclass(frozen=True)
+class Definition:
+    """One kind of operation: its typing, its NumPy meaning and its folding."""
+
+    name: str
+    # Returns the result types, or raises InvalidIR.
+    infer: Callable[[Op], Sequence[Type]]
+    # (op, *arrays) -> an array, or a tuple of them. None where the meaning needs a machine: see compiler/evaluate.
+    evaluate: Callable[..., Any] | None = None
+    # (builder, op) -> a simpler value, or None.
+    fold: Callable[..., Value | None] | None = None
+    effect: Effect = Effect.NONE
+    elementwise: bool = False
+
+
+DEFINITIONS: dict[str, Definition] = {}
+
+
+def define(name: str, infer: Callable[[Op], Sequence[Type]], **rest: Any) -> None:
+    DEFINITIONS[name] = Definition(name, infer, **rest)
+
+
+def declared_types(op: Op) -> Sequence[Type]:
+    """Typing for an operation that states its results in the attribute `type` or `types`, or has none."""
+    return [op.attrs["type"]] if "type" in op.attrs else op.attrs.get("types", ())
+
+
+def require(condition: object, op: Op, rule: str) -> None:
+    if not condition:
+        raise InvalidIR(f"{op.name}({', '.join(str(value.type) for value in op.operands)}): {rule}")
+
+
+class Value:
+    """The result of an operation, or (with `op` None) an argument of a block."""
+
+    __slots__ = ("layout", "op", "type")
+
+    def __init__(self, type: Type, op: Op | None = None, layout: Any = None) -> None:
+        self.type, self.op, self.layout = type, op, layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.type.scalar
+
+    @property
+    def constant(self) -> Any:
+        """The Python number that every element equals, or None if this is not a constant."""
+        return self.op.attrs["value"] if self.op is not None and self.op.name == "constant" else None
+
+    def made_by(self, *names: str) -> Op | None:
+        return self.op if self.op is not None and self.op.name in names else None
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else 'argument'}: {self.type}>"
+
+
+class Op:
+    __slots__ = ("attrs", "definition", "location", "name", "operands", "regions", "results")
+
+    def __init__(
+        self,
+        name: str,
+        operands: Iterable[Value],
+        attrs: dict[str, Any],
+        regions: Iterable[Block] = (),
+        location: Location | None = None,
+    ) -> None:
+        self.name, self.definition = name, DEFINITIONS[name]
+        self.operands, self.attrs, self.regions, self.location = list(operands), attrs, list(regions), location
+        self.results = [Value(type, self) for type in self.definition.infer(self)]
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def effect(self) -> Effect:
+        """What this operation does to memory, its regions included."""
+        effect = self.definition.effect
+        if effect is not Effect.REGIONS:
+            return Effect.WRITE if self.attrs.get("volatile") else effect
+        inside = {op.effect for region in self.regions for op in region.ops}
+        return next((effect for effect in (Effect.WRITE, Effect.READ) if effect in inside), Effect.NONE)
+
+    def walk(self) -> Iterator[Op]:
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+
+@dataclass(eq=False)
+class Block:
+    """A region: it takes `args`, runs `ops` in order, and has one exit, which hands back `yields`."""
+
+    args: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation inside, each before those in its own regions."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+    def defined(self) -> set[Value]:
+        values = set(self.args)
+        for op in self.walk():
+            values.update(op.results, *(region.args for region in op.regions))
+        return values
+
+    def users(self) -> defaultdict[Value, list[Op]]:
+        """The operations that use each value. A region's yields count as uses by the operation that owns it."""
+        users = defaultdict(list)
+        for op in self.walk():
+            for value in (*op.operands, *(value for region in op.regions for value in region.yields)):
+                users[value].append(op)
+        return users
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A run-time argument of a kernel, with what its specialisation promises."""
+
+    name: str
+    type: Type
+    divisor: int = 1  # of an integer's value, or of a pointer's address in bytes
+    non_negative: bool = False
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A decision of the compiler, in words for the kernel's author."""
+
+    topic: str
+    text: str
+    location: Location | None
+
+
+@dataclass(eq=False)
+class Function:
+    """A kernel with every call inlined. `body.args` are the values of `parameters`."""
+
+    name: str
+    parameters: list[Parameter]
+    body: Block
+    location: Location | None = None
+    remarks: list[Remark] = field(default_factory=list)
+
+    def remark(self, topic: str, text: str, location: Location | None) -> None:
+        remark = Remark(topic, text, location)
+        if remark not in self.remarks:
+            self.remarks.append(remark)

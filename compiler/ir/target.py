@@ -1,0 +1,30 @@
+"""What a kernel is compiled for, and with which options. Back ends subclass `Target` to add their own facts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    vendor: str
+    subgroup_size: int = 1
+    capabilities: frozenset[str] = frozenset()
+    # The fp32 primitives (exp2, log2, rsqrt, sin, cos, tanh) that are instructions here; the library supplies the rest.
+    native_math: frozenset[str] = frozenset()
+    default_dot_precision: str = "ieee"
+    shared_memory_limit: int = 0
+
+
+@dataclass(frozen=True)
+class Options:
+    """Launch options that change the code. A target ignores those that mean nothing to it."""
+
+    num_warps: int = 4
+    num_stages: int | None = None  # None leaves the depth of pipelines to the back end
+    enable_fp_fusion: bool = True
+    maxnreg: int | None = None
+    debug: bool = False
+    matrix_instr_nonkdim: int = 0
+    waves_per_eu: int = 0

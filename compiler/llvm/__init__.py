@@ -1,0 +1,1 @@
+"""LLVM IR as text, and llvmlite to turn it into machine code."""

@@ -1,0 +1,58 @@
+"""Removes operations, results and carried values that nothing observable depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..ir import Block, Effect, Function, Op, Value
+from ..ir.effects import CONTROL_FLOW, carried_groups
+
+
+def needed_for(block: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
+    """The operations and values inside `block` that `roots` depend on, through data and through control."""
+    parent: dict[Op | Value, Op] = {}
+    sources: dict[Value, list[Value]] = {}
+    for op in block.walk():
+        for region in op.regions:
+            parent.update(dict.fromkeys((*region.ops, *region.args), op))
+        if op.name in CONTROL_FLOW:
+            for incoming, targets in carried_groups(op):
+                sources.update(dict.fromkeys(targets, [*incoming, *targets]))
+    needed: set[Op | Value] = set()
+    work = list(roots)
+    while work:
+        item = work.pop()
+        if item in needed:
+            continue
+        needed.add(item)
+        if item in parent:
+            work.append(parent[item])
+        if isinstance(item, Value):
+            work += [*sources.get(item, ()), *([item.op] if item.op else ())]
+        elif item.name == "while":
+            work += item.regions[0].yields
+        elif item.name in CONTROL_FLOW:
+            work.append(item.operands[0])
+        else:
+            work += [*item.operands, *(value for region in item.regions for value in region.yields)]
+    return needed
+
+
+def _sweep(block: Block, needed: set[Op | Value]) -> None:
+    block.ops = [op for op in block.ops if op in needed]
+    for op in block.ops:
+        if op.name in CONTROL_FLOW:
+            keep = [result in needed for result in op.results]
+            lists = [op.results, *(region.yields for region in op.regions[op.name == "while" :])]
+            for values in lists if op.name == "if" else [*lists, op.operands, *(region.args for region in op.regions)]:
+                first = len(values) - len(keep)
+                values[first:] = [value for value, kept in zip(values[first:], keep) if kept]
+        for region in op.regions:
+            _sweep(region, needed)
+
+
+def remove_dead_code(function: Function) -> Function:
+    """Works in place, so it is for a function that the caller has just built."""
+    effects = [op for op in function.body.walk() if not op.regions and op.effect is Effect.WRITE]
+    _sweep(function.body, needed_for(function.body, effects))
+    return function

@@ -1,0 +1,144 @@
+"""Folds, merges equal operations, hoists loop invariants, and computes on tiles before they are broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..ir import Block, Effect, Function, Op, Rewriter, Value
+from ..ir.core import DEFINITIONS
+from ..ir.effects import CONTROL_FLOW, carried_groups
+from ..ir.elementwise import COMMUTATIVE
+from .dead_code import remove_dead_code
+
+
+class _Scope:
+    """A region being built, and the pure operations in it by what they compute."""
+
+    def __init__(self, block: Block, kind: str) -> None:
+        self.block, self.kind = block, kind
+        self.known: dict[Hashable, Op] = {}
+
+
+class Simplifier(Rewriter):
+    """A rewriter that never builds the same pure operation twice, and builds it outside loops where it can."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.scopes: list[_Scope] = []
+        self.depth: dict[Value, int] = {}
+        self.owner = "if"  # the kind of operation whose regions are entered next
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        self.depth.update(dict.fromkeys(block.args, len(self.scopes)))
+        self.scopes.append(_Scope(block, self.owner))
+        with super().inside(block):
+            yield block
+        self.owner = self.scopes.pop().kind
+
+    def copy(self, op: Op, operands: Sequence[Value] | None = None) -> Sequence[Value]:
+        if op.regions:
+            self.owner = op.name
+        return super().copy(op, operands)
+
+    def may_hoist(self, op: Op) -> bool:
+        # A large tile that leaves a loop holds its registers through every trip.
+        return not any(result.shape for result in op.results) or op.name == "constant"
+
+    def append(self, op: Op) -> Op:
+        scopes, depth = self.scopes, len(self.scopes) - 1
+        if not op.regions and op.effect is Effect.NONE:
+            operands = frozenset(op.operands) if op.name in COMMUTATIVE else tuple(op.operands)
+            key = (op.name, operands, *(repr(v) if isinstance(v, float) else (k, v) for k, v in op.attrs.items()))
+            for scope in reversed(scopes):
+                if key in scope.known:
+                    return scope.known[key]
+                if scope.kind in ("reduce", "scan"):
+                    break
+            if self.may_hoist(op):
+                lowest = max((self.depth[value] for value in op.operands), default=0)
+                passable = CONTROL_FLOW if op.name == "constant" else ("for", "while")
+                while depth > lowest and scopes[depth].kind in passable:
+                    depth -= 1
+            scopes[depth].known[key] = op
+        scopes[depth].block.ops.append(op)
+        self.depth.update(dict.fromkeys(op.results, depth))
+        return op
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "if":
+            condition = self[op.operands[0]]
+            if condition.constant is not None:
+                return self.inline(op.regions[not condition.constant], ())
+            if all(self._is_cheap(inner) for region in op.regions for inner in region.ops):
+                then, otherwise = (self.inline(region, ()) for region in op.regions)
+                if not any(value.shape for value in then):
+                    return [self.select(condition, *pair) for pair in zip(then, otherwise)]
+        if op.name == "for" and (trips := self[op.operands[0]].constant) is not None and trips <= 1:
+            initial = self.mapped(op.operands[1:])
+            return (
+                initial if trips < 1 else self.inline(op.regions[0], [self.constant(0, op.operands[0].type), *initial])
+            )
+        if op.name in ("for", "while"):
+            return self._without_unchanged(op)
+        return self.copy(op)
+
+    @staticmethod
+    def _is_cheap(op: Op) -> bool:
+        return (op.definition.elementwise or op.name == "constant") and not op.result.shape
+
+    def _without_unchanged(self, op: Op) -> Sequence[Value]:
+        """A loop in which the values that every trip hands on unchanged are read from outside."""
+        groups = carried_groups(op)
+        fixed = {t: self[first] for (first, last), targets in groups if last in (first, *targets) for t in targets}
+
+        def copy_region(region: Block) -> Block:
+            self.owner = op.name
+            types = [arg.type for arg in region.args]
+            return self.region(types, lambda *new: self.inline(region, [fixed.get(*p) for p in zip(region.args, new)]))
+
+        regions = [copy_region(region) for region in op.regions]
+        results = self.emit(op.name, *self.mapped(op.operands), regions=regions, **op.attrs).results
+        return [fixed.get(old, new) for old, new in zip(op.results, results)]
+
+
+class _BlockSimplifier(Simplifier):
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.users = function.body.users()
+
+    def may_hoist(self, op: Op) -> bool:
+        return op.name != "dot" and all(sum(size > 1 for size in result.shape) <= 1 for result in op.results)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "add":
+            for product, addend in (op.operands, op.operands[::-1]):
+                dot = self[product].made_by("dot")
+                if dot and dot.operands[2].constant == 0 and len(self.users[product]) == 1:
+                    if self.depth[dot.result] == len(self.scopes) - 1 and self[addend].constant is None:
+                        return [self.op("dot", *dot.operands[:2], self[addend], **dot.attrs)]
+        return super().visit(op)
+
+    def op(self, name: str, *operands: Value, **attrs: Any) -> Value:
+        made = [value.made_by("broadcast", "constant") for value in operands]
+        if operands and all(made) and operands[0].shape and DEFINITIONS[name].elementwise:
+            sources = [op.operands[0] for op in made if op and op.operands]
+            shapes = [source.shape for source in sources if source.shape]
+            small = tuple(map(max, zip(*shapes)))
+            if small != operands[0].shape:
+                narrowed = [
+                    self.broadcast(op.operands[0], small) if op.operands else self._constant_like(op.result, small)
+                    for op in filter(None, made)
+                ]
+                return self.broadcast(self.op(name, *narrowed, **attrs), operands[0].shape)
+        return super().op(name, *operands, **attrs)
+
+    def _constant_like(self, value: Value, shape: tuple[int, ...]) -> Value:
+        return self.constant(value.constant, value.type.with_shape(shape))
+
+
+def simplify(function: Function) -> Function:
+    """For block IR. It also makes `acc + dot(a, b)` accumulate in the dot."""
+    return remove_dead_code(_BlockSimplifier(function).run())

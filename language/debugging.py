@@ -1,0 +1,65 @@
+"""Printing, assertions, barriers, and promises to the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..compiler.ir import types as t
+from .operators import logical_or, truth
+from .promotion import broadcast_together, cast, to_tensor
+from .tracing import tracer
+from .values import known, known_int, tensor, unwrap
+
+
+def static_assert(cond: Any, msg: str = "") -> None:
+    if not known(cond, "static_assert's condition"):
+        raise AssertionError(f"static assertion failed{f': {msg}' if msg else ''}")
+
+
+def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None, flush: bool = False) -> None:
+    print(*(v.type if isinstance(v, tensor) else v for v in values), sep=sep, end=end, file=file, flush=flush)
+
+
+def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
+    """Print `prefix` and the arguments at run time, a line for each element."""
+    if not isinstance(unwrap(prefix), str):
+        raise TypeError(f"the first argument of a print in a kernel must be a string, not {prefix!r}")
+    values = [to_tensor(arg) for arg in args]
+    values = [cast(v, t.float32) if v.dtype.is_floating() and v.dtype.bits < 32 and not hex else v for v in values]
+    together = len({value.shape for value in values} - {()}) == 1
+    for group in [broadcast_together(*values)] if together else [[value] for value in values] or [[]]:
+        tracer().emit("print", *(value.handle for value in group), prefix=unwrap(prefix), hex=bool(hex))
+
+
+def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
+    """Stop the launch if `cond` is false. It is checked only under `debug=True`."""
+    holds = truth(cond) if unwrap(mask) is None else logical_or(cond, truth(mask).__invert__())
+    if tracer().options.debug:
+        tracer().emit("assert", holds.handle, message=str(known(msg, "the message")))
+
+
+def debug_barrier() -> None:
+    tracer().emit("barrier")
+
+
+def assume(cond: Any) -> None:
+    """Accepted for Triton's sake; the compiler draws nothing from it."""
+    truth(cond)
+
+
+def _hint(fact: str) -> Callable[[Any, Any], Any]:
+    def hint(input: Any, values: Any) -> Any:
+        input, values = unwrap((input, values))
+        if not isinstance(input, tensor):
+            return input
+        given = values if isinstance(values, tuple | list) else [values]
+        sizes = tuple(known_int(value, "a hint") for value in given)
+        if len(sizes) != max(1, len(input.shape)) or min(sizes) < 1:
+            raise ValueError(f"a hint on {input.type} takes one positive value for each axis, not {list(sizes)}")
+        return tensor(tracer().op("hint", input.handle, fact=fact, values=sizes))
+
+    return hint
+
+
+multiple_of, max_contiguous, max_constancy = map(_hint, ("divisibility", "contiguity", "constancy"))

@@ -1,0 +1,49 @@
+"""What a `for` can run over."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator
+from typing import Any
+
+from .values import known, known_int, unwrap
+
+
+def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
+    first, second, step = unwrap((first, second, step))
+    return *((0, first) if second is None else (first, second)), 1 if step is None else step
+
+
+class range:
+    """A loop at run time. `num_stages` sets the depth of its pipeline; the compiler makes the other choices itself."""
+
+    def __init__(
+        self,
+        arg1: Any,
+        arg2: Any = None,
+        step: Any = None,
+        num_stages: int | None = None,
+        loop_unroll_factor: int | None = None,
+        disallow_acc_multi_buffer: bool = False,
+        flatten: bool = False,
+        warp_specialize: bool = False,
+        disable_licm: bool = False,
+    ) -> None:
+        self.start, self.end, self.step = _bounds(arg1, arg2, step)
+        self.num_stages = None if known(num_stages, "num_stages") is None else known_int(num_stages, "num_stages")
+
+    def unrolled(self) -> builtins.range:
+        return builtins.range(*(known_int(x, "an unrolled loop's bound") for x in (self.start, self.end, self.step)))
+
+
+class static_range:
+    """A loop that is unrolled, so that its variable is a constexpr."""
+
+    def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
+        self.values = range(arg1, arg2, step).unrolled()
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.values)
+
+    def __len__(self) -> int:
+        return len(self.values)

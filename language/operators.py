@@ -1,0 +1,186 @@
+"""Python's operators on tensors, and the elementwise functions that follow the same rules."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from ..compiler.ir import types as t
+from .promotion import broadcast_together, cast, is_number, promote, to_tensor
+from .tracing import tracer
+from .values import known, method, tensor, unwrap
+
+
+class PropagateNan(enum.Enum):
+    NONE = 0
+    ALL = 0xFFFF
+
+
+def primitive(name: str, *operands: tensor, **attrs: Any) -> tensor:
+    """An elementwise operation on operands that already agree. Bools compute as one-bit unsigned integers."""
+    b, handles = tracer(), [operand.handle for operand in operands]
+    if handles[0].dtype is not t.int1 or name in ("and", "or", "xor", "eq", "ne", "select"):
+        return tensor(b.op(name, *handles, **attrs))
+    wide = b.op(name, *(b.cast(handle, t.uint8) for handle in handles))
+    return tensor(wide if wide.dtype is t.int1 else b.ne(b.and_(wide, 1), 0))
+
+
+def _is_pointer(value: Any) -> bool:
+    return isinstance(value, tensor) and value.dtype.is_ptr()
+
+
+def _integers(symbol: str, operands: list[tensor]) -> list[tensor]:
+    if not operands[0].dtype.is_int():
+        raise TypeError(f"{symbol} needs integers, not {operands[0].dtype}")
+    return operands
+
+
+def _move(pointer: tensor, offset: tensor) -> tensor:
+    if not offset.dtype.is_int():
+        raise TypeError(f"a pointer moves by an integer, not by {offset.dtype}")
+    if offset.dtype.bits < 32:
+        offset = cast(offset, t.int32)
+    elif offset.dtype.is_int_unsigned():
+        offset = cast(offset, t.int64)
+    return primitive("offset", *broadcast_together(pointer, offset))
+
+
+def add(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    if _is_pointer(x) or _is_pointer(y):
+        return _move(*map(to_tensor, (x, y) if _is_pointer(x) else (y, x)))
+    return primitive("add", *promote(x, y))
+
+
+def sub(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    if _is_pointer(x) and not _is_pointer(y):
+        offset = to_tensor(y)
+        return _move(x, negate(cast(offset, t.int64) if offset.dtype.is_int_unsigned() else offset))
+    return primitive("sub", *promote(x, y))
+
+
+def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    return primitive("mul", *promote(x, y))
+
+
+def negate(x: tensor) -> tensor:
+    return sub(False if x.dtype is t.int1 else 0, x)
+
+
+def divide(x: Any, y: Any) -> tensor:
+    operands = promote(x, y, division=True)
+    if operands[0].dtype is not t.float64:
+        operands = [cast(operand, t.float32) for operand in operands]
+    return primitive("div", *operands)
+
+
+def remainder(x: Any, y: Any) -> tensor:
+    x, y = promote(x, y, division=True)
+    if x.dtype.is_int():
+        return primitive("rem", x, y)
+    from .math import fmod  # the maths library is written with these operators
+
+    return fmod(x, y)
+
+
+def _shift_right(x: Any, y: Any) -> tensor:
+    signed = (y if is_number(x) else x).dtype.is_int_signed()
+    x, y = _integers(">>", promote(x, y))
+    same_bits = t.integer(x.dtype.bits, signed)
+    return cast(primitive("shr", cast(x, same_bits), cast(y, same_bits)), x.dtype)
+
+
+def _invert(x: tensor) -> tensor:
+    _integers("~", [x])
+    return tensor(tracer().xor(x.handle, -1))
+
+
+def _comparison(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
+    def compare(x: Any, y: Any) -> Any:
+        if name in ("eq", "ne") and not (isinstance(y, tensor) or is_number(unwrap(y))):
+            return name == "ne"
+        operands = promote(*(cast(v, t.uint64) if _is_pointer(v) else v for v in (x, y)), weak=False)
+        return primitive(name, *(operands[::-1] if swapped else operands))
+
+    return compare
+
+
+def _integer_operator(name: str, symbol: str, division: bool = False) -> Callable[[Any, Any], tensor]:
+    return lambda x, y: primitive(name, *_integers(symbol, promote(x, y, division=division)))
+
+
+def _power(x: Any, y: Any) -> tensor:
+    raise TypeError("** is not defined on run-time values: multiply, or use libdevice.pow")
+
+
+def _attach_operators() -> None:
+    binary: dict[str, Callable[[Any, Any], tensor]] = {
+        **{"add": add, "sub": sub, "mul": mul, "truediv": divide, "mod": remainder, "pow": _power},
+        **{"floordiv": _integer_operator("quot", "//", division=True), "rshift": _shift_right},
+        **{"and": _integer_operator("and", "&"), "or": _integer_operator("or", "|")},
+        **{"xor": _integer_operator("xor", "^"), "lshift": _integer_operator("shl", "<<")},
+    }
+    for name, function in binary.items():
+        setattr(tensor, f"__{name}__", function)
+        setattr(tensor, f"__r{name}__", lambda y, x, function=function: function(x, y))
+    others = {name: _comparison(name) for name in ("lt", "le", "eq", "ne")}
+    others |= {"gt": _comparison("lt", swapped=True), "ge": _comparison("le", swapped=True)}
+    for name, other in {**others, "neg": negate, "pos": to_tensor, "invert": _invert}.items():
+        setattr(tensor, f"__{name}__", other)
+
+
+_attach_operators()
+
+
+def truth(value: Any) -> tensor:
+    return cast(value, t.int1)
+
+
+@method
+def logical_and(x: Any, y: Any) -> tensor:
+    return primitive("and", *broadcast_together(truth(x), truth(y)))
+
+
+@method
+def logical_or(x: Any, y: Any) -> tensor:
+    return primitive("or", *broadcast_together(truth(x), truth(y)))
+
+
+def where(condition: Any, x: Any, y: Any) -> tensor:
+    """`x` where the condition holds, else `y`. Both are always computed."""
+    if _is_pointer(x) and _is_pointer(y):
+        if x.dtype != y.dtype:
+            raise TypeError(f"cannot choose between {x.dtype} and {y.dtype}")
+    else:
+        x, y = promote(x, y)
+    return primitive("select", *broadcast_together(truth(condition), x, y))
+
+
+def _extreme(name: str, x: Any, y: Any, propagate_nan: PropagateNan) -> tensor:
+    x, y = (cast(v, t.float32) if v.dtype is t.bfloat16 else v for v in map(to_tensor, (x, y)))
+    x, y = promote(x, y)
+    result = primitive(name, x, y)
+    if PropagateNan(known(propagate_nan, "propagate_nan")) is PropagateNan.ALL and x.dtype.is_floating():
+        return where(x != x, x, where(y != y, y, result))
+    return result
+
+
+def minimum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    return _extreme("min", x, y, propagate_nan)
+
+
+def maximum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    return _extreme("max", x, y, propagate_nan)
+
+
+def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    x = to_tensor(x)
+    if x.dtype.is_floating():
+        min, max = (cast(bound, x.dtype) if is_number(bound) and x.dtype.bits > 16 else bound for bound in (min, max))
+    return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
+
+
+@method
+def cdiv(x: Any, div: Any) -> Any:
+    x, div = unwrap((x, div))
+    return (x + (div - 1)) // div

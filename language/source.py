@@ -1,0 +1,59 @@
+"""A `@jit` function as source. Kernels can call it; the runtime's subclass can also be launched."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ..compiler.ir import CompilationError, Location
+from .tracing import tracer
+
+
+class SourceFunction:
+    __name__: str
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        if not inspect.isfunction(fn):
+            raise TypeError(f"@jit takes a function defined with `def`, not {fn!r}")
+        functools.update_wrapper(self, fn, updated=())
+        self.fn, self.signature = fn, inspect.signature(fn)
+        self.file = fn.__code__.co_filename
+        self.in_library = (fn.__module__ or "").startswith(f"{__package__}.")
+        # Read now, because the file may be edited before the first launch.
+        try:
+            lines, self.first_line = inspect.getsourcelines(fn.__code__)
+        except OSError:
+            lines, self.first_line = [], fn.__code__.co_firstlineno
+        self.src = "".join(lines)
+
+    @functools.cached_property
+    def tree(self) -> ast.FunctionDef:
+        """The definition's syntax, with the line and column numbers of its file."""
+        where = Location(self.file, self.first_line, function=self.__name__)
+        if not self.src:
+            message = f"the source of {self.__name__} cannot be read: define it in a file or a notebook cell"
+            raise CompilationError(message, where)
+        if self.fn.__code__.co_name == "<lambda>" or inspect.iscoroutinefunction(self.fn):
+            raise CompilationError("a @jit function must be defined with a plain `def`", where)
+        # Dedenting would shift the columns and break multi-line strings, so an indented definition gets a parent.
+        indented = self.src[0] in " \t"
+        module = ast.parse("\n" * (self.first_line - 1 - indented) + "if 1:\n" * indented + self.src)
+        return next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return tracer().call(self, args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jit function {self.__name__}>"
+
+
+def jit(fn: Callable[..., Any]) -> SourceFunction:
+    """For library code written in the language. Code with no run-time control flow can be a plain function."""
+    return SourceFunction(fn)

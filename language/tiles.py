@@ -1,0 +1,123 @@
+"""Making tiles, and changing their shape."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..compiler.ir import types as t
+from .promotion import broadcast_together, convert, stretch, to_tensor
+from .tracing import tracer
+from .values import known_axis, known_dtype, known_int, known_shape, method, one_of, tensor, unwrap
+
+_GRID_AXES = {0: 0, 1: 1, 2: 2}
+
+
+def program_id(axis: int) -> tensor:
+    return tensor(tracer().op("program_id", axis=one_of(axis, _GRID_AXES, "the axis")))
+
+
+def num_programs(axis: int) -> tensor:
+    return tensor(tracer().op("num_programs", axis=one_of(axis, _GRID_AXES, "the axis")))
+
+
+def arange(start: int, end: int) -> tensor:
+    start, end = known_int(start, "arange's start"), known_int(end, "arange's end")
+    if end <= start or not t.int32.holds(start) or not t.int32.holds(end - 1):
+        raise ValueError(f"arange({start}, {end}) must have at least one element, and fit in int32")
+    b, (size,) = tracer(), known_shape(end - start)
+    return tensor(b.add(b.op("arange", size=size), start))
+
+
+def full(shape: Any, value: Any, dtype: Any) -> tensor:
+    element = convert(value, known_dtype(dtype))
+    if element.numel != 1:
+        raise ValueError(f"full takes one value, not a tile of shape {list(element.shape)}")
+    return stretch(reshape(element, ()), known_shape(shape))
+
+
+def zeros(shape: Any, dtype: Any) -> tensor:
+    return full(shape, 0, dtype)
+
+
+def zeros_like(input: tensor) -> tensor:
+    input = to_tensor(input)
+    return zeros(input.shape, input.dtype)
+
+
+def broadcast(input: Any, other: Any) -> tuple[tensor, ...]:
+    return tuple(broadcast_together(to_tensor(input), to_tensor(other)))
+
+
+@method
+def broadcast_to(input: Any, *shape: Any) -> tensor:
+    return stretch(to_tensor(input), known_shape(shape))
+
+
+@method
+def reshape(input: Any, *shape: Any, can_reorder: bool = False) -> tensor:
+    input, sizes = to_tensor(input), known_shape(shape)
+    if math.prod(sizes) != input.numel:
+        raise ValueError(f"cannot reshape {list(input.shape)} to {list(sizes)}: the sizes differ")
+    return tensor(tracer().reshape(input.handle, sizes))
+
+
+@method
+def expand_dims(input: Any, axis: Any) -> tensor:
+    input, axis = to_tensor(input), unwrap(axis)
+    given = list(axis) if isinstance(axis, tuple | list) else [axis]
+    rank = len(input.shape) + len(given)
+    axes, old = {known_axis(axis, rank) for axis in given}, iter(input.shape)
+    if len(axes) != len(given):
+        raise ValueError(f"expand_dims got the same axis twice in {given}")
+    return reshape(input, [1 if axis in axes else next(old) for axis in range(rank)])
+
+
+@method
+def permute(input: Any, *dims: Any) -> tensor:
+    input, dims = to_tensor(input), unwrap(dims)
+    given = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
+    order = tuple(known_axis(axis, len(input.shape)) for axis in given)
+    if sorted(order) != list(range(len(input.shape))):
+        raise ValueError(f"{list(order)} must name each axis of a tile of shape {list(input.shape)} once")
+    return tensor(tracer().op("permute", input.handle, order=order))
+
+
+@method
+def trans(input: Any, *dims: Any) -> tensor:
+    """Permute the axes; by default, swap the last two."""
+    rank = len(to_tensor(input).shape)
+    if not dims and rank < 2:
+        raise ValueError(f"trans needs a tile with two axes or more, not {to_tensor(input).type}")
+    return permute(input, *(dims or (*range(rank - 2), rank - 1, rank - 2)))
+
+
+def join(a: Any, b: Any) -> tensor:
+    """Stack two tiles along a new last axis."""
+    a, b = broadcast(a, b)
+    if a.dtype != b.dtype:
+        raise TypeError(f"cannot join {a.dtype} with {b.dtype}")
+    known_shape((*a.shape, 2))
+    return tensor(tracer().op("join", a.handle, b.handle))
+
+
+@method
+def split(a: Any) -> tuple[tensor, ...]:
+    """The two halves of a last axis of size 2."""
+    a = to_tensor(a)
+    if a.shape[-1:] != (2,):
+        raise ValueError(f"split needs a last axis of size 2, but the shape is {list(a.shape)}")
+    return tuple(map(tensor, tracer().emit("split", a.handle).results))
+
+
+def _subscript(input: tensor, index: Any) -> tensor:
+    parts = index if isinstance(index, tuple) else (index,)
+    if any(part is not None and part != slice(None) for part in parts):
+        raise TypeError("a tile is indexed with : and None")
+    if sum(part is not None for part in parts) > len(input.shape):
+        raise IndexError(f"too many indices for a tile of shape {list(input.shape)}")
+    return expand_dims(input, [axis for axis, part in enumerate(parts) if part is None])
+
+
+tensor.__getitem__ = _subscript  # type: ignore[attr-defined,method-assign]
+tensor.T = property(trans)  # type: ignore[attr-defined]

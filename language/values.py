@@ -1,0 +1,162 @@
+"""The values of a kernel: run-time tensors, compile-time constants, and structures of both."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..compiler.ir import Value
+from ..compiler.ir.types import Shape, Type
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class tensor:
+    """A run-time scalar or tile. Its operators and methods are attached by the modules that define them."""
+
+    __slots__ = ("handle",)
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to us
+
+    def __init__(self, handle: Value, type: Type | None = None) -> None:
+        self.handle = handle
+
+    @property
+    def type(self) -> Type:
+        return self.handle.type
+
+    @property
+    def dtype(self) -> Any:
+        return self.handle.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.handle.shape
+
+    @property
+    def numel(self) -> int:
+        return self.handle.type.numel
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"a run-time {self.type} has no truth value at compile time")
+
+    def __iter__(self) -> Any:
+        raise TypeError(f"a run-time {self.type} cannot be iterated over or unpacked")
+
+    def __repr__(self) -> str:
+        return f"<run-time {self.type}>"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def method(function: F) -> F:
+    """Make `function(x, ...)` available as `x.function(...)` too."""
+    setattr(tensor, function.__name__, function)
+    return function
+
+
+class Composite:
+    """The base of frozen dataclasses whose fields hold tensors, so that they can cross loops and branches."""
+
+
+class constexpr:
+    """Marks a parameter or a global as known at compile time. Inside a kernel it is just its Python value."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = unwrap(value)
+
+    def __repr__(self) -> str:
+        return f"constexpr[{self.value!r}]"
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __class_getitem__(cls, item: Any) -> type:
+        return cls
+
+
+def unwrap(value: Any) -> Any:
+    if isinstance(value, constexpr):
+        return value.value
+    return like(value, [unwrap(item) for item in value]) if isinstance(value, tuple) else value
+
+
+def like(sequence: Any, items: list[Any]) -> Any:
+    """`items` in the same kind of tuple or list as `sequence`, named tuples included."""
+    return getattr(sequence, "_make", type(sequence))(items)
+
+
+def _give_constexpr_its_operators() -> None:
+    def forward(apply: Callable[..., Any], wrap: Callable[[Any], Any], reflected: bool = False) -> Any:
+        return lambda *operands: wrap(apply(*unwrap(operands[::-1] if reflected else operands)))
+
+    for name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
+        setattr(constexpr, f"__{name}__", forward(getattr(operator, f"__{name}__"), constexpr))
+        setattr(constexpr, f"__r{name}__", forward(getattr(operator, f"__{name}__"), constexpr, reflected=True))
+    for name in "neg pos invert lt le gt ge eq ne getitem".split():
+        setattr(constexpr, f"__{name}__", forward(getattr(operator, name), constexpr))
+    for name, apply in {"bool": bool, "int": int, "float": float, "index": operator.index, "iter": iter}.items():
+        setattr(constexpr, f"__{name}__", forward(apply, unwrap))
+
+
+_give_constexpr_its_operators()
+
+
+def known(value: Any, what: str) -> Any:
+    """The Python value of something that must be known at compile time."""
+    value = unwrap(value)
+    if not isinstance(value, tensor):
+        return value
+    if value.shape or value.handle.constant is None:
+        raise TypeError(f"{what} must be known at compile time (a tl.constexpr), but is a run-time {value.type}")
+    return value.handle.constant
+
+
+def known_int(value: Any, what: str) -> int:
+    value = known(value, what)
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def known_axis(axis: Any, rank: int) -> int:
+    axis = known_int(axis, "the axis")
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} does not exist in a tile with {rank} axes")
+    return axis % rank
+
+
+def known_dtype(dtype: Any) -> Any:
+    dtype = unwrap(dtype)
+    if not isinstance(dtype, Type):
+        raise TypeError(f"expected a dtype such as tl.float32, not {dtype!r}")
+    return dtype.scalar
+
+
+def one_of(value: Any, choices: dict[Any, Any], what: str) -> Any:
+    """What `choices` maps a keyword argument's value to."""
+    value = known(value, what)
+    if value not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices[value]
+
+
+MAX_TILE_ELEMENTS = 1 << 20
+
+
+def known_shape(shape: Any) -> Shape:
+    """A tile's shape from a sequence of sizes, or from the arguments of a call such as `reshape(x, 4, 8)`."""
+    shape = unwrap(shape)
+    while isinstance(shape, tuple | list) and len(shape) == 1 and isinstance(shape[0], tuple | list):
+        shape = shape[0]
+    sizes = tuple(known_int(size, "a tile's size") for size in (shape if isinstance(shape, tuple | list) else [shape]))
+    count = 1
+    for size in sizes:
+        if size < 1:
+            raise ValueError(f"a tile's sizes must be positive, but the shape is {list(sizes)}")
+        count *= size
+    if count > MAX_TILE_ELEMENTS:
+        raise ValueError(f"a tile of shape {list(sizes)} has {count} elements; the limit is {MAX_TILE_ELEMENTS}")
+    return sizes

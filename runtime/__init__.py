@@ -1,0 +1,1 @@
+"""Turns a launch into a compiled kernel, and runs it."""
