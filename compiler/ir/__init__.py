@@ -1,5 +1,7 @@
 """The IR. Importing this package defines the block dialect's operations."""
 
+# ruff: noqa: F401
+
 from . import effects, elementwise, tiles, types
 from .builder import Builder
 from .core import Block, Effect, Function, Op, Parameter, Remark, Value, declared_types, define
@@ -8,9 +10,3 @@ from .printer import to_text
 from .rewriter import Rewriter
 from .target import Options, Target
 from .verifier import verify
-
-__all__ = [
-    *("Block", "Builder", "CompilationError", "Effect", "ExecutionError", "Function", "InvalidIR", "Location", "Op"),
-    *("Options", "OutOfResources", "Parameter", "Remark", "Rewriter", "Target", "Value", "declared_types", "define"),
-    *("effects", "elementwise", "tiles", "to_text", "types", "verify"),
-]

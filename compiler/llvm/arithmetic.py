@@ -69,7 +69,7 @@ class ArithmeticWriter(Writer):
         )
 
     def narrow_cast(self, op: Op, value: Typed, width: int | None) -> Typed:
-        """fp16 or bf16 to or from fp32, through LLVM's own types. Only casts that the back end calls native get here."""
+        """fp16 or bf16 to or from fp32, through LLVM's own types. Only the target's native casts get here."""
         to: DType = op.result.dtype
         narrow = vector_of("half" if float16 in (op.operands[0].dtype, to) else "bfloat", width)
         if to is float32:

@@ -1,0 +1,1 @@
+"""Facts about block IR. Nothing here changes a function."""
