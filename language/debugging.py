@@ -34,7 +34,7 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
 
 def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
     """Stop the launch if `cond` is false. It is checked only under `debug=True`."""
-    holds = truth(cond) if unwrap(mask) is None else logical_or(cond, truth(mask).__invert__())
+    holds = truth(cond) if unwrap(mask) is None else logical_or(cond, ~truth(mask))
     if tracer().options.debug:
         tracer().emit("assert", holds.handle, message=str(known(msg, "the message")))
 

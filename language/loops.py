@@ -47,3 +47,8 @@ class static_range:
 
     def __len__(self) -> int:
         return len(self.values)
+
+
+def condition(arg1: Any, disable_licm: bool = False) -> Any:
+    """The test of a `while`, with a hint that the compiler does not need."""
+    return arg1

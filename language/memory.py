@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compiler.ir import types as t
+from .block_pointers import block_pointer
 from .operators import logical_and, where
 from .promotion import broadcast_together, cast, convert, stretch, to_tensor
 from .tracing import tracer
@@ -43,6 +44,20 @@ def _hints(cache: Any, choices: dict[Any, str], eviction: Any, volatile: Any = F
     return {name: value for name, value in hints.items() if value}
 
 
+def padding_value(option: Any, dtype: t.Type) -> float:
+    """What a block pointer or a descriptor reads beyond the edge of its tensor."""
+    is_nan = one_of(option, {None: False, "": False, "zero": False, "nan": True}, "padding_option")
+    if is_nan and not dtype.is_floating():
+        raise ValueError(f"{dtype} has no NaN to pad with")
+    return float("nan") if is_nan else 0
+
+
+def _expand(pointer: block_pointer, boundary_check: Any, *refused: Any) -> tuple[tensor, tensor | None]:
+    if any(unwrap(argument) is not None for argument in refused):
+        raise ValueError("a block pointer takes boundary_check and padding_option, not mask and other")
+    return pointer.expand(() if unwrap(boundary_check) is None else boundary_check)
+
+
 def load(
     pointer: Any,
     mask: Any = None,
@@ -54,9 +69,12 @@ def load(
     volatile: bool = False,
 ) -> tensor:
     """Read memory. Where the mask is false nothing is read, and the result is `other`, or 0."""
-    if unwrap(mask) is None and unwrap(other) is not None:
+    if isinstance(pointer, block_pointer):
+        pointer, mask = _expand(pointer, boundary_check, mask, other)
+        other = padding_value(padding_option, pointer.dtype.element_ty)
+    elif unwrap(mask) is None and unwrap(other) is not None:
         raise ValueError("`other` has no meaning without a `mask`")
-    if boundary_check or padding_option:
+    elif boundary_check or padding_option:
         raise ValueError("boundary_check and padding_option are for block pointers; use mask and other")
     address, mask = _address(pointer, mask)
     fill = _element(0 if unwrap(other) is None else other, address)
@@ -75,11 +93,16 @@ def store(
     eviction_policy: str = "",
 ) -> None:
     """Write `value`, cast to the pointer's element type, where the mask is true."""
-    if boundary_check:
+    if isinstance(pointer, block_pointer):
+        pointer, mask = _expand(pointer, boundary_check, mask)
+    elif boundary_check:
         raise ValueError("boundary_check is for block pointers; use a mask")
     address, mask = _address(pointer, mask)
     hints = _hints(cache_modifier, _STORE_CACHE, eviction_policy)
     tracer().emit("store", address.handle, mask.handle, _element(value, address).handle, **hints)
+
+
+block_pointer.store = store  # type: ignore[attr-defined]
 
 
 def _atomic(
@@ -114,8 +137,8 @@ def _read_modify_write(kind: str) -> Callable[..., tensor]:
         if kind == "xchg":
             return on_bits(kind, True, mask)
         # Positive floats order like their bits as signed integers, and negative ones in reverse as unsigned.
-        negative = cast(value, t.integer(dtype.bits), bitcast=True).__lt__(0)
-        old_if_positive = on_bits(kind, True, logical_and(mask, negative.__invert__()))
+        negative = cast(value, t.integer(dtype.bits), bitcast=True) < 0
+        old_if_positive = on_bits(kind, True, logical_and(mask, ~negative))
         old_if_negative = on_bits("min" if kind == "max" else "max", False, logical_and(mask, negative))
         return where(negative, old_if_negative, old_if_positive)
 

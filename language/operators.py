@@ -184,3 +184,11 @@ def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan
 def cdiv(x: Any, div: Any) -> Any:
     x, div = unwrap((x, div))
     return (x + (div - 1)) // div
+
+
+def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> tuple[tensor, tensor]:
+    """Where the element numbered like (i, j) in row order lands when bands of `size_g` rows go column by column."""
+    number, band_size = to_tensor(i) * size_j + j, size_g * size_j
+    first_row, within = number // band_size * size_g, number % band_size
+    rows = minimum(size_i - first_row, size_g)
+    return first_row + within % rows, within // rows

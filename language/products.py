@@ -2,13 +2,62 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from ..compiler.ir import types as t
+from .operators import where
 from .promotion import cast, to_tensor
 from .tiles import zeros
 from .tracing import tracer
 from .values import known, known_dtype, one_of, tensor, unwrap
+
+# fp32 as a sum of narrower numbers: their type, and how many.
+_SPLITS = {"tf32x3": ("tf32", 2), "bf16x3": ("bf16", 2), "bf16x6": ("bf16", 3)}
+_PRECISIONS = {name: name for name in ("ieee", "tf32", *_SPLITS)}
+
+
+def _precision(input_precision: Any, allow_tf32: Any) -> str:
+    target, chosen = tracer().target, known(input_precision, "input_precision")
+    allow_tf32 = known(allow_tf32, "allow_tf32")
+    if chosen is not None and allow_tf32 is not None:
+        raise ValueError("give dot either input_precision or allow_tf32, not both")
+    default = target.default_dot_precision if allow_tf32 is None or allow_tf32 else "ieee"
+    what = "TRITON_F32_DEFAULT" if chosen is None else "input_precision"
+    chosen = (os.environ.get(what) or default) if chosen is None else chosen
+    precision = one_of(chosen.lower() if isinstance(chosen, str) else chosen, _PRECISIONS, what)
+    # Where the narrow products are no faster than fp32, one exact product beats three.
+    lacks_units = target.default_dot_precision == "ieee" if precision == "tf32x3" else target.subgroup_size == 1
+    return "ieee" if precision in _SPLITS and lacks_units else precision
+
+
+def _product(a: tensor, b: tensor, acc: tensor, precision: str) -> tensor:
+    precision = precision if a.dtype is t.float32 else "ieee"
+    return tensor(tracer().op("dot", a.handle, b.handle, acc.handle, precision=precision))
+
+
+def _pieces(x: tensor, narrow: str, count: int) -> list[tensor]:
+    """Narrow numbers, largest first, that add up to nearly `x`."""
+    pieces = []
+    for _ in range(count):
+        if narrow == "bf16":
+            piece = cast(x, t.bfloat16)
+        else:
+            rounded = cast((cast(x, t.int32, bitcast=True) + 0x1000) & -0x2000, t.float32, bitcast=True)
+            piece = where(x == x, rounded, x)
+        pieces.append(piece)
+        x = x - cast(piece, t.float32)
+    return pieces
+
+
+def _split_product(a: tensor, b: tensor, narrow: str, count: int) -> tensor:
+    left, right = _pieces(a, narrow, count), _pieces(b, narrow, count)
+    total = zeros((*a.shape[:-1], b.shape[-1]), t.float32)
+    for order in range(count - 1, 0, -1):
+        for n in range(order + 1):
+            total = _product(left[n], right[order - n], total, "tf32")
+    # An infinite operand leaves NaN in the corrections; the leading product alone has the right answer then.
+    return _product(left[0], right[0], where(total == total, total, 0), "tf32")
 
 
 def _result_dtype(a: tensor, b: tensor, out_dtype: Any) -> t.DType:
@@ -35,16 +84,18 @@ def dot(
     out_dtype: Any = t.float32,
 ) -> tensor:
     """`input @ other + acc`, over the last two axes."""
-    builder, a, b, acc = tracer(), to_tensor(input), to_tensor(other), unwrap(acc)
+    a, b, acc = to_tensor(input), to_tensor(other), unwrap(acc)
     if not (len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):
         raise ValueError(f"cannot multiply tiles of shapes {list(a.shape)} and {list(b.shape)}")
     dtype, shape = _result_dtype(a, b, known_dtype(out_dtype)), (*a.shape[:-1], b.shape[-1])
     acc = zeros(shape, dtype) if acc is None else to_tensor(acc)
     if acc.type != dtype.with_shape(shape):
         raise TypeError(f"dot's accumulator must be {dtype.with_shape(shape)}, not {acc.type}")
-    default = "ieee" if known(allow_tf32, "allow_tf32") is False else builder.target.default_dot_precision
-    precision = one_of(input_precision, {None: default, "ieee": "ieee", "tf32": "tf32"}, "input_precision")
+    precision = _precision(input_precision, allow_tf32)
+    if a.dtype is t.float32 and precision in _SPLITS:
+        return _split_product(a, b, *_SPLITS[precision]) + acc
+    if t.float8e4b15 in (a.dtype, b.dtype):  # no matrix instruction reads it
+        a, b = cast(a, t.float16), cast(b, t.float16)
     # Matrix instructions accumulate in 32 bits everywhere, so an fp16 result is rounded once at the end.
     wide = cast(acc, t.float32) if dtype is t.float16 else acc
-    precision = precision if a.dtype is t.float32 else "ieee"
-    return cast(tensor(builder.op("dot", a.handle, b.handle, wide.handle, precision=precision)), dtype)
+    return cast(_product(a, b, wide, precision), dtype)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from ..compiler.ir import Block, Value
 from ..compiler.ir import types as t
 from ..compiler.ir.combiners import straighten
-from .operators import add, maximum, minimum
-from .promotion import broadcast_together, cast, to_tensor
-from .tiles import reshape
+from . import math
+from .operators import add, maximum, minimum, mul, primitive, where
+from .promotion import broadcast_together, cast, promote, stretch, to_tensor
+from .tiles import arange, expand_dims, positions, reshape
 from .tracing import tracer
-from .values import known, known_axis, method, tensor, unwrap
+from .values import known, known_axis, known_int, known_shape, method, tensor, unwrap
 
 
 def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:
@@ -70,24 +72,104 @@ def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any
     return reduce(_summand(input, dtype), axis, add, keep_dims)
 
 
+def _without_bf16(input: Any) -> tensor:
+    input = to_tensor(input)
+    return cast(input, t.float32) if input.dtype is t.bfloat16 else input
+
+
 @method
 def cumsum(input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
-    input = to_tensor(input)
-    return associative_scan(
-        _summand(cast(input, t.float32) if input.dtype.is_bf16() else input, dtype), axis, add, reverse
-    )
+    return associative_scan(_summand(_without_bf16(input), dtype), axis, add, reverse)
 
 
-def _widened(input: Any) -> tensor:
+@method
+def cumprod(input: Any, axis: int = 0, reverse: bool = False) -> tensor:
+    return associative_scan(_without_bf16(input), axis, mul, reverse)
+
+
+@method
+def xor_sum(input: Any, axis: int | None = None, keep_dims: bool = False) -> tensor:
+    return reduce(to_tensor(input), axis, operator.xor, keep_dims)
+
+
+@method
+def reduce_or(input: Any, axis: int | None, keep_dims: bool = False) -> tensor:
+    return reduce(to_tensor(input), axis, operator.or_, keep_dims)
+
+
+def widened(input: Any) -> tensor:
     input = to_tensor(input)
     return input if input.dtype.bits >= 32 else cast(input, t.float32 if input.dtype.is_floating() else t.int32)
 
 
-@method
-def max(input: Any, axis: int | None = None, *, keep_dims: bool = False) -> tensor:
-    return reduce(_widened(input), axis, maximum, keep_dims)
+def _extreme(choose: Callable[..., tensor], input: Any, axis: Any, with_index: Any, keep_dims: Any) -> Any:
+    values = widened(input)
+    best = reduce(values, axis, choose, keep_dims)
+    if not known(with_index, "return_indices"):
+        return best
+    # A second plain reduction is less work for each element than one over pairs, and has one answer in any order.
+    if unwrap(axis) is None:
+        index, target = reshape(arange(0, values.numel), values.shape), best
+    else:
+        along = known_axis(axis, len(values.shape))
+        index = positions(values.shape, along)
+        target = best if keep_dims or not best.shape else expand_dims(best, along)
+    found = (values == target) | (target != target) if values.dtype.is_floating() else values == target
+    first = reduce(where(found, index, t.int32.get_int_max_value()), axis, minimum, keep_dims)
+    return cast(best, _without_bf16(input).dtype), first
 
 
 @method
-def min(input: Any, axis: int | None = None, *, keep_dims: bool = False) -> tensor:
-    return reduce(_widened(input), axis, minimum, keep_dims)
+def max(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """The largest element that is not NaN, and with `return_indices` the first place that holds it."""
+    return _extreme(maximum, input, axis, return_indices, keep_dims)
+
+
+@method
+def min(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    return _extreme(minimum, input, axis, return_indices, keep_dims)
+
+
+@method
+def argmax(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    return _extreme(maximum, input, axis, True, keep_dims)[1]
+
+
+@method
+def argmin(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    return _extreme(minimum, input, axis, True, keep_dims)[1]
+
+
+@method
+def softmax(x: Any, dim: int | None = None, keep_dims: bool = False, ieee_rounding: bool = False) -> tensor:
+    """Softmax along `dim`, by default axis 0. The result has the shape of `x` whatever `keep_dims` says."""
+    x, axis = widened(x), 0 if unwrap(dim) is None else dim
+    weights = math.exp(x - max(x, axis, keep_dims=True))
+    total = sum(weights, axis, keep_dims=True)
+    return primitive("div_rn" if known(ieee_rounding, "ieee_rounding") else "div", *promote(weights, total))
+
+
+@method
+def histogram(input: Any, num_bins: int, mask: Any = None) -> tensor:
+    """How many elements equal each of 0 ... num_bins - 1. Other values, and masked ones, are not counted."""
+    input, (bins,) = to_tensor(input), known_shape(known_int(num_bins, "num_bins"))
+    if not input.dtype.is_int():
+        raise TypeError(f"histogram counts integers, not {input.dtype}")
+    values = cast(input, t.int32)
+    if input.dtype.bits > 32:
+        values = where(cast(input, t.uint64) < bins, values, -1)
+    if unwrap(mask) is not None:
+        values = where(stretch(to_tensor(mask), values.shape), values, -1)
+    return tensor(tracer().op("histogram", reshape(values, values.numel).handle, bins=bins))

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..compiler.ir import CompilationError, Location
 from .tracing import tracer
+from .values import F, unwrap
 
 
 class SourceFunction:
@@ -57,3 +58,20 @@ class SourceFunction:
 def jit(fn: Callable[..., Any]) -> SourceFunction:
     """For library code written in the language. Code with no run-time control flow can be a plain function."""
     return SourceFunction(fn)
+
+
+def constexpr_function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Plain Python on constants, which kernels call while they compile and which the host can call too."""
+
+    @functools.wraps(fn)
+    def on_constants(*args: Any, **kwargs: Any) -> Any:
+        return fn(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()})
+
+    on_constants.fn = fn  # type: ignore[attr-defined]
+    return builtin(on_constants)
+
+
+def builtin(fn: F) -> F:
+    """Let kernels pass run-time values to a plain Python function, which then extends the language."""
+    fn.extends_language = True  # type: ignore[attr-defined]
+    return fn

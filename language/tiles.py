@@ -29,6 +29,11 @@ def arange(start: int, end: int) -> tensor:
     return tensor(b.add(b.op("arange", size=size), start))
 
 
+def positions(shape: t.Shape, axis: int) -> tensor:
+    """Each element's index along `axis`, as a tile that broadcasts to `shape`."""
+    return reshape(arange(0, shape[axis]), [size if other == axis else 1 for other, size in enumerate(shape)])
+
+
 def full(shape: Any, value: Any, dtype: Any) -> tensor:
     element = convert(value, known_dtype(dtype))
     if element.numel != 1:
@@ -60,6 +65,22 @@ def reshape(input: Any, *shape: Any, can_reorder: bool = False) -> tensor:
     if math.prod(sizes) != input.numel:
         raise ValueError(f"cannot reshape {list(input.shape)} to {list(sizes)}: the sizes differ")
     return tensor(tracer().reshape(input.handle, sizes))
+
+
+@method
+def view(input: Any, *shape: Any) -> tensor:
+    return reshape(input, *shape)
+
+
+@method
+def ravel(x: Any, can_reorder: bool = False) -> tensor:
+    return reshape(x, to_tensor(x).numel)
+
+
+@method
+def item(input: Any) -> tensor:
+    """The one element of a tile, as a scalar."""
+    return reshape(input, ())
 
 
 @method
@@ -110,14 +131,4 @@ def split(a: Any) -> tuple[tensor, ...]:
     return tuple(map(tensor, tracer().emit("split", a.handle).results))
 
 
-def _subscript(input: tensor, index: Any) -> tensor:
-    parts = index if isinstance(index, tuple) else (index,)
-    if any(part is not None and part != slice(None) for part in parts):
-        raise TypeError("a tile is indexed with : and None")
-    if sum(part is not None for part in parts) > len(input.shape):
-        raise IndexError(f"too many indices for a tile of shape {list(input.shape)}")
-    return expand_dims(input, [axis for axis, part in enumerate(parts) if part is None])
-
-
-tensor.__getitem__ = _subscript  # type: ignore[attr-defined,method-assign]
 tensor.T = property(trans)  # type: ignore[attr-defined]

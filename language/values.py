@@ -49,6 +49,15 @@ class tensor:
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> tensor: ...
+        def __add__(self, other: Any) -> Any: ...
+        def __invert__(self) -> Any: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __lshift__ = __rlshift__ = __add__
+        __rshift__ = __rrshift__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __add__
+        __neg__ = __invert__
 
 
 def method(function: F) -> F:
@@ -73,6 +82,15 @@ class constexpr:
     def __hash__(self) -> int:
         return hash(self.value)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+    def logical_and(self, other: Any) -> constexpr:
+        return constexpr(self.value and unwrap(other))
+
+    def logical_or(self, other: Any) -> constexpr:
+        return constexpr(self.value or unwrap(other))
+
     def __class_getitem__(cls, item: Any) -> type:
         return cls
 
@@ -81,6 +99,12 @@ def unwrap(value: Any) -> Any:
     if isinstance(value, constexpr):
         return value.value
     return like(value, [unwrap(item) for item in value]) if isinstance(value, tuple) else value
+
+
+def sequence(value: Any) -> tuple[Any, ...]:
+    """An argument that is a tuple, a list or a single item, as a tuple."""
+    value = unwrap(value)
+    return unwrap(tuple(value)) if isinstance(value, tuple | list) else (value,)
 
 
 def like(sequence: Any, items: list[Any]) -> Any:
@@ -143,7 +167,15 @@ def one_of(value: Any, choices: dict[Any, Any], what: str) -> Any:
     return choices[value]
 
 
-MAX_TILE_ELEMENTS = 1 << 20
+def is_power_of_two(n: int) -> bool:
+    return n > 0 and n & (n - 1) == 0
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length() if n > 0 else 0
+
+
+MAX_TILE_ELEMENTS = 1 << 20  # with each size rounded up to a power of two
 
 
 def known_shape(shape: Any) -> Shape:
@@ -156,7 +188,7 @@ def known_shape(shape: Any) -> Shape:
     for size in sizes:
         if size < 1:
             raise ValueError(f"a tile's sizes must be positive, but the shape is {list(sizes)}")
-        count *= size
+        count *= next_power_of_2(size)
     if count > MAX_TILE_ELEMENTS:
-        raise ValueError(f"a tile of shape {list(sizes)} has {count} elements; the limit is {MAX_TILE_ELEMENTS}")
+        raise ValueError(f"a tile of shape {list(sizes)} takes {count} elements; the limit is {MAX_TILE_ELEMENTS}")
     return sizes

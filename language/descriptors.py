@@ -1,0 +1,104 @@
+"""Tensor descriptors. They expand to masked pointer accesses, in which the compiler finds bulk copies by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..compiler.ir import types as t
+from . import memory
+from .block_pointers import block_indices, offsets_of, strided_tensor, window
+from .promotion import cast, to_tensor
+from .values import Composite, known_shape, one_of, tensor
+
+_MAX_RANK = 5
+
+
+def _update(atomic: Callable[..., tensor]) -> Callable[..., None]:
+    def update(self: tensor_descriptor, offsets: Any, value: Any) -> None:
+        pointers, inside = self._block(offsets)
+        atomic(pointers, value, inside, sem="relaxed")
+
+    update.__name__ = update.__qualname__ = atomic.__name__
+    return update
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class tensor_descriptor(Composite):
+    """A strided tensor that is read and written in blocks. Reads past its edges give `padding`; writes are dropped."""
+
+    base: Any  # a pointer
+    shape: tuple[Any, ...]  # int32 scalars
+    strides: tuple[Any, ...]  # int64 scalars, in elements
+    block_shape: t.Shape
+    padding: str = "zero"  # or "nan"
+
+    @property
+    def dtype(self) -> Any:
+        return self.base.dtype.element_ty
+
+    @property
+    def block_type(self) -> t.Type:
+        return self.dtype.with_shape(self.block_shape)
+
+    def _window(self, indices: list[tensor]) -> tuple[tensor, tensor | None]:
+        return window(self.base, self.shape, self.strides, indices, range(len(indices)))
+
+    def _block(self, offsets: Any) -> tuple[tensor, tensor | None]:
+        return self._window(block_indices(offsets_of(offsets, len(self.block_shape)), self.block_shape))
+
+    def _rows(self, rows: Any, column: Any) -> tuple[tensor, tensor | None]:
+        rows = to_tensor(rows)
+        if len(self.block_shape) != 2 or self.block_shape[0] != 1:
+            raise ValueError(f"gather and scatter need a block of shape [1, n], not {list(self.block_shape)}")
+        if len(rows.shape) != 1 or not rows.dtype.is_int():
+            raise TypeError(f"the rows must be a vector of integers, not {rows.type}")
+        return self._window([cast(rows, t.int32), *block_indices(offsets_of(column, 1), self.block_shape[1:])])
+
+    def load(self, offsets: Any) -> tensor:
+        return memory.load(*self._block(offsets), memory.padding_value(self.padding, self.dtype))
+
+    def store(self, offsets: Any, value: Any) -> None:
+        pointers, inside = self._block(offsets)
+        memory.store(pointers, value, inside)
+
+    def gather(self, x_offsets: Any, y_offset: Any) -> tensor:
+        """One block from each of the rows `x_offsets`, starting at column `y_offset`."""
+        return memory.load(*self._rows(x_offsets, y_offset), memory.padding_value(self.padding, self.dtype))
+
+    def scatter(self, value: Any, x_offsets: Any, y_offset: Any) -> None:
+        pointers, inside = self._rows(x_offsets, y_offset)
+        memory.store(pointers, value, inside)
+
+    atomic_add, atomic_min, atomic_max = map(_update, (memory.atomic_add, memory.atomic_min, memory.atomic_max))
+    atomic_and, atomic_or, atomic_xor = map(_update, (memory.atomic_and, memory.atomic_or, memory.atomic_xor))
+
+    def __repr__(self) -> str:
+        return f"<tensor descriptor of {list(self.block_shape)} blocks>"
+
+
+def make_tensor_descriptor(
+    base: Any, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero"
+) -> tensor_descriptor:
+    block = known_shape(block_shape)
+    if not 1 <= len(block) <= _MAX_RANK:
+        raise ValueError(f"a tensor descriptor has 1 to {_MAX_RANK} axes, not {len(block)}")
+    padding = one_of(padding_option, {"zero": "zero", "nan": "nan"}, "padding_option")
+    descriptor = tensor_descriptor(*strided_tensor(base, shape, strides, len(block)), block, padding)
+    memory.padding_value(padding, descriptor.dtype)
+    return descriptor
+
+
+def _descriptor(value: Any) -> tensor_descriptor:
+    if not isinstance(value, tensor_descriptor):
+        raise TypeError(f"expected a tensor descriptor, not {value!r}")
+    return value
+
+
+def load_tensor_descriptor(desc: Any, offsets: Any) -> tensor:
+    return _descriptor(desc).load(offsets)
+
+
+def store_tensor_descriptor(desc: Any, offsets: Any, value: Any) -> None:
+    _descriptor(desc).store(offsets, value)

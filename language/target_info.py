@@ -1,0 +1,51 @@
+"""`tl.target_info`: what a kernel is being compiled for, in Triton's words."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from .tracing import ACTIVE
+
+_BACKENDS = {"nvidia": "cuda", "amd": "hip", "intel": "xpu"}
+
+
+@dataclass(frozen=True)
+class GPUTarget:
+    backend: str
+    arch: int | str  # a compute capability such as 90 on "cuda", and otherwise a name
+    warp_size: int
+
+
+def current_target() -> GPUTarget | None:
+    """The target of the kernel that is being compiled, or None outside one."""
+    if (active := ACTIVE.get()) is None:
+        return None
+    target = active.target
+    backend, name = _BACKENDS.get(target.vendor, "cpu"), target.name.partition(":")[0]
+    return GPUTarget(backend, int(re.sub(r"\D", "", name)) if backend == "cuda" else name, target.subgroup_size)
+
+
+def _has(field: str, value: str) -> bool:
+    return getattr(current_target(), field, None) == value
+
+
+def is_cuda() -> bool:
+    return _has("backend", "cuda")
+
+
+def cuda_capability_geq(major: int, minor: int = 0) -> bool:
+    target = current_target()
+    return target is not None and isinstance(target.arch, int) and target.arch >= 10 * major + minor
+
+
+def is_hip() -> bool:
+    return _has("backend", "hip")
+
+
+def is_hip_cdna3() -> bool:
+    return _has("arch", "gfx942")
+
+
+def is_hip_cdna4() -> bool:
+    return _has("arch", "gfx950")
