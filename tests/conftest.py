@@ -1,36 +1,32 @@
-"""The fixture `tw_target` runs a test once on each target in `--tw-targets`."""
+"""What the whole suite shares: the plugin, a cold cache, and the option that runs slow tests."""
 
-from dataclasses import dataclass
+import tempfile
 
 import pytest
-import torch
 
-import tilewright as tw
-from tilewright.backends import registry
-
-
-@dataclass(frozen=True)
-class TestTarget:
-    name: str
-    vendor: str
-    device: torch.device
-    subgroup_size: int
-    capabilities: frozenset
+# Where Tilewright is installed its entry point has this same name, so pytest registers the plugin once.
+pytest_plugins = ["tilewright.pytest_plugin", "pytester"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tw-targets", default="interpreter")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
-def pytest_generate_tests(metafunc):
-    if "tw_target" in metafunc.fixturenames:
-        metafunc.parametrize("tw_target", metafunc.config.getoption("--tw-targets").split(","), indirect=True)
+def pytest_configure(config):
+    if config.option.tw_targets is None:
+        from tilewright.backends.registry import target_names
+
+        families = ["interpreter", "cpu", "sm_90a", "gfx942", "bmg"]
+        config.option.tw_targets = ",".join(name for name in families if name in target_names())
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the controller's folder
+        folder = tempfile.TemporaryDirectory(prefix="tilewright-cache-", ignore_cleanup_errors=True)
+        patch = pytest.MonkeyPatch()
+        patch.setenv("TILEWRIGHT_CACHE_DIR", folder.name)
+        config.add_cleanup(folder.cleanup)
+        config.add_cleanup(patch.undo)
 
 
-@pytest.fixture
-def tw_target(request):
-    _, target = registry.by_name(request.param)
-    on_card = target.vendor == "nvidia" and torch.cuda.is_available()
-    with tw.target(target.name):
-        device = torch.device("cuda" if on_card else "cpu")
-        yield TestTarget(target.name, target.vendor, device, target.subgroup_size, target.capabilities)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow") and "slow" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
