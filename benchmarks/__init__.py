@@ -1,0 +1,1 @@
+"""Tilewright against its peers, in one run."""

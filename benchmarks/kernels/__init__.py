@@ -1,0 +1,1 @@
+"""Kernels as people write them. The same text runs under Tilewright and under Triton: see `benchmarks.compilers`."""
