@@ -2,5 +2,5 @@
 
 # ruff: noqa: F401, F403
 
-from . import core, math, random, standard, target_info
+from . import core, extra, math, random, standard, target_info
 from .core import *

@@ -43,7 +43,26 @@ from .descriptors import load_tensor_descriptor, make_tensor_descriptor, store_t
 from .dtypes import const, get_int_dtype, pi32_t, str_to_ty, void
 from .indexing import cat, flip, gather, interleave
 from .loops import condition, range, static_range
-from .math import abs, ceil, div_rn, exp, exp2, floor, fma, log, log2, rsqrt, sigmoid, sqrt, sqrt_rn
+from .math import (
+    abs,
+    ceil,
+    cos,
+    div_rn,
+    erf,
+    exp,
+    exp2,
+    fdiv,
+    floor,
+    fma,
+    log,
+    log2,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    sqrt_rn,
+    umulhi,
+)
 from .memory import (
     atomic_add,
     atomic_and,
