@@ -1,0 +1,42 @@
+"""The target `cpu`: native vector code, on PyTorch's threads."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ...compiler.ir import Function, Options, Target
+from ..interface import Artifact, Backend, Launch
+from .host import this_processor
+
+if TYPE_CHECKING:
+    import torch
+
+_TARGET = Target("cpu", "cpu")
+
+
+class CpuBackend(Backend):
+    target_names = ("cpu",)
+
+    def target(self, name: str) -> Target | None:
+        return _TARGET if name == _TARGET.name else None
+
+    def device_target(self, device: torch.device) -> Target | None:
+        return _TARGET if device.type == "cpu" else None
+
+    def compile(self, function: Function, target: Target, options: Options) -> Artifact:
+        from .pipeline import compile_kernel
+
+        return compile_kernel(function, options, this_processor())
+
+    def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
+        from .loader import load
+
+        if device.type != "cpu":
+            raise ValueError(f"the target cpu runs on CPU tensors, not on {device}")
+        return load(artifact)
+
+    def toolchain(self, target: Target) -> str:
+        return repr(this_processor())
+
+
+BACKEND = CpuBackend()

@@ -1,0 +1,72 @@
+"""Matrix products: a block of the result stays in registers while a strip of each operand streams past."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...compiler.ir import Op
+from ...compiler.llvm.writer import Typed
+from .elements import Elements
+from .indexing import At
+from .scratch import Buffer
+
+_UNROLL = 4  # steps along the shared axis in one trip of the innermost loop
+_MOST_ROWS = 12
+
+
+def _even_blocks(size: int, most: int) -> Iterator[tuple[int, int, int]]:
+    """(start, stop, height) for at most two heights that differ by one, so that no block is left very short."""
+    blocks = -(-size // most)
+    height, taller = divmod(size, blocks)
+    if taller:
+        yield 0, taller * (height + 1), height + 1
+    yield taller * (height + 1), size, height
+
+
+class Product:
+    def __init__(self, elements: Elements, op: Op, result: Buffer) -> None:
+        self.elements, self.w, self.op, self.result = elements, elements.w, op, result
+        a, b, _ = op.operands
+        # The left operand is read a scalar at a time, so any order of its axes serves.
+        view = a.made_by("permute")
+        self.a = elements.buffers[view.operands[0]].permuted(view.attrs["order"]) if view else elements.buffers[a]
+        self.b = elements.buffers[b]
+
+    def emit(self) -> None:
+        w, (*batch, rows, columns) = self.w, self.result.shape
+        registers, lanes = w.processor.vector_registers, w.processor.vector_bytes // self.result.dtype.itemsize
+        widest = min(columns, lanes * registers // 8)
+        whole = columns - columns % widest
+        with w.each_index(tuple(batch)) as index:
+            for start, stop, width in ((0, whole, widest), (whole, columns, columns - whole)):
+                if start == stop:
+                    continue
+                # Besides the accumulators, a row of the right operand and an element of the left need registers.
+                vectors = -(-width // lanes)
+                with w.count(start, stop, width) as column:
+                    for first, last, height in _even_blocks(rows, min(_MOST_ROWS, (registers - 1) // vectors - 1)):
+                        with w.count(first, last, height) as row:
+                            self._block(index, [w.add(row, n) for n in range(height)], column, width)
+
+    def _block(self, batch: tuple[Typed, ...], rows: list[Typed], column: Typed, width: int) -> None:
+        w, depth, axis = self.w, self.a.shape[-1], len(batch) + 1
+        places = [At((*batch, row, column), axis, width) for row in rows]
+        sums = [w.variable(self.elements.of(self.op.operands[2], at)) for at in places]
+        unroll = max(count for count in range(1, _UNROLL + 1) if depth % count == 0)
+        with w.count(0, depth, unroll) as first:
+            totals = [w.get(variable) for variable in sums]
+            for k in (w.add(first, n) for n in range(unroll)):
+                right = self.b.read(w, At((*batch, k, column), axis, width))
+                for n, row in enumerate(rows):
+                    totals[n] = self._multiply_add(
+                        w.splat(self.a.read(w, At((*batch, row, k))), width), right, totals[n]
+                    )
+            for variable, total in zip(sums, totals):
+                w.set(variable, total)
+        for at, variable in zip(places, sums):
+            self.result.write(w, at, w.get(variable))
+
+    def _multiply_add(self, left: Typed, right: Typed, total: Typed) -> Typed:
+        if self.result.dtype.is_floating():
+            return self.w.intrinsic("fmuladd", left, right, total)
+        return self.w.binary("add", total, self.w.binary("mul", left, right))

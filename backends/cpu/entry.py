@@ -1,0 +1,142 @@
+"""Writes the code around a program: the loop in which a thread claims programs, and the function that Python calls.
+
+That function has the form of a CPython builtin, because ctypes would cost more than the whole of a small launch.
+"""
+
+from __future__ import annotations
+
+from ...compiler.ir import Block, Function, Op, Value
+from ...compiler.llvm.writer import Typed
+from .host import CACHE_LINE
+from .job import HELP, JOB, WORK, Job
+from .loader import ENTRY
+from .program import spins
+from .writer import NULL, ZERO, VectorWriter, i32, i64
+
+_STACK_SCRATCH = 16 << 10  # bytes; more comes from the heap
+# Work is counted in elements, summed over operations. Below this, waking other threads costs more than it saves.
+_WORTH_SHARING = 1 << 18
+_WORK_PER_PROGRAM = 256
+
+
+def _work(block: Block) -> int:
+    """Roughly what one program does. A loop of unknown length is taken to be worth sharing."""
+
+    def of(op: Op) -> int:
+        if op.name in ("for", "while"):
+            trips = op.operands[0].constant if op.name == "for" else None
+            return _WORTH_SHARING if trips is None else max(trips, 0) * _work(op.regions[0])
+        if op.name == "if":
+            return sum(map(_work, op.regions))
+        size = max((value.type.numel for value in (*op.operands, *op.results)), default=0)
+        return size * {"dot": op.operands[0].shape[-1] if op.name == "dot" else 0, "atomic": 64}.get(op.name, 1)
+
+    return sum(map(of, block.ops))
+
+
+def write_worker(w: VectorWriter, function: Function, program: str, scratch_bytes: int) -> None:
+    """Programs are claimed in order, so one that waits for an earlier one always finds it running or done."""
+    job, waits = Job(w), any(map(spins, function.body.walk()))
+    with w.function("internal void", WORK.name[1:], [JOB]):
+        if scratch_bytes <= _STACK_SCRATCH:
+            scratch = w.on_stack(f"[{scratch_bytes} x i8]", CACHE_LINE)
+        else:
+            scratch = w.call("ptr", "aligned_alloc", i64(CACHE_LINE), i64(scratch_bytes))
+            w.return_if(w.test("eq", scratch, NULL))
+        arguments = [w.load(w.type(arg.dtype), job.field(n)) for n, arg in enumerate(function.body.args)]
+        total, grid = job.get("total"), [job.get(axis) for axis in "xyz"]
+        sizes = [w.convert("trunc", size, "i32") for size in grid]
+        share = w.mul(job.get("threads"), 2)
+        claimed = [w.variable(ZERO), w.variable(ZERO)]
+
+        def claim() -> Typed:
+            # Large shares at first keep a thread in one part of memory; small ones at the end even out the finish.
+            left = w.binary("sub", total, job.get("next"))
+            count = i64(1) if waits else w.intrinsic("smax", w.binary("sdiv", left, share), i64(1))
+            first = job.claim(count)
+            w.set(claimed[0], first)
+            w.set(claimed[1], w.least(w.add(first, count), total))
+            return w.test("slt", first, total)
+
+        with w.repeat(claim), w.count(w.get(claimed[0]), w.get(claimed[1])) as number:
+            in_first_row = w.test("ult", number, grid[0])
+            row = w.choose(in_first_row, "i64", lambda: ZERO, lambda: w.binary("udiv", number, grid[0]))
+            z = w.choose(w.test("ult", row, grid[1]), "i64", lambda: ZERO, lambda: w.binary("udiv", row, grid[1]))
+            ids = [w.binary("sub", number, w.mul(row, grid[0])), w.binary("sub", row, w.mul(z, grid[1])), z]
+            ids = [w.convert("trunc", coordinate, "i32") for coordinate in ids]
+            going = w.test("eq", job.get("failed"), 0)
+            w.branch(going, lambda: w.call("void", program, scratch, JOB, *ids, *sizes, *arguments))
+        if scratch_bytes > _STACK_SCRATCH:
+            w.call("void", "free", scratch)
+        w.line("ret void")
+    with w.function("internal ptr", HELP.name[1:], [JOB]):
+        w.call("void", WORK.name[1:], JOB)
+        job.count_helpers(-1)
+        w.line(f"ret {NULL}")
+
+
+def _argument(w: VectorWriter, number: int, like: Value | None = None) -> Typed:
+    boxed = w.load("ptr", w.advance(Typed("ptr", "%arguments"), "ptr", number))
+    if like and like.dtype.is_floating():
+        return w.convert("fptrunc", w.call("double", "PyFloat_AsDouble", boxed), w.type(like.dtype))
+    bits = w.call("i64", "PyLong_AsUnsignedLongLongMask", boxed)
+    return w.convert("inttoptr" if like.dtype.is_ptr() else "trunc", bits, w.type(like.dtype)) if like else bits
+
+
+def write_entry(w: VectorWriter, function: Function) -> None:
+    """launch(x, y, z, *arguments). Its `self` is the Python function that says how many threads to use."""
+    args, ops = function.body.args, list(function.body.walk())
+    team_size = Typed("ptr", "%team_size")
+    w.declarations["tilewright_spread"] = "@tilewright_spread = external global ptr"
+    with w.function("ptr", ENTRY, [team_size, "ptr %arguments", "i64 %count"]):
+        miscounted = w.test("ne", Typed("i64", "%count"), 3 + len(args))
+        w.return_if(miscounted, lambda: w.call("i32", "PyErr_BadArgument") and NULL)
+        job = Job(w, w.on_stack(f"[{Job.words(len(args))} x i64]", CACHE_LINE))
+        grid = [_argument(w, axis) for axis in range(3)]
+        for n, arg in enumerate(args):
+            w.store(_argument(w, 3 + n, arg), job.field(n))
+        w.return_if(w.test("ne", w.call("ptr", "PyErr_Occurred"), NULL), lambda: NULL)
+        total = w.mul(w.mul(grid[0], grid[1]), grid[2])
+        launcher = (
+            w.call("i64", "PyThread_get_thread_ident") if any(op.name in ("print", "assert") for op in ops) else ZERO
+        )
+        fields = {
+            "next": ZERO,
+            "total": total,
+            "threads": i64(1),
+            "launcher": launcher,
+            "failed": ZERO,
+            "helpers": ZERO,
+        }
+        for name, value in (*fields.items(), *zip("xyz", grid)):
+            job.set(name, value)
+
+        def alone() -> None:
+            w.call("void", WORK.name[1:], job.address)
+
+        def together(threads: Typed) -> None:
+            job.set("threads", threads)
+            spread = w.load("ptr", Typed("ptr", "@tilewright_spread"))
+            w.line(f"call void {spread.name}({WORK}, {job.address}, {w.convert('trunc', threads, 'i32')}, {i32(0)})")
+
+        def without_the_lock() -> None:
+            boxed = w.call("ptr", "PyObject_CallNoArgs", team_size)
+            w.return_if(w.test("eq", boxed, NULL), lambda: NULL)
+            threads = w.call("i64", "PyLong_AsUnsignedLongLongMask", boxed)
+            w.call("void", "Py_DecRef", boxed)
+            state = w.call("ptr", "PyEval_SaveThread")
+            if any(op.name == "print" for op in ops):
+                alone()  # so that lines come out in the order of the programs
+            else:
+                w.branch(
+                    w.all_of([w.test("sgt", threads, 1), w.test("sgt", total, 1)]), lambda: together(threads), alone
+                )
+            if any(map(spins, ops)):
+                job.await_helpers()
+            w.call("void", "PyEval_RestoreThread", state)
+
+        small = w.test("slt", total, -(-_WORTH_SHARING // (_work(function.body) + _WORK_PER_PROGRAM)))
+        w.branch(small, alone, without_the_lock)
+        # A thread that gets no scratch claims nothing.
+        w.return_if(w.test("slt", job.get("next"), total), lambda: w.call("ptr", "PyErr_NoMemory"))
+        w.line(f"ret {w.call('ptr', 'Py_BuildValue', w.string(''))}")

@@ -1,0 +1,46 @@
+"""What the processor offers: its vector width and registers, and its name for LLVM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+from ...compiler.llvm.toolchain import binding
+
+CACHE_LINE = 64  # bytes
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: str  # as LLVM writes them: "+avx2,-avx512f"
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.is_arm or self.has("avx512f") else 16
+
+    @property
+    def converts_fp16(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+
+@cache
+def this_processor() -> Processor:
+    llvm = binding()
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())

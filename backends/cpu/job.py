@@ -1,0 +1,94 @@
+"""The record that the threads of one launch share, and what a running program may ask of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...compiler.llvm.writer import Typed
+from .writer import NULL, Variable, VectorWriter, i32, i64
+
+JOB = Typed("ptr", "%job")
+WORK = Typed("ptr", "@work")  # work(job) runs programs until none is left
+HELP = Typed("ptr", "@help")  # the same, as a thread of its own
+
+# Each field is 64 bits, and the kernel's arguments follow them.
+_FIELDS = (
+    "next",  # the first program that no thread has claimed
+    "total",
+    "threads",
+    "x",
+    "y",
+    "z",
+    "launcher",  # the Python thread that is waiting for this launch
+    "failed",
+    "helpers",  # how many threads that were started for the sake of waiting programs are still at work
+)
+_TRIPS_BETWEEN_NAPS, _NAP_MICROSECONDS = 1024, 50
+_NAPS_BEFORE_HELP = 64
+
+
+class Job:
+    def __init__(self, w: VectorWriter, address: Typed = JOB) -> None:
+        self.w, self.address = w, address
+
+    @staticmethod
+    def words(arguments: int) -> int:
+        return len(_FIELDS) + arguments
+
+    def field(self, name: str | int) -> Typed:
+        """The address of a field, or of an argument by its number."""
+        return self.w.advance(
+            self.address, "i64", _FIELDS.index(name) if isinstance(name, str) else len(_FIELDS) + name
+        )
+
+    def get(self, name: str) -> Typed:
+        return self.w.effect("i64", f"load atomic i64, {self.field(name)} monotonic, align 8")
+
+    def set(self, name: str, value: Typed) -> None:
+        self.w.line(f"store atomic {value}, {self.field(name)} monotonic, align 8")
+
+    def claim(self, count: Typed) -> Typed:
+        return self.w.effect("i64", f"atomicrmw add {self.field('next')}, {count} monotonic")
+
+    def report(self, site: int, values: Sequence[Typed]) -> None:
+        """Hands values to reports.py, one in each 64-bit word."""
+        w = self.w
+        words = w.on_stack(f"[{len(values)} x i64]")
+        for n, value in enumerate(values):
+            w.store(w.convert("zext", value, "i8") if value.type == "i1" else value, w.advance(words, "i64", n))
+        w.call("void", "tilewright_report", self.get("launcher"), i64(site), words)
+
+    def fail(self, site: int, program: Sequence[Typed]) -> None:
+        self.report(site, program)
+        self.set("failed", i64(1))
+
+    def wait(self, trips: Variable) -> None:
+        """Ends a trip of a loop that waits for another program. It gives up the processor now and then. If the wait
+        goes on, the other program may not have started, for want of a thread: so it starts one more."""
+        w = self.w
+        made = w.add(w.get(trips), 1)
+        w.set(trips, made)
+
+        def nap() -> None:
+            w.return_if(w.test("ne", self.get("failed"), 0))
+            w.call("i32", "usleep", i32(_NAP_MICROSECONDS))
+            patience_spent = w.test("eq", w.binary("urem", made, _TRIPS_BETWEEN_NAPS * _NAPS_BEFORE_HELP), 0)
+            w.branch(w.all_of([patience_spent, w.test("slt", self.get("next"), self.get("total"))]), start_helper)
+
+        def start_helper() -> None:
+            thread = w.on_stack("i64")
+            self.count_helpers(1)
+            w.branch(
+                w.test("eq", w.call("i32", "pthread_create", thread, NULL, HELP, self.address), 0),
+                lambda: w.call("i32", "pthread_detach", w.load("i64", thread)),
+                lambda: self.count_helpers(-1),
+            )
+
+        w.branch(w.test("eq", w.binary("urem", made, _TRIPS_BETWEEN_NAPS), 0), nap)
+
+    def count_helpers(self, change: int) -> Typed:
+        return self.w.effect("i64", f"atomicrmw add {self.field('helpers')}, i64 {change} acq_rel")
+
+    def await_helpers(self) -> None:
+        with self.w.repeat(lambda: self.w.test("ne", self.count_helpers(0), 0)):
+            self.w.call("i32", "usleep", i32(_NAP_MICROSECONDS))

@@ -1,0 +1,46 @@
+"""From block IR to a relocatable object."""
+
+from __future__ import annotations
+
+from ...compiler.ir import Function, Options, to_text, verify
+from ...compiler.ir.types import DType, float16
+from ...compiler.llvm.toolchain import binding, optimised_module, target_machine
+from ...compiler.llvm.writer import quoted, symbol
+from ...compiler.passes.carried_offsets import carry_offsets
+from ...compiler.passes.narrow_floats import widen_narrow_floats
+from ...compiler.passes.simplify import simplify
+from ..interface import Artifact
+from .entry import write_entry, write_worker
+from .host import Processor
+from .loader import EXTERNALS
+from .program import ProgramWriter
+from .reshaping import drop_hints, orient
+from .writer import VectorWriter
+
+
+def prepare(function: Function, processor: Processor) -> Function:
+    def is_native(source: DType, to: DType, toward_zero: bool) -> bool:
+        return float16 in (source, to) and processor.converts_fp16 and not toward_zero
+
+    function = simplify(drop_hints(function))
+    function = simplify(carry_offsets(function))  # so that pointers are index arithmetic, and never stored
+    function = orient(function)  # vectors run along rows
+    function = simplify(widen_narrow_floats(function, is_native))  # LLVM would call routines that may be missing
+    verify(function)
+    return function
+
+
+def compile_kernel(function: Function, options: Options, processor: Processor) -> Artifact:
+    prepared, w = prepare(function, processor), VectorWriter(options, processor)
+    program = ProgramWriter(w, prepared)
+    program.write(symbol(function.name))
+    write_worker(w, prepared, symbol(function.name), program.scratch.size)
+    write_entry(w, prepared)
+    machine = target_machine(processor.triple, processor.name, processor.features, reloc="pic", codemodel="small")
+    module = optimised_module(w.text(), machine, EXTERNALS, level=2)
+    assembly = machine.emit_assembly(module)
+    # Assembling that text takes a fraction of the time of generating the code again.
+    wrapper = binding().parse_assembly(f'target triple = "{processor.triple}"\nmodule asm {quoted(assembly)}')
+    stages = {"block": to_text(function), "prepared": to_text(prepared), "llvm": w.text(), "assembly": assembly}
+    metadata = {"scratch": program.scratch.size, "sites": program.sites}
+    return Artifact(machine.emit_object(wrapper), stages, metadata, list(prepared.remarks))

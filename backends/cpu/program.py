@@ -1,0 +1,258 @@
+"""Writes the function that runs one program, an operation at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ...compiler.ir import Block, CompilationError, Function, Op, Value
+from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW
+from ...compiler.ir.types import int64
+from ...compiler.llvm.writer import Typed
+from . import accesses, combining
+from .dot import Product
+from .elements import Elements
+from .indexing import At, is_view
+from .job import JOB, Job
+from .plan import Plan, has_formula
+from .reports import describe
+from .scratch import SCRATCH, Buffer
+from .sweep import copy, fill
+from .transpose import transpose
+from .writer import ZERO, Variable, VectorWriter
+
+PROGRAM_IDS = [Typed("i32", f"%program.{axis}") for axis in "xyz"]
+GRID = [Typed("i32", f"%grid.{axis}") for axis in "xyz"]
+
+Home = Buffer | Variable  # of a value that control flow carries
+
+
+def spins(op: Op) -> bool:
+    """Whether a loop does nothing but watch memory, and so is presumably waiting for another program."""
+    inside = list(op.walk())
+    works = any(inner.name in ("store", "dot", "for") for inner in inside)
+    return (
+        op.name == "while" and not works and any(i.name.startswith("atomic") or i.attrs.get("volatile") for i in inside)
+    )
+
+
+class ProgramWriter:
+    def __init__(self, w: VectorWriter, function: Function) -> None:
+        self.w, self.function, self.plan = w, function, Plan(function)
+        self.elements = Elements(w, self.plan)
+        self.scalars, self.buffers, self.scratch = self.elements.scalars, self.elements.buffers, self.elements.scratch
+        self.job = Job(w)
+        self.sites: list[dict[str, Any]] = []  # the prints and asserts, by number
+        # Stored tiles wait here, so that neighbours of one shape and a reduction that follows them share one nest.
+        self._pending: list[Value] = []
+        self._needs_pending: set[Value] = set()
+        self._borrowed: dict[Value, Buffer] = {}  # tiles that live in a loop's buffer
+
+    def write(self, name: str) -> None:
+        w, args = self.w, self.function.body.args
+        self.scalars.update({arg: Typed(w.type(arg.dtype), f"%argument.{n}") for n, arg in enumerate(args)})
+        parameters = [f"ptr noalias align 64 {SCRATCH.name}", JOB, *PROGRAM_IDS, *GRID, *map(self.scalars.get, args)]
+        with w.function("internal void", name, parameters):
+            self._block(self.function.body, ())
+            w.line("ret void")
+
+    def _block(self, block: Block, homes: Sequence[Home]) -> None:
+        """Runs a region and puts what it yields in `homes`."""
+        last_read: defaultdict[int, list[Value]] = defaultdict(list)
+        finished: list[Value] = []
+        for position, op in enumerate(block.ops):
+            with self.w.scope():
+                self._operation(op)
+            for value in op.results:
+                if value in self.plan.stored and value not in self._borrowed:
+                    last_read[max(position, self.plan.last_read(value, block))].append(value)
+            finished += last_read.pop(position, ())
+            if not self._pending:
+                self._release(finished)
+        self._flush()
+        with self.w.scope():
+            self._assign(homes, block.yields)
+        self._release(finished + last_read[len(block.ops)])
+
+    def _release(self, values: list[Value]) -> None:
+        while values:
+            self.scratch.free(self.buffers.pop(values.pop()))
+
+    def _buffer_for(self, value: Value) -> Buffer:
+        # A reshape of a dense buffer is a plain copy.
+        dense = value.made_by("reshape", "join") is not None
+        return self._borrowed.get(value) or self.scratch.take(value.type, dense)
+
+    def _take_pending(self) -> list[tuple[Buffer, Value]]:
+        targets = [(self._buffer_for(value), value) for value in self._pending]
+        self._pending.clear()
+        self._needs_pending.clear()
+        return targets
+
+    def _flush(self) -> None:
+        if targets := self._take_pending():
+            fill(self.elements, targets)
+            self.buffers.update({value: buffer for buffer, value in targets})
+
+    def _operation(self, op: Op) -> None:
+        w = self.w
+        if op.name == "constant" and not op.result.shape:
+            self.scalars[op.result] = w.constant(op.attrs["value"], op.result.dtype)
+        elif op.name in ("program_id", "num_programs"):
+            self.scalars[op.result] = (PROGRAM_IDS if op.name == "program_id" else GRID)[op.attrs["axis"]]
+        elif op.definition.elementwise and not op.result.shape:
+            self.scalars[op.result] = w.elementwise(op, [self.scalars[value] for value in op.operands])
+        elif has_formula(op) and op.results[0].shape:
+            self._formula(op)
+        elif op.name == "reduce":
+            self._reduce(op)
+        else:
+            self._flush()
+            if op.name in CONTROL_FLOW:
+                self._control(op)
+            else:
+                results = [self._buffer_for(value) for value in op.results if value.shape]
+                self._run(op, results)
+                self.buffers.update(zip(op.results, results))
+
+    def _formula(self, op: Op) -> None:
+        aligned = op.definition.elementwise or op.name == "load"
+        if not aligned and not self._needs_pending.isdisjoint(op.operands):
+            self._flush()
+        for value in op.results:
+            if value in self.plan.stored and self.plan.is_transposition(op):
+                target = self._buffer_for(value)
+                transpose(self.elements, target, self.buffers[op.operands[0]].permuted(op.attrs["order"]))
+                self.buffers[value] = target
+            elif value in self.plan.stored:
+                if self._pending and self._pending[0].shape != value.shape:
+                    self._flush()
+                self._pending.append(value)
+                self._needs_pending.add(value)
+            elif not self._needs_pending.isdisjoint(op.operands):
+                self._needs_pending.add(value)
+
+    def _reduce(self, op: Op) -> None:
+        if self._pending and self._pending[0].shape != op.operands[0].shape:
+            self._flush()
+        also = self._take_pending()
+        results = [self._buffer_for(value) for value in op.results if value.shape]
+        self.scalars.update(zip(op.results, combining.reduce(self.elements, op, also, results)))
+        self.buffers.update([*zip(op.results, results), *((value, buffer) for buffer, value in also)])
+
+    def _run(self, op: Op, results: list[Buffer]) -> None:
+        """An operation that has its own loops."""
+        w, elements = self.w, self.elements
+        if op.name == "store" and op.operands[0].shape:
+            accesses.store(elements, op)
+        elif op.name in ACCESSES and results:
+            accesses.one_by_one(elements, op, lambda at, found: results[0].write(w, at, found))
+        elif op.name in ACCESSES:
+            accesses.one_by_one(elements, op, lambda at, found: self.scalars.update({op.result: found}))
+        elif op.name == "dot":
+            Product(elements, op, results[0]).emit()
+        elif op.name == "scan":
+            combining.scan(elements, op, results)
+        elif op.name == "histogram":
+            combining.histogram(elements, op, results[0])
+        elif op.name == "join":
+            fill(elements, [(results[0].half(n), value) for n, value in enumerate(op.operands)])
+        elif op.name == "split":  # into scalars
+            self.scalars.update(
+                {r: elements.of(op.operands[0], At((Typed("i64", str(n)),))) for n, r in enumerate(op.results)}
+            )
+        elif is_view(op):  # of a tile of one element, as a scalar
+            self.scalars[op.result] = elements.of(op.operands[0], At((ZERO,) * len(op.operands[0].shape)))
+        elif op.name == "reshape":
+            source = self.buffers.get(op.operands[0])
+            if source and source.is_dense:
+                copy(elements, results[0].reshaped((op.result.type.numel,)), source.reshaped((op.result.type.numel,)))
+            else:
+                fill(elements, [(results[0].reshaped(op.operands[0].shape), op.operands[0])])
+        elif op.name == "barrier":
+            w.line('fence syncscope("singlethread") seq_cst')
+        elif op.name in ("print", "assert"):
+            self._report(op)
+        else:
+            assert op.name == "inline_asm", op.name
+            message = (
+                "inline assembly is written for one GPU and cannot run on the CPU: give the kernel a branch without it"
+            )
+            raise CompilationError(message, op.location)
+
+    def _report(self, op: Op) -> None:
+        w, site = self.w, len(self.sites)
+        self.sites.append(describe(op))
+        with w.each_index(op.operands[0].shape if op.operands else ()) as index:
+            values = [self.elements.of(value, At(index)) for value in op.operands]
+            if op.name == "print":
+                self.job.report(site, [*PROGRAM_IDS, *index, *values])
+            else:
+                w.return_if(w.negate(values[0]), lambda: self.job.fail(site, PROGRAM_IDS) or "void")
+
+    def _home(self, value: Value) -> Home:
+        return (
+            self.scratch.take(value.type) if value.shape else self.w.variable(Typed(self.w.type(value.dtype), "undef"))
+        )
+
+    def _bind(self, values: Sequence[Value], homes: Sequence[Home]) -> None:
+        for value, home in zip(values, homes):
+            if isinstance(home, Buffer):
+                self.buffers[value] = home
+            else:
+                self.scalars[value] = self.w.get(home)
+
+    def _assign(self, homes: Sequence[Home], values: Sequence[Value]) -> None:
+        """All at once: a loop may hand its tiles to one another."""
+        moves = [(home, value) for home, value in zip(homes, values) if self.buffers.get(value) != home]
+        overwritten = [home for home, _ in moves]
+        saved = {value: self.scratch.take(value.type) for _, value in moves if self.buffers.get(value) in overwritten}
+        for value, buffer in saved.items():
+            fill(self.elements, [(buffer, value)])
+        for home, value in moves:
+            if not isinstance(home, Buffer):
+                self.w.set(home, self.scalars[value])
+            elif value in saved:
+                copy(self.elements, home, saved[value])
+            else:
+                fill(self.elements, [(home, value)])
+        for buffer in saved.values():
+            self.scratch.free(buffer)
+
+    def _control(self, op: Op) -> None:
+        w, homes = self.w, [self._home(value) for value in op.results]
+        if op.name == "if":
+            then, otherwise = op.regions
+            w.branch(
+                self.scalars[op.operands[0]], lambda: self._block(then, homes), lambda: self._block(otherwise, homes)
+            )
+        else:
+            self._loop(op, homes)
+        self._bind(op.results, homes)
+
+    def _loop(self, op: Op, homes: list[Home]) -> None:
+        w, body, first = self.w, op.regions[-1], len(op.operands) - len(op.results)
+        self._assign(homes, op.operands[first:])
+        for home, carried, final in zip(homes, body.args[first:], body.yields):
+            if isinstance(home, Buffer) and self.plan.may_overwrite(carried, final, body):
+                self._borrowed.setdefault(final, home)
+        if op.name == "for":
+            trips = op.operands[0]
+            with w.count(0, w.cast(self.scalars[trips], trips.dtype, int64)) as index:
+                self.scalars[body.args[0]] = w.convert("trunc", index, w.type(trips.dtype))
+                self._bind(body.args[1:], homes)
+                self._block(body, homes)
+            return
+        going_on, trips_made = w.variable(Typed("i1", "undef")), w.variable(ZERO)
+
+        def test() -> Typed:
+            self._bind(op.regions[0].args, homes)
+            self._block(op.regions[0], [going_on])
+            return w.get(going_on)
+
+        with w.repeat(test):
+            self._bind(body.args, homes)
+            self._block(body, homes)
+            if spins(op):
+                self.job.wait(trips_made)

@@ -1,0 +1,186 @@
+"""The loop nest that visits a tile: rows outside, vectors inside.
+
+Where a loop touches memory, each stretch of a row takes one of three paths. On the *whole* path every mask is true and
+every address consecutive, so it has no masks and wide vectors. On the *dead* path every mask is false, so it touches
+no memory. The *general* path takes the rest, such as the one vector in which a mask ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from ...compiler.ir import Op, Value
+from ...compiler.ir.types import Shape, int1
+from ...compiler.llvm.writer import Typed
+from .elements import Elements
+from .indexing import At, is_view, row_axis, through
+from .plan import own_cost
+from .runs import Runs
+from .scratch import Buffer
+from .writer import FALSE, TRUE, ZERO, i64
+
+Body = Callable[[At], None]
+_SHORT_ROW = 16  # vectors; such a row takes one path from end to end
+
+
+class Sweep:
+    def __init__(
+        self, elements: Elements, shape: Shape, values: Iterable[Value], store: Op | None = None, unroll: bool = True
+    ) -> None:
+        """A nest that reads `values`, and may carry out `store`."""
+        self.elements, self.w, self.steps = elements, elements.w, elements.plan.steps
+        self.shape, self.axis = shape, row_axis(shape)
+        self.size = shape[self.axis]
+        self.ops = elements.cone([*values, *(store.operands[:2] if store else ())])
+        self.loads = [op for op in self.ops if op.name == "load"]
+        accesses = [*self.loads, *([store] if store else ())]
+        self._masks = {op: self._steady_parts(op.operands[1]) for op in accesses}
+        steps = {op: self.steps.along(op.operands[0], self.axis) for op in accesses}
+        self._amounts = {op: step.amount for op, step in steps.items() if step and step.amount in (0, 1)}
+
+        self.narrow = min(self.w.lanes, 1 << self.size.bit_length() - 1)
+        self._end = self.size - self.size % self.narrow  # of the whole vectors
+        # Several vectors at once give independent chains of instructions, until they run out of registers.
+        cost = sum(own_cost(op) for op in self.ops if op.results[0] not in self.steps.indices)
+        gathers = len(self._amounts) < len(accesses) or any(op.name == "gather" for op in self.ops)
+        self.wide = self.narrow * (1 if gathers or not unroll else 4 if cost <= 32 else 2 if cost <= 96 else 1)
+        while self._end % self.wide:
+            self.wide //= 2
+        self._has_paths = any(self._masks.values()) or any(steps[op].limited for op in self._amounts)  # type: ignore[union-attr]
+
+    def widths(self) -> list[int]:
+        """Those that the body may be asked for, widest first."""
+        used = {self.wide, self.narrow if self._has_paths else self.wide, 1 if self._end < self.size else self.wide}
+        return sorted(used, reverse=True)
+
+    def _steady_parts(self, mask: Value) -> list[Value]:
+        """The conjuncts of a mask that keep their value for stretches of a row."""
+        if mask.constant is not None or mask not in self.steps.indices:
+            return []
+        if both := mask.made_by("and"):
+            return [part for operand in both.operands for part in self._steady_parts(operand)]
+        return [mask] if self.steps.along(mask, self.axis) else []
+
+    @contextmanager
+    def rows(self) -> Iterator[At]:
+        """Gives the start of each row, having computed what is the same all along it."""
+        with self.w.each_index((*self.shape[: self.axis], 1, *self.shape[self.axis + 1 :])) as index:
+            row = At(index, self.axis, 1)
+            for op in self.ops:
+                if is_view(op) and (inner := through(op, row)).axis is None:
+                    self.elements.of(op.operands[0], inner)
+            yield row
+
+    def everywhere(self, body: Body) -> None:
+        with self.rows() as row:
+            self.along(row, body)
+
+    def along(self, row: At, body: Body, general: Body | None = None, whole_allowed: Typed = TRUE) -> None:
+        """`general`, if given, stands in for `body` on the general path, which is taken unless `whole_allowed`."""
+        w, general = self.w, general or body
+        if not self._has_paths and whole_allowed == TRUE:
+            self._whole(row, body, 0, self._end)
+        elif self._end <= _SHORT_ROW * w.lanes:
+            self._short_row(row, body, general, whole_allowed)
+        else:
+            self._long_row(row, body, general, whole_allowed)
+        if self._end < self.size:
+            self._loop(row, general, self._end, self.size, 1)
+
+    def _loop(self, row: At, body: Body, start: int | Typed, stop: int | Typed, width: int) -> None:
+        with self.w.count(start, stop, width) as position:
+            body(At(row.moved(self.axis, position).index, self.axis, width))
+
+    def _whole(self, row: At, body: Body, start: int | Typed, stop: int | Typed) -> None:
+        w, origin = self.w, row.moved(self.axis, i64(start)).first
+        starts = {op: self.elements.of(op.operands[0], origin) for op in self._amounts}
+
+        def unmasked(at: At) -> None:
+            for op, parts in self._masks.items():
+                w.known.update({(part, at): w.constant(True, int1, at.width) for part in parts})
+                if op in starts:
+                    moved = w.mul(w.binary("sub nsw", at.index[self.axis], i64(start)), self._amounts[op])
+                    w.known[op, at] = w.advance(starts[op], w.type(op.operands[2].dtype), moved)
+            body(at)
+
+        self._loop(row, unmasked, start, stop, self.wide)
+
+    def _dead(self, row: At, body: Body, start: int | Typed, stop: int | Typed) -> None:
+        def masked_off(at: At) -> None:
+            self.w.known.update({(op.operands[1], at): self.w.constant(False, int1, at.width) for op in self._masks})
+            body(at)
+
+        self._loop(row, masked_off, start, stop, self.wide)
+
+    def _survey(self, at: At, most: Typed) -> tuple[Typed, Typed, Typed, Typed]:
+        """How far the masks keep their values, how far the addresses stay consecutive as well, whether all masks are
+        true, and whether all are false."""
+        w, runs = self.w, Runs(self.elements)
+        steady = runs.length([part for parts in self._masks.values() for part in parts], at, most)
+        consecutive = runs.length([op.operands[0] for op in self._amounts], at, steady)
+        live = [w.all_of(self.elements.of(part, at.first) for part in parts) for parts in self._masks.values()]
+        return steady, consecutive, w.all_of(live), FALSE if TRUE in live or not live else w.all_of(map(w.negate, live))
+
+    def _short_row(self, row: At, body: Body, general: Body, whole_allowed: Typed) -> None:
+        w, end = self.w, self._end
+        steady, consecutive, whole, dead = self._survey(row, i64(end))
+        w.branch(
+            w.all_of([whole, whole_allowed, w.test("sge", consecutive, end)]),
+            lambda: self._whole(row, body, 0, end),
+            lambda: w.branch(
+                dead if dead == FALSE else w.all_of([dead, w.test("sge", steady, end)]),
+                lambda: self._dead(row, body, 0, end),
+                lambda: self._loop(row, general, 0, end, self.narrow),
+            ),
+        )
+
+    def _long_row(self, row: At, body: Body, general: Body, whole_allowed: Typed) -> None:
+        """Every stretch starts at a multiple of the wide vector."""
+        w, cursor = self.w, self.w.variable(ZERO)
+        with w.repeat(lambda: w.test("slt", w.get(cursor), self._end)):
+            start = w.get(cursor)
+            left = w.binary("sub nsw", i64(self._end), start)
+            steady, consecutive, whole, dead = self._survey(row.moved(self.axis, start), left)
+            steady, consecutive = (w.binary("and", length, -self.wide) for length in (steady, consecutive))
+            wanted = w.all_of([whole, whole_allowed])
+
+            def stretch(length: Typed, loop: Callable[[Typed], None]) -> Callable[[], None]:
+                def run() -> None:
+                    loop(w.add(start, length))
+                    w.set(cursor, w.add(start, length))
+
+                return run
+
+            # Addresses that were consecutive for a little may soon be so again; otherwise wait for a mask to change.
+            brief = w.all_of([wanted, w.test("sgt", self._survey(row.moved(self.axis, start), left)[1], 0)])
+            rest = w.select(brief, i64(self.wide), w.intrinsic("smax", steady, i64(self.wide)))
+            w.branch(
+                w.all_of([wanted, w.test("sgt", consecutive, 0)]),
+                stretch(consecutive, lambda stop: self._whole(row, body, start, stop)),
+                lambda: w.branch(
+                    dead if dead == FALSE else w.all_of([dead, w.test("sgt", steady, 0)]),
+                    stretch(steady, lambda stop: self._dead(row, body, start, stop)),
+                    stretch(rest, lambda stop: self._loop(row, general, start, stop, self.narrow)),
+                ),
+            )
+
+
+def fill(elements: Elements, targets: Sequence[tuple[Buffer, Value]]) -> None:
+    """Write tiles of one shape into buffers, in one nest."""
+
+    def body(at: At) -> None:
+        for buffer, value in targets:
+            buffer.write(elements.w, at, elements.of(value, at))
+
+    if targets[0][0].shape:
+        Sweep(elements, targets[0][0].shape, [value for _, value in targets]).everywhere(body)
+    else:
+        body(At())
+
+
+def copy(elements: Elements, target: Buffer, source: Buffer) -> None:
+    if target != source:
+        Sweep(elements, target.shape, ()).everywhere(
+            lambda at: target.write(elements.w, at, source.read(elements.w, at))
+        )

@@ -1,0 +1,237 @@
+"""Structured control flow, variables and vector memory accesses, as LLVM text."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from ...compiler.ir import Block, Op, Options
+from ...compiler.ir.types import Shape, int1
+from ...compiler.llvm.arithmetic import ArithmeticWriter
+from ...compiler.llvm.writer import Typed, mangled, vector_of
+from .host import Processor
+
+TRUE, FALSE = Typed("i1", "true"), Typed("i1", "false")
+NULL = Typed("ptr", "null")
+
+
+def i64(number: int | Typed) -> Typed:
+    return number if isinstance(number, Typed) else Typed("i64", str(number))
+
+
+def i32(number: int) -> Typed:
+    return Typed("i32", str(number))
+
+
+ZERO = i64(0)
+
+
+def element_type(type: str) -> str:
+    return type.split(" x ")[-1].rstrip(">")
+
+
+def width_of(value: Typed) -> int:
+    return int(value.type[1:].split(" x ")[0])
+
+
+class Variable(NamedTuple):
+    """A stack slot, which LLVM turns back into a register."""
+
+    address: str
+    type: str
+
+
+class VectorWriter(ArithmeticWriter):
+    def __init__(self, options: Options, processor: Processor) -> None:
+        super().__init__(options)
+        self.processor = processor
+        self.lanes = processor.vector_bytes // 4  # in a vector of 32-bit elements
+        self.known: ChainMap[Hashable, Typed] = (
+            ChainMap()
+        )  # what callers have worked out, for as long as it is in scope
+        self._slots: list[str] = []
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        self.known = self.known.new_child()
+        with super().scope():
+            yield
+        self.known = self.known.parents
+
+    @contextmanager
+    def function(self, returns: str, name: str, parameters: Sequence[object], attributes: str = "") -> Iterator[None]:
+        self.lines, self._slots, self.label = [], [], "entry"
+        with self.scope():
+            yield
+        # Without the preference, LLVM splits 512-bit vectors in two on most processors that have them.
+        width = f'"prefer-vector-width"="{8 * self.processor.vector_bytes}"'
+        header = f"define {returns} @{name}({', '.join(map(str, parameters))}) {attributes} nounwind {width} {{"
+        self.declarations[name] = "\n".join([header, "entry:", *self._slots, *self.lines, "}"])
+
+    def text(self) -> str:
+        return "\n".join([*self.declarations.values(), ""])
+
+    def on_stack(self, type: str, alignment: int = 0) -> Typed:
+        name = self.fresh()
+        self._slots.append(f"  {name} = alloca {type}" + f", align {alignment}" * bool(alignment))
+        return Typed("ptr", name)
+
+    def variable(self, initial: Typed) -> Variable:
+        variable = Variable(self.on_stack(initial.type).name, initial.type)
+        self.set(variable, initial)
+        return variable
+
+    def get(self, variable: Variable) -> Typed:
+        return self.effect(variable.type, f"load {variable.type}, ptr {variable.address}")
+
+    def set(self, variable: Variable, value: Typed) -> None:
+        self.line(f"store {value}, ptr {variable.address}")
+
+    def branch(self, condition: Typed, then: Callable[[], object], otherwise: Callable[[], object] = tuple) -> None:
+        if condition in (TRUE, FALSE):
+            (then if condition == TRUE else otherwise)()
+            return
+        labels, end = [self.fresh("then"), self.fresh("else")], self.fresh("join")
+        self.line(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        for label, build in zip(labels, (then, otherwise)):
+            self.start_block(label)
+            with self.scope():
+                build()
+            self.line(f"br label %{end}")
+        self.start_block(end)
+
+    def choose(self, condition: Typed, type: str, then: Callable[[], Typed], otherwise: Callable[[], Typed]) -> Typed:
+        """A `select` that runs only the side that it takes."""
+        result = self.variable(Typed(type, "undef"))
+        self.branch(condition, lambda: self.set(result, then()), lambda: self.set(result, otherwise()))
+        return self.get(result)
+
+    def return_if(self, condition: Typed, value: Callable[[], object] = lambda: "void") -> None:
+        def leave() -> None:
+            self.line(f"ret {value()}")
+            self.start_block(self.fresh("unreached"))
+
+        self.branch(condition, leave)
+
+    @contextmanager
+    def repeat(self, test: Callable[[], Typed]) -> Iterator[None]:
+        head, body, end = self.fresh("test"), self.fresh("body"), self.fresh("done")
+        self.line(f"br label %{head}")
+        self.start_block(head)
+        with self.scope():
+            self.line(f"br {test()}, label %{body}, label %{end}")
+            self.start_block(body)
+            yield
+        self.line(f"br label %{head}")
+        self.start_block(end)
+
+    @contextmanager
+    def count(self, start: int | Typed, stop: int | Typed, step: int = 1) -> Iterator[Typed]:
+        """`for index in range(start, stop, step)`."""
+        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
+            with self.scope():
+                yield i64(start)
+            return
+        counter = self.variable(i64(start))
+        with self.repeat(lambda: self.test("slt", self.get(counter), stop)):
+            index = self.get(counter)
+            yield index
+            self.set(counter, self.add(index, step))
+
+    @contextmanager
+    def each_index(self, shape: Shape) -> Iterator[tuple[Typed, ...]]:
+        with self.scope(), ExitStack() as loops:
+            yield tuple(loops.enter_context(self.count(0, size)) for size in shape)
+
+    def add(self, left: Typed, right: Typed | int) -> Typed:
+        return left if right in (0, ZERO) else i64(right) if left == ZERO else self.binary("add nsw", left, right)
+
+    def mul(self, left: Typed, right: Typed | int) -> Typed:
+        return left if right == 1 or left == ZERO else self.binary("mul nsw", left, right)
+
+    def least(self, *numbers: Typed) -> Typed:
+        return numbers[0] if len(numbers) == 1 else self.intrinsic("smin", numbers[0], self.least(*numbers[1:]))
+
+    def test(self, predicate: str, left: Typed, right: Typed | int) -> Typed:
+        return self.compare(
+            f"icmp {predicate}", left, Typed(left.type, str(right)) if isinstance(right, int) else right
+        )
+
+    def all_of(self, conditions: Iterable[Typed]) -> Typed:
+        result = TRUE
+        for condition in conditions:
+            if condition != TRUE:
+                result = condition if result == TRUE else self.binary("and", result, condition)
+        return result
+
+    def negate(self, condition: Typed) -> Typed:
+        return {TRUE: FALSE, FALSE: TRUE}.get(condition) or self.binary("xor", condition, TRUE)
+
+    def splat(self, scalar: Typed, width: int | None) -> Typed:
+        if width is None:
+            return scalar
+        one = self.pure(f"<1 x {scalar.type}>", f"insertelement <1 x {scalar.type}> poison, {scalar}, i64 0")
+        return self.shuffle(one, one, [0] * width)
+
+    def series(self, element: str, width: int, step: int = 1) -> Typed:
+        return Typed(vector_of(element, width), f"<{', '.join(f'{element} {n * step}' for n in range(width))}>")
+
+    def shuffle(self, first: Typed, second: Typed, order: Iterable[int]) -> Typed:
+        picks = [f"i32 {n}" for n in order]
+        mask = f"<{len(picks)} x i32> <{', '.join(picks)}>"
+        return self.pure(vector_of(element_type(first.type), len(picks)), f"shufflevector {first}, {second}, {mask}")
+
+    def lane(self, vector: Typed, number: int = 0) -> Typed:
+        return self.pure(element_type(vector.type), f"extractelement {vector}, i64 {number}")
+
+    def every_lane(self, mask: Typed) -> Typed:
+        return self.call("i1", f"llvm.vector.reduce.and.{mangled(mask.type)}", mask, pure=True)
+
+    def advance(self, pointer: Typed, element: str, count: Typed | int) -> Typed:
+        """`pointer + count`; a vector of counts gives a vector of pointers."""
+        count = i64(count)
+        if count == ZERO:
+            return pointer
+        type = vector_of("ptr", width_of(count)) if count.type[0] == "<" else "ptr"
+        return self.pure(type, f"getelementptr {element}, {pointer}, {count}")
+
+    def load(self, type: str, pointer: Typed, mask: Typed | None = None, other: Typed | None = None) -> Typed:
+        """From consecutive addresses, or from a vector of them."""
+        if mask is None and pointer.type == "ptr":
+            return self.effect(type, f"load {type}, {pointer}, align 1")
+        name = f"llvm.masked.{'load' if pointer.type == 'ptr' else 'gather'}.{mangled(type)}.{mangled(pointer.type)}"
+        mask = mask or self.constant(True, int1, width_of(pointer))
+        return self.call(type, name, pointer, mask, other or Typed(type, "zeroinitializer"))
+
+    def store(self, value: Typed, pointer: Typed, mask: Typed | None = None) -> None:
+        if mask is None and pointer.type == "ptr":
+            self.line(f"store {value}, {pointer}, align 1")
+            return
+        kind = "store" if pointer.type == "ptr" else "scatter"
+        name = f"llvm.masked.{kind}.{mangled(value.type)}.{mangled(pointer.type)}"
+        self.call("void", name, value, pointer, mask or self.constant(True, int1, width_of(pointer)))
+
+    def apply(self, block: Block, args: Sequence[Typed]) -> list[Typed]:
+        """A region of elementwise operations on scalars, such as a combiner, on scalars or on vectors."""
+        values, width = dict(zip(block.args, args)), width_of(args[0]) if args[0].type[0] == "<" else None
+        for op in block.ops:
+            if op.name == "constant":
+                values[op.result] = self.constant(op.attrs["value"], op.result.dtype, width)
+            else:
+                values[op.result] = self.elementwise(op, [values[value] for value in op.operands], width)
+        return [values[value] for value in block.yields]
+
+    def float_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
+        if op.name not in ("min", "max") or not self.processor.is_x86:
+            return super().float_operation(op, operands, width)
+        # x86 gives its second operand if either is a NaN. LLVM's own expansion also orders zeros, at twice the cost.
+        (x, y), (left, right) = operands, (value.constant for value in op.operands)
+        if left is not None:
+            x, y, right = y, x, left
+        chosen = self.select(self.compare("fcmp ogt" if op.name == "max" else "fcmp olt", x, y, width=width), x, y)
+        if right is not None and not math.isnan(right):
+            return chosen
+        return self.select(self.compare("fcmp uno", y, y, width=width), x, chosen)
