@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 # Where Tilewright is installed its entry point has this same name, so pytest registers the plugin once.
-pytest_plugins = ["tilewright.pytest_plugin", "pytester"]
+pytest_plugins = ["tilewright.pytest_plugin"]
 
 
 def pytest_addoption(parser):

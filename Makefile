@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv, at the versions in constraints.txt.
+
+PYTHON ?= python3
+VENV := .venv
+RUN := $(VENV)/bin/python -m
+INSTALL := $(RUN) pip install --quiet --constraint constraints.txt
+PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
+# An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
+DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
+
+.PHONY: demo test test-all lint fuzz bench clean
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/python tutorials/demo.py
+
+test: lint
+	$(PYTEST) $(ARGS)
+
+test-all: lint
+	$(PYTEST) --tw-targets=all --slow $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+
+fuzz: $(VENV)/.installed-dev
+	$(PYTEST) --slow tests/fuzz $(ARGS)
+
+bench: $(VENV)/.installed-dev
+	mkdir -p build
+	$(RUN) benchmarks.gpu --json build/performance.json $(ARGS)
+	$(RUN) benchmarks.chart build/performance.json build/performance.svg
+
+clean:
+	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(INSTALL) --editable '.$(if $(DRIVERS),[$(DRIVERS)])'
+	touch $@
+
+# Liger-Kernel runs through the alias, so it does without the Triton that it asks for.
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps liger-kernel
+	touch $@
