@@ -61,6 +61,14 @@ class Backend(abc.ABC):
         """How to run this target's code on host memory, or None if `load` runs it there natively."""
         return None
 
+    def runs_on(self, target: Target, device: torch.device) -> bool:
+        """Whether a device can run this target's code. Override it where a device also runs older targets' code."""
+        return self.device_target(device) == target
+
+    def grid_limits(self, target: Target) -> Grid:
+        """The most programs that a launch may have along each axis."""
+        return 2**31 - 1, 2**31 - 1, 2**31 - 1
+
     def toolchain(self, target: Target) -> str:
         """Whatever besides Tilewright's own code and llvmlite shapes the binary; it is part of the cache's key."""
         return ""

@@ -1,1 +1,8 @@
 """Turns a launch into a compiled kernel, and runs it."""
+
+# ruff: noqa: F401
+
+from . import cache, driver, errors, graph_operator, hooks
+from .autotuner import Autotuner, Config, Heuristics, autotune, heuristics
+from .errors import InterpreterError, OutOfResources
+from .jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, reinterpret

@@ -1,86 +1,206 @@
-"""`@jit`: a function that compiles for its arguments and launches."""
+"""`@jit`, and the general path of a launch. Repeated launches skip most of it: see fast_path.py."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial, reduce
+from typing import Any, overload
 
 import torch
 
 from ..backends import registry
-from ..backends.interface import Artifact
-from ..compiler.evaluate.memory import Buffer, Memory
-from ..compiler.frontend import Known, is_constexpr, trace
-from ..compiler.ir import Options, Parameter
-from ..compiler.ir import types as t
-from ..language.source import SourceFunction
-from .targets import chosen_target
+from ..backends.interface import Backend
+from ..compiler.frontend import trace
+from ..compiler.ir import Options, Target
+from ..language.source import SourceFunction, constexpr_function
+from . import hooks, targets
+from .arguments import KernelParam, Kind, describe, is_symbolic, passed, read
+from .build import COMPILING, Build
+from .compiled import CompiledKernel
+from .dependencies import is_current, worth_watching
+from .fast_path import make_dispatcher, make_launcher
+from .fingerprints import stable_text
+from .launchable import KernelInterface
+from .options import OPTION_NAMES, checked_grid, parse_options
+from .wrappers import MockTensor, TensorWrapper, leaves, reinterpret, tensors_in
 
-_DTYPES = {
-    **{getattr(torch, name): getattr(t, name) for name in "int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()},
-    **{getattr(torch, name): getattr(t, name) for name in "float16 bfloat16 float32 float64".split()},
-    **{torch.bool: t.int1, torch.float8_e4m3fn: t.float8e4nv, torch.float8_e5m2: t.float8e5},
-}
+__all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
 
-
-def _describe(name: str, value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return Parameter(name, t.PointerType(_DTYPES[value.dtype]), (value.data_ptr() | 16) & -(value.data_ptr() | 16))
-    if isinstance(value, bool | float):
-        return Parameter(name, t.int1 if isinstance(value, bool) else t.float32)
-    if isinstance(value, int):
-        type = t.int32 if t.int32.holds(value) else t.int64
-        return Known(1, type) if value == 1 else Parameter(name, type, (value | 16) & -(value | 16), value >= 0)
-    return value
+MAX_FAST_KEYS = 4096  # for one kernel; more would only be a leak
 
 
-class JITFunction(SourceFunction):
-    def __init__(self, fn: Callable[..., Any]) -> None:
+def named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    return [(name, tensor) for name, value in arguments.items() for tensor in tensors_in(value)]
+
+
+def is_being_traced(arguments: Mapping[str, Any]) -> bool:
+    return any(is_symbolic(leaf) for value in arguments.values() for leaf in leaves(value))
+
+
+class JITFunction(SourceFunction, KernelInterface):
+    """A function that kernels can call, and that compiles for its arguments when it is launched."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        version: Any = None,
+        do_not_specialize: Iterable[int | str] | None = None,
+        do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+        debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[..., str] | None = None,
+        launch_metadata: Callable[..., Any] | None = None,
+    ) -> None:
         super().__init__(fn)
-        self._ready: dict[Any, Any] = {}
+        self.arg_names = list(self.signature.parameters)
+        self.defaults = {name: p.default for name, p in self.signature.parameters.items() if p.default is not p.empty}
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.debug, self.launch_metadata = debug, launch_metadata
+        self._compiled: dict[Any, CompiledKernel] = {}
+        self._launchers: dict[Any, Callable[..., Any]] = {}
+        self._launch, self.jit_function = self._first_launch, self
+        self._enlist()
 
-    def _bind(self, args: Any, kwargs: Any) -> Any:
-        names = [field.name for field in dataclasses.fields(Options)]
-        options = Options(**{name: kwargs[name] for name in names if name in kwargs})
-        bound = self.signature.bind(*args, **{k: v for k, v in kwargs.items() if k not in names})
+    @cached_property
+    def params(self) -> list[KernelParam]:
+        exceptions = set(self.do_not_specialize), set(self.do_not_specialize_on_alignment)
+        return [KernelParam.of(n, p, *exceptions) for n, p in enumerate(self.signature.parameters.values())]
+
+    @property
+    def constexprs(self) -> list[int]:
+        return [param.num for param in self.params if param.is_constexpr]
+
+    @property
+    def cache_key(self) -> str:
+        """A hash of the source, with that of the functions and the values of the constants that it names."""
+        return stable_text(self)
+
+    @property
+    def device_caches(self) -> dict[int, tuple[dict[Any, CompiledKernel]]]:
+        """The specialisations so far, where code written for Triton looks for them."""
+        return dict.fromkeys(range(max(1, torch.accelerator.device_count())), (self._compiled,))
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A launch's arguments by name, and its options."""
+        parameters = self.signature.parameters
+        for parameter in parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise TypeError(f"{self.__name__} cannot be launched, because it takes `{parameter}`: pass a tuple")
+        options = {name: value for name, value in kwargs.items() if name not in parameters and value is not None}
+        try:
+            bound = self.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in parameters})
+        except TypeError as error:
+            parse_options(self.__name__, options, parameters)  # a misspelt name is the likelier mistake
+            raise TypeError(f"in the launch of {self.__name__}({', '.join(parameters)}): {error}") from None
         bound.apply_defaults()
-        described = {
-            name: value if is_constexpr(self.signature.parameters[name].annotation) else _describe(name, value)
-            for name, value in bound.arguments.items()
-        }
-        return bound.arguments, described, options
+        return bound.arguments, options
 
-    def compile(self, *args: Any, target: str, **kwargs: Any) -> Artifact:
-        _, described, options = self._bind(args, kwargs)
-        backend, resolved = registry.by_name(target)
-        return backend.compile(trace(self, described, resolved, options)[0], resolved, options)
+    def _options(self, arguments: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
+        # A constexpr parameter with the name of an option is both, as in Triton.
+        both = {p.name: arguments[p.name] for p in self.params if p.is_constexpr and p.name in OPTION_NAMES}
+        return parse_options(self.__name__, {"debug": self.debug, **both, **given}, self.arg_names)
 
-    def run(self, grid: Any, *args: Any, **kwargs: Any) -> Artifact:
-        arguments, described, options = self._bind(args, kwargs)
-        tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-        device, name = next(iter(tensors.values())).device if tensors else torch.device("cpu"), chosen_target()
-        key = (*described.values(), options, device, name)
-        if key not in self._ready:
-            backend, target = registry.by_name(name) if name else registry.by_device(device)
-            function = trace(self, described, target, options)[0]
-            artifact = backend.compile(function, target, options)
-            simulate = backend.simulator(function, target, options) if device.type == "cpu" else None
-            self._ready[key] = artifact, simulate, simulate or backend.load(artifact, target, device)
-        artifact, simulate, launch = self._ready[key]
-        grid = (*(grid(arguments) if callable(grid) else grid), 1, 1)[:3]
-        values = [arguments[name] for name, d in described.items() if isinstance(d, Parameter)]
-        values = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values]
-        if simulate:
-            storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
-            simulate(grid, values, Memory(Buffer(name, s.data_ptr(), s.nbytes()) for name, s in storages.items()))
+    def _read(self, arguments: Mapping[str, Any]) -> tuple[list[Any], tuple[Kind, ...]]:
+        pairs = [read(value, param) for value, param in zip(arguments.values(), self.params)]
+        return [number for number, _ in pairs], tuple(kind for _, kind in pairs)
+
+    def _specialise(
+        self, values: Sequence[Any], kinds: tuple[Kind, ...], options: Options, backend: Backend, target: Target
+    ) -> CompiledKernel:
+        key = tuple(map(_without_device, kinds)), options, target.name
+        with COMPILING:
+            compiled = self._compiled.get(key)
+            if compiled is None or not all(map(is_current, compiled.dependencies)):
+                described = dict(zip(self.arg_names, map(describe, self.arg_names, values, kinds)))
+                function, traced = trace(self, described, target, options)
+                constants = {p.name: value for p, value in zip(self.params, values) if p.is_constexpr}
+                build, watched = Build(function, backend, target, options), worth_watching(traced, values)
+                compiled = self._compiled[key] = CompiledKernel(self, build, watched, constants)
+            return compiled
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
+        arguments, given = self.bind(args, kwargs)
+        values, kinds = self._read(arguments)
+        if target is None:
+            place = targets.target_for(targets.common_device(named_tensors(arguments)))
         else:
-            launch(*grid, *values)
-        return artifact
+            place = registry.by_name(target)
+        return self._specialise(values, kinds, self._options(arguments, given), *place)
 
-    def __getitem__(self, grid: Any) -> Callable[..., Artifact]:
-        return partial(self.run, grid)
+    def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        return [arguments]
+
+    def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments, _ = self.bind(args, kwargs)
+        if is_being_traced(arguments):
+            return self._in_graph(grid)(*args, **kwargs)
+        keyword_only = sum(p.kind is inspect.Parameter.KEYWORD_ONLY for p in self.signature.parameters.values())
+        first = list(arguments.values())
+        with COMPILING:  # keys from two different dispatchers must never meet in one table
+            if self._launch == self._first_launch:
+                general = self._general_launch
+                self._launch = make_dispatcher(
+                    self.__name__, self.params, keyword_only, first, self._launchers, general
+                )
+        return self._launch(grid, *args, **kwargs)
+
+    def _general_launch(self, key: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments, given = self.bind(args, kwargs)
+        if is_being_traced(arguments):
+            return self._in_graph(grid)(**arguments, **given)
+        values, kinds = self._read(arguments)
+        tensors = named_tensors(arguments)
+        places = [(n, path, part) for n, kind in enumerate(kinds) for path, part in passed(kind)]
+        for n, _, part in places:
+            if part[0] == "pointer" and part[3] is None:
+                raise TypeError(
+                    f"argument `{self.arg_names[n]}`: a dtype stands for a tensor only in compile and warmup"
+                )
+        device = targets.common_device(tensors)
+        backend, target = targets.target_for(device)
+        limits = backend.grid_limits(target)
+        grid = checked_grid(grid, limits)
+        compiled = self._specialise(values, kinds, self._options(arguments, given), backend, target)
+
+        def proceed() -> None:
+            compiled.build.artifact  # noqa: B018  (a simulated launch builds the real binary too)
+            if not all(grid):
+                return
+            numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]
+            if compiled.is_simulated_on(device):
+                return compiled.simulate(grid, numbers, tensors)
+            launch = compiled.loaded_on(device)
+            launch(*grid, *numbers)
+            # With no tensors, or with host tensors beside a GPU's, the key does not say all that was checked above.
+            if key is not None and tensors and all(tensor.device == device for _, tensor in tensors):
+                if len(self._launchers) >= MAX_FAST_KEYS:
+                    self._launchers.clear()
+                if not hooks.HOOKS:
+                    self._launchers[key] = make_launcher(compiled, launch, self.params, kinds, limits)
+
+        hooks.run_through_hooks(hooks.PendingLaunch(self, grid, arguments, given, device, compiled), proceed)
+        return compiled
 
 
-jit = JITFunction
+def _without_device(kind: Kind) -> Kind:
+    match kind:
+        case "pointer", *_:
+            return kind[:3]
+        case "tuple", cls, parts:
+            return "tuple", cls, tuple(map(_without_device, parts))
+        case "descriptor", fields, *rest:
+            return "descriptor", _without_device(fields), *rest
+    return kind
+
+
+@overload
+def jit(fn: Callable[..., Any]) -> JITFunction: ...
+@overload
+def jit(**settings: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
+def jit(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:
+    """Make a function a kernel. `do_not_specialize` and `do_not_specialize_on_alignment` list parameters, by name or
+    position, whose values are not to cause a recompilation; `debug` turns assertions on."""
+    return partial(JITFunction, **settings) if fn is None else JITFunction(fn, **settings)

@@ -1,27 +1,71 @@
-"""The target that the user has asked for, if any."""
+"""Chooses where a launch runs, from its tensors' devices and the target that the user has asked for, if any."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ..backends import registry
+import torch
 
-_CHOSEN: ContextVar[str | None] = ContextVar("target", default=None)
+from ..backends import registry
+from ..backends.interface import Backend
+from ..compiler.ir import Target
+
+VARIABLE = "TILEWRIGHT_TARGET"
+CHOSEN: ContextVar[str | None] = ContextVar("target", default=None)
+HOST = torch.device("cpu")
 
 
 @contextmanager
 def target(name: str) -> Iterator[None]:
-    """Inside, launches on CPU tensors run this target's code in the simulator."""
+    """Inside, launches run this target's code: on CPU tensors in the simulator, and on a GPU of its kind for real."""
     registry.by_name(name)
-    token = _CHOSEN.set(name)
+    token = CHOSEN.set(name)
     try:
         yield
     finally:
-        _CHOSEN.reset(token)
+        CHOSEN.reset(token)
 
 
 def chosen_target() -> str | None:
-    return _CHOSEN.get() or os.environ.get("TILEWRIGHT_TARGET")
+    return CHOSEN.get() or os.environ.get(VARIABLE) or None
+
+
+def default_device() -> torch.device:
+    """The current GPU, unless there is none or it cannot run the chosen target; then the CPU."""
+    if not torch.accelerator.is_available() or (kind := torch.accelerator.current_accelerator()) is None:
+        return HOST
+    device, name = torch.device(kind.type, torch.accelerator.current_device_index()), chosen_target()
+    if name is None:
+        return device if any(backend.device_target(device) for backend in registry.backends()) else HOST
+    backend, chosen = registry.by_name(name)
+    return device if backend.runs_on(chosen, device) else HOST
+
+
+def common_device(tensors: Sequence[tuple[str, torch.Tensor]]) -> torch.device:
+    if not tensors:
+        return default_device()
+    first, device = next(((name, x.device) for name, x in tensors if not x.is_cpu), (tensors[0][0], HOST))
+    for name, tensor in tensors:
+        # A GPU can reach pinned host memory, and an empty tensor has none to reach.
+        if tensor.device != device and not (tensor.is_cpu and (not tensor.numel() or tensor.is_pinned())):
+            raise ValueError(
+                f"the tensors of a launch must be on one device, but `{first}` is on {device} and `{name}` is on "
+                f"{tensor.device}: move one with `.to(device)`"
+            )
+    return device
+
+
+def target_for(device: torch.device) -> tuple[Backend, Target]:
+    name = chosen_target()
+    if name is None:
+        return registry.by_device(device)
+    backend, chosen = registry.by_name(name)
+    if device != HOST and not backend.runs_on(chosen, device):
+        raise ValueError(
+            f"the target {name} cannot run on {device}, which is {registry.by_device(device)[1].name}: "
+            f"move the tensors to the CPU to run it there, or leave the target unset (tw.target, {VARIABLE})"
+        )
+    return backend, chosen

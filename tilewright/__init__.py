@@ -1,15 +1,54 @@
-"""Tilewright: a block-program compiler for Triton-style kernels."""
+"""Tilewright: a block-program compiler for Triton-style kernels.
 
-from .compiler.ir import CompilationError, OutOfResources
-from .language import cdiv
-from .runtime.jit import JITFunction, jit
-from .runtime.targets import target
+Names are imported on first use, because pytest loads this package's plugin into every run, with or without kernels.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import knobs, language, ops, runtime, testing, tools  # noqa: F401
+    from .alias import alias_triton  # noqa: F401
+    from .compiler.ir import CompilationError, ExecutionError, OutOfResources  # noqa: F401
+    from .language.source import constexpr_function  # noqa: F401
+    from .runtime import Config, JITFunction, KernelInterface, autotune, heuristics, reinterpret  # noqa: F401
+    from .runtime.driver import set_allocator  # noqa: F401
+    from .runtime.jit import jit  # noqa: F401
+    from .runtime.sizes import cdiv, next_power_of_2  # noqa: F401
+    from .runtime.targets import target  # noqa: F401
 
 __version__ = "0.1.0"
 
+_SUBMODULES = ("backends", "compiler", "knobs", "language", "ops", "runtime", "testing", "tools")
+_NAMES_BY_MODULE = {
+    ".alias": "alias_triton",
+    ".compiler.ir": "CompilationError ExecutionError OutOfResources",
+    ".language.source": "constexpr_function",
+    ".runtime": "Config InterpreterError JITFunction KernelInterface MockTensor TensorWrapper",
+    ".runtime.autotuner": "autotune heuristics",
+    ".runtime.driver": "set_allocator",
+    ".runtime.jit": "jit reinterpret",
+    ".runtime.sizes": "cdiv next_power_of_2",
+    ".runtime.targets": "target",
+}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
-def next_power_of_2(n: int) -> int:
-    return 1 << (n - 1).bit_length() if n > 0 else 0
+__all__ = sorted([*_HOMES, "language", "runtime", "testing", "tools"])
 
 
-__all__ = ["CompilationError", "JITFunction", "OutOfResources", "cdiv", "jit", "next_power_of_2", "target"]
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_SUBMODULES})
+
+
+if "torch" in sys.modules:
+    __getattr__("runtime")  # `torch.export.load` looks for the operator that this registers

@@ -1,0 +1,209 @@
+"""`@autotune`: launches a kernel with the configuration that is fastest for its arguments."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..compiler.ir import CompilationError, OutOfResources
+from .arguments import constant_key, is_symbolic
+from .compiled import CompiledKernel
+from .config import Config
+from .errors import AutotunerError
+from .fast_path import make_tuning_key
+from .heuristics import Heuristics, heuristics
+from .jit import is_being_traced
+from .launchable import KernelInterface, KernelWrapper
+from .tuning import Search
+from .wrappers import TensorDescriptor, leaves, map_tensors, tensors_in
+
+__all__ = ["Autotuner", "Config", "Heuristics", "autotune", "heuristics"]
+
+_PRUNING = ("early_config_prune", "perf_model", "top_k")
+
+
+def _value_key(value: Any) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(_value_key, value))
+    if isinstance(value, TensorDescriptor) or tensors_in(value):
+        return _value_key(tuple(value.shape))
+    return constant_key(value)
+
+
+def _dtype_key(value: Any, attribute: str = "dtype") -> Any:
+    if value is None:
+        return None
+    found = tuple("symbolic" if is_symbolic(leaf) else getattr(leaf, attribute, None) for leaf in leaves(value))
+    return found[0] if len(found) == 1 else found
+
+
+class Autotuner(KernelWrapper):
+    def __init__(
+        self,
+        fn: KernelInterface,
+        arg_names: Sequence[str],
+        configs: Sequence[Config],
+        key: Sequence[str],
+        reset_to_zero: Sequence[str] | None = None,
+        restore_value: Sequence[str] | None = None,
+        pre_hook: Callable[..., Any] | None = None,
+        post_hook: Callable[..., Any] | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: Any = None,
+        rep: Any = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = True,
+    ) -> None:
+        super().__init__(fn, arg_names)
+        self.configs, self.keys = list(configs or [Config({})]), [key] if isinstance(key, str) else list(key)
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.pre_hook, self.post_hook, self.do_bench, self.cache_results = pre_hook, post_hook, do_bench, cache_results
+        self.early_config_prune, self.perf_model, self.configs_top_k = map((prune_configs_by or {}).get, _PRUNING)
+        for config in self.configs:
+            if not isinstance(config, Config):
+                raise TypeError(f"the configs of {self.__name__} must be tw.Config objects, not {config!r}")
+        self.cache: dict[Any, Config] = {}
+        self._key: Callable[..., Any] = self._first_key
+        self._searching = threading.RLock()
+
+    @property
+    def _is_watched(self) -> bool:
+        return bool(self.pre_hook or self.post_hook or self.do_bench)
+
+    def _first_key(self, *args: Any, **kwargs: Any) -> Any:
+        with self._searching:
+            if self._key == self._first_key:
+                params, first = self.jit_function.params, self._named(args, kwargs)
+                self._key = make_tuning_key(self.__name__, params, self.keys, first, _value_key, _dtype_key)
+        return self._key(*args, **kwargs)
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        key = self._key(*args, **kwargs)
+        config = self.cache.get(key)
+        if config is None:
+            if is_being_traced(self._named(args, kwargs)):
+                return self._in_graph(grid)(*args, **kwargs)
+            config = self._tune(key, grid, args, kwargs)
+        self.best_config = config
+        if config.pre_hook:
+            config.pre_hook(self._named(args, kwargs) | config.all_kwargs())
+        return self.fn[grid](*args, **(self._with(config, kwargs) if kwargs else config._launch_kwargs()))
+
+    def _with(self, config: Config, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        chosen = config._launch_kwargs()
+        merged = {**kwargs, **chosen}
+        if len(merged) < len(kwargs) + len(chosen):
+            both = ", ".join(name for name in chosen if name in kwargs)
+            raise ValueError(f"the configs of {self.__name__} set {both}, so a launch must not pass it as well")
+        return merged
+
+    def _tune(self, key: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Config:
+        if len(self.configs) == 1:
+            return self.cache.setdefault(key, self.configs[0])
+        for name in (*self.reset_to_zero, *self.restore_value):
+            if name not in self.arg_names:
+                raise ValueError(f"reset_to_zero or restore_value names `{name}`, which {self.__name__} does not take")
+        with self._searching:
+            if key in self.cache:
+                return self.cache[key]
+            start, search = time.perf_counter(), Search(self, key, grid, args, kwargs, self._pruned(args, kwargs))
+            best, is_final = search.choose()
+            self.bench_time, self.configs_timings = time.perf_counter() - start, search.timings
+            if is_final:
+                self._before_trial(search.arguments | best.all_kwargs(), reset_only=True)
+                self.cache[key] = best
+            return best
+
+    def _before_trial(self, arguments: dict[str, Any], **mode: bool) -> None:
+        if self.pre_hook:
+            self.pre_hook(arguments, **mode)
+        else:
+            for tensor in tensors_in(tuple(arguments[name] for name in self.reset_to_zero)):
+                tensor.data.zero_()
+
+    def _pruned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Config]:
+        configs, named = self.configs, self._named(args, kwargs)
+        if self.early_config_prune:
+            configs = list(self.early_config_prune(list(configs), named, **kwargs) or ())
+            if not configs:
+                raise AutotunerError(f"early_config_prune left {self.__name__} no configuration: it must keep one")
+        if model := self.perf_model:
+            keep = 1.0 if self.configs_top_k is None else self.configs_top_k
+            if isinstance(keep, float) and keep <= 1:
+                keep = int(len(self.configs) * keep)
+            if not isinstance(keep, int):
+                raise TypeError(f"top_k must be a count, or a fraction of at most 1.0, not {keep!r}")
+            if len(configs) > keep:
+                given = dict(zip(self.arg_names, args)) | dict(kwargs)
+                configs = sorted(configs, key=lambda config: model(**given | config.all_kwargs()))[: max(1, keep)]
+        return list(dict.fromkeys(configs))
+
+    @staticmethod
+    def _rules_out(error: Exception) -> bool:
+        """Whether this says that one configuration does not suit, rather than that the kernel is wrong."""
+        return isinstance(error, OutOfResources) or getattr(error, "message", "").startswith("static assertion failed")
+
+    def _prepare_with(
+        self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None
+    ) -> CompiledKernel:
+        named = self._named(args, kwargs)
+        if config.pre_hook and any(isinstance(value, TensorDescriptor) for value in named.values()):
+            # The hook may set a descriptor's block shape. It may also write to tensors, so it gets ones with no data.
+            seen = {name: map_tensors(lambda x: torch.empty_like(x, device="meta"), v) for name, v in named.items()}
+            config.pre_hook(seen | config.all_kwargs())
+            for name, value in named.items():
+                if isinstance(value, TensorDescriptor):
+                    value.block_shape = seen[name].block_shape
+        return self.fn._prepare(args, self._with(config, kwargs), target)
+
+    def _fitting(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None) -> Any:
+        """Each configuration that can run, compiled."""
+        failures, configs = [], self._pruned(args, kwargs)
+        for config in configs:
+            try:
+                compiled = self._prepare_with(config, args, kwargs, target)
+                compiled.build.artifact  # noqa: B018
+            except (OutOfResources, CompilationError) as error:
+                failures.append(error)
+                if not self._rules_out(error) or len(failures) == len(configs):
+                    raise
+            else:
+                yield compiled
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
+        tuned = None if target else self.cache.get(self._key(*args, **kwargs))
+        return self._prepare_with(tuned, args, kwargs) if tuned else next(self._fitting(args, kwargs, target))
+
+    def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
+        """Compile every configuration that fits."""
+        return list(self._fitting(args, kwargs, None))
+
+    def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        return [found for config in self.configs for found in self.fn._candidates(self._with(config, arguments))]
+
+
+def autotune(
+    configs: Sequence[Config],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    *more: Any,
+    **settings: Any,
+) -> Callable[[KernelInterface], Autotuner]:
+    """Time `configs` whenever the arguments named in `key`, or any dtype, are new, and launch with the fastest.
+
+    The trials never change the caller's tensors, and results are kept on disk unless `cache_results=False`. The other
+    settings are `reset_to_zero`, `restore_value`, `pre_hook`, `post_hook` and `do_bench`: see docs/runtime.md.
+    """
+
+    def decorate(fn: KernelInterface) -> Autotuner:
+        names = getattr(fn, "arg_names", ())
+        return Autotuner(fn, names, configs, key, *more, prune_configs_by=prune_configs_by, **settings)  # type: ignore[misc]
+
+    return decorate

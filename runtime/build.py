@@ -1,0 +1,74 @@
+"""From a traced kernel to its artifact, through the cache on disk."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import threading
+from functools import cached_property
+from typing import Any
+
+from ..backends.interface import Artifact, Backend
+from ..compiler.ir import Function, Location, Options, Remark, Target
+from . import cache
+from .fingerprints import OWN_CODE, digest, function_digest
+
+# Held while anything is traced, compiled or loaded: threads that need one kernel then build it once, and a process
+# never forks with the compiler halfway through something.
+COMPILING = threading.RLock()
+os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
+
+
+def _encode(artifact: Artifact) -> bytes:
+    remarks = [dataclasses.asdict(remark) for remark in artifact.remarks]
+    return json.dumps([artifact.asm, artifact.metadata, remarks]).encode() + b"\n" + artifact.binary
+
+
+def _location(fields: dict[str, Any] | None) -> Location | None:
+    return Location(**{**fields, "caller": _location(fields["caller"])}) if fields else None
+
+
+def _decode(content: bytes) -> Artifact:
+    head, _, binary = content.partition(b"\n")
+    asm, metadata, remarks = json.loads(head)
+    return Artifact(binary, asm, metadata, [Remark(**{**r, "location": _location(r["location"])}) for r in remarks])
+
+
+@dataclasses.dataclass(eq=False)
+class Build:
+    """One compilation, which is done when its artifact is first asked for."""
+
+    function: Function
+    backend: Backend
+    target: Target
+    options: Options
+    _artifact: Artifact | None = None
+
+    @cached_property
+    def key(self) -> str:
+        toolchain = self.backend.toolchain(self.target)
+        return digest(OWN_CODE, toolchain, self.target.name, self.options, function_digest(self.function))
+
+    def is_done(self) -> bool:
+        """Whether this process or the disk has the artifact."""
+        if self._artifact is None and (content := cache.read(self.key, cache.KERNEL)):
+            self._artifact = _decode(content)
+        return self._artifact is not None
+
+    def compile(self) -> bytes:
+        return _encode(self.backend.compile(self.function, self.target, self.options))
+
+    def finish(self, content: bytes) -> None:
+        """Take what `compile` returned, here or in another process."""
+        cache.write(self.key, cache.KERNEL, content)
+        self._artifact = _decode(content)
+
+    @property
+    def artifact(self) -> Artifact:
+        if self._artifact is None:
+            with COMPILING:
+                if not self.is_done():
+                    self.finish(self.compile())
+        assert self._artifact is not None
+        return self._artifact

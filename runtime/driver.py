@@ -1,0 +1,75 @@
+"""`runtime.driver.active`: what libraries ask Triton about the device that launches would go to."""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..compiler.ir import Options
+from ..language.target_info import GPUTarget, current_target
+from ..language.tracing import ACTIVE, Tracer
+from . import targets
+
+
+class Driver:
+    @property
+    def utils(self) -> Driver:
+        return self
+
+    def get_active_torch_device(self) -> torch.device:
+        return targets.default_device()
+
+    def get_device_interface(self) -> Any:
+        return torch.get_device_module(targets.default_device())
+
+    def get_current_device(self) -> int:
+        return targets.default_device().index or 0
+
+    def set_current_device(self, device: int) -> None:
+        self.get_device_interface().set_device(device)
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        if targets.default_device().type != "cuda":
+            return 0
+        return torch.cuda.current_stream(device).cuda_stream
+
+    def get_current_target(self) -> GPUTarget | None:
+        """Libraries take their torch device from `.backend`, so it is "cpu" for a simulated target too."""
+        device = targets.default_device()
+        target = targets.target_for(device)[1]
+        if device == targets.HOST:
+            return GPUTarget("cpu", target.name, target.subgroup_size)
+        as_in_a_kernel = contextvars.Context()
+        as_in_a_kernel.run(ACTIVE.set, Tracer(target, Options()))
+        return as_in_a_kernel.run(current_target)
+
+    def get_device_properties(self, device: int | None = None) -> dict[str, int]:
+        current = targets.default_device()
+        target, card = targets.target_for(current)[1], None
+        if current != targets.HOST:
+            card = self.get_device_interface().get_device_properties(current if device is None else device)
+        return {
+            # With no shared memory there is no limit, but libraries size their tiles by this figure.
+            "max_shared_mem": target.shared_memory_limit or 64 << 10,
+            "max_num_regs": getattr(card, "regs_per_multiprocessor", 64 << 10),
+            "multiprocessor_count": getattr(card, "multi_processor_count", torch.get_num_threads()),
+            "max_threads_per_sm": getattr(card, "max_threads_per_multi_processor", 2048),
+            "warpSize": target.subgroup_size,
+            "sm_clock_rate": getattr(card, "clock_rate", 0),
+            "mem_clock_rate": getattr(card, "memory_clock_rate", 0),
+            "mem_bus_width": getattr(card, "memory_bus_width", 0),
+        }
+
+
+def set_allocator(allocator: Callable[[int, int, int | None], Any] | None) -> None:
+    """Accepted and never called: descriptors that a kernel makes need no memory here."""
+    if allocator is not None and not callable(allocator):
+        raise TypeError(f"an allocator is a function of (size, alignment, stream), not {allocator!r}")
+
+
+active = default = Driver()
+driver = sys.modules[__name__]  # for `from triton.runtime.driver import driver`

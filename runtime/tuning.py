@@ -1,0 +1,193 @@
+"""One search for the fastest of an autotuner's configurations."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..compiler.ir import CompilationError, OutOfResources
+from . import cache, hooks, targets
+from .compiled import CompiledKernel
+from .config import Config
+from .fingerprints import OWN_CODE, digest, stable_text
+from .jit import named_tensors
+from .rehearsal import Rehearsal, written_arguments
+from .timing import Stopwatch, is_capturing
+from .workers import compile_in_parallel
+
+if TYPE_CHECKING:
+    from .autotuner import Autotuner
+
+MILLISECONDS_PER_CANDIDATE = 25
+MOST_TRIALS = 50
+QUIET_SECONDS = 2.0  # a search that ends sooner shows no progress
+
+
+def is_verbose() -> bool:
+    return "1" in (os.environ.get("TILEWRIGHT_PRINT_AUTOTUNING"), os.environ.get("TRITON_PRINT_AUTOTUNING"))
+
+
+class Progress:
+    """Reports on stderr: in one line on a terminal, and otherwise in a line now and then."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.verbose, self.shown = name, is_verbose(), False
+        self.start = self.last = time.perf_counter()
+
+    def step(self, doing: str, done: int, total: int) -> None:
+        pause = 0.1 if self.shown and sys.stderr.isatty() else QUIET_SECONDS
+        if self.verbose or time.perf_counter() - self.last > pause:
+            self._show(f"{doing} {done}/{total}", "" if sys.stderr.isatty() else "\n")
+
+    def finish(self, best: Config) -> None:
+        if self.verbose or self.shown:
+            self._show(f"chose {best} in {time.perf_counter() - self.start:.1f} s", "\n")
+
+    def _show(self, text: str, end: str) -> None:
+        self.shown, self.last = True, time.perf_counter()
+        erase = "\r\x1b[K" if sys.stderr.isatty() else ""
+        print(f"{erase}tilewright: autotuning {self.name}: {text}", end=end, file=sys.stderr, flush=True)
+
+
+class Search:
+    def __init__(
+        self,
+        tuner: Autotuner,
+        key: Any,
+        grid: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        configs: list[Config],
+    ) -> None:
+        self.tuner, self.key, self.grid, self.args, self.kwargs, self.configs = tuner, key, grid, args, kwargs, configs
+        self.arguments = tuner._named(args, kwargs)
+        self.device = targets.common_device(named_tensors(self.arguments))
+        self.backend, self.target = targets.target_for(self.device)
+        self.progress = Progress(tuner.__name__)
+        self.timings: dict[Config, float] = {}  # milliseconds
+        self.failures: list[Exception] = []
+
+    def _record_key(self) -> str:
+        kernel = self.tuner.jit_function
+        constants = [self.arguments.get(param.name) for param in kernel.params if param.is_constexpr]
+        candidates = [list(config.all_kwargs().items()) for config in self.configs]
+        on_host = self.device == targets.HOST
+        machine = (
+            torch.get_num_threads() if on_host else torch.get_device_module(self.device).get_device_name(self.device)
+        )
+        source = kernel.file, kernel.cache_key, stable_text((self.key, constants, candidates))
+        return digest(OWN_CODE, self.target.name, self.backend.toolchain(self.target), machine, source)
+
+    def _attempt(self, config: Config, action: Callable[[Config], Any]) -> Any:
+        """What `action` returns, or None if the configuration is ruled out."""
+        try:
+            return action(config)
+        except (OutOfResources, CompilationError) as error:
+            if not self.tuner._rules_out(error):
+                raise
+            self.failures.append(error)
+            self.timings[config] = math.inf
+            return None
+
+    def _trace(self, config: Config) -> CompiledKernel:
+        return self.tuner._prepare_with(config, self.args, self.kwargs)
+
+    def choose(self) -> tuple[Config, bool]:
+        """The best configuration, and whether that is final. It is not while a graph is being captured."""
+        record = self._record_key() if self.tuner.cache_results else None
+        if record and (content := cache.read(record, cache.TUNING)):
+            self.timings = dict(zip(self.configs, json.loads(content)))
+            return min(self.configs, key=self.timings.__getitem__), True
+        if is_capturing(self.device):
+            return self._first_that_fits(), False
+        # A simulator's time says nothing about a GPU's. Trials still run if the user has asked to see them.
+        if len(self.configs) == 1 or (self._is_simulated() and not self.tuner._is_watched):
+            return self._first_that_fits(), True
+        candidates = {config: found for config in self.configs if (found := self._attempt(config, self._trace))}
+        rehearsal = self._rehearsal(list(candidates.values()))
+        if rehearsal is None:
+            return self._first_that_fits(), True
+        builds = [candidate.build for candidate in candidates.values()]
+        compile_in_parallel(builds, lambda done, total: self.progress.step("compiled", done, total))
+        with rehearsal, hooks.hidden():
+            for done, config in enumerate(candidates, 1):
+                self._attempt(config, lambda config: self._time(config, candidates[config], rehearsal))
+                self.progress.step("timed", done, len(candidates))
+        if len(self.failures) >= len(self.configs):
+            raise self._nothing_fits()
+        best = min(candidates, key=self.timings.__getitem__)
+        if record:
+            cache.write(record, cache.TUNING, json.dumps([self.timings[config] for config in self.configs]).encode())
+        self.progress.finish(best)
+        return best, True
+
+    def _is_simulated(self) -> bool:
+        return self.device == targets.HOST and self.backend.device_target(self.device) is None
+
+    def _first_that_fits(self) -> Config:
+        for config in self.configs:
+            if self._attempt(config, lambda config: self._trace(config).build.artifact):
+                return config
+        raise self._nothing_fits()
+
+    def _nothing_fits(self) -> Exception:
+        self.failures[0].add_note(f"None of the {len(self.configs)} configurations of {self.tuner.__name__} can run.")
+        return self.failures[0]
+
+    def _rehearsal(self, candidates: list[CompiledKernel]) -> Rehearsal | None:
+        tuner, written = self.tuner, written_arguments(candidates)
+        named = {*tuner.restore_value, *tuner.reset_to_zero}
+        if written is None and not (named or tuner.post_hook):
+            reason = "it stores through a pointer that is not an argument; list what it changes in restore_value"
+        else:
+            try:
+                return Rehearsal(
+                    self.arguments, self.arguments if written is None else written | named, written is None
+                )
+            except torch.OutOfMemoryError:
+                reason = "there is no memory for a copy of the tensors that it writes"
+        warnings.warn(f"{tuner.__name__} is not tuned, and takes its first configuration: {reason}", stacklevel=2)
+        return None
+
+    def _time(self, config: Config, candidate: CompiledKernel, rehearsal: Rehearsal) -> None:
+        candidate.build.artifact  # noqa: B018
+        tuner, args = self.tuner, [rehearsal.stand_in(value) for value in self.args]
+        kwargs = {name: rehearsal.stand_in(value) for name, value in self.kwargs.items()}
+        seen_by_hooks, kwargs = tuner._named(args, kwargs) | config.all_kwargs(), tuner._with(config, kwargs)
+
+        def prepare() -> None:
+            rehearsal.reset()
+            if config.pre_hook:
+                config.pre_hook(seen_by_hooks)
+            tuner._before_trial(seen_by_hooks)
+
+        def launch() -> None:
+            failure = None
+            try:
+                tuner.fn[self.grid](*args, **kwargs)
+            except Exception as error:
+                failure = error
+                raise
+            finally:
+                if tuner.post_hook:
+                    tuner.post_hook(seen_by_hooks, exception=failure)
+
+        if tuner.do_bench:
+            result = tuner.do_bench(lambda: (prepare(), launch()), quantiles=(0.5, 0.2, 0.8))
+            self.timings[config] = float(result[0] if isinstance(result, Sequence) else result)
+            return
+        stopwatch = Stopwatch(launch, self.device, prepare)
+        times = stopwatch.times(1)  # this one loads the binary
+        if not self._is_simulated():
+            times = stopwatch.times_for(MILLISECONDS_PER_CANDIDATE, most=MOST_TRIALS)
+        # Other work on the host only ever adds time.
+        self.timings[config] = min(times) if self.device == targets.HOST else statistics.median(times)

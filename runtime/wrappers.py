@@ -1,0 +1,119 @@
+"""What a launch accepts in place of a plain tensor, and how to reach the tensors inside any argument."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..compiler.ir.types import DType
+from ..language.values import like
+
+MAX_DESCRIPTOR_RANK = 5
+
+
+class TensorWrapper:
+    """A tensor's memory, which the kernel sees as elements of `dtype`."""
+
+    def __init__(self, base: torch.Tensor, dtype: DType | torch.dtype) -> None:
+        self.base, self.dtype = base, dtype
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("data", "data_ptr", "device", "element_size", "numel", "shape", "size", "stride"):
+            return getattr(self.base, name)
+        raise AttributeError(f"a reinterpreted tensor has no attribute {name!r}; its tensor is `.base`")
+
+    def clone(self) -> TensorWrapper:
+        return TensorWrapper(self.base.clone(), self.dtype)
+
+    def cpu(self) -> TensorWrapper:
+        return self.to("cpu")
+
+    def to(self, device: Any) -> TensorWrapper:
+        return TensorWrapper(self.base.to(device), self.dtype)
+
+    def copy_(self, other: TensorWrapper) -> None:
+        self.base.copy_(other.base)
+
+    def zero_(self) -> None:
+        self.base.zero_()
+
+    def __repr__(self) -> str:
+        return f"TensorWrapper[{self.dtype}]({self.base})"
+
+
+def reinterpret(tensor: torch.Tensor | TensorWrapper, dtype: DType | torch.dtype) -> TensorWrapper:
+    """Pass `tensor` as a pointer to `dtype`, such as an 8-bit float that PyTorch lacks."""
+    base = tensor.base if isinstance(tensor, TensorWrapper) else tensor
+    if not isinstance(base, torch.Tensor) or not isinstance(dtype, DType | torch.dtype):
+        raise TypeError(f"reinterpret takes a tensor and a dtype, not a {type(base).__name__} and {dtype!r}")
+    return TensorWrapper(base, dtype)
+
+
+@dataclass(frozen=True)
+class MockTensor:
+    """Stands for an aligned tensor in `compile` and `warmup`, as a bare `torch.dtype` does."""
+
+    dtype: DType | torch.dtype
+    shape: Sequence[int] = (1,)
+
+    @staticmethod
+    def data_ptr() -> int:
+        return 0
+
+    @staticmethod
+    def wrap_dtype(value: Any) -> Any:
+        return MockTensor(value) if isinstance(value, torch.dtype) else value
+
+
+@dataclass
+class TensorDescriptor:
+    """A strided tensor that a kernel reads and writes in blocks, with `.load(offsets)` and `.store(offsets, x)`."""
+
+    base: Any
+    shape: Sequence[int]
+    strides: Sequence[int]  # in elements
+    block_shape: Sequence[int]
+    padding: str = "zero"  # what a read past the edges gives; or "nan"
+
+    def __post_init__(self) -> None:
+        self.validate()
+
+    def validate(self) -> None:
+        rank = len(self.shape)
+        if not 1 <= rank <= MAX_DESCRIPTOR_RANK or len(self.strides) != rank or len(self.block_shape) != rank:
+            raise ValueError(
+                f"a descriptor's shape, strides and block_shape need one length, from 1 to {MAX_DESCRIPTOR_RANK}; "
+                f"they are {list(self.shape)}, {list(self.strides)} and {list(self.block_shape)}"
+            )
+        if self.padding not in ("zero", "nan"):
+            raise ValueError(f"a descriptor's padding must be 'zero' or 'nan', not {self.padding!r}")
+
+    @staticmethod
+    def from_tensor(tensor: Any, block_shape: Sequence[int], padding: str = "zero") -> TensorDescriptor:
+        return TensorDescriptor(tensor, tensor.shape, tensor.stride(), block_shape, padding)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """An argument like `value`, with `function` applied to each tensor in it."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, TensorWrapper | TensorDescriptor):
+        mapped = copy.copy(value)
+        mapped.base = map_tensors(function, value.base)
+        return mapped
+    return like(value, [map_tensors(function, item) for item in value]) if isinstance(value, tuple) else value
+
+
+def leaves(value: Any) -> list[Any]:
+    """The tensors, numbers and constants that an argument is made of."""
+    if isinstance(value, TensorWrapper | TensorDescriptor):
+        return leaves(value.base)
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, tuple) else [value]
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]

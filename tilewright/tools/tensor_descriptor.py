@@ -1,0 +1,5 @@
+"""Tensor descriptors that are made on the host."""
+
+from ..runtime.wrappers import TensorDescriptor
+
+__all__ = ["TensorDescriptor"]
