@@ -40,7 +40,7 @@ from .debugging import (
     static_print,
 )
 from .descriptors import load_tensor_descriptor, make_tensor_descriptor, store_tensor_descriptor, tensor_descriptor
-from .dtypes import const, get_int_dtype, pi32_t, str_to_ty, void
+from .dtypes import const, constexpr_type, get_int_dtype, pi32_t, str_to_ty, tensor_descriptor_type, tuple_type, void
 from .indexing import cat, flip, gather, interleave
 from .loops import condition, range, static_range
 from .math import (

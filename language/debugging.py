@@ -24,7 +24,7 @@ def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None
 def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
     """Print `prefix` and the arguments at run time, a line for each element."""
     if not isinstance(unwrap(prefix), str):
-        raise TypeError(f"the first argument of a print in a kernel must be a string, not {prefix!r}")
+        prefix, args = "", (prefix, *args)
     values = [to_tensor(arg) for arg in args]
     values = [cast(v, t.float32) if v.dtype.is_floating() and v.dtype.bits < 32 and not hex else v for v in values]
     together = len({value.shape for value in values} - {()}) == 1
@@ -57,6 +57,8 @@ def _hint(fact: str) -> Callable[[Any, Any], Any]:
         sizes = tuple(known_int(value, "a hint") for value in given)
         if len(sizes) != max(1, len(input.shape)) or min(sizes) < 1:
             raise ValueError(f"a hint on {input.type} takes one positive value for each axis, not {list(sizes)}")
+        if input.handle.constant is not None:
+            return input
         return tensor(tracer().op("hint", input.handle, fact=fact, values=sizes))
 
     return hint

@@ -9,8 +9,9 @@ from typing import Any
 from ..compiler.ir import types as t
 from . import memory
 from .block_pointers import block_indices, offsets_of, strided_tensor, window
+from .dtypes import tensor_descriptor_type, type_of
 from .promotion import cast, to_tensor
-from .values import Composite, known_shape, one_of, tensor
+from .values import Composite, known_shape, one_of, show, tensor
 
 _MAX_RANK = 5
 
@@ -41,6 +42,10 @@ class tensor_descriptor(Composite):
     @property
     def block_type(self) -> t.Type:
         return self.dtype.with_shape(self.block_shape)
+
+    @property
+    def type(self) -> tensor_descriptor_type:
+        return tensor_descriptor_type(self.block_type, type_of(self.shape), type_of(self.strides))
 
     def _window(self, indices: list[tensor]) -> tuple[tensor, tensor | None]:
         return window(self.base, self.shape, self.strides, indices, range(len(indices)))
@@ -92,7 +97,7 @@ def make_tensor_descriptor(
 
 def _descriptor(value: Any) -> tensor_descriptor:
     if not isinstance(value, tensor_descriptor):
-        raise TypeError(f"expected a tensor descriptor, not {value!r}")
+        raise TypeError(f"expected a tensor descriptor, not {show(value)}")
     return value
 
 

@@ -1,11 +1,13 @@
-"""The rest of Triton's vocabulary of types: `void`, `const`, and finding a type from its name or width."""
+"""The rest of Triton's vocabulary of types, which kernels may use but the compiler has no need of."""
 
 from __future__ import annotations
 
+import enum
+from dataclasses import dataclass
 from typing import Any
 
 from ..compiler.ir import types as t
-from .values import unwrap
+from .values import known, known_int, one_of, unwrap
 
 
 class _Void(t.Type):
@@ -21,7 +23,8 @@ class const:
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> t.DType:
-    return t.integer(*unwrap((bitwidth, signed)))
+    bits = one_of(known_int(bitwidth, "bitwidth"), {bits: bits for bits in (1, 8, 16, 32, 64)}, "bitwidth")
+    return t.integer(bits, known(signed, "signed"))
 
 
 def str_to_ty(name: str, c: Any = None) -> t.Type:
@@ -31,3 +34,50 @@ def str_to_ty(name: str, c: Any = None) -> t.Type:
     if name[1:].isdigit() and name[0] in "iu":
         return t.integer(int(name[1:]), signed=name[0] == "i")
     return t.int1 if name == "B" else t.DType(name)
+
+
+@dataclass(frozen=True)
+class constexpr_type:
+    value: Any
+
+
+@dataclass(frozen=True)
+class tuple_type:
+    types: tuple[Any, ...]
+    fields: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class tensor_descriptor_type:
+    block_type: t.Type
+    shape_type: tuple_type
+    strides_type: tuple_type
+
+
+def type_of(value: Any) -> Any:
+    """What `value.type` gives in a kernel."""
+    if isinstance(value := unwrap(value), tuple):
+        return tuple_type(tuple(map(type_of, value)), getattr(value, "_fields", None))
+    return value.type if hasattr(value, "type") else constexpr_type(value)
+
+
+def _give_types_the_rest_of_their_attributes() -> None:
+    def names(test: Any) -> list[str]:
+        return [name for name, dtype in t.DType.by_name.items() if test(dtype)]
+
+    signedness = enum.Enum("signedness", {"SIGNED": 0, "UNSIGNED": 1})
+    attributes = {
+        **{"SINT_TYPES": names(t.Type.is_int_signed), "UINT_TYPES": names(t.Type.is_int_unsigned)},
+        **{"FP_TYPES": names(t.Type.is_floating), "STANDARD_FP_TYPES": names(t.Type.is_standard_floating)},
+        **{"OTHER_TYPES": [void.name], "SIGNEDNESS": signedness},
+        "int_signedness": property(lambda self: signedness(int(not self.is_int_signed()))),
+        "nbytes": property(lambda self: self.numel * self.itemsize),
+        "is_void": lambda self: self is void,
+        "is_dtype": staticmethod(lambda name: name in t.DType.by_name or name == void.name),
+        "codegen_name": lambda self: self.name.replace("fp", "float").replace("bf", "bfloat"),
+    }
+    for name, attribute in attributes.items():
+        setattr(t.Type, name, attribute)
+
+
+_give_types_the_rest_of_their_attributes()

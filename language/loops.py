@@ -8,6 +8,13 @@ from typing import Any
 
 from .values import known, known_int, unwrap
 
+MAX_UNROLLED_TRIPS = 4096
+
+
+def check_unrolling(trips: int) -> None:
+    if trips > MAX_UNROLLED_TRIPS:
+        raise ValueError(f"the limit for an unrolled loop is {MAX_UNROLLED_TRIPS} trips: use range() for a longer one")
+
 
 def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
     first, second, step = unwrap((first, second, step))
@@ -33,7 +40,14 @@ class range:
         self.num_stages = None if known(num_stages, "num_stages") is None else known_int(num_stages, "num_stages")
 
     def unrolled(self) -> builtins.range:
-        return builtins.range(*(known_int(x, "an unrolled loop's bound") for x in (self.start, self.end, self.step)))
+        start, end, step = (known_int(x, "an unrolled loop's bound") for x in (self.start, self.end, self.step))
+        if step == 0:
+            raise ValueError("range's step must not be zero")
+        check_unrolling((end - start) // step)
+        return builtins.range(start, end, step)
+
+    def __repr__(self) -> str:
+        return "a range"
 
 
 class static_range:
@@ -44,6 +58,9 @@ class static_range:
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.values)
+
+    def __repr__(self) -> str:
+        return "a static_range"
 
     def __len__(self) -> int:
         return len(self.values)

@@ -10,7 +10,7 @@ from .block_pointers import block_pointer
 from .operators import logical_and, where
 from .promotion import broadcast_together, cast, convert, stretch, to_tensor
 from .tracing import tracer
-from .values import known, method, one_of, tensor, unwrap
+from .values import known, method, one_of, show, tensor, unwrap
 
 _LOAD_CACHE = {None: "", "": "", ".ca": "ca", ".cg": "cg", ".cs": "cs", ".cv": "cv"}
 _STORE_CACHE = {None: "", "": "", ".wb": "wb", ".cg": "cg", ".cs": "cs", ".wt": "wt"}
@@ -22,7 +22,7 @@ _SCOPE = {None: "device", "cta": "program", "gpu": "device", "sys": "system"}
 def _address(pointer: Any, mask: Any) -> list[tensor]:
     """A pointer and its mask in one shape. Bools are addressed as bytes."""
     if not isinstance(pointer, tensor) or not pointer.dtype.is_ptr():
-        raise TypeError(f"expected a pointer, not {pointer!r}: pass a torch tensor for this argument")
+        raise TypeError(f"expected a pointer, not {show(pointer)}: pass a torch tensor for this argument")
     if pointer.dtype.element_ty is t.int1:
         pointer = cast(pointer, t.PointerType(t.int8))
     mask = to_tensor(True if unwrap(mask) is None else mask)

@@ -84,7 +84,7 @@ def remainder(x: Any, y: Any) -> tensor:
 
 
 def _shift_right(x: Any, y: Any) -> tensor:
-    signed = (y if is_number(x) else x).dtype.is_int_signed()
+    signed = to_tensor(y if is_number(unwrap(x)) else x).dtype.is_int_signed()
     x, y = _integers(">>", promote(x, y))
     same_bits = t.integer(x.dtype.bits, signed)
     return cast(primitive("shr", cast(x, same_bits), cast(y, same_bits)), x.dtype)

@@ -9,6 +9,7 @@ from ..compiler.ir import Block, Builder, CompilationError, Op, Value
 from ..compiler.ir import types as t
 from .indexing import interleave
 from .promotion import broadcast_together, to_tensor
+from .source import call_on_scalars
 from .tiles import reshape
 from .tracing import tracer
 from .values import is_power_of_two, known, known_dtype, known_int, sequence, tensor
@@ -97,7 +98,7 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
 
     def build(*scalars: Value) -> list[Value]:
         nonlocal returned
-        returned = scalar_fn(*map(tensor, scalars))
+        returned = call_on_scalars(scalar_fn, scalars, "the mapped function")
         return [to_tensor(value).handle for value in sequence(returned)]
 
     region, everywhere = b.region([tile.dtype for tile in tiles], build), t.int1.with_shape(tiles[0].shape)

@@ -9,17 +9,17 @@ from typing import Any
 from ..compiler.ir import types as t
 from ..compiler.ir.types import DType, Shape
 from .tracing import tracer
-from .values import known_dtype, known_shape, method, one_of, tensor, unwrap
+from .values import known_dtype, known_shape, method, one_of, show, tensor, unwrap
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real)
+    return value.__class__ is not tensor and isinstance(value, (int, float, numbers.Real))
 
 
 def literal_dtype(number: Any) -> DType:
     if isinstance(number, bool):
         return t.int1
-    if isinstance(number, numbers.Integral):
+    if isinstance(number, (int, numbers.Integral)):
         for dtype in (t.int32, t.uint32, t.int64, t.uint64):
             if dtype.holds(int(number)):
                 return dtype
@@ -33,13 +33,15 @@ def to_tensor(value: Any) -> tensor:
     if isinstance(value, tensor):
         return value
     if not is_number(value):
-        raise TypeError(f"expected a tensor or a number, not {value!r}")
+        raise TypeError(f"expected a tensor or a number, not {show(value)}")
     return tensor(tracer().constant(value, literal_dtype(value)))
 
 
 def common_dtype(a: DType, b: DType, division: bool = False) -> DType:
     if a.is_ptr() or b.is_ptr():
         raise TypeError(f"this operation is not defined between {a} and {b}")
+    if a is b and not division:
+        return a
     for dtype in (t.float64, t.float32):
         if dtype in (a, b):
             return dtype
@@ -62,15 +64,18 @@ def _rank(dtype: DType) -> int:
 
 def promote(left: Any, right: Any, weak: bool = True, division: bool = False) -> list[tensor]:
     """Both operands in one dtype and shape. A `weak` number takes the tensor's type unless its kind is higher."""
-    left, right = unwrap((left, right))
+    left, right = unwrap(left), unwrap(right)
+    if left.__class__ is right.__class__ is tensor:
+        dtype = common_dtype(left.dtype, right.dtype, division)
+        return broadcast_together(*(x if x.dtype is dtype else cast(x, dtype) for x in (left, right)))
     if weak and is_number(left) != is_number(right):
         number, other = (left, to_tensor(right)) if is_number(left) else (right, to_tensor(left))
         if _rank(literal_dtype(number)) <= _rank(other.dtype) and not other.dtype.is_ptr():
             dtype = common_dtype(other.dtype, other.dtype, division)
             if dtype.is_int() and not dtype.holds(number):
                 raise ValueError(f"{number} does not fit in {dtype}: cast the tensor to a wider type with .to()")
-            pair = [tensor(tracer().constant(number, dtype)), cast(other, dtype)]
-            return broadcast_together(*(pair if is_number(left) else pair[::-1]))
+            pair = [tensor(tracer().constant(number, dtype.with_shape(other.shape))), cast(other, dtype)]
+            return pair if is_number(left) else pair[::-1]
     dtype = common_dtype(*(literal_dtype(x) if is_number(x) else to_tensor(x).dtype for x in (left, right)), division)
     return broadcast_together(convert(left, dtype), convert(right, dtype))
 
@@ -130,7 +135,8 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
         raise ValueError(f"fp_downcast_rounding is for casts to a narrower float, not from {source} to {to}")
     # A narrow float is only ever converted to or from fp32, which keeps the table of casts that a target needs small.
     if any(side.is_floating() and side.bits < 32 for side in (source, to)) and t.float32 not in (source, to):
-        value = b.op("cast", value, to=t.float32, toward_zero=True) if toward_zero else b.cast(value, t.float32)
+        truncates = toward_zero and source is t.float64
+        value = b.op("cast", value, to=t.float32, toward_zero=True) if truncates else b.cast(value, t.float32)
     return tensor(b.op("cast", value, to=to, toward_zero=True) if toward_zero else b.cast(value, to))
 
 

@@ -12,6 +12,7 @@ from ..compiler.ir.combiners import straighten
 from . import math
 from .operators import add, maximum, minimum, mul, primitive, where
 from .promotion import broadcast_together, cast, promote, stretch, to_tensor
+from .source import call_on_scalars
 from .tiles import arange, expand_dims, positions, reshape
 from .tracing import tracer
 from .values import known, known_axis, known_int, known_shape, method, tensor, unwrap
@@ -21,7 +22,7 @@ def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:
     dtypes = [value.dtype for value in inputs]
 
     def build(*args: Value) -> list[Value]:
-        returned = combine(*map(tensor, args))
+        returned = call_on_scalars(combine, args, "the combining function")
         results = [to_tensor(value) for value in (returned if isinstance(returned, tuple | list) else [returned])]
         if [result.type for result in results] != dtypes:
             raise TypeError(f"the combining function must return {dtypes}, not {[result.type for result in results]}")

@@ -6,12 +6,12 @@ import ast
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..compiler.ir import CompilationError, Location
+from ..compiler.ir import CompilationError, Location, Value
 from .tracing import tracer
-from .values import F, unwrap
+from .values import F, show, tensor, unwrap
 
 
 class SourceFunction:
@@ -21,6 +21,7 @@ class SourceFunction:
         if not inspect.isfunction(fn):
             raise TypeError(f"@jit takes a function defined with `def`, not {fn!r}")
         functools.update_wrapper(self, fn, updated=())
+        fn = inspect.unwrap(fn, stop=lambda wrapper: not inspect.isfunction(wrapper.__wrapped__))
         self.fn, self.signature = fn, inspect.signature(fn)
         self.file = fn.__code__.co_filename
         self.in_library = (fn.__module__ or "").startswith(f"{__package__}.")
@@ -58,6 +59,18 @@ class SourceFunction:
 def jit(fn: Callable[..., Any]) -> SourceFunction:
     """For library code written in the language. Code with no run-time control flow can be a plain function."""
     return SourceFunction(fn)
+
+
+def call_on_scalars(function: Any, scalars: Sequence[Value], what: str) -> Any:
+    """Call a function that the kernel handed to the language."""
+    if not callable(function):
+        raise TypeError(f"{what} must be a @tw.jit function, not {show(function)}")
+    if isinstance(function, SourceFunction):
+        try:
+            function.signature.bind(*scalars)
+        except TypeError:
+            raise TypeError(f"{what}, {function.__name__}, must take {len(scalars)} arguments here") from None
+    return function(*map(tensor, scalars))
 
 
 def constexpr_function(fn: Callable[..., Any]) -> Callable[..., Any]:

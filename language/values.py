@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..compiler.ir import Value
@@ -39,6 +40,12 @@ class tensor:
 
     def __bool__(self) -> bool:
         raise TypeError(f"a run-time {self.type} has no truth value at compile time")
+
+    def __index__(self) -> int:
+        return operator.index(known(self, "a number that Python computes with"))
+
+    def __float__(self) -> float:
+        return float(known(self, "a number that Python computes with"))
 
     def __iter__(self) -> Any:
         raise TypeError(f"a run-time {self.type} cannot be iterated over or unpacked")
@@ -96,15 +103,31 @@ class constexpr:
 
 
 def unwrap(value: Any) -> Any:
+    """A value without `constexpr` wrappers, and with tuples for lists."""
+    if not isinstance(value, (constexpr, tuple, list)):
+        return value
     if isinstance(value, constexpr):
         return value.value
-    return like(value, [unwrap(item) for item in value]) if isinstance(value, tuple) else value
+    return getattr(value, "_make", tuple)([unwrap(item) for item in value])
+
+
+def show(value: Any) -> str:
+    """A value, for an error message."""
+    if isinstance(value, tensor):
+        return f"a run-time {value.type}"
+    if isinstance(value, types.ModuleType):
+        return f"the module {value.__name__}"
+    if callable(value) and hasattr(value, "__name__"):
+        return f"the {'class' if isinstance(value, type) else 'function'} {value.__name__.lstrip('_')}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(show, value[:8]))}{', ...' if len(value) > 8 else ',' * (len(value) == 1)})"
+    return f"a {type(value).__name__}" if type(value).__repr__ is object.__repr__ else repr(value)
 
 
 def sequence(value: Any) -> tuple[Any, ...]:
     """An argument that is a tuple, a list or a single item, as a tuple."""
     value = unwrap(value)
-    return unwrap(tuple(value)) if isinstance(value, tuple | list) else (value,)
+    return value if isinstance(value, tuple) else (value,)
 
 
 def like(sequence: Any, items: list[Any]) -> Any:
@@ -141,7 +164,7 @@ def known(value: Any, what: str) -> Any:
 def known_int(value: Any, what: str) -> int:
     value = known(value, what)
     if not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
+        raise TypeError(f"{what} must be an integer, not {show(value)}")
     return operator.index(value)
 
 
@@ -155,15 +178,15 @@ def known_axis(axis: Any, rank: int) -> int:
 def known_dtype(dtype: Any) -> Any:
     dtype = unwrap(dtype)
     if not isinstance(dtype, Type):
-        raise TypeError(f"expected a dtype such as tl.float32, not {dtype!r}")
+        raise TypeError(f"expected a dtype such as tl.float32, not {show(dtype)}")
     return dtype.scalar
 
 
 def one_of(value: Any, choices: dict[Any, Any], what: str) -> Any:
     """What `choices` maps a keyword argument's value to."""
     value = known(value, what)
-    if value not in choices:
-        raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    if not isinstance(value, Hashable) or value not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, not {show(value)}")
     return choices[value]
 
 

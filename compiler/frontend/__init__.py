@@ -1,6 +1,7 @@
 """Python source to block IR."""
 
-from .kernel import Dependency, Known, trace
+from .dependencies import Dependency
+from .kernel import Known, trace
 from .statements import is_constexpr
 
 __all__ = ["Dependency", "Known", "is_constexpr", "trace"]

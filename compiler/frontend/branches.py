@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import enum
+import itertools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from ...language.operators import truth
 from ...language.promotion import convert, is_number, stretch
 from ...language.values import tensor
-from ..ir import Block, Value
+from ..ir import Block, CompilationError, Value
 from .expressions import Expressions
 from .structures import Undefined, at_run_time, describe, handles, map_tensors, mismatch, with_handles
 
@@ -31,6 +33,12 @@ class Flow:
 
     exits: frozenset[Exit] = frozenset({Exit.NONE})
     code: Value | None = None
+    # Variables that had another type where control left, and so are undefined once it rejoins.
+    lost: tuple[tuple[str, Undefined], ...] = ()
+
+    @property
+    def certain(self) -> bool:
+        return self.reachable and len(self.exits) == 1
 
     @property
     def reachable(self) -> bool:
@@ -50,12 +58,14 @@ class Branches(Expressions):
     def exit_code(self, flow: Flow) -> Value:
         return flow.code if flow.code and len(flow.exits) > 1 else self.tracer.constant(int(min(flow.exits)))
 
-    def condition(self, value: Any) -> Value | bool:
-        """A test's outcome: a bool if it is known now."""
+    def test(self, node: ast.expr) -> Value | bool:
+        """A condition's outcome: a bool if it is known now."""
+        value = self.visit(node)
         if not isinstance(value, tensor):
             return bool(value)
         if value.numel != 1:
-            raise TypeError(f"a condition must be a scalar, not {value.type}: use tl.where to choose by element")
+            message = f"a condition must be a scalar, not {value.type}: use tl.where to choose by element"
+            raise CompilationError(message, self.locate(node))
         handle = self.tracer.reshape(truth(value).handle, ())
         return handle if handle.constant is None else handle.constant
 
@@ -65,7 +75,7 @@ class Branches(Expressions):
 
     def unless_exited(self, action: Callable[[], Any]) -> None:
         flow = self.flow
-        if flow.exits == {Exit.NONE}:
+        if flow.certain:
             action()
         elif flow.reachable:
 
@@ -75,7 +85,7 @@ class Branches(Expressions):
                 action()
 
             def exited() -> None:
-                self.flow = Flow(flow.exits - {Exit.NONE}, flow.code)
+                self.flow = Flow(flow.exits - {Exit.NONE}, flow.code, flow.lost)
 
             self.fork(self.tracer.eq(self.exit_code(flow), 0), running, exited)
 
@@ -85,7 +95,8 @@ class Branches(Expressions):
         if exit in flow.exits:
             exits = flow.exits - {exit} | {Exit.NONE}
             code = self.exit_code(flow)
-            self.flow = Flow(exits, b.select(b.eq(code, int(exit)), 0, code) if len(exits) > 1 else None)
+            self.scope.update(flow.lost)
+            self.flow = Flow(exits, b.select(b.eq(code, int(exit)), 0, code), flow.lost) if len(exits) > 1 else Flow()
 
     def fork(
         self,
@@ -93,8 +104,8 @@ class Branches(Expressions):
         then: Callable[[], Any],
         otherwise: Callable[[], Any],
         rest: Callable[[], Any] | None = None,
-    ) -> bool:
-        """Trace an `if`. When only one arm goes on, `rest` is traced inside that arm, and the result is True."""
+    ) -> None:
+        """Trace an `if`. When only one arm goes on, `rest` is traced inside that arm."""
         arms = [_Arm(Block(), dict(self.scope), self.flow) for _ in range(2)]
 
         def extend(arm: _Arm, action: Callable[[], Any]) -> None:
@@ -106,48 +117,51 @@ class Branches(Expressions):
         extend(arms[0], then)
         extend(arms[1], otherwise)
         open_arms = [arm for arm in arms if arm.flow.reachable]
-        absorbed = rest is not None and len(open_arms) == 1
-        if rest is not None and absorbed:
-            extend(open_arms[0], lambda: self.unless_exited(rest))
+        if rest is not None and len(open_arms) == 1:
+            extend(open_arms[0], rest)
         self._join(condition, arms)
-        return absorbed
 
     def _join(self, condition: Value, arms: list[_Arm]) -> None:
-        scope, changed = {}, {}
-        for name in {**arms[0].scope, **arms[1].scope}:
-            first, second = (arm.scope.get(name, _MISSING) for arm in arms)
-            if first is second:
-                scope[name] = first
-            elif pair := self._reconcile(name, arms):
-                changed[name] = pair[0]
-                for arm, value in zip(arms, pair):
-                    arm.block.yields += handles(value)
-            else:
-                scope[name] = _MISSING
+        scope, changed = arms[0].scope | arms[1].scope, {}
+        lost = dict(arms[0].flow.lost + arms[1].flow.lost)
+        first, second = (map(arm.scope.get, scope, itertools.repeat(_MISSING)) for arm in arms)
+        for name in list(itertools.compress(scope, map(operator.is_not, first, second))):
+            pair = self._reconcile(name, arms, lost)
+            if isinstance(pair, Undefined):
+                scope[name] = pair
+                continue
+            changed[name] = pair[0]
+            for arm, value in zip(arms, pair):
+                arm.block.yields += handles(value)
         exits = arms[0].flow.exits | arms[1].flow.exits
         if len(exits) > 1:
             for arm in arms:
                 with self.tracer.inside(arm.block):
                     arm.block.yields.append(self.exit_code(arm.flow))
         results = iter(self.tracer.emit("if", condition, regions=[arm.block for arm in arms]).results)
-        self.scope = scope | {name: with_handles(model, results) for name, model in changed.items()}
-        self.flow = Flow(exits, next(results, None))
+        scope.update((name, with_handles(model, results)) for name, model in changed.items())
+        self.scope, self.flow = scope, Flow(exits, next(results, None), tuple(lost.items()))
 
-    def _reconcile(self, name: str, arms: list[_Arm]) -> list[Any] | None:
-        """What each arm yields for a name, or None if it is undefined afterwards."""
+    def _reconcile(self, name: str, arms: list[_Arm], lost: dict[str, Undefined]) -> list[Any] | Undefined:
+        """What each arm yields for a name, or why it is undefined afterwards."""
         values = [arm.scope.get(name, _MISSING) for arm in arms]
+
+        def only_from(side: int) -> list[Any]:
+            with self.tracer.inside(arms[1 - side].block):
+                values[1 - side] = self.placeholder(values[side])
+            return values
+
         for side, arm in enumerate(arms):
-            other = values[1 - side]
             missing = isinstance(values[side], Undefined)
             # An arm that has left never reads what only the other defines, and one that returned reads nothing.
             returned = arm.flow.exits == {Exit.RETURN}
             unread = missing if name == RESULT else returned or missing and not arm.flow.reachable
-            if unread and not isinstance(other, Undefined):
-                with self.tracer.inside(arm.block):
-                    values[side] = self.placeholder(other)
-                return values
-        if any(isinstance(value, Undefined) for value in values):
-            return None
+            if unread and not isinstance(values[1 - side], Undefined):
+                if missing and not returned and name != RESULT and values[side] is not _MISSING:
+                    lost[name] = values[side]
+                return only_from(1 - side)
+        if undefined := [value for value in values if isinstance(value, Undefined)]:
+            return undefined[0]
         if mismatch(*values):
             for side, arm in enumerate(arms):
                 with self.tracer.inside(arm.block):
@@ -155,12 +169,15 @@ class Branches(Expressions):
                     adopts = is_number(value) and isinstance(other, tensor) and other.dtype.is_floating()
                     values[side] = stretch(convert(value, other.dtype), other.shape) if adopts else at_run_time(value)
         if differing := mismatch(*values):
-            what = name if " " in name else f"`{name}`"
-            raise TypeError(f"{what} is {' on one path and '.join(map(describe, differing))} on the other")
+            problem = f"is {' on one path and '.join(map(describe, differing))} on the other"
+            if name == RESULT or all(arm.flow.reachable for arm in arms):
+                raise TypeError(f"{name if ' ' in name else f'`{name}`'} {problem}")
+            lost[name] = Undefined(f"it {problem}")
+            return only_from(arms[1].flow.reachable)
         return values
 
     def on_IfExp(self, node: ast.IfExp) -> Any:
-        condition, name = self.condition(self.visit(node.test)), "this expression"
+        condition, name = self.test(node.test), "this expression"
         if isinstance(condition, bool):
             return self.visit(node.body if condition else node.orelse)
 

@@ -4,69 +4,32 @@ from __future__ import annotations
 
 import ast
 import builtins
-import difflib
 import enum
 import functools
-import operator
+import numbers
 import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ...language import debugging, loops, math, operators
-from ...language.promotion import cast, is_number, to_tensor
+from ...language import operators
+from ...language.dtypes import type_of
+from ...language.promotion import is_number, to_tensor
 from ...language.source import SourceFunction
-from ...language.values import constexpr, known, known_int, tensor, unwrap
-from ..ir import CompilationError, InvalidIR, Location
+from ...language.values import constexpr, known, known_int, show, tensor, unwrap
+from ..ir import CompilationError, Location
 from ..ir import types as t
-from .structures import Undefined
+from .dependencies import is_ours
+from .python_builtins import BUILTINS, construct, operate, unrolled
+from .structures import Undefined, handles
+from .wording import explain, misfit, suggestion, unsupported
 
 if TYPE_CHECKING:
     from .kernel import KernelTracer
 
-MAX_UNROLLED_TRIPS = 4096
-_LONGEST_CONSTANT_BITS = 4096
-
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul},
-    **{ast.LShift: operator.lshift, ast.RShift: operator.rshift},
-    **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert},
-    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
-    **{ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items},
-    ast.Not: lambda value: operator.invert(operators.truth(value)) if isinstance(value, tensor) else not value,
-}
-
-
-def _on_tensors(python: Callable[..., Any], run_time: Callable[..., Any]) -> Callable[..., Any]:
-    """A builtin that follows Python on constants."""
-    return lambda *args, **kwargs: (run_time if any(isinstance(a, tensor) for a in args) else python)(*args, **kwargs)
-
-
-def _isinstance(value: Any, kind: Any) -> bool:
-    return not isinstance(value, tensor) if kind is constexpr else isinstance(value, kind)
-
-
-_BUILTINS: dict[str, Any] = {
-    **{name: getattr(builtins, name) for name in "len list tuple int float bool str getattr hasattr".split()},
-    **{name: getattr(builtins, name) for name in "zip enumerate reversed sorted sum all any round divmod".split()},
-    **{name: getattr(builtins, name) for name in "ValueError TypeError RuntimeError NotImplementedError".split()},
-    "isinstance": _isinstance,
-    "range": loops.range,
-    "print": debugging.device_print,
-    "abs": _on_tensors(abs, math.abs),
-    "min": _on_tensors(min, lambda *args, **kw: functools.reduce(lambda x, y: operators.minimum(x, y, **kw), args)),
-    "max": _on_tensors(max, lambda *args, **kw: functools.reduce(lambda x, y: operators.maximum(x, y, **kw), args)),
-}
-_CONVERSIONS = {int: t.int32, float: t.float32, bool: t.int1}
 # A global of any other kind could change in place, where no launch would notice.
-_IMMUTABLE_GLOBALS = (int, float, str, tuple, type(None), enum.Enum, t.Type, types.ModuleType, constexpr)
-
-
-def _suggestion(name: str, candidates: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, [other for other in candidates if not other.startswith("_")], n=1)
-    return f"; did you mean `{close[0]}`?" if close else ""
+_IMMUTABLE_GLOBALS = (types.ModuleType, constexpr, numbers.Real, str, tuple, type(None), enum.Enum, t.Type)
+# These emit next to nothing, and are most of a kernel's nodes: they get a location only if they go wrong.
+_QUIET_NODES = frozenset({ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.List, ast.Slice})
 
 
 class Expressions:
@@ -76,27 +39,27 @@ class Expressions:
         self.tracer, self.function, self.scope = tracer, function, scope
         self.caller = tracer.location
 
+    def locate(self, node: Any) -> Location:
+        function, end = self.function, node.end_col_offset if node.end_lineno == node.lineno else 0
+        return Location(
+            function.file, node.lineno, node.col_offset, end, function.__name__, self.caller, function.in_library
+        )
+
     def visit(self, node: Any, *context: Any) -> Any:
         """Trace one node, and turn whatever goes wrong into an error on its line."""
         tracer, outer = self.tracer, self.tracer.location
-        handler = getattr(self, f"on_{type(node).__name__}", None)
-        end = node.end_col_offset if node.end_lineno == node.lineno else 0
-        function = self.function
-        tracer.location = where = Location(
-            function.file, node.lineno, node.col_offset, end, function.__name__, self.caller, function.in_library
-        )
+        if node.__class__ not in _QUIET_NODES:
+            tracer.location = self.locate(node)
         try:
-            if handler is None:
-                raise CompilationError(f"Python's {type(node).__name__} is not supported in a kernel", where)
             tracer.count_step()
+            handler = getattr(self, "on_" + node.__class__.__name__, None)
+            if handler is None:
+                raise SyntaxError(unsupported(node))
             return handler(node, *context)
         except CompilationError:
             raise
-        except RecursionError:
-            raise CompilationError("the kernel is nested too deeply here", where) from None
         except Exception as error:
-            prefix = "unsupported operands: " if isinstance(error, InvalidIR) else ""
-            raise CompilationError(f"{prefix}{error}" or type(error).__name__, where) from None
+            raise CompilationError(explain(error), self.locate(node)) from None
         finally:
             tracer.location = outer
 
@@ -111,17 +74,20 @@ class Expressions:
                 raise NameError(f"`{name}` is not defined here: {value.reason}")
             return value
         if name in fn.__code__.co_freevars:
-            cell = (fn.__closure__ or ())[fn.__code__.co_freevars.index(name)]
-            return self._captured(name, self.tracer.depend_on(cell, name))
+            return self._captured(name, (fn.__closure__ or ())[fn.__code__.co_freevars.index(name)])
         if name in fn.__globals__:
-            return self._captured(name, self.tracer.depend_on(fn.__globals__, name))
-        if name in _BUILTINS:
-            return _BUILTINS[name]
+            return self._captured(name, fn.__globals__)
+        if name in BUILTINS:
+            return BUILTINS[name]
         if hasattr(builtins, name):
             raise NameError(f"Python's `{name}` is not available in a kernel")
-        raise NameError(f"`{name}` is not defined{_suggestion(name, [*self.scope, *fn.__globals__, *_BUILTINS])}")
+        near = suggestion(name, [*self.scope, *fn.__code__.co_freevars, *fn.__globals__, *BUILTINS])
+        raise NameError(f"`{name}` is not defined{near}")
 
-    def _captured(self, name: str, value: Any) -> Any:
+    def _captured(self, name: str, namespace: Any) -> Any:
+        if self.function.in_library and isinstance(namespace, dict):
+            return unwrap(namespace[name])
+        value = self.tracer.dependencies.read(namespace, name)
         if not (isinstance(value, _IMMUTABLE_GLOBALS) or callable(value)):
             kind = type(value).__name__
             raise TypeError(f"the global `{name}` is a {kind}: pass it as an argument, or wrap it in tl.constexpr()")
@@ -129,21 +95,37 @@ class Expressions:
 
     def on_Attribute(self, node: ast.Attribute) -> Any:
         owner, name = self.visit(node.value), node.attr
-        if not hasattr(owner, name):
-            if name == "value" and not isinstance(owner, types.ModuleType):
+        value = getattr(owner, name, _ABSENT)
+        if value is _ABSENT:
+            return self._borrowed_attribute(node, owner)
+        self.tracer.dependencies.note_attribute(owner, name)
+        return unwrap(value)
+
+    def _borrowed_attribute(self, node: ast.Attribute, owner: Any) -> Any:
+        """Constants are plain Python values here, so what Triton's wrappers of them have is supplied on demand."""
+        name, what = node.attr, f"`{ast.unparse(node.value)}`"
+        if not isinstance(owner, types.ModuleType):
+            what += f", which is {show(owner)},"
+            if name == "value" or name == "values" and isinstance(owner, tuple):
                 return known(owner, "the owner of .value")
+            if name == "type":
+                return type_of(owner)
             if is_number(owner) and hasattr(tensor, name):
                 return getattr(to_tensor(owner), name)
-            what = f"`{ast.unparse(node.value)}`" + ("" if isinstance(owner, types.ModuleType) else f", {owner!r},")
-            raise AttributeError(f"{what} has no attribute `{name}`{_suggestion(name, dir(owner))}")
-        if isinstance(owner, types.ModuleType | type) and name in vars(owner):
-            self.tracer.depend_on(vars(owner), name)
-        return unwrap(getattr(owner, name))
+            if isinstance(owner, tuple) and hasattr(list, name):
+                raise TypeError("a list in a kernel never changes in place: make a new one, as in `items += [item]`")
+        raise AttributeError(f"{what} has no attribute `{name}`{suggestion(name, dir(owner))}")
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.visit(node.value), self.visit(node.slice)
-        if isinstance(owner, tuple | list) and not isinstance(index, slice):
+        if isinstance(owner, tuple | str) and not isinstance(index, slice):
             index = known_int(index, "an index into a tuple")
+            if not -len(owner) <= index < len(owner):
+                raise IndexError(f"index {index} is out of range for {show(owner)}")
+        elif isinstance(owner, SourceFunction):
+            raise TypeError(f"a kernel cannot launch another: call it, as in {owner.__name__}(...)")
+        elif not hasattr(owner, "__getitem__"):
+            raise TypeError(f"{show(owner)} cannot be indexed")
         return unwrap(owner[index])
 
     def on_Slice(self, node: ast.Slice) -> slice:
@@ -153,14 +135,7 @@ class Expressions:
     def items(self, nodes: list[ast.expr]) -> list[Any]:
         found: list[Any] = []
         for node in nodes:
-            found += self.unrolled(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
-        return found
-
-    def unrolled(self, iterable: Any) -> list[Any]:
-        items = iterable.unrolled() if isinstance(iterable, loops.range) else iterable
-        found = [item for _, item in zip(range(MAX_UNROLLED_TRIPS + 1), items)]
-        if len(found) > MAX_UNROLLED_TRIPS:
-            raise ValueError(f"a loop is unrolled at most {MAX_UNROLLED_TRIPS} times: use range() for a longer one")
+            found += unrolled(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
         return found
 
     def on_Tuple(self, node: ast.Tuple) -> tuple[Any, ...]:
@@ -177,7 +152,7 @@ class Expressions:
             if not clauses:
                 found.append(self.visit(node.elt))
                 return
-            for item in self.unrolled(self.visit(clauses[0].iter)):
+            for item in unrolled(self.visit(clauses[0].iter)):
                 self.bind(clauses[0].target, item)
                 if all(known(self.visit(test), "a comprehension's condition") for test in clauses[0].ifs):
                     expand(clauses[1:])
@@ -192,7 +167,9 @@ class Expressions:
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            parts = self.unrolled(value)
+            parts = unrolled(value)
+            if any(isinstance(inner, ast.Starred) for inner in target.elts):
+                raise SyntaxError("`*` on the left of an assignment is not supported in a kernel: slice the tuple")
             if len(parts) != len(target.elts):
                 raise ValueError(f"cannot unpack {len(parts)} values into {len(target.elts)} names")
             for inner, part in zip(target.elts, parts):
@@ -209,24 +186,29 @@ class Expressions:
         return format(value, self.visit(node.format_spec) if node.format_spec else "")
 
     def on_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        return _OPERATORS[type(node.op)](self.visit(node.operand))
+        return operate(node.op, self.visit(node.operand))
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
-        return self.binary(node.op, self.visit(node.left), self.visit(node.right))
-
-    def binary(self, op: ast.operator, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int) and abs(left) > isinstance(op, ast.Pow):
-            growth = {ast.Pow: left.bit_length() * right, ast.LShift: right, ast.Mult: left.bit_length()}
-            if growth.get(type(op), 0) > _LONGEST_CONSTANT_BITS:
-                raise OverflowError("this constant is too large")
-        return _OPERATORS[type(op)](left, right)
+        # `a + b + c + ...` is as deep as it is long, so the left side is walked and not recursed into.
+        chain = [node]
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        value = self.visit(chain[-1].left)
+        for link in reversed(chain):
+            right = self.visit(link.right)
+            self.tracer.location = where = self.locate(link)
+            try:
+                value = operate(link.op, value, right)
+            except Exception as error:
+                raise CompilationError(explain(error), where) from None
+        return value
 
     def on_Compare(self, node: ast.Compare) -> Any:
         def comparisons() -> Iterable[Any]:
             left = self.visit(node.left)
             for op, comparator in zip(node.ops, node.comparators):
                 right = self.visit(comparator)
-                yield _OPERATORS[type(op)](left, right)
+                yield operate(op, left, right)
                 left = right
 
         return self._logic(comparisons(), conjunction=True)
@@ -249,12 +231,25 @@ class Expressions:
         callee, args, kwargs = self.visit(node.func), self.items(node.args), {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
+            if not keyword.arg and not isinstance(value, dict):
+                raise TypeError(f"`**` takes a dict, not {show(value)}")
             kwargs.update({keyword.arg: value} if keyword.arg else value)
         if not callable(callee):
-            raise TypeError(f"`{ast.unparse(node.func)}` is {callee!r}, which cannot be called")
-        if callee in (list, tuple, zip, enumerate, reversed):
-            args = [self.unrolled(arg) if isinstance(arg, loops.range) else arg for arg in args]
-            return tuple(self.unrolled(callee(*args, **kwargs)))
-        if isinstance(callee, type) and callee in _CONVERSIONS and len(args) == 1 and isinstance(args[0], tensor):
-            return args[0] if callee is int and args[0].dtype.is_int64() else cast(args[0], _CONVERSIONS[callee])
-        return unwrap(callee(*args, **kwargs))
+            raise TypeError(f"`{ast.unparse(node.func)}` is {show(callee)}, which cannot be called")
+        if isinstance(callee, types.FunctionType | types.MethodType) and not is_ours(callee.__module__):
+            self._check_plain_python(callee, (*args, *kwargs.values()))
+        try:
+            return unwrap(construct(callee, args, kwargs) if isinstance(callee, type) else callee(*args, **kwargs))
+        except TypeError:
+            if problem := misfit(callee, args, kwargs):
+                raise TypeError(f"in the call of `{ast.unparse(node.func)}`: {problem}") from None
+            raise
+
+    def _check_plain_python(self, callee: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        if isinstance(callee, types.FunctionType) and handles(arguments) and not hasattr(callee, "extends_language"):
+            raise TypeError(f"`{callee.__name__}` is plain Python and cannot take run-time values: give it @tw.jit")
+        if not isinstance(getattr(callee, "__func__", None), SourceFunction):
+            self.tracer.dependencies.note_call(callee)
+
+
+_ABSENT = object()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from ...language.tracing import ACTIVE, Tracer
 from ...language.values import Composite, like, tensor, unwrap
 from ..ir import CompilationError, Function, Location, Op, Options, Parameter, Target, Value
 from ..ir.types import Type
+from .dependencies import Dependencies, Dependency
 from .statements import Call
 
 MAX_CALL_DEPTH = 40
@@ -26,48 +26,32 @@ class Known:
     type: Type
 
 
-@dataclass(frozen=True, eq=False)
-class Dependency:
-    """A global, a module's attribute or a closure's variable that the kernel read. It is stale once that is rebound."""
-
-    namespace: Mapping[str, Any] | types.CellType
-    name: str
-    value: Any
-
-
 class KernelTracer(Tracer):
     def __init__(self, target: Target, options: Options) -> None:
         super().__init__(target, options)
-        self.dependencies: dict[tuple[int, str], Dependency] = {}
+        self.dependencies = Dependencies()
         self.parameters: list[Parameter] = []
         self.depth = self.steps = 0
-
-    def depend_on(self, namespace: Mapping[str, Any] | types.CellType, name: str) -> Any:
-        value = namespace.cell_contents if isinstance(namespace, types.CellType) else namespace[name]
-        self.dependencies[id(namespace), name] = Dependency(namespace, name, value)
-        return value
 
     def count_step(self) -> None:
         self.steps += 1
         if self.steps > MAX_STEPS:
-            message = f"the kernel is too large: unrolled and inlined, it passes {MAX_STEPS} steps. Use range() loops"
-            raise CompilationError(message, self.location)
+            raise ValueError(
+                f"unrolled and inlined, the kernel passes the limit of {MAX_STEPS} steps: use range() loops"
+            )
 
     def append(self, op: Op) -> Op:
         self.steps += 2
         return super().append(op)
 
     def call(self, function: SourceFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        try:
-            bound = function.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"in the call of {function.__name__}: {error}") from None
+        bound = function.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return self.inline(function, bound.arguments)
 
     def inline(self, function: SourceFunction, arguments: Mapping[str, Any]) -> Any:
         if self.depth >= MAX_CALL_DEPTH:
-            raise CompilationError(f"calls are nested more than {MAX_CALL_DEPTH} deep", self.location)
+            raise CompilationError(f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}", self.location)
         self.depth += 1
         result = Call(self, function, {name: unwrap(value) for name, value in arguments.items()}).result()
         self.depth -= 1
@@ -84,7 +68,7 @@ class KernelTracer(Tracer):
             return type(description)(*map(self.argument, vars(description).values()))
         if isinstance(description, tuple | list):
             return like(description, [self.argument(item) for item in description])
-        return description
+        return description + 0.0 if isinstance(description, float) else description  # as in Triton, -0.0 is +0
 
 
 def trace(
@@ -95,7 +79,12 @@ def trace(
     token = ACTIVE.set(tracer)
     try:
         tracer.inline(kernel, {name: tracer.argument(description) for name, description in arguments.items()})
+    except CompilationError as error:
+        # Its message has the kernel's own chain of calls; the tracer's frames would only bury that.
+        error.__context__ = None
+        raise error.with_traceback(None) from None
     finally:
         ACTIVE.reset(token)
     location = Location(kernel.file, kernel.tree.lineno, function=kernel.__name__)
-    return Function(kernel.__name__, tracer.parameters, tracer.block, location), list(tracer.dependencies.values())
+    function = Function(kernel.__name__, tracer.parameters, tracer.block, location)
+    return function, list(tracer.dependencies.found.values())

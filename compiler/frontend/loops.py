@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,9 @@ from ...language.promotion import cast, common_dtype, is_number, to_tensor
 from ...language.values import tensor
 from ..ir import Block, Builder, Value
 from ..ir import types as t
+from ..ir.effects import CONTROL_FLOW, carried_groups
 from .branches import RESULT, Branches, Exit, Flow
+from .python_builtins import unrolled
 from .structures import Undefined, at_run_time, describe, handles, map_tensors, mismatch, with_handles
 
 _LOOP_LOCAL = Undefined("it is set only inside a loop; give it a value before the loop")
@@ -27,6 +29,35 @@ def trip_count(b: Builder, start: Value, end: Value, step: Value) -> Value:
     distance, stride = (b.cast(x, unsigned) for x in (b.sub(high, low), b.select(down, b.sub(0, step), step)))
     trips = b.cast(b.add(b.quot(b.sub(distance, 1), stride), 1), signed)
     return b.select(b.and_(b.lt(low, high), b.ne(step, 0)), trips, 0)
+
+
+def _names(target: ast.expr) -> list[str]:
+    if isinstance(target, ast.Tuple | ast.List):
+        return [name for part in target.elts for name in _names(part)]
+    return [target.id] if isinstance(target, ast.Name) else []
+
+
+def _assigned_names(suite: list[ast.stmt]) -> Iterator[str]:
+    pending = suite[::-1]
+    while pending:
+        statement = pending.pop()
+        for target in [statement.target] if hasattr(statement, "target") else getattr(statement, "targets", ()):
+            yield from _names(target)
+        pending += reversed([*getattr(statement, "body", ()), *getattr(statement, "orelse", ())])
+
+
+def _is_read(block: Block, values: list[Value]) -> bool:
+    """Whether any of the values is computed with, and not just handed through loops and branches."""
+    users, pending, seen = block.users(), list(values), set(values)
+    while pending:
+        value = pending.pop()
+        for op in users[value]:
+            if op.name not in CONTROL_FLOW or op.name != "while" and value is op.operands[0]:
+                return True
+            onward = {new for inputs, outputs in carried_groups(op) if value in inputs for new in outputs} - seen
+            seen |= onward
+            pending += onward
+    return False
 
 
 @dataclass
@@ -55,7 +86,7 @@ class Loops(Branches):
             self.run(node.body)
             self.settle(Exit.CONTINUE)
 
-        for item in self.unrolled(iterable):
+        for item in unrolled(iterable):
             self.unless_exited(functools.partial(iteration, item))
         self.settle(Exit.BREAK)
 
@@ -68,6 +99,9 @@ class Loops(Branches):
             raise ValueError("range's step must not be zero")
         dtype = functools.reduce(common_dtype, (limit.dtype for limit in limits))
         wide = dtype if dtype.bits >= 32 else t.int32
+        signed = [limit.handle.constant for limit in limits if limit.dtype.is_int_signed()]
+        if wide.is_int_unsigned() and any(value is None or value < 0 for value in signed):
+            wide = t.int64
         start, end, step = (b.reshape(cast(limit, wide).handle, ()) for limit in limits)
         simple = start.constant == 0 and step.constant == 1 and wide.is_int_signed()
         trips = end if simple else trip_count(b, start, end, step)
@@ -75,7 +109,10 @@ class Loops(Branches):
         def begin(index: Value) -> None:
             self.bind(node.target, cast(tensor(b.add(start, b.mul(b.cast(index, wide), step))), dtype))
 
-        body = self._trace_body(node, [trips.type], begin)
+        # A variable that has a value already keeps the last index, as in Python.
+        target = node.target.id if isinstance(node.target, ast.Name) else ""
+        kept = [target] if isinstance(old := self.scope.get(target), tensor) and old.type == dtype else []
+        body = self._trace_body(node, [trips.type], begin, kept)
         if body.flow.exits == {Exit.NONE}:
             attrs = {} if bounds.num_stages is None else {"num_stages": bounds.num_stages}
             loop = b.emit("for", trips, *handles(list(body.carried.values())), regions=[body.block], **attrs)
@@ -88,12 +125,12 @@ class Loops(Branches):
         if node.orelse:
             raise SyntaxError("a loop in a kernel cannot have an `else`")
         before = self.scope
-        body = self._trace_body(node, [], lambda: None)
+        body = self._trace_body(node, [], lambda: None, [])
 
         def test(*carried: Value) -> Value:
             supply = iter(carried)
             self.scope = before | {name: with_handles(model, supply) for name, model in body.carried.items()}
-            condition = self.condition(self.visit(node.test))
+            condition = self.test(node.test)
             if condition is True and body.flow.exits == {Exit.NONE}:
                 raise ValueError("this loop never ends")
             self.scope = before
@@ -101,10 +138,13 @@ class Loops(Branches):
 
         self._emit_while(body, [], test)
 
-    def _trace_body(self, node: ast.For | ast.While, leading: list[t.Type], begin: Callable[..., None]) -> _Body:
+    def _trace_body(
+        self, node: ast.For | ast.While, leading: list[t.Type], begin: Callable[..., None], kept: list[str]
+    ) -> _Body:
         before = self.scope
-        stored = (n for s in node.body for n in ast.walk(s) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-        assigned = [name for name in dict.fromkeys(n.id for n in stored) if name in before]
+        assigned = [name for name in dict.fromkeys([*kept, *_assigned_names(node.body)]) if name in before]
+        if isinstance(node, ast.For) and not kept:
+            assigned = [name for name in assigned if name not in _names(node.target)]
         carried = {name: before[name] for name in assigned if handles(before[name])}
         while True:
             with self.tracer.inside(Block([Value(type) for type in leading])) as block:
@@ -114,6 +154,7 @@ class Loops(Branches):
                 block.args += handles(list(inner.values()))
                 self.run(node.body)
                 self.settle(Exit.CONTINUE)
+                self.scope.update(self.flow.lost)
             # A constexpr stays one unless the body turns out to change it.
             changed = [n for n in assigned if n not in carried and is_number(before[n]) and self._differs(n, before[n])]
             if not changed:
@@ -121,6 +162,10 @@ class Loops(Branches):
             carried |= {name: at_run_time(before[name]) for name in changed}
         for name in assigned:
             initial, final = inner.get(name, before[name]), self.scope[name]
+            if name in kept and mismatch(initial, final):
+                final = self.scope[name] = _LOOP_LOCAL
+            if isinstance(final, Undefined) and name in inner and _is_read(block, handles(initial)):
+                raise TypeError(f"`{name}` is not defined on the loop's next trip: {final.reason}")
             if isinstance(final, Undefined) or isinstance(initial, Undefined):
                 final = initial
             if differing := mismatch(initial, final):
@@ -165,5 +210,7 @@ class Loops(Branches):
         for name, inside in body.scope.items():
             if name in after and not isinstance(inside, Undefined):
                 self.scope[name] = after[name]
-            elif name != RESULT and (name not in before or handles(inside) != handles(before[name])):
-                self.scope[name] = _LOOP_LOCAL
+            elif name != RESULT and inside is not before.get(name, _LOOP_LOCAL):
+                unchanged = name in before and not handles(inside) and not mismatch(before[name], inside)
+                reason = inside if isinstance(inside, Undefined) else _LOOP_LOCAL
+                self.scope[name] = before[name] if unchanged else reason

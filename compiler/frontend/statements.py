@@ -8,11 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ...language import debugging
-from ...language.values import tensor
-from ..ir import CompilationError
+from ...language.values import constexpr, tensor
+from ..ir import Block, CompilationError, Value
 from .branches import RESULT, Exit, Flow
 from .loops import Loops
+from .python_builtins import operate
 from .structures import at_run_time
+
+# What follows `if ...: return` goes in the `else`, and an `elif` in an `else`: the plainest IR, but only so deep.
+_MOST_NESTED_GUARDS = 6
+_LONGEST_NESTED_CHAIN = 8
 
 
 def is_constexpr(annotation: object) -> bool:
@@ -28,25 +33,63 @@ class Call(Loops):
         value = self.scope.get(RESULT)
         if value is not None and self.flow.reachable:
             message = f"{self.function.__name__} returns a value on some paths only: end it with a `return`"
-            raise CompilationError(message, self.caller)
+            raise CompilationError(message, self.locate(self.function.tree.body[-1]))
         return value
 
     def run(self, statements: list[ast.stmt]) -> None:
-        for index, statement in enumerate(statements):
-            rest = functools.partial(self.run, statements[index + 1 :]) if index + 1 < len(statements) else None
-            if not isinstance(statement, ast.If):
-                self.visit(statement)
-            elif self.visit(statement, rest):
-                return
-            if self.flow.exits != {Exit.NONE}:
-                return self.unless_exited(rest) if rest else None
+        """Trace a suite. After a statement that may leave it, the rest is guarded, one stretch after another."""
+        pending = statements[::-1]
+        while pending and self.flow.reachable:
+            self.unless_exited(functools.partial(self._run_until_an_exit, pending, _MOST_NESTED_GUARDS))
 
-    def on_If(self, node: ast.If, rest: Callable[[], None] | None) -> bool:
-        condition = self.condition(self.visit(node.test))
-        if isinstance(condition, bool):
-            self.run(node.body if condition else node.orelse)
-            return False
-        return self.fork(condition, lambda: self.run(node.body), lambda: self.run(node.orelse), rest)
+    def _run_until_an_exit(self, pending: list[ast.stmt], guards_left: int) -> None:
+        while pending and self.flow.certain:
+            statement = pending.pop()
+            if isinstance(statement, ast.If):
+                rest = functools.partial(self._run_until_an_exit, pending, guards_left - 1)
+                self.visit(statement, rest if pending and guards_left else None)
+            else:
+                self.visit(statement)
+
+    def on_If(self, node: ast.If, rest: Callable[[], None] | None) -> None:
+        chain = [node]
+        while len(chain[-1].orelse) == 1 and isinstance(chain[-1].orelse[0], ast.If):
+            chain.append(chain[-1].orelse[0])
+        for number, link in enumerate(chain):
+            condition = self.test(link.test)
+            if condition is True:
+                return self.run(link.body)
+            if isinstance(condition, Value) and len(chain) - number > _LONGEST_NESTED_CHAIN:
+                return self._switch(condition, chain[number:])
+            if isinstance(condition, Value):
+                then, otherwise = (functools.partial(self.run, suite) for suite in (link.body, link.orelse))
+                return self.fork(condition, then, otherwise, rest)
+        self.run(chain[-1].orelse)
+
+    def _switch(self, first: Value, chain: list[ast.If]) -> None:
+        """A long chain of `elif`: find which suite runs, then bisect, so that the IR stays shallow."""
+        b, suites, otherwise, undecided = self.tracer, [chain[0].body], chain[-1].orelse, len(chain)
+        chosen = b.select(first, 0, undecided)
+        for link in chain[1:]:
+            with b.inside(Block()) as asking:
+                condition = self.test(link.test)
+                if isinstance(condition, Value):
+                    asking.yields = [b.select(condition, len(suites), undecided)]
+            if condition is True:
+                otherwise = link.body
+                break
+            if asking.yields:
+                chosen = b.emit("if", b.eq(chosen, undecided), regions=[asking, Block(yields=[chosen])]).result
+                suites.append(link.body)
+        suites.append(otherwise)
+
+        def bisect(low: int, high: int) -> None:
+            if high - low == 1:
+                return self.run(suites[low])
+            middle = (low + high) // 2
+            self.fork(b.lt(chosen, middle), lambda: bisect(low, middle), lambda: bisect(middle, high))
+
+        bisect(0, len(suites))
 
     def on_Expr(self, node: ast.Expr) -> None:
         value = self.visit(node.value)
@@ -54,7 +97,7 @@ class Call(Loops):
         if isinstance(value, tensor) and (hint := value.handle.made_by("hint")):
             subject, block = hint.operands[0], self.tracer.block
             # Replacing a variable from an outer region would make this one carry it.
-            if subject in block.args or subject.op in block.ops:
+            if subject in block.args or subject.op in reversed(block.ops):
                 for name, old in self.scope.items():
                     if isinstance(old, tensor) and old.handle is subject:
                         self.scope[name] = value
@@ -70,10 +113,15 @@ class Call(Loops):
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
             value = self.visit(node.value)
-            self.bind(node.target, value if is_constexpr(ast.unparse(node.annotation)) else at_run_time(value))
+            self.bind(node.target, value if self._says_constexpr(node.annotation) else at_run_time(value))
+
+    def _says_constexpr(self, annotation: ast.expr) -> bool:
+        if isinstance(annotation, ast.Name) and self.function.fn.__globals__.get(annotation.id) is constexpr:
+            return True
+        return is_constexpr(annotation.attr if isinstance(annotation, ast.Attribute) else ast.unparse(annotation))
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
-        value = self.binary(node.op, self.visit(node.target), self.visit(node.value))
+        value = operate(node.op, self.visit(node.target), self.visit(node.value))
         self.bind(node.target, at_run_time(value))
 
     def on_Return(self, node: ast.Return) -> None:

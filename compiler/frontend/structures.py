@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...language.promotion import is_number, to_tensor
-from ...language.values import Composite, like, tensor
+from ...language.values import Composite, like, show, tensor
 from ..ir import Value
 
 
@@ -38,9 +38,9 @@ def map_tensors(function: Callable[[tensor], Any], value: Any) -> Any:
 
 
 def handles(value: Any) -> list[Value]:
-    found: list[Value] = []
-    map_tensors(lambda leaf: found.append(leaf.handle), value)
-    return found
+    if isinstance(value, tensor):
+        return [value.handle]
+    return [handle for part in _parts(value) or () for handle in handles(part)]
 
 
 def with_handles(value: Any, supply: Iterator[Value]) -> Any:
@@ -64,10 +64,10 @@ def mismatch(first: Any, second: Any) -> tuple[Any, Any] | None:
     left, right = _parts(first), _parts(second)
     if left is None or right is None:
         return None if first == second else (first, second)
-    if len(left) != len(right):
+    if len(left) != len(right) or isinstance(first, Composite) and type(first) is not type(second):
         return first, second
     return next(filter(None, map(mismatch, left, right)), None)
 
 
 def describe(value: Any) -> str:
-    return str(value.type) if isinstance(value, tensor) else repr(value)
+    return str(value.type) if isinstance(value, tensor) else show(value)

@@ -86,3 +86,47 @@ def test_matches_python(tw_target, function):
     out = torch.zeros(6, 6, dtype=torch.int32, device=tw_target.device)
     apply_to_pairs[6, 6](out, tw.jit(function))
     assert out.tolist() == [[function(a, b) for b in range(6)] for a in range(6)]
+
+
+@tw.jit
+def first_above(x, out, n):
+    i = -1
+    for i in range(n):
+        value = tl.load(x + i)
+        if value < 0:
+            continue
+        value = value.to(tl.float64)
+        if value > 5:
+            break
+    tl.store(out, i)
+    total, count = 0, n.to(tl.uint32)
+    for j in range(count - 1, -1, -1):
+        total = total * 10 + j.to(tl.int32)
+    tl.store(out + 1, total)
+
+
+def test_indices_after_a_break_and_unsigned_bounds(tw_target):
+    x, out = torch.tensor([1.0, -9, 7, 8], device=tw_target.device), torch.zeros(2, device=tw_target.device)
+    first_above[(1,)](x, out, 4)
+    assert out.tolist() == [2, 3210]
+
+
+@tw.jit
+def tiles_through_control_flow(out, n, SIZE: tl.constexpr):
+    index = tl.arange(0, SIZE)
+    state = index[:, None] - index[None, :]
+    while tl.max(state) < n:
+        if tl.sum(state) % 2 == 0:
+            state = state.T + 3
+            continue
+        state += tl.max(state, 0)[:, None]
+    tl.store(out + index[:, None] * SIZE + index[None, :], state)
+
+
+@pytest.mark.parametrize("size", [16, 5])
+def test_tiles_cross_loops_and_branches(tw_target, size):
+    out, state = torch.zeros(size, size, device=tw_target.device), torch.arange(size)[:, None] - torch.arange(size)
+    tiles_through_control_flow[(1,)](out, 50, size)
+    while state.max() < 50:
+        state = state.T + 3 if state.sum() % 2 == 0 else state + state.amax(0)[:, None]
+    assert out.tolist() == state.tolist()

@@ -1,0 +1,73 @@
+"""The globals that a kernel read while it was traced. Its binary is stale once one of them is rebound."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+def is_ours(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] == _PACKAGE
+
+
+@dataclass(frozen=True, eq=False)
+class Dependency:
+    """A global, an attribute or a closure's variable, with the value that it had."""
+
+    namespace: Mapping[str, Any] | types.CellType
+    name: str
+    value: Any
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+class Dependencies:
+    def __init__(self) -> None:
+        self.found: dict[tuple[int, str], Dependency] = {}
+        self._functions: set[Any] = set()
+
+    def read(self, namespace: Mapping[str, Any] | types.CellType, name: str) -> Any:
+        if isinstance(namespace, types.CellType):
+            if namespace == types.CellType():
+                raise NameError(f"`{name}` has no value yet in the enclosing function")
+            value = namespace.cell_contents
+        else:
+            value = namespace[name]
+        self.found[id(namespace), name] = Dependency(namespace, name, value)
+        return value
+
+    def note_attribute(self, owner: Any, name: str) -> None:
+        if is_ours(owner.__name__ if isinstance(owner, types.ModuleType) else type(owner).__module__):
+            return
+        for holder in owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__):
+            if name in getattr(holder, "__dict__", ()):
+                if (id(holder), name) not in self.found and getattr(holder, "__module__", "") != "builtins":
+                    self.found[id(holder), name] = Dependency(vars(holder), name, vars(holder)[name])
+                return
+
+    def note_call(self, callee: Any) -> None:
+        """Python that runs at compile time is not traced, so every global that it names counts as read."""
+        function = inspect.unwrap(getattr(callee, "__func__", callee))
+        if not inspect.isfunction(function) or is_ours(function.__module__) or function in self._functions:
+            return
+        self._functions.add(function)
+        names, cells = list(dict.fromkeys(_names_in(function.__code__))), function.__closure__ or ()
+        values = [self.read(function.__globals__, name) for name in names if name in function.__globals__]
+        values += [self.read(c, name) for c, name in zip(cells, function.__code__.co_freevars) if c != types.CellType()]
+        for owner in [value for value in values if isinstance(value, types.ModuleType | type)]:
+            for name in vars(owner).keys() & names:
+                self.note_attribute(owner, name)
+                values.append(vars(owner)[name])
+        for value in values:
+            if inspect.isfunction(value) and (value.__module__ == function.__module__ or hasattr(value, "fn")):
+                self.note_call(value)

@@ -1,0 +1,129 @@
+"""Kernels as people save, nest and share them."""
+
+import collections
+import enum
+import linecache
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+TEXT = '''import tilewright as tw
+import tilewright.language as tl
+
+class Holder:
+    @staticmethod
+    @tw.jit
+    def kernel(out,
+               größe: "tl.constexpr" = 4):  # café
+        """A docstring
+that returns to the margin."""
+# and a comment that does
+        index = tl.arange(0, größe); tl.store(out + index, \\
+            index + len("é"))
+kernel = Holder.kernel'''
+
+
+def stored(kernel, *args, size=4, **kwargs):
+    with tw.target("interpreter"):
+        kernel[(1,)](out := torch.zeros(size), *args, **kwargs)
+    return out.tolist()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("    ", "\t").encode(),
+        TEXT.replace("class", "\f\nclass").replace("café", "a\u2028b\x0cc").encode(),
+        TEXT.encode("utf-8-sig"),
+        ("# -*- coding: latin-1 -*-\n" + TEXT).encode("latin-1"),
+        ("from __future__ import annotations\n" + TEXT).encode(),
+    ],
+    ids="plain crlf cr tabs form_feeds bom latin1 future".split(),
+)
+def test_however_the_file_was_saved(load, saved):
+    assert stored(load(saved).kernel) == [1, 2, 3, 4]
+
+
+def test_a_notebook_cell(monkeypatch):
+    name = "<ipython-input-7-1f2e3d>"
+    monkeypatch.setitem(linecache.cache, name, (len(TEXT), None, (TEXT + "\n").splitlines(keepends=True), name))
+    exec(compile(TEXT, name, "exec"), namespace := {"__name__": "__main__"})
+    assert stored(namespace["kernel"]) == [1, 2, 3, 4]
+
+
+def test_a_file_that_is_edited_after_its_import(load):
+    module = load(TEXT.encode())
+    with open(module.__file__, "w") as file:
+        file.write("nothing = None\n")
+    assert stored(module.kernel) == [1, 2, 3, 4]
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+class Mode(enum.Enum):
+    UP = 1
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    @tw.jit
+    def scale(self, x):
+        return x * self.factor
+
+
+@tw.constexpr_function
+def bits_in(n):
+    return len(f"{n:b}")
+
+
+@tw.jit
+def total_of(*terms, start=tl.constexpr(100)):  # noqa: B008
+    return sum(terms, start)
+
+
+def test_closures_methods_named_tuples_and_constexpr_functions():
+    offset = 7
+
+    @tw.jit
+    def kernel(out, n, scaler: tl.constexpr, mode: tl.constexpr):
+        pair = Pair(n, high=n + 1)
+        for _ in range(n):
+            pair = Pair(pair.high, pair.low + pair.high)
+        WIDTH: tl.constexpr = bits_in(9)
+        terms = [tl.arange(0, WIDTH) * k for k in range(3) if k != 1]
+        if mode == Mode.UP and not isinstance(n, tl.constexpr) and isinstance(WIDTH, tl.constexpr):
+            terms += [scaler.scale(pair.low), offset]
+        else:
+            tl.no_such_name()
+        tl.store(out + tl.arange(0, WIDTH.value), total_of(*terms))
+
+    assert stored(kernel, 3, Scaler(10), Mode.UP) == [100 + 2 * k + 110 + 7 for k in range(4)]
+
+
+def test_whatever_a_kernel_read_may_be_rebound(load):
+    settings = load("STEP = 1\nclass Base:\n    GAIN = 1\nclass Derived(Base):\n    pass")
+    module = load("""
+        BIAS, HIDDEN = tl.constexpr(1), 1
+
+        @tw.constexpr_function
+        def hidden():
+            return HIDDEN
+
+        @tw.jit
+        def kernel(out):
+            tl.store(out, BIAS + 10 * settings.STEP + 100 * settings.Derived.GAIN + 1000 * hidden())
+    """)
+    module.settings, results = settings, []
+    for owner, name in [(module, "BIAS"), (settings, "STEP"), (settings.Base, "GAIN"), (module, "HIDDEN")]:
+        results += stored(module.kernel, size=1)
+        setattr(owner, name, 2)
+    assert results + stored(module.kernel, size=1) == [1111, 1112, 1122, 1222, 2222]
