@@ -45,7 +45,7 @@ def native_targets() -> dict[torch.device, str]:
 def place(name: str) -> Placement:
     """On the first device that runs the target's code, and failing that in the simulator."""
     backend, target = registry.by_name(name)
-    device = next((device for device in native_targets() if getattr(backend, "runs_on", lambda t, d: backend.device_target(d) == t)(target, device)), None)
+    device = next((device for device in native_targets() if backend.runs_on(target, device)), None)
     return Placement(
         name, target.vendor, device or torch.device("cpu"), target.subgroup_size, target.capabilities, device is None
     )

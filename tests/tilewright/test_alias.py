@@ -1,0 +1,137 @@
+"""`tw.alias_triton()`. It lasts as long as the process, so each test has a process of its own.
+
+The tests that need the real Triton use the one that is installed, or the one in the folder $TRITON_SITE_PACKAGES.
+"""
+
+import importlib.util
+import os
+import textwrap
+
+import pytest
+
+PEER = os.environ.get("TRITON_SITE_PACKAGES")
+needs_triton = pytest.mark.skipif(not (PEER or importlib.util.find_spec("triton")), reason="Triton is not installed")
+
+ALIAS = """
+from importlib import import_module
+from importlib.metadata import version
+import tilewright as tw
+tw.alias_triton()
+tw.alias_triton()
+"""
+
+LIBRARY = """
+import importlib.util, pickle, unittest.mock
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda.libdevice import tanh
+from triton.runtime import driver
+
+assert triton.jit is tw.jit and tl is tw.language and import_module("triton") is triton is __import__("triton")
+assert triton.__version__ == version("triton") == "3.6.0" != tw.__version__
+assert importlib.util.find_spec("triton") and importlib.util.find_spec("triton.language.math")
+with unittest.mock.patch("triton.cdiv", None):
+    assert triton.cdiv is None
+
+@triton.jit
+def squash(x, n, BLOCK: tl.constexpr):
+    for block in range(triton.cdiv(n, BLOCK)):
+        i = block * BLOCK + tl.arange(0, BLOCK)
+        tl.store(x + i, tanh(tl.load(x + i, i < n)), i < n)
+
+assert isinstance(squash, triton.runtime.JITFunction)
+device = driver.active.get_active_torch_device()
+x = torch.randn(100, device=device)
+y = x.clone()
+assert isinstance(squash[(1,)](y, 100, BLOCK=64), triton.compiler.CompiledKernel)
+torch.testing.assert_close(y, x.tanh())
+"""
+
+PATHS = """
+import pytest
+for path in '''
+    language language.core language.math language.standard language.target_info language.extra.libdevice
+    language.extra.cuda language.extra.cuda.libdevice tools.tensor_descriptor tools.mxfp testing knobs runtime.jit
+    runtime.driver runtime.autotuner runtime.errors runtime.cache compiler.compiler compiler.errors backends.compiler
+    experimental profiler _C
+'''.split():
+    scope = {}
+    exec(f"import triton.{path}; import triton.{path} as module; reached = triton.{path}", scope)
+    assert scope["module"] is scope["reached"] is import_module(f"triton.{path}"), path
+
+from triton import *
+from triton.backends.compiler import GPUTarget
+from triton.compiler.errors import CompilationError as compile_error
+from triton.runtime.errors import OutOfResources as resource_error
+assert (autotune, compile_error, resource_error) == (tw.autotune, tw.CompilationError, tw.OutOfResources)
+assert GPUTarget("cuda", 90, 32).arch == 90
+
+assert importlib.util.find_spec("triton.experimental.gluon") is None
+for statement in "from triton.experimental import gluon", "import triton.backends.nvidia", "import triton.lang.x":
+    with pytest.raises(ImportError, match="Tilewright"):
+        exec(statement)
+"""
+
+TORCH_COMPILE = """
+def model(x):
+    import triton
+    return (x * triton.cdiv(7, 2)).relu().sum()
+
+torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), (x * 4).relu().sum())
+"""
+
+AS_PYTORCH = """
+def as_pytorch(expression):
+    return eval(expression, {"__name__": "torch._inductor.runtime.compile_tasks.generated", "importlib": importlib})
+from torch.utils._triton import has_triton_package
+"""
+
+PYTORCH_HAS_NONE = """
+assert not has_triton_package() and as_pytorch("importlib.util.find_spec('triton')") is None
+with pytest.raises(ModuleNotFoundError):
+    as_pytorch("importlib.import_module('triton.language')")
+assert pytest.importorskip("triton") is triton
+"""
+
+PYTORCH_HAS_THE_REAL_ONE = """
+real = as_pytorch("__import__('triton')")
+assert has_triton_package() and real.jit is not tw.jit and real is as_pytorch("importlib.import_module('triton')")
+assert as_pytorch("importlib.util.find_spec('triton')").origin == real.__file__
+assert pickle.loads(pickle.dumps(real.runtime.Config)) is real.Config is not triton.Config
+
+# Triton's compiler imports its own modules as it goes, from Python and from C.
+real_tl = real.language
+@real.jit
+def fill(out):
+    real_tl.store(out + real_tl.arange(0, 32), 1.0)
+
+source = real.compiler.ASTSource(fill, {"out": "*fp32"})
+assert "st.global" in real.compile(source, real.backends.compiler.GPUTarget("cuda", 90, 32)).asm["ptx"]
+"""
+
+TRITON_FIRST = """
+import torch, torch._dynamo, triton.language, triton.experimental.gluon
+"""
+
+
+@pytest.fixture
+def run(python, tmp_path):
+    def run(*parts, **variables):
+        (tmp_path / "script.py").write_text("".join(map(textwrap.dedent, parts)))
+        done = python("script.py", cwd=tmp_path, TRITON_CACHE_DIR=str(tmp_path / "triton-cache"), **variables)
+        assert done.returncode == 0, done.stderr
+
+    return run
+
+
+def test_with_no_triton_installed(run):
+    # With a GPU in sight, torch.compile would want the real Triton.
+    hide_triton = "import sys; sys.modules['triton'] = None"
+    run(hide_triton, ALIAS, LIBRARY, PATHS, TORCH_COMPILE, AS_PYTORCH, PYTORCH_HAS_NONE, CUDA_VISIBLE_DEVICES="")
+
+
+@needs_triton
+@pytest.mark.parametrize("before", ["", TRITON_FIRST], ids=["alias first", "triton first"])
+def test_beside_the_real_triton(run, before):
+    run(before, ALIAS, LIBRARY, PATHS, TORCH_COMPILE, AS_PYTORCH, PYTORCH_HAS_THE_REAL_ONE, path=PEER)
