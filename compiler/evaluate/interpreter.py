@@ -67,7 +67,7 @@ class Interpreter(Evaluator):
         return [np.moveaxis(row[::direction], 0, axis) for row in rows]
 
     def do_print(self, op: Op, *tiles: Array) -> None:
-        for index in np.ndindex(tiles[0].shape if tiles else ()):
+        for index in np.ndindex(op.attrs.get("extent", tiles[0].shape) if tiles else ()):
             print_line(op, self.program, index, [tile[index] for tile in tiles])
 
     def do_assert(self, op: Op, holds: Array) -> None:

@@ -1,8 +1,8 @@
-"""The IR. Importing this package defines the block dialect's operations."""
+"""The IR. Importing this package defines the operations of both dialects."""
 
 # ruff: noqa: F401
 
-from . import effects, elementwise, tiles, types
+from . import effects, elementwise, lanes, planned, tiles, types
 from .builder import Builder
 from .core import Block, Effect, Function, Op, Parameter, Remark, Value, declared_types, define
 from .errors import CompilationError, ExecutionError, InvalidIR, Location, OutOfResources

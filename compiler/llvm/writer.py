@@ -110,8 +110,9 @@ class Writer:
         return self._invoke(returns, f"call {flags}{returns} @{name}({', '.join(map(str, args))})", pure)
 
     def assembly(self, returns: str, text: str, constraints: str, *args: Typed, pure: bool = False) -> Typed:
+        attributes = " memory(none) nounwind willreturn" if pure else " nounwind convergent"
         call = f"asm {'' if pure else 'sideeffect '}{quoted(text)}, {quoted(constraints)}({', '.join(map(str, args))})"
-        return self._invoke(returns, f"call {returns} {call}{' memory(none) nounwind willreturn' * pure}", pure)
+        return self._invoke(returns, f"call {returns} {call}{attributes}", pure)
 
     def _invoke(self, returns: str, instruction: str, pure: bool) -> Typed:
         if returns == "void":

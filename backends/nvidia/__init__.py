@@ -1,0 +1,67 @@
+"""NVIDIA GPUs: mma.sync from Ampere on, and wgmma, TMA and warp specialisation on Hopper."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ...compiler.evaluate.evaluator import Grid
+from ...compiler.ir import Function, Options, Target
+from ..interface import Artifact, Backend, Launch, Simulation
+from . import assembler, targets
+from .targets import TARGETS
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _architecture(device: torch.device) -> int | None:
+    import torch
+
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+class NvidiaBackend(Backend):
+    """Its methods import what they need, so that a launch from a warm cache does not load the compiler."""
+
+    target_names = tuple(TARGETS)
+
+    def target(self, name: str) -> Target | None:
+        return TARGETS.get("sm_90a" if name == "sm_90" else name)
+
+    def device_target(self, device: torch.device) -> Target | None:
+        architecture = _architecture(device)
+        return None if architecture is None else targets.for_architecture(architecture)
+
+    def runs_on(self, target: Target, device: torch.device) -> bool:
+        architecture = _architecture(device)
+        return architecture is not None and targets.runs_on(TARGETS[target.name], architecture)
+
+    def grid_limits(self, target: Target) -> Grid:
+        return 2**31 - 1, 65535, 65535
+
+    def toolchain(self, target: Target) -> str:
+        return assembler.version()
+
+    def compile(self, function: Function, target: Target, options: Options) -> Artifact:
+        from .pipeline import compile_kernel
+
+        return compile_kernel(function, TARGETS[target.name], options)
+
+    def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
+        from .driver import load
+
+        return load(artifact, device, native=_architecture(device) == TARGETS[target.name].architecture)
+
+    def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
+        from ...compiler.evaluate.simulator import Machine
+        from .pipeline import lower
+        from .simulator import MatrixSimulator
+
+        _, code = lower(function, TARGETS[target.name], options)
+        return lambda grid, arguments, memory: Machine(code, grid, arguments, memory).run(MatrixSimulator)
+
+
+BACKEND = NvidiaBackend()

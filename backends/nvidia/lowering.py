@@ -1,0 +1,104 @@
+"""Where NVIDIA's lane IR differs from the common lowering: wgmma, cp.async and vector atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ...compiler.ir import Function, Op, Value
+from ...compiler.ir.planned import Ring
+from ...compiler.layout.bits import axis_bits, log2
+from ...compiler.layout.mma import TiledMma
+from ...compiler.layout.shared import SharedLayout
+from ...compiler.lowering import Lowering
+from .atoms import NvidiaHardware, uses_wgmma
+from .descriptors import CHUNK, derive_descriptor
+from .targets import WARPGROUP
+
+_NARROWEST_ASYNC_COPY = 4  # bytes
+
+
+class NvidiaLowering(Lowering):
+    def __init__(self, function: Function, hardware: NvidiaHardware) -> None:
+        super().__init__(function, hardware)
+        self.target = hardware.target
+        self.has_wgmma = any(map(uses_wgmma, function.body.walk()))
+
+    def atomic_width(self, op: Op) -> int:
+        if self.target.architecture >= 90:
+            return 1 if op.result.dtype.is_fp64() else 16 // op.result.dtype.itemsize
+        return 2 if op.result.dtype.is_fp16() else 1
+
+    def lower_convert(self, op: Op, values: Value) -> Value:
+        result = super().lower_convert(op, values)
+        if self.has_wgmma and isinstance(op.result.layout, SharedLayout):
+            self.emit("nv.proxy_fence")
+        return result
+
+    def copy_asynchronously(self, op: Op, pointers: Value, masks: Value, other: Value) -> bool:
+        """Start a fill as cp.async, if it can be one."""
+        tile, layout, width = self.shared_tile(op.operands[3]), op.operands[0].layout, op.attrs["width"]
+        vector, size = axis_bits(layout.shape, op.attrs["axis"])[: log2(width)], width * tile.dtype.itemsize
+        fills_with_zero = masks.constant is True or str(other.constant) in ("0", "0.0")
+        if size < _NARROWEST_ASYNC_COPY or tile.layout.adjacent()[: len(vector)] != vector or not fills_with_zero:
+            return False
+        starts = self.vectors(op)[0]
+        addresses, offsets = self.shared_addresses(tile, layout.threads, starts)
+        heads = [self.take(registers, layout.find(starts)) for registers in (pointers, masks)]
+        footprint = self.ownership.footprint(op)
+        self.emit(
+            "nv.cp_async", *heads, addresses, offsets=offsets, size=size, writes=(tile.buffer,), footprint=footprint
+        )
+        return True
+
+    def lower_ring_fill(self, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
+        if not self.copy_asynchronously(op, pointers, masks, other):
+            super().lower_ring_fill(op, pointers, masks, other, address)
+
+    def lower_ring_commit(self, op: Op, base: Value) -> None:
+        super().lower_ring_commit(op, base)
+        self.emit("nv.cp_async_commit")
+
+    def land(self, ring: Ring, pending: int) -> None:
+        self.emit("nv.cp_async_wait", pending=pending)
+        if self.has_wgmma:
+            self.emit("nv.proxy_fence")
+
+    def _wgmma_operand(self, op: Op, operand: str) -> tuple[Callable[[int], Value], int | None, bool]:
+        """What an instruction that starts at an index takes; its descriptor's high word; and whether it is transposed."""
+        old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
+        if not isinstance(old.layout, SharedLayout):
+            registers = self.op("nv.wgmma_fence", self[old], passes_through=1, operands_only=True)
+            return lambda start: self.fragments(mma, operand, registers, [start]), None, False
+        descriptor = derive_descriptor(old.layout, mma.atom, operand)
+        assert descriptor
+        word = self.add(self.shr(self.op("nv.shared_address", self[old]), log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
+        for position, bit in enumerate(mma.subgroup_bits(operand), log2(WARPGROUP)):
+            # Going by the subgroup's number rather than the thread's lets ptxas keep descriptors in uniform registers.
+            chosen = self.and_(self.shr(self.op("subgroup_id"), position), 1)
+            word = self.add(word, self.mul(chosen, descriptor.start(bit)))
+        return lambda start: self.add(word, descriptor.start(start)), descriptor.bits >> 32, descriptor.transposed
+
+    def lower_dot(self, op: Op, a: Value, b: Value, c: Value) -> Value:
+        if not uses_wgmma(op):
+            return super().lower_dot(op, a, b, c)
+        mma: TiledMma = op.attrs["mma"]
+        (in_a, a_high, a_transposed), (in_b, b_high, b_transposed) = (self._wgmma_operand(op, name) for name in "ab")
+        reads = tuple(self.buffers[old] for old in op.operands[:2] if old in self.buffers)
+        attrs = {"atom": mma.atom, "a_high": a_high, "b_high": b_high, "transposed": (a_transposed, b_transposed)}
+        totals, from_zero = [self.fragments(mma, "c", c, [start]) for *_, start in mma.instructions(0)], c.constant == 0
+        kept = [] if from_zero else totals
+        kept[:] = self.emit("nv.wgmma_fence", *kept, passes_through=len(kept), reads=reads).results
+        for k in range(0, mma.workgroup_tile[2], mma.mma_shape[2]):
+            for n, (a_start, b_start, _) in enumerate(mma.instructions(k)):
+                operands = in_a(a_start), in_b(b_start), totals[n]
+                totals[n] = self.op("nv.wgmma", *operands, accumulate=k > 0 or not from_zero, reads=reads, **attrs)
+        self.emit("nv.wgmma_commit")
+        result = self.from_fragments(mma, self.concatenate(totals))
+        if op.attrs.get("asynchronous"):
+            return result
+        return self.op("nv.wgmma_wait", result, passes_through=1, pending=0, reads=reads)
+
+    def lower_nv_dot_wait(self, op: Op, *operands: Value) -> Sequence[Value]:
+        count = op.attrs["passes_through"]
+        reads = tuple(self.buffers[old] for old in op.operands[count:] if old in self.buffers)
+        return self.emit("nv.wgmma_wait", *operands[:count], reads=reads, **op.attrs).results

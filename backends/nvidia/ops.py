@@ -1,0 +1,38 @@
+"""NVIDIA's own operations."""
+
+from __future__ import annotations
+
+from ...compiler.ir import Effect, Op, declared_types, define
+from ...compiler.ir.types import Type, int32
+
+
+def _passed_through(op: Op) -> list[Type]:
+    return [value.type for value in op.operands[: op.attrs["passes_through"]]]
+
+
+def _statement(*names: str) -> None:
+    for name in names:
+        define(name, declared_types, effect=Effect.WRITE)
+
+
+# Block dialect. A dot marked `asynchronous` only starts; its result may be read once it has passed through a
+# `nv.dot_wait` that leaves at most `pending` later dots running. Operands after the first `passes_through` are tiles in
+# shared memory that the dots were reading.
+define("nv.dot_wait", _passed_through, effect=Effect.WRITE)
+
+# Lane dialect. These are PTX instructions of the same names, on vectors of registers.
+define("nv.mma", lambda op: [op.operands[2].type], effect=Effect.READ)
+define("nv.ldmatrix", declared_types, effect=Effect.READ)  # like shared.load; `transposed`
+_statement("nv.stmatrix")  # like shared.store
+_statement("nv.cp_async")  # (pointers, masks, addresses): `size` bytes each, or zeros where masked
+_statement("nv.cp_async_commit", "nv.cp_async_wait")  # the wait has `pending`
+define("nv.shared_address", lambda op: [int32])  # an offset into the program's shared memory as the hardware's address
+_statement("nv.proxy_fence")  # shows this thread's stores to shared memory to the tensor cores and the copy engine
+
+# (a, b, c): a and b are the low words of descriptors whose high words are `a_high` and `b_high`, or a is registers.
+# `transposed` has a flag for each; without `accumulate`, c is not read.
+define("nv.wgmma", lambda op: [op.operands[2].type], effect=Effect.WRITE)
+_statement("nv.wgmma_commit")
+# Registers pass through these two, or LLVM would move arithmetic on them to the wrong side.
+define("nv.wgmma_fence", _passed_through, effect=Effect.WRITE)
+define("nv.wgmma_wait", _passed_through, effect=Effect.WRITE)

@@ -1,0 +1,56 @@
+"""NVIDIA's targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...compiler.ir import Target
+
+WARP = 32
+WARPGROUP = 4  # warps that issue a wgmma together
+
+
+@dataclass(frozen=True)
+class NvidiaTarget(Target):
+    architecture: int = 0  # the compute capability, times ten
+    ptx_version: int = 0  # the lowest that has all that we emit for it; LLVM ends the process on one that is too low
+
+
+def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) -> NvidiaTarget:
+    return NvidiaTarget(
+        name,
+        "nvidia",
+        WARP,
+        frozenset({"mma", "tf32", *capabilities}),
+        native_math=frozenset({"exp2", "log2", "rsqrt", "sin", "cos", "tanh"}),
+        default_dot_precision="tf32",
+        shared_memory_limit=shared_kib * 1024,
+        architecture=int(name[3:].rstrip("a")),
+        ptx_version=ptx_version,
+    )
+
+
+# Shared memory per block is from the CUDA C++ Programming Guide, "Technical Specifications per Compute Capability".
+TARGETS = {
+    target.name: target
+    for target in (
+        _target("sm_80", 163, 80),
+        _target("sm_86", 99, 80),
+        _target("sm_89", 99, 84, "fp8"),
+        _target("sm_90a", 227, 84, "fp8", "wgmma", "tma"),
+        _target("sm_100", 227, 86, "fp8"),
+        _target("sm_120", 99, 87, "fp8"),
+    )
+}
+
+
+def runs_on(target: NvidiaTarget, architecture: int) -> bool:
+    """A newer card compiles older PTX, except that with an "a" in its name."""
+    return architecture == target.architecture or architecture > target.architecture and "a" not in target.name
+
+
+def for_architecture(architecture: int) -> NvidiaTarget:
+    suitable = [target for target in TARGETS.values() if runs_on(target, architecture)]
+    if not suitable:
+        raise ValueError(f"this GPU is sm_{architecture}, and Tilewright needs sm_80 (Ampere) or newer")
+    return suitable[-1]

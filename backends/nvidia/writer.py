@@ -1,0 +1,298 @@
+"""Lane IR as LLVM for NVPTX: the common operations. What LLVM has no good form for is inline PTX."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ...compiler.evaluate.simulator import LaneProgram
+from ...compiler.ir import CompilationError, Op, Options
+from ...compiler.ir import types as t
+from ...compiler.ir.types import DType, Type
+from ...compiler.llvm.lanes import LaneWriter, Registers, chunks
+from ...compiler.llvm.writer import Typed
+from .targets import WARP, NvidiaTarget
+
+EXTERNALS = ("vprintf", "__assertfail")  # the driver supplies these
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+_CONSTRAINTS |= {"ptr": "l", "ptr addrspace(1)": "l"}
+_APPROXIMATE = {
+    **{"exp2": "ex2.approx.ftz", "log2": "lg2.approx", "rsqrt": "rsqrt.approx.ftz", "sqrt": "sqrt.approx.ftz"},
+    **{"sin": "sin.approx", "cos": "cos.approx", "tanh": "tanh.approx", "div": "div.full"},
+}
+_PAIRED = {t.float16: "f16x2", t.bfloat16: "bf16x2", t.float8e4nv: "e4m3x2", t.float8e5: "e5m2x2"}
+_SCOPES = {"program": "cta", "device": "gpu", "system": "sys"}
+
+
+def converts_natively(target: NvidiaTarget, source: DType, to: DType, toward_zero: bool) -> bool:
+    narrow = to if source is t.float32 else source
+    available = narrow in _PAIRED and (not narrow.is_fp8() or "fp8" in target.capabilities)
+    return available and not toward_zero and source is not t.bfloat16  # widening bf16 is only a shift
+
+
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${n}" for n in range(first, first + count)) + "}"
+
+
+class CommonWriter(LaneWriter):
+    sync_scopes = {"program": "block", "device": "device"}
+
+    def __init__(self, code: LaneProgram, target: NvidiaTarget, options: Options) -> None:
+        super().__init__(code.function, options, code.shared_bytes)
+        self.team, self.target, self.users = code.team, target, code.function.body.users()
+        self.attributes = {"nvvm.reqntid": code.team.size} | (
+            {"nvvm.maxnreg": options.maxnreg} if options.maxnreg else {}
+        )
+        self.extra_parameters: list[str] = []
+        self.barrier = "bar.sync 0;"
+
+    def header(self, parameters: Sequence[Typed]) -> str:
+        attributes = " ".join(f'"{name}"="{value}"' for name, value in self.attributes.items())
+        return f"define ptx_kernel void @{self.symbol}({', '.join([*map(str, parameters), *self.extra_parameters])}) {attributes}"
+
+    def declare_shared(self) -> str:
+        return "@shared = external addrspace(3) global [0 x i8], align 1024"
+
+    def ptx(
+        self, text: str, *inputs: Typed, outputs: Sequence[str] = (), updated: Sequence[Typed] = (), pure: bool = False
+    ) -> Registers:
+        """One instruction. Its operands are numbered `outputs` (types), then `updated` (read and written), then inputs."""
+        types = [*outputs, *(register.type for register in updated)]
+        constraints = [f"={_CONSTRAINTS[type]}" for type in types] + [_CONSTRAINTS[value.type] for value in inputs]
+        constraints += [str(n) for n in range(len(outputs), len(types))] + ["~{memory}"] * (not pure)
+        result = self.assembly(self.aggregate(types), text, ",".join(constraints), *inputs, *updated, pure=pure)
+        return self.fields(result, types) if types else []
+
+    def special_register(self, name: str) -> Registers:
+        return [self.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}", pure=True)]
+
+    def write_thread_id(self, op: Op) -> Registers:
+        return self.special_register("tid.x")
+
+    def write_subgroup_id(self, op: Op) -> Registers:
+        # ptxas knows that a shuffle from lane 0 gives every lane the same value.
+        return [self._shuffle("idx", self.binary("lshr", self.write_thread_id(op)[0], 5), self.int32(0))]
+
+    def write_program_id(self, op: Op) -> Registers:
+        return self.special_register(f"ctaid.{'xyz'[op.attrs['axis']]}")
+
+    def write_num_programs(self, op: Op) -> Registers:
+        return self.special_register(f"nctaid.{'xyz'[op.attrs['axis']]}")
+
+    def _shuffle(self, mode: str, value: Typed, lane: Typed) -> Typed:
+        return self.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", self.int32(-1), value, lane, self.int32(WARP - 1))
+
+    def write_shuffle(self, op: Op, values: Registers, lane: Registers) -> Registers:
+        return [self._shuffle("idx", value, lane[0]) for value in values]
+
+    def write_shuffle_xor(self, op: Op, values: Registers) -> Registers:
+        return [self._shuffle("bfly", value, self.int32(op.attrs["mask"])) for value in values]
+
+    def write_barrier(self, op: Op) -> None:
+        self.ptx(self.barrier)
+
+    def write_subgroup_barrier(self, op: Op) -> None:
+        self.ptx("bar.warp.sync -1;")
+
+    def float_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
+        if op.name in _APPROXIMATE and op.result.dtype is t.float32:
+            text = f"{_APPROXIMATE[op.name]}.f32 {operand_list(0, len(operands) + 1)[1:-1]};"
+            return self.ptx(text, *operands, outputs=["float"], pure=True)[0]
+        if op.name in ("min", "max"):
+            return self.intrinsic(f"{op.name}num", *operands)
+        return super().float_operation(op, operands, width)
+
+    def write_cast(self, op: Op, values: Registers) -> Registers:
+        """Narrow floats convert two at a time."""
+        source, to, count = op.operands[0].dtype, op.result.dtype, len(values)
+        if not (to in _PAIRED or source.is_fp8()):
+            return self.each(op, values)
+        converted: Registers = []
+        for low, high in chunks(values * 2 if count == 1 else values, (count + 1) // 2):
+            if source.is_fp8():
+                pair = self.convert("bitcast", self.vector([low, high]), "i16")
+                (word,) = self.ptx(f"cvt.rn.f16x2.{_PAIRED[source]} $0, $1;", pair, outputs=["i32"], pure=True)
+                converted += [self.convert("fpext", half, "float") for half in self.elements(word, "half", 2)]
+            else:
+                text = f"cvt.rn{'.satfinite' * to.is_fp8()}.{_PAIRED[to]}.f32 $0, $2, $1;"
+                (word,) = self.ptx(text, low, high, outputs=[f"i{2 * to.bits}"], pure=True)
+                converted += self.elements(word, self.type(to), 2)
+        return converted[:count]
+
+    def _words(self, registers: Registers, dtype: Type) -> tuple[Registers, Type, str]:
+        """Registers as PTX moves them; the type of those words; and the suffix of an instruction on them."""
+        word = self.word_type(dtype, len(registers))
+        words = self.repacked(registers, dtype, word) if word != dtype else registers
+        words = [self.convert("zext", w, "i16") if w.type == "i8" else w for w in words]
+        return words, word, f"{f'.v{len(words)}' * (len(words) > 1)}.b{word.bits}"
+
+    @staticmethod
+    def _cache_hints(op: Op) -> str:
+        if op.attrs.get("cache"):
+            return f".{op.attrs['cache']}"
+        return f".L1::evict_{op.attrs['eviction']}" if op.attrs.get("eviction") else ""
+
+    def masked_load(self, op: Op, pointer: Typed, mask: Typed, other: Registers) -> Registers:
+        dtype, kind = (
+            op.result.dtype,
+            ".volatile.global" if op.attrs.get("volatile") else f".global{self._cache_hints(op)}",
+        )
+        if mask.name == "1" and kind == ".global":
+            return self.load_vector(pointer, dtype, len(other))
+        words, word, suffix = self._words(other, dtype)
+        count = len(words)
+        loaded = self.ptx(
+            f"@${count + 1} ld{kind}{suffix} {operand_list(0, count)}, [${count}];", pointer, mask, updated=words
+        )
+        loaded = [self.convert("trunc", value, self.type(word)) for value in loaded]
+        return loaded if word == dtype else self.repacked(loaded, word, dtype)
+
+    def masked_store(self, op: Op, pointer: Typed, mask: Typed, values: Registers) -> None:
+        words, _, suffix = self._words(values, op.operands[2].dtype)
+        self.ptx(
+            f"@$1 st.global{self._cache_hints(op)}{suffix} [$0], {operand_list(2, len(words))};", pointer, mask, *words
+        )
+
+    def masked_atomic(self, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
+        dtype, kind, order = op.result.dtype, op.attrs.get("kind", "cas"), op.attrs["order"]
+        if dtype is t.bfloat16 and self.target.architecture < 90:
+            return super().masked_atomic(op, pointer, mask, *values)
+        operands = [self._words(registers, dtype)[0] for registers in values]
+        count, word = len(operands[0]), self.word_type(dtype, len(values[0]))
+        if dtype.is_floating():
+            type = (
+                f"noftz.{_PAIRED[dtype][: None if word.bits == 32 else -2]}" if dtype.bits == 16 else f"f{dtype.bits}"
+            )
+            type = (
+                type.replace("noftz.", f"noftz.v{count}.")
+                if count > 1 and dtype.bits == 16
+                else f"v{count}." * (count > 1) + type
+            )
+        else:
+            signed = kind in ("min", "max") and dtype.is_int_signed()
+            type = f"{'s' if signed else 'u' if kind in ('add', 'min', 'max') else 'b'}{dtype.bits}"
+        tail = f"{order}.{_SCOPES[op.attrs['scope']]}.global.{'exch' if kind == 'xchg' else kind}.{type}"
+        results = (
+            0
+            if not self.users[op.result] and order in ("relaxed", "release") and kind not in ("xchg", "cas")
+            else count
+        )
+
+        def listed(first: int) -> str:
+            return operand_list(first, count) if count > 1 else f"${first}"
+
+        sources = ", ".join(listed(results + 2 + n * count) for n in range(len(operands)))
+        text = f"@${results + 1} {f'atom.{tail} {listed(0)},' if results else f'red.{tail}'} [${results}], {sources};"
+        zeros = [self.constant(0, word)] * count
+        old = self.ptx(text, pointer, mask, *(w for words in operands for w in words), updated=zeros[:results]) or zeros
+        return old if word == dtype else self.repacked(old, word, dtype)
+
+    def generic_string(self, text: str) -> Typed:
+        return self.convert("addrspacecast", self.string(text, address_space=1), "ptr")
+
+    def write_print_lanes(self, op: Op, masks: Registers, *columns: Registers) -> None:
+        rank, program = op.attrs["rank"], [self.special_register(f"ctaid.{axis}")[0] for axis in "xyz"]
+        formats, arguments = [], [*columns[:rank]]
+        for value, registers in zip(op.operands[1 + rank :], columns[rank:]):
+            dtype = value.dtype
+            if op.attrs["hex"] or dtype.is_ptr():
+                formats.append(f"0x%0{2 * dtype.itemsize}llx")
+                bits = self.repacked(registers, dtype, t.integer(dtype.bits))
+                arguments.append([self.convert("zext", register, "i64") for register in bits])
+            else:
+                formats.append("%f" if dtype.is_floating() else "%lld" if dtype.is_int_signed() else "%llu")
+                arguments.append(
+                    [self.cast(r, dtype, t.float64 if dtype.is_floating() else t.int64) for r in registers]
+                )
+        head = f"pid (%d, %d, %d) idx ({', '.join(['%d'] * rank)})"
+        text = self.generic_string(" ".join([head, op.attrs["prefix"].replace("%", "%%"), *formats]) + "\n")
+        record = f"{{{', '.join(['i32'] * 3 + [registers[0].type for registers in arguments])}}}"
+        buffer = self.variable(record)
+
+        def show(row: Sequence[Typed]) -> None:
+            for n, value in enumerate([*program, *row]):
+                self.line(f"store {value}, {self.effect('ptr', f'getelementptr {record}, {buffer}, i32 0, i32 {n}')}")
+            self.call("i32", "vprintf", text, buffer)
+
+        for mask, *row in zip(masks, *arguments):
+            self.when(mask, lambda row=row: show(row))  # type: ignore[misc]
+
+    def write_assert(self, op: Op, holds: Registers) -> None:
+        where, all_hold = op.location.user if op.location else None, holds[0]
+        for register in dict.fromkeys(holds[1:]):
+            all_hold = self.binary("and", all_hold, register)
+        texts = (op.attrs["message"], where.file if where else "", where.function if where else "")
+        message, file, function = map(self.generic_string, texts)
+
+        def fail() -> None:
+            self.call(
+                "void",
+                "__assertfail",
+                message,
+                file,
+                self.int32(where.line if where else 0),
+                function,
+                Typed("i64", "1"),
+            )
+
+        self.either(all_hold, list, fail)
+
+    def write_inline_asm(self, op: Op, *operands: Registers) -> Registers | list[Registers]:
+        pack, text = op.attrs["pack"], op.attrs["text"]
+        constraints = [constraint.strip() for constraint in op.attrs["constraints"].split(",")]
+        words = [self.word_type(value.dtype, pack) for value in op.results]
+        types = [self.type(w) for w, v in zip(words, op.results) for _ in range(pack * v.dtype.bits // w.bits)]
+        results: list[Registers] = [[] for _ in op.results]
+        for start in range(0, op.results[0].type.numel, pack):
+            shares = [(registers[start : start + pack], value.dtype) for registers, value in zip(operands, op.operands)]
+            inputs = [w for share, dtype in shares for w in self.repacked(share, dtype, self.word_type(dtype, pack))]
+            carriers = _carriers(op, constraints, types, [value.type for value in inputs])
+            inputs = [self._resized(value, type) for value, type in zip(inputs, carriers[len(types) :])]
+            returned = self.assembly(
+                self.aggregate(carriers[: len(types)]),
+                text,
+                ",".join(constraints),
+                *inputs,
+                pure=not op.attrs.get("volatile"),
+            )
+            outputs = iter(map(self._resized, self.fields(returned, carriers[: len(types)]), types))
+            for found, word, value in zip(results, words, op.results):
+                found += self.repacked(
+                    [next(outputs) for _ in range(pack * value.dtype.bits // word.bits)], word, value.dtype
+                )
+        return results[0] if len(results) == 1 else results
+
+    def _resized(self, value: Typed, to: str) -> Typed:
+        """The same low bits in a register of another type."""
+        if value.type == to:
+            return value
+        old, new = _bits(value.type), _bits(to)
+        value = self.convert("ptrtoint" if value.type.startswith("ptr") else "bitcast", value, f"i{old}")
+        value = self.convert("zext" if new > old else "trunc", value, f"i{new}")
+        return self.convert("inttoptr" if to.startswith("ptr") else "bitcast", value, to)
+
+
+def _bits(type: str) -> int:
+    return int(type[1:]) if type[0] == "i" else 32 if type == "float" else 64
+
+
+def _carriers(op: Op, constraints: list[str], outputs: list[str], inputs: list[str]) -> list[str]:
+    """The register type that each constraint names. LLVM ends the process on a mistake here, so it is checked first."""
+    type_of = {letter: type for type, letter in reversed(_CONSTRAINTS.items())} | {"c": "i16"}
+    named = [constraint for constraint in constraints if constraint != "~{memory}"]
+    patterns = ["=&?[bchrlfd]"] * len(outputs) + [f"[bchrlfd]|[0-{min(9, len(outputs) - 1)}]"] * len(inputs)
+    tied = [constraint for constraint in named if constraint.isdigit()]
+    problem = None
+    if len(named) != len(patterns) or named != constraints[: len(named)] or len(set(tied)) < len(tied):
+        problem = f"needs constraints for {len(outputs)} output and {len(inputs)} input registers"
+    elif wrong := [constraint for constraint, pattern in zip(named, patterns) if not re.fullmatch(pattern, constraint)]:
+        problem = f"has the constraint {wrong[0]!r} where one of b, h, r, l, f or d (after = for an output) belongs"
+    else:
+        references = re.findall(r"\$(\$|\{\d+\}|\d+|.?)", op.attrs["text"], re.DOTALL)
+        valid = {"$", *(form.format(n) for n in range(len(named)) for form in ("{}", "{{{}}}"))}
+        problem = next(
+            (f"mentions ${name}, which is not one of its operands" for name in references if name not in valid), None
+        )
+    if problem:
+        raise CompilationError(f"this inline assembly {problem}", op.location)
+    return [type_of[(named[int(c)] if c.isdigit() else c)[-1]] for c in named]

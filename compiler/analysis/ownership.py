@@ -1,0 +1,84 @@
+"""Tells when two accesses to global memory need no barrier between them to keep their order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from ..ir import Block, Function, Op, Value
+from .axes import AxisAnalysis
+from .roots import UNKNOWN, RootAnalysis, Roots, may_share
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What an access touches, and with which threads."""
+
+    kind: str  # "read", "write", or "add" for atomic additions whose order nobody sees
+    roots: Roots
+    # Two accesses with one `owners` give each address to the same thread. None promises nothing.
+    owners: Hashable = None
+    depth: int = 0  # how many loops, from the outermost, can change what `owners` stands for
+
+    def conflicts_with(self, other: Footprint) -> bool:
+        if self.kind == other.kind != "write" or not may_share(self.roots, other.roots):
+            return False
+        return self.owners is None or self.owners != other.owners
+
+    def after_trip(self, depth: int) -> Footprint:
+        return replace(self, owners=None) if self.depth >= depth else self
+
+    def __repr__(self) -> str:
+        return f"{self.kind}{sorted(self.roots)}"
+
+
+class OwnershipAnalysis:
+    """For block IR with layouts."""
+
+    def __init__(self, function: Function) -> None:
+        self.roots, self.axes, self.users = RootAnalysis(function), AxisAnalysis(function), function.body.users()
+        self.depth: dict[Value, int] = {}
+        self._measure(function.body, 0)
+
+    def _measure(self, block: Block, depth: int) -> None:
+        self.depth.update(dict.fromkeys(block.args, depth))
+        for op in block.ops:
+            invariant = op.definition.elementwise or op.name in (
+                "broadcast",
+                "reshape",
+                "convert",
+                "constant",
+                "arange",
+            )
+            own = max((self.depth[value] for value in op.operands), default=0) if invariant else depth
+            self.depth.update(dict.fromkeys(op.results, own))
+            for region in op.regions:
+                self._measure(region, depth + (op.name in ("for", "while")))
+
+    def footprint(self, op: Op) -> Footprint:
+        pointer, observed = op.operands[0], any(self.users[result] for result in op.results)
+        roots, kind = self.roots[pointer], "read" if op.name in ("load", "ring.fill") else "write"
+        if op.attrs.get("order", "relaxed") != "relaxed" and (observed or pointer.type.numel == 1):
+            # A lock or a flag speaks for the whole program, so everything before it must be done, and nothing after begun.
+            return Footprint("write", frozenset({UNKNOWN}))
+        if op.attrs.get("kind") == "add" and not observed:
+            kind = "add"
+        if not pointer.shape:
+            return Footprint(kind, roots, None if kind == "read" else "the first thread")
+        if kind == "read" and (pointer.layout.copies or op.name == "ring.fill"):
+            return Footprint(kind, roots)
+        terms = Counter(self._terms(pointer, pointer))
+        owners = (pointer.layout, pointer.dtype, frozenset(terms.items()))
+        return Footprint(kind, roots, owners, max(self.depth[term] for term in terms))
+
+    def _terms(self, value: Value, pointer: Value) -> list[Value]:
+        """The values that add up to `value`, but for those that move a contiguous tile by whole tiles."""
+        op, size = value.op, pointer.type.numel
+        if op and (op.name in ("offset", "add", "hint") or op.name == "broadcast" and not op.operands[0].shape):
+            return [term for operand in op.operands for term in self._terms(operand, pointer)]
+        if op and op.name == "cast" and op.operands[0].dtype.is_int_signed() and op.result.dtype.bits == 64:
+            return self._terms(op.operands[0], pointer)
+        contiguous = any(axis.contiguity == size for axis in self.axes[pointer].axes)
+        uniform = (not value.shape or value.constant is not None) and value.dtype.is_int()
+        return [] if contiguous and uniform and self.axes[value].common_divisor >= size else [value]

@@ -1,0 +1,102 @@
+"""A simulated program's shared memory, which finds races by keeping vector clocks.
+
+Every subgroup has a clock, and knows the times up to which it has synchronised with each of the others. An access must
+know of the last write to its bytes, and a write of every read since.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..ir import ExecutionError, Op
+from ..ir.numbers import Array
+
+_WORD = 4  # races are tracked by word; two subgroups may write different bytes of one
+_NOBODY, _IN_FLIGHT = -1, -2
+
+
+class Clock:
+    def __init__(self, subgroup: int, subgroups: int) -> None:
+        self.subgroup, self.known = subgroup, np.zeros(subgroups, "i4")
+        self.known[subgroup] = 1
+
+    def release(self) -> Array:
+        """What another subgroup learns by synchronising with this one now."""
+        told = self.known.copy()
+        self.known[self.subgroup] += 1
+        return told
+
+    def acquire(self, told: Array) -> None:
+        np.maximum(self.known, told, out=self.known)
+
+
+class SharedMemory:
+    def __init__(self, size: int, subgroups: int) -> None:
+        words = -(-size // 16) * 16 // _WORD
+        self.size, self.bytes = size, np.full(words * _WORD, 0xFF, "u1")  # NaN in every float type
+        self.writer, self.written_at = np.full(words, _NOBODY, "i4"), np.zeros(words, "i4")
+        self.read_at = np.zeros((subgroups, words), "i4")
+        self.held = np.zeros(words, "i4")  # by how many asynchronous reads
+
+    def _fail(self, op: Op, problem: str) -> ExecutionError:
+        return ExecutionError(f"{op.name} on shared memory: {problem}", op.location)
+
+    def words(self, op: Op, addresses: Array, size: int) -> Array:
+        """The words that accesses of `size` bytes cover. They must be aligned and in bounds."""
+        if addresses.size and (addresses.min() < 0 or addresses.max() + size > self.size):
+            raise self._fail(op, "out of bounds")
+        if (addresses & (size - 1)).any():
+            raise self._fail(op, f"not aligned to {size} bytes")
+        first = addresses.ravel() // _WORD
+        return first if size <= _WORD else (first[:, None] + np.arange(size // _WORD)).ravel()
+
+    def _unseen_writes(self, op: Op, clock: Clock, words: Array) -> Array:
+        writer = self.writer[words]
+        if (writer == _IN_FLIGHT).any():
+            raise self._fail(op, "an asynchronous copy to it has not been waited for")
+        return (writer >= 0) & (self.written_at[words] > clock.known[writer])
+
+    def note_read(self, op: Op, clock: Clock, words: Array) -> None:
+        if self._unseen_writes(op, clock, words).any():
+            raise self._fail(op, "race: it reads what another subgroup wrote, with no barrier between")
+        self.read_at[clock.subgroup, words] = clock.known[clock.subgroup]
+
+    def check_write(self, op: Op, clock: Clock, words: Array) -> Array:
+        """Returns which of the words another subgroup has written, unseen."""
+        if (self.read_at[:, words] > clock.known[:, None]).any():
+            raise self._fail(op, "race: it overwrites what another subgroup read, with no barrier between")
+        if self.held[words].any():
+            raise self._fail(op, "it overwrites what an asynchronous read has not finished with")
+        return self._unseen_writes(op, clock, words)
+
+    def units(self, size: int) -> Array:
+        return self.bytes.view(f"V{size}")
+
+    def load(self, op: Op, clock: Clock, addresses: Array, size: int) -> Array:
+        """For each address, `size` bytes along a new last axis."""
+        self.note_read(op, clock, self.words(op, addresses, size))
+        return self.units(size)[addresses // size][..., None].view("u1")
+
+    def store(self, op: Op, clock: Clock, addresses: Array, data: Array) -> None:
+        """`data` has each address's bytes along its last axis."""
+        size = data.shape[-1]
+        words = self.words(op, addresses, size)
+        contested = words[self.check_write(op, clock, words)]
+        before = self.bytes.view("u4")[contested]
+        self.land(clock, addresses, data, words)
+        # Subgroups that hold copies of a tile all write the same values, which is harmless.
+        if size >= _WORD and (before != self.bytes.view("u4")[contested]).any():
+            raise self._fail(op, "race: two subgroups write it, with no barrier between")
+
+    def begin_copy(self, op: Op, clock: Clock, addresses: Array, size: int) -> Array:
+        """Start an asynchronous write. Until `land` is given the words that this returns, nobody may touch them."""
+        words = self.words(op, addresses, size)
+        if (self.read_at[:, words] > clock.known[:, None]).any() or self.held[words].any():
+            raise self._fail(op, "race: it overwrites what may still be being read")
+        self.writer[words] = _IN_FLIGHT
+        return words
+
+    def land(self, clock: Clock, addresses: Array, data: Array, words: Array) -> None:
+        size = data.shape[-1]
+        self.units(size)[addresses // size] = np.ascontiguousarray(data).view(f"V{size}")[..., 0]
+        self.writer[words], self.written_at[words] = clock.subgroup, clock.known[clock.subgroup]

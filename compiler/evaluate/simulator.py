@@ -1,0 +1,239 @@
+"""Runs lane IR as a GPU would, a subgroup at a time. A back end's subclass adds its own instructions.
+
+A scalar is an array over lanes, and a vector of registers has the shape (registers, lanes). The lanes' axis may have
+size 1 where all of them agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..ir import CompilationError, ExecutionError, Function, Op
+from ..ir.numbers import Array, from_python, storage
+from ..layout.registers import Team
+from .evaluator import Evaluator, Grid
+from .interpreter import print_line, programs_of
+from .memory import Memory
+from .scheduler import Thread, Wait, run_programs
+from .shared_memory import Clock, SharedMemory
+
+
+@dataclass(frozen=True)
+class LaneProgram:
+    """Lane IR that is ready to run: buffers placed, barriers in."""
+
+    function: Function
+    team: Team  # all roles together
+    shared_bytes: int
+
+
+@dataclass
+class Meeting:
+    """One use of a barrier."""
+
+    expected: int
+    arrived: int = 0
+    told: Array = 0
+
+
+@dataclass
+class ProgramState:
+    """What a program's subgroups share."""
+
+    shared: SharedMemory
+    meetings: dict[Any, Meeting] = field(default_factory=dict)
+    other: dict[Any, Any] = field(default_factory=dict)  # for a back end's own instructions
+
+
+def as_bytes(registers: Array, count: int) -> Array:
+    """(count × n, lanes) registers as (count, lanes, bytes): what each of `count` accesses moves."""
+    by_access = registers.reshape(count, -1, registers.shape[-1]).transpose(0, 2, 1)
+    return np.ascontiguousarray(by_access).view("u1")
+
+
+def as_registers(data: Array, dtype: np.dtype) -> Array:
+    """The inverse of `as_bytes`."""
+    return np.ascontiguousarray(data).view(dtype).transpose(0, 2, 1).reshape(-1, data.shape[1])
+
+
+class Simulator(Evaluator):
+    """One subgroup."""
+
+    def __init__(self, machine: Machine, program: Grid, state: ProgramState, subgroup: int) -> None:
+        super().__init__(machine.memory, machine.grid, program, machine.plans)
+        self.machine, self.state, self.subgroup = machine, state, subgroup
+        team = machine.code.team
+        self.lanes, self.shared, self.clock = team.subgroup_size, state.shared, Clock(subgroup, team.subgroups)
+        self.role = range(team.subgroups)  # the subgroups that a barrier concerns
+
+    def main(self, args: Sequence[Array]) -> Thread:
+        yield from self.run(self.machine.code.function.body, args)
+
+    def full(self, array: Array) -> Array:
+        """With a real axis of lanes."""
+        return array if array.shape[-1] == self.lanes else np.repeat(array, self.lanes, -1)
+
+    def scalar(self, value: int, dtype: Any) -> Array:
+        return np.array([value], dtype)
+
+    def uniform(self, op: Op, array: Array) -> Any:
+        if array.size > 1 and (array != array.flat[0]).any():
+            raise ExecutionError(f"the lanes of a subgroup disagree at `{op.name}`", op.location)
+        return array.flat[0].item()
+
+    def do_constant(self, op: Op) -> Array:
+        return np.full((*op.result.shape, 1), from_python(op.attrs["value"], op.result.dtype))
+
+    def do_literal(self, op: Op) -> Array:
+        return np.array(op.attrs["values"], storage(op.result.dtype))[:, None]
+
+    def do_broadcast(self, op: Op, value: Array) -> Array:
+        return np.repeat(value.reshape(1, -1), op.result.type.numel, 0)
+
+    def do_take(self, op: Op, *operands: Array) -> Array:
+        parts = [operand if len(operands) == 1 else self.full(operand) for operand in operands]
+        registers = (
+            np.concatenate([np.atleast_2d(part) for part in parts]) if len(parts) > 1 else np.atleast_2d(parts[0])
+        )
+        return registers.take(op.attrs["indices"], 0)
+
+    def do_repack(self, op: Op, registers: Array) -> Array:
+        return as_registers(as_bytes(np.atleast_2d(registers), 1), storage(op.result.dtype))
+
+    def do_thread_id(self, op: Op) -> Array:
+        return np.arange(self.lanes, dtype="i4") + self.subgroup * self.lanes
+
+    def do_subgroup_id(self, op: Op) -> Array:
+        return self.scalar(self.subgroup, "i4")
+
+    def do_shuffle(self, op: Op, values: Array, lane: Array) -> Array:
+        return self.full(values)[..., lane % self.lanes]
+
+    def do_shuffle_xor(self, op: Op, values: Array) -> Array:
+        return self.full(values)[..., np.arange(self.lanes) ^ op.attrs["mask"]]
+
+    def do_cell_new(self, op: Op, initial: Array) -> Array:
+        return initial.copy()
+
+    def do_cell_get(self, op: Op, cell: Array) -> Array:
+        return cell.copy()
+
+    def do_cell_set(self, op: Op, cell: Array, value: Array) -> None:
+        cell[:] = self.uniform(op, value)
+
+    def arrive(self, name: Any, expected: int) -> Meeting:
+        meeting = self.state.meetings.setdefault(name, Meeting(expected))
+        meeting.arrived, meeting.told = meeting.arrived + 1, np.maximum(meeting.told, self.clock.release())
+        if meeting.arrived == expected:
+            del self.state.meetings[name]
+        return meeting
+
+    def meet(self, op: Op, name: Any, expected: int) -> Thread:
+        meeting = self.arrive(name, expected)
+        yield Wait(lambda: meeting.arrived == expected, "a barrier that not all of its threads reach", op.location)
+        self.clock.acquire(meeting.told)
+
+    def do_barrier(self, op: Op) -> Thread:
+        yield from self.meet(op, self.role, len(self.role))
+
+    def do_subgroup_barrier(self, op: Op) -> None:
+        pass
+
+    def do_roles(self, op: Op) -> Thread:
+        whole, first = self.role, 0
+        for region, subgroups in zip(op.regions, op.attrs["subgroups"]):
+            self.role, first = range(first, first + subgroups), first + subgroups
+            if self.subgroup in self.role:
+                yield from self.run(region, ())
+        self.role = whole
+
+    def end_of_trip(self, op: Op, unchanged: bool, version: int) -> Thread:
+        # Subgroups meet inside a loop that spins, so one may sleep only if all of them saw the same memory.
+        votes = self.state.other.setdefault((op, self.role), {})
+        votes[self.subgroup] = (unchanged, version)
+        if not any(inner.name == "barrier" for inner in op.walk()):
+            yield from super().end_of_trip(op, unchanged, version)
+            return
+        told = self.clock.known.copy()
+        yield from self.meet(op, (op, self.role), len(self.role))
+        idle = set(votes.values()) == {(True, version)}
+        yield from self.meet(op, (op, self.role), len(self.role))
+        np.copyto(self.clock.known, told, where=np.arange(told.size) != self.subgroup)  # these were no real barriers
+        yield from super().end_of_trip(op, idle, version)
+
+    def elements_at(self, op: Op, pointers: Array, masks: Array, count: int, itemsize: int) -> tuple[Array, Array]:
+        """The address and mask of every element, when each pointer serves a vector of `count`."""
+        pointers, masks = self.full(pointers), self.full(masks)
+        if (masks & (pointers % np.uint64(count * itemsize) != 0)).any():
+            raise ExecutionError(f"{count * itemsize} bytes are accessed at a misaligned address", op.location)
+        steps = (np.arange(count) * itemsize).astype("u8")[:, None]
+        return (pointers[:, None] + steps).reshape(-1, self.lanes), np.repeat(masks, count, 0)
+
+    def _elements(self, op: Op, pointers: Array, masks: Array, values: Array) -> tuple[Array, Array]:
+        return self.elements_at(op, pointers, masks, len(values) // len(pointers), values.itemsize)
+
+    def do_global_load(self, op: Op, pointers: Array, masks: Array, other: Array) -> Array:
+        return self.memory.load(op, *self._elements(op, pointers, masks, other), other, op.result.dtype)
+
+    def do_global_store(self, op: Op, pointers: Array, masks: Array, values: Array) -> None:
+        self.memory.store(op, *self._elements(op, pointers, masks, values), values, op.operands[2].dtype)
+
+    def do_global_atomic(self, op: Op, pointers: Array, masks: Array, *values: Array) -> Array:
+        return self.memory.update(op, *self._elements(op, pointers, masks, values[0]), *values)
+
+    def shared_addresses(self, op: Op, addresses: Array) -> Array:
+        return self.full(addresses) + np.array(op.attrs.get("offsets", 0), "i4").reshape(-1, 1)
+
+    def do_shared_base(self, op: Op) -> Array:
+        return self.scalar(op.attrs["buffer"].offset, "i4")
+
+    def do_shared_load(self, op: Op, addresses: Array) -> Array:
+        dtype = storage(op.result.dtype)
+        size = op.result.type.numel // len(addresses) * dtype.itemsize
+        return as_registers(self.shared.load(op, self.clock, self.shared_addresses(op, addresses), size), dtype)
+
+    def do_shared_store(self, op: Op, addresses: Array, values: Array, mask: Array) -> None:
+        live, data = self.full(mask), as_bytes(self.full(values), len(addresses))
+        self.shared.store(op, self.clock, self.shared_addresses(op, addresses)[:, live], data[:, live])
+
+    def do_shared_add(self, op: Op, addresses: Array, values: Array, masks: Array) -> None:
+        live, shared = self.full(masks), self.shared
+        words = shared.words(op, self.full(addresses)[live], 4)
+        shared.check_write(op, self.clock, words)
+        np.add.at(shared.bytes.view("i4"), words, self.full(values)[live])
+        shared.writer[words], shared.written_at[words] = self.subgroup, self.clock.known[self.subgroup]
+
+    def do_print_lanes(self, op: Op, masks: Array, *columns: Array) -> None:
+        columns, rank = tuple(map(self.full, columns)), op.attrs["rank"]
+        for lane, register in zip(*np.nonzero(self.full(masks).T)):
+            row = [column[register, lane] for column in columns]
+            print_line(op, self.program, [int(index) for index in row[:rank]], row[rank:])
+
+    def do_assert(self, op: Op, holds: Array) -> None:
+        if not holds.all():
+            raise ExecutionError(f"assertion failed in program {self.program}: {op.attrs['message']}", op.location)
+
+    def do_inline_asm(self, op: Op, *operands: Array) -> None:
+        raise CompilationError("inline assembly runs only on real hardware, not in the simulator", op.location)
+
+
+class Machine:
+    """One simulated launch."""
+
+    def __init__(self, code: LaneProgram, grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
+        self.code, self.grid, self.arguments, self.memory = code, grid, arguments, memory
+        self.plans: dict[Any, Any] = {}
+
+    def run(self, simulator: type[Simulator], seed: int = 0) -> None:
+        code = self.code
+        args = [from_python(value, p.type).reshape(1) for value, p in zip(self.arguments, code.function.parameters)]
+
+        def threads(program: Grid) -> list[Thread]:
+            state = ProgramState(SharedMemory(code.shared_bytes, code.team.subgroups))
+            return [simulator(self, program, state, subgroup).main(args) for subgroup in range(code.team.subgroups)]
+
+        run_programs(map(threads, programs_of(self.grid)), seed, resident=2)

@@ -1,0 +1,41 @@
+"""Block operations that planning adds for a GPU. The interpreter never sees them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .core import Effect, declared_types, define
+from .types import Type, int32
+
+# Its operand in the result's layout, which may be in shared memory. `reason` says why it is needed.
+define("convert", lambda op: [op.operands[0].type])
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """A queue in shared memory with `stages` slots, each of which holds one tile of each of `types`."""
+
+    types: tuple[Type, ...]
+    layouts: tuple[Any, ...]
+    stages: int
+
+    def __repr__(self) -> str:
+        return f"ring({self.stages} x {', '.join(map(str, self.types))})"
+
+
+# The producer acquires a slot, fills each of its tiles and commits it; the consumer waits for it and releases it.
+# Each of them goes through the slots in order. The operand is the result of `ring.new`, and all have the attribute `ring`.
+define("ring.new", lambda op: [int32], effect=Effect.WRITE)
+define("ring.acquire", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
+define("ring.fill", declared_types, effect=Effect.WRITE)  # (pointer, mask, other, acquired tile): a load, into the slot
+define("ring.commit", declared_types, effect=Effect.WRITE)
+# When producer and consumer are the same threads, `pending` is the number of later commits, which need not have landed,
+# and waiting also releases the slot before.
+define("ring.wait", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
+define("ring.release", declared_types, effect=Effect.WRITE)
+define("ring.drain", declared_types, effect=Effect.WRITE)  # lets fills that nobody will wait for land
+
+# Runs its regions at the same time, each on its own threads: `subgroups[n]` of them, after those of the regions before.
+# The regions share no tile, and a barrier in one concerns only its own threads. It is in both dialects.
+define("roles", declared_types, effect=Effect.REGIONS)

@@ -1,0 +1,88 @@
+"""How well a layout suits an access to global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..analysis.axes import AxisAnalysis
+from ..ir import Op
+from ..ir.types import Shape
+from .bits import axis_bits, log2
+from .registers import Layout, Team
+from .shared import BANK_ROW, WIDEST_ACCESS
+
+_SECTOR = 32  # bytes: the unit in which caches move data
+
+
+@dataclass(frozen=True)
+class Access:
+    """The shape of an access in memory. Counts are in elements."""
+
+    shape: Shape
+    itemsize: int
+    axis: int  # along which addresses are contiguous, if along any
+    contiguity: int
+    widest: int  # the longest vector that is contiguous, aligned and under one mask
+    writes: bool
+
+    def width(self, layout: Layout) -> int:
+        return min(self.widest, layout.run(self.axis))
+
+    def coalesced(self, team: Team, spare: Sequence[int] = ()) -> Layout:
+        return team.coalesced(self.shape, self.axis, self.widest, spare)
+
+    def coalesced_near(self, layout: Layout, team: Team) -> Layout:
+        """A coalesced layout that keeps every element in its subgroup if it can: converting to it needs no barrier."""
+        best, line = self.coalesced(team), axis_bits(self.shape, self.axis)[: log2(BANK_ROW // self.itemsize)]
+        if 0 in layout.subgroups or set(line) & set(layout.subgroups):
+            return best
+        order = dict.fromkeys([*line[log2(self.width(best)) :], *best.threads, *best.registers])
+        bits = [bit for bit in order if bit and bit not in (*layout.subgroups, *line[: log2(self.width(best))])]
+        return team.layout(self.shape, bits, layout.subgroups)
+
+    def cost(self, layout: Layout) -> float:
+        """Roughly the cycles that each subgroup spends: a few per instruction, and more per sector that it touches."""
+        width = together = self.width(layout)
+        for bit in axis_bits(self.shape, self.axis)[log2(width) : log2(self.contiguity)]:
+            if bit not in layout.lanes:
+                break
+            together *= 2
+        pieces = (1 << sum(map(bool, layout.lanes))) * width // together
+        sectors = pieces * max(1, together * self.itemsize // _SECTOR)
+        partial = self.writes and together * self.itemsize < _SECTOR
+        return layout.count / width * (2 + sectors * (2 if partial else 1) / 4)
+
+
+def describe_access(op: Op, axes: AxisAnalysis) -> Access:
+    """For any operation whose first operands are a tile of pointers and its mask."""
+    pointer, mask = op.operands[:2]
+    facts, itemsize, shape = axes[pointer], pointer.dtype.element_ty.itemsize, pointer.shape
+    axis = max(range(len(shape)), key=lambda n: (facts.axes[n].contiguity, facts.axes[n].constancy < shape[n], n))
+    widest = min(axes.vector_width(pointer, axis), axes[mask].axes[axis].constancy, WIDEST_ACCESS // itemsize)
+    if (
+        op.name == "atomic_cas"
+        or op.name == "atomic"
+        and not (op.attrs["kind"] == "add" and op.result.dtype.is_floating())
+    ):
+        widest = 1
+    return Access(shape, itemsize, axis, facts.axes[axis].contiguity, widest, op.name not in ("load", "ring.fill"))
+
+
+def why_narrow(op: Op, access: Access, axes: AxisAnalysis) -> str:
+    """What keeps an access from being wider, and what would mend it."""
+    pointer, full = op.operands[0], min(WIDEST_ACCESS // access.itemsize, access.shape[access.axis])
+    if access.widest >= full:
+        return ""
+    if access.contiguity < full:
+        return "neighbouring elements are not known to be adjacent; a stride of 1 or tl.max_contiguous would say so"
+    if axes.vector_width(pointer, access.axis) < full:
+        return "rows are not known to start at multiples of 16 bytes; pad the stride, or promise it with tl.multiple_of"
+    if op.name.startswith("atomic"):
+        return "this atomic works on one element at a time"
+    return f"the mask may change inside a vector; a bound that is a multiple of {full} would not"
+
+
+def conversion_cost(layout: Layout, itemsize: int) -> float:
+    """In the units of `Access.cost`."""
+    return 16 + layout.count * max(2, itemsize) / 2

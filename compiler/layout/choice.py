@@ -1,0 +1,189 @@
+"""Chooses a layout for every tile that has to live somewhere.
+
+Tiles that must agree form a group. Dots pin their groups; from there, and then from the accesses to memory, layouts
+spread to neighbouring groups, the largest tiles first. Index arithmetic and broadcasts are *free*: they belong to no
+group, and are built in whichever layouts want them.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ..analysis.axes import AxisAnalysis
+from ..ir import Block, Function, Op, Value
+from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
+from ..ir.types import Shape
+from .accesses import Access, conversion_cost, describe_access
+from .hardware import Hardware
+from .mma import outer_product_layout
+from .registers import Layout, Team
+from .rules import MOVES, backward, forward, keeps_layout
+from .shared import SharedLayout
+
+Node = Value | Op  # an operation stands for the layout that it works in
+_FROM_OPERAND, _FROM_USER, _FROM_MEMORY = range(3)  # between equal sizes, the earlier wins
+_LOOP_WEIGHT = 8
+
+
+@dataclass(eq=False)
+class _Group:
+    shape: Shape
+    team: Team
+    members: list[Node] = field(default_factory=list)
+    layout: Layout | None = None
+
+
+def dot_layout(dot: Op, team: Team) -> Layout:
+    return dot.attrs["mma"].layout("c") if dot.attrs["mma"] else outer_product_layout(dot.result.shape, team)
+
+
+class LayoutChoice:
+    def __init__(self, function: Function, hardware: Hardware) -> None:
+        self.axes, self.users = AxisAnalysis(function), function.body.users()
+        self.free: set[Value] = set()
+        self.shared: dict[Value, SharedLayout] = {}
+        self.accesses: dict[Op, Access] = {}
+        self._groups: dict[Node, _Group] = {}
+        self._weight: dict[Op, int] = {}
+        self._queue: list[tuple[int, int, int, _Group, Layout | None]] = []
+        self._order = itertools.count()
+        self._asked: defaultdict[Value, set[Layout]] = defaultdict(set)
+        self._collect(function.body, hardware.team, 1)
+        self._solve()
+
+    def __getitem__(self, node: Node) -> Layout:
+        layout = self._groups[node].layout
+        assert layout
+        return layout
+
+    def is_placed(self, node: Node) -> bool:
+        return node in self._groups
+
+    def _unite(self, nodes: list[Node], shape: Shape, team: Team) -> None:
+        nodes = [node for node in nodes if isinstance(node, Op) or node.shape and node not in self.free]
+        nodes = [node for node in nodes if node not in self.shared]
+        groups = list(dict.fromkeys(self._groups[node] for node in nodes if node in self._groups))
+        group = max(groups, key=lambda g: len(g.members), default=None) or _Group(shape, team)
+        joining = [member for other in groups if other is not group for member in other.members]
+        for node in (*joining, *nodes):
+            if self._groups.get(node) is not group:
+                self._groups[node] = group
+                group.members.append(node)
+
+    def _collect(self, block: Block, team: Team, weight: int) -> None:
+        for op in block.ops:
+            self._weight[op] = weight
+            tiles = [value for value in op.operands if value.shape]
+            if op.name in CONTROL_FLOW:
+                for region in op.regions:
+                    self._collect(region, team, weight if op.name == "if" else weight * _LOOP_WEIGHT)
+                for incoming, targets in carried_groups(op):
+                    self._unite([*incoming, *targets], targets[0].shape, team)
+            elif op.name == "roles":
+                for region, subgroups in zip(op.regions, op.attrs["subgroups"]):
+                    self._collect(region, Team(team.subgroup_size, subgroups), weight)
+            elif op.name in ("ring.acquire", "ring.wait"):
+                self.shared.update(zip(op.results, op.attrs["ring"].layouts))
+            elif op.name == "permute" and tiles[0] in self.shared:
+                self.shared[op.result] = self.shared[tiles[0]].permuted(op.attrs["order"])
+            elif op.name in ("constant", "arange", "broadcast") or self._is_cheap(op, tiles):
+                self.free.add(op.result)
+            else:
+                self._collect_placed(op, tiles, team)
+
+    def _is_cheap(self, op: Op, tiles: list[Value]) -> bool:
+        pure = op.definition.elementwise or op.name in MOVES
+        return pure and bool(op.result.shape) and self.free.issuperset(tiles)
+
+    def _collect_placed(self, op: Op, tiles: list[Value], team: Team) -> None:
+        results: list[Node] = [*op.results]
+        if op.name in ("dot", "gather"):
+            self._unite([op, op.operands[-1], op.result], op.result.shape, team)
+        elif op.attrs.get("passes_through"):
+            for operand, result in zip(op.operands, op.results):
+                self._unite([operand, result], result.shape, team)
+        elif tiles and not all(value in self.shared and not op.results for value in tiles):
+            self._unite([op, *tiles, *(results if keeps_layout(op) else ())], tiles[0].shape, team)
+            if op.name in (*ACCESSES, "ring.fill"):
+                self.accesses[op] = describe_access(op, self.axes)
+        if op.results and op.results[0].shape and not op.attrs.get("passes_through"):
+            self._unite(results, op.results[0].shape, team)
+
+    def _solve(self) -> None:
+        dots = sorted((op for op in self._weight if op.name == "dot"), key=lambda op: -self._weight[op])
+        for dot in dots:
+            self._settle(self._groups[dot], dot_layout(dot, self._groups[dot].team))
+        for dot in dots:
+            if (mma := dot.attrs["mma"]) and mma.atom.a and self._comes_from_shared(dot.operands[0]):
+                self._suggest(dot.operands[0], mma.layout("a"), _FROM_USER)
+        groups = list(dict.fromkeys(self._groups.values()))
+        for has_access in (True, False):
+            for group in groups:
+                if any(member in self.accesses for member in group.members) == has_access:
+                    self._push(group, None, _FROM_MEMORY)
+            while self._queue:
+                *_, group, layout = heapq.heappop(self._queue)
+                if group.layout is None:
+                    self._settle(group, layout or self._best_for_memory(group))
+
+    def _comes_from_shared(self, value: Value) -> bool:
+        """Whether a value's group reads nothing from global memory, so that no layout is cheaper for it than another."""
+        return value not in self._groups or not any(member in self.accesses for member in self._groups[value].members)
+
+    def _push(self, group: _Group, layout: Layout | None, priority: int) -> None:
+        if group.layout is None:
+            heapq.heappush(self._queue, (-math.prod(group.shape), priority, next(self._order), group, layout))
+
+    def _suggest(self, start: Node, first: Layout | None, priority: int) -> None:
+        work = [(start, first)]
+        while work:
+            node, layout = work.pop()
+            if layout is None or isinstance(node, Value) and not node.shape:
+                continue
+            if node in self._groups:
+                self._push(self._groups[node], layout, priority)
+            elif isinstance(node, Value) and node in self.free and node.op and layout not in self._asked[node]:
+                self._asked[node].add(layout)
+                work += [(operand, backward(node.op, layout)) for operand in node.op.operands]
+
+    def _settle(self, group: _Group, layout: Layout) -> None:
+        if group.layout is not None:
+            return
+        group.layout = layout
+        for member in group.members:
+            if isinstance(member, Op):
+                for operand in member.operands[-1:] if member.name in ("dot", "gather") else member.operands:
+                    self._suggest(operand, layout, _FROM_USER)
+                for result in member.results:
+                    self._suggest(result, forward(member, layout), _FROM_OPERAND)
+            elif member.op in self._groups and member.op:
+                self._suggest(member.op, backward(member.op, layout), _FROM_USER)
+
+    def _best_for_memory(self, group: _Group) -> Layout:
+        ops = [member for member in group.members if isinstance(member, Op)]
+        combined = [op.attrs["axis"] for op in ops if op.name in ("reduce", "scan", "butterfly")]
+        accesses = {op: self.accesses[op] for op in ops if op in self.accesses}
+        if not accesses:
+            return group.team.coalesced(group.shape, len(group.shape) - 1, 4, combined)
+
+        def cost(layout: Layout) -> float:
+            return sum(self._weight[op] * self._access_cost(a, layout, group.team)[0] for op, a in accesses.items())
+
+        candidates = dict.fromkeys(access.coalesced(group.team, combined) for access in accesses.values())
+        return min(candidates, key=cost)
+
+    def _access_cost(self, access: Access, layout: Layout, team: Team) -> tuple[float, Layout]:
+        own = access.coalesced_near(layout, team)
+        moved = access.cost(own) + conversion_cost(layout, access.itemsize)
+        return (moved, own) if moved < access.cost(layout) else (access.cost(layout), layout)
+
+    def access_layout(self, op: Op) -> Layout:
+        """An access works in its group's layout, unless one of its own pays for the conversion."""
+        return self._access_cost(self.accesses[op], self[op], self._groups[op].team)[1]
+
+    def team(self, op: Op) -> Team:
+        return self._groups[op].team

@@ -1,0 +1,116 @@
+"""Layouts of tiles in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..ir.types import Shape
+from .bits import axis_bits, coordinate, log2, moved_bits, powers_below, span
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which bit of an element's index each bit of the lane's number, and of the subgroup's, stands for.
+
+    A 0 means that the threads which differ in that bit hold copies. The index's other bits choose a register, in
+    ascending order: reordering registers is free, so no layout needs to record an order.
+    """
+
+    shape: Shape
+    lanes: tuple[int, ...]
+    subgroups: tuple[int, ...]
+
+    @property
+    def threads(self) -> tuple[int, ...]:
+        return self.lanes + self.subgroups
+
+    @cached_property
+    def registers(self) -> tuple[int, ...]:
+        return tuple(bit for bit in powers_below(math.prod(self.shape)) if bit not in self.threads)
+
+    @cached_property
+    def register_of(self) -> dict[int, int]:
+        """For each element that thread 0 holds, in order, the number of its register."""
+        return {index: register for register, index in enumerate(span(self.registers))}
+
+    @property
+    def count(self) -> int:
+        return 1 << len(self.registers)
+
+    def find(self, indices: Iterable[int]) -> tuple[int, ...]:
+        """The register in which each of these elements lies, in whichever thread holds it."""
+        mask, register_of = sum(self.registers), self.register_of
+        return tuple(register_of[index & mask] for index in indices)
+
+    @property
+    def copies(self) -> int:
+        """The bits of a thread's number that make no difference to what it holds."""
+        return sum(1 << position for position, bit in enumerate(self.threads) if not bit)
+
+    def run(self, axis: int) -> int:
+        """How many neighbours along `axis` one thread holds."""
+        bits = axis_bits(self.shape, axis)
+        return 1 << next((n for n, bit in enumerate(bits) if bit in self.threads), len(bits))
+
+    def renamed(self, shape: Shape, rename: Callable[[int], int]) -> Layout:
+        return Layout(shape, tuple(map(rename, self.lanes)), tuple(map(rename, self.subgroups)))
+
+    def reshaped(self, shape: Shape) -> Layout:
+        return Layout(shape, self.lanes, self.subgroups)
+
+    def with_axes(self, shape: Shape, sources: Sequence[int]) -> Layout:
+        """The layout of a tile whose axis n is this one's axis `sources[n]`, perhaps shortened; other axes vanish."""
+        moved = moved_bits(self.shape, shape, sources)
+        return self.renamed(shape, lambda bit: moved.get(bit, 0))
+
+    def permuted(self, order: Sequence[int]) -> Layout:
+        return self.with_axes(tuple(self.shape[axis] for axis in order), order)
+
+    def narrowed(self, shape: Shape) -> Layout:
+        """The layout from which a tile of `shape` broadcasts to this one without moving between threads."""
+        return self.with_axes(shape, range(len(shape)))
+
+    def without(self, axis: int) -> Layout:
+        kept = [other for other in range(len(self.shape)) if other != axis % len(self.shape)]
+        return self.with_axes(tuple(self.shape[other] for other in kept), kept)
+
+    def __repr__(self) -> str:
+        def names(bits: tuple[int, ...]) -> str:
+            steps = ([coordinate(self.shape, axis, bit) for axis in range(len(self.shape))] for bit in bits)
+            return " ".join(",".join(map(str, step)) if any(step) else "-" for step in steps)
+
+        return f"<lanes {names(self.lanes)} | subgroups {names(self.subgroups)}>"
+
+
+@dataclass(frozen=True)
+class Team:
+    """The threads that share tiles: a whole program, or one of its roles."""
+
+    subgroup_size: int
+    subgroups: int
+
+    @property
+    def size(self) -> int:
+        return self.subgroup_size * self.subgroups
+
+    def layout(self, shape: Shape, lanes: Sequence[int] = (), subgroups: Sequence[int] = ()) -> Layout:
+        """Hands out these bits in order; threads for which none is left hold copies."""
+
+        def fit(bits: Sequence[int], count: int) -> tuple[int, ...]:
+            return (*bits, *[0] * log2(count))[: log2(count)]
+
+        return Layout(shape, fit(lanes, self.subgroup_size), fit(subgroups, self.subgroups))
+
+    def coalesced(self, shape: Shape, axis: int, run: int, spare: Sequence[int] = ()) -> Layout:
+        """Each thread holds up to `run` neighbours along `axis`, and the next lane the next ones.
+
+        Subgroups divide the axes in `spare` last, which keeps a reduction along those inside a subgroup.
+        """
+        run = max(1, min(run, math.prod(shape) // self.size))
+        order = [axis, *(other for other in reversed(range(len(shape))) if other != axis)]
+        bits = [(other, bit) for other in order for bit in axis_bits(shape, other)][log2(min(run, shape[axis])) :]
+        rest = sorted(bits[log2(self.subgroup_size) :], key=lambda pair: pair[0] in spare)
+        return self.layout(shape, [bit for _, bit in bits], [bit for _, bit in rest])

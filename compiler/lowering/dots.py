@@ -1,0 +1,84 @@
+"""Dots: a matrix instruction for each step along K, or a loop of FMAs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir import Op, Value
+from ..layout.bits import axis_bits, coordinate, powers_below, span
+from ..layout.mma import TiledMma
+from ..layout.registers import Layout
+from ..layout.shared import SharedLayout
+from .memory import GlobalMemory
+
+_FMAS_PER_TRIP = 256
+
+
+class Dots(GlobalMemory):
+    def dot_operand(self, op: Op, operand: str) -> Value:
+        """Operand "a" or "b" in the registers that the instruction wants."""
+        old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
+        if not isinstance(old.layout, SharedLayout):
+            return self[old]
+        # An instruction takes its operand from consecutive registers, so those should come from one load.
+        layout = mma.layout(operand)
+        bits = dict.fromkeys(bit for bit in (*mma.fragment_bits(operand), *layout.registers) if bit)
+        return self.read(self.shared_tile(old), layout, list(bits))
+
+    def fragments(self, mma: TiledMma, operand: str, values: Value, starts: Sequence[int]) -> Value:
+        """The registers of the instructions that start at these indices, end to end."""
+        within = span(mma.fragment_bits(operand))
+        return self.take(values, mma.layout(operand).find(start ^ index for start in starts for index in within))
+
+    def from_fragments(self, mma: TiledMma, values: Value) -> Value:
+        within = span(mma.fragment_bits("c"))
+        indices = [start ^ index for *_, start in mma.instructions(0) for index in within]
+        place = {index: n for n, index in enumerate(indices)}
+        return self.take(values, (place[index] for index in mma.layout("c").register_of))
+
+    def lower_dot(self, op: Op, a: Value, b: Value, c: Value) -> Value:
+        mma: TiledMma | None = op.attrs["mma"]
+        if mma is None:
+            return self._by_fma(op, c)
+        a, b = self.dot_operand(op, "a"), self.dot_operand(op, "b")
+        total = self.fragments(mma, "c", c, [start for *_, start in mma.instructions(0)])
+        for k in range(0, mma.workgroup_tile[2], mma.mma_shape[2]):
+            in_a, in_b, _ = zip(*mma.instructions(k))
+            operands = self.fragments(mma, "a", a, in_a), self.fragments(mma, "b", b, in_b)
+            total = self.op(mma.atom.op, *operands, total, atom=mma.atom)
+        return self.from_fragments(mma, total)
+
+    def _by_fma(self, op: Op, c: Value) -> Value:
+        layout, depth, rank = op.result.layout, op.operands[0].shape[-1], len(op.result.shape)
+        chunk = min(depth, max(1, _FMAS_PER_TRIP // layout.count), 8)
+
+        def read(side: int, step: Value) -> list[Value]:
+            """For each k of a chunk, the element of A or B that each of C's registers needs."""
+            tile, k_axis = self.shared_tile(op.operands[side]), rank - 1 - side
+            shape, k_bits = tile.layout.shape, axis_bits(tile.layout.shape, k_axis)
+
+            def place(index: int) -> int:
+                steps = (coordinate(layout.shape, axis, index) * (axis != k_axis) for axis in range(rank))
+                return sum(n * (axis_bits(shape, axis) or (0,))[0] for axis, n in enumerate(steps))
+
+            own: Layout = layout.renamed(shape, place)
+            rolled = [tile.layout.offset(bit) * tile.dtype.itemsize for bit in k_bits[len(powers_below(chunk)) :]]
+            shift, touched = self.constant(0), 0
+            for position, offset in enumerate(rolled):
+                shift = self.xor(shift, self.mul(self.and_(self.shr(step, position), 1), offset))
+                touched |= offset
+            bits = [bit for bit in own.registers if bit not in k_bits[len(powers_below(chunk)) :]]
+            values = self.cast(self.read(tile, own, bits, shift=(shift, touched)), c.dtype)
+            register = {index: n for n, index in enumerate(span(bits))}
+            wanted = [place(index) for index in layout.register_of]
+            return [self.take(values, (register[n ^ k] for n in wanted)) for k in span(k_bits)[:chunk]]
+
+        def trip(step: Value, total: Value) -> list[Value]:
+            for a, b in zip(read(0, step), read(1, step)):
+                total = self.op("fma", a, b, total) if c.dtype.is_floating() else self.add(self.mul(a, b), total)
+            return [total]
+
+        if chunk == depth:
+            return trip(self.constant(0), c)[0]
+        self.owner = "for"
+        return self.loop(self.constant(depth // chunk), [c], trip)[0]

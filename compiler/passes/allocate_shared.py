@@ -1,0 +1,72 @@
+"""Places the buffers of lane IR in shared memory, letting those that are never alive together overlap."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from ..ir import Block, Function, Op, OutOfResources
+from ..ir.lanes import Buffer
+
+# Reusing memory costs a barrier, so small buffers each keep their own, up to a total.
+_SMALL, _SMALL_TOTAL = 512, 2048
+
+
+def touched_buffers(op: Op) -> tuple[Buffer, ...]:
+    return (*op.attrs.get("reads", ()), *op.attrs.get("writes", ()))
+
+
+@dataclass
+class _Life:
+    start: int
+    end: int
+    role: Block | None
+
+
+def _lifetimes(function: Function) -> dict[Buffer, _Life]:
+    lives: dict[Buffer, _Life] = {}
+    clock = itertools.count()
+
+    def visit(block: Block, role: Block | None) -> None:
+        for op in block.ops:
+            now = next(clock)
+            if op.name == "shared.base":
+                lives[op.attrs["buffer"]] = _Life(now, now, role)
+            for buffer in touched_buffers(op):
+                lives.setdefault(buffer, _Life(now, now, role)).end = now
+            for region in op.regions:
+                visit(region, region if op.name == "roles" else role)
+            if op.name in ("for", "while", "roles"):
+                end = next(clock)
+                for life in lives.values():
+                    if life.start < now < life.end:
+                        life.end = end
+
+    visit(function.body, None)
+    return lives
+
+
+def _place(lives: dict[Buffer, _Life], apart: set[Buffer]) -> int:
+    placed: list[Buffer] = []
+    for buffer in sorted(lives, key=lambda buffer: (-buffer.alignment, -buffer.size)):
+        own, offset = lives[buffer], 0
+        for other in sorted(placed, key=lambda other: other.offset):
+            life = lives[other]
+            concurrent = own.role is not life.role and None not in (own.role, life.role)
+            together = concurrent or own.start <= life.end and life.start <= own.end or {buffer, other} <= apart
+            if together and offset < other.offset + other.size and other.offset < offset + buffer.size:
+                offset = -(-(other.offset + other.size) // buffer.alignment) * buffer.alignment
+        buffer.offset = offset
+        placed.append(buffer)
+    return max((buffer.offset + buffer.size for buffer in placed), default=0)
+
+
+def allocate_shared(function: Function, limit: int) -> int:
+    """Sets each buffer's `offset`, and returns the bytes needed."""
+    lives = _lifetimes(function)
+    small = [buffer for buffer in lives if buffer.size <= _SMALL]
+    totals = itertools.accumulate(buffer.size for buffer in small)
+    size = _place(lives, {buffer for buffer, total in zip(small, totals) if total <= _SMALL_TOTAL})
+    if size > limit and (size := _place(lives, set())) > limit:
+        raise OutOfResources(size, limit, "shared memory")
+    return size

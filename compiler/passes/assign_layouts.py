@@ -1,0 +1,172 @@
+"""Gives every tile its layout: builds free tiles in each layout that wants them, and converts the others."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..ir import Block, Function, Op, Rewriter, Value
+from ..ir.effects import CONTROL_FLOW, carried_groups
+from ..layout.accesses import why_narrow
+from ..layout.bits import powers_below
+from ..layout.choice import LayoutChoice, dot_layout
+from ..layout.hardware import Hardware
+from ..layout.registers import Layout
+from ..layout.rules import backward, forward, workable
+from ..layout.shared import SharedLayout, in_order
+from .dead_code import remove_dead_code
+
+AnyLayout = Layout | SharedLayout | None  # None for a scalar
+
+
+class _Assigner(Rewriter):
+    """Each version of a tile is built right after the original, so that one conversion serves all of its users."""
+
+    def __init__(self, function: Function, hardware: Hardware) -> None:
+        super().__init__(function)
+        self.hardware, self.choice = hardware, LayoutChoice(function, hardware)
+        self.wanted: defaultdict[Value, dict[AnyLayout, Op]] = defaultdict(dict)
+        self.versions: dict[tuple[Value, AnyLayout], Value] = {}
+        self.plans: dict[Op, tuple[list[AnyLayout], list[AnyLayout]]] = {}
+        self.yielded: dict[Block, list[AnyLayout]] = {}
+        self._plan(function.body)
+
+    def home(self, value: Value) -> AnyLayout:
+        return self.choice[value] if self.choice.is_placed(value) else self.choice.shared.get(value)
+
+    def _want(self, values: Sequence[Value], layouts: Sequence[AnyLayout], user: Op) -> None:
+        for value, layout in zip(values, layouts, strict=True):
+            if value.shape:
+                self.wanted[value].setdefault(layout, user)
+
+    def _plan(self, block: Block) -> None:
+        """Backwards, so that a free tile knows all the layouts asked of it before it asks its own operands."""
+        for op in reversed(block.ops):
+            if op.results and op.results[0] in self.choice.free:
+                for layout in self.wanted[op.result] if op.operands and op.result.shape else ():
+                    self._want(
+                        op.operands, [backward(op, self._in_registers(op.result, layout))] * len(op.operands), op
+                    )
+                continue
+            self.plans[op] = self._layouts(op)
+            self._want(op.operands, self.plans[op][0], op)
+            if op.name in (*CONTROL_FLOW, "roles"):
+                for n, region in enumerate(op.regions):
+                    self.yielded[region] = [None] if op.name == "while" and n == 0 else self.plans[op][1]
+                    self._want(region.yields, self.yielded[region], op)
+                    self._plan(region)
+
+    def _in_registers(self, value: Value, layout: AnyLayout) -> Layout:
+        """`layout` itself, or a good one from which to write it or into which to read it."""
+        if isinstance(layout, Layout):
+            return layout
+        assert layout
+        return self.hardware.team.coalesced(
+            value.shape, layout.inner_axis % len(value.shape), 16 // value.dtype.itemsize
+        )
+
+    def _layouts(self, op: Op) -> tuple[list[AnyLayout], list[AnyLayout]]:
+        """Those that an operation takes its operands in, and gives its results in."""
+        choice, homes = self.choice, [self.home(value) for value in op.results]
+        if op.name in CONTROL_FLOW:
+            groups = [] if op.name == "if" else carried_groups(op)
+            return [*[None] * (len(op.operands) - len(groups)), *(self.home(g[1][0]) for g in groups)], homes
+        if op.name == "dot":
+            layout = dot_layout(op, choice.team(op))
+            return [self._dot_operand(op, "a"), self._dot_operand(op, "b"), layout], [layout]
+        if op.name == "gather":
+            source = op.operands[0]
+            return [in_order(source.shape, powers_below(source.type.numel)), choice[op]], homes
+        if op.attrs.get("passes_through"):
+            return [*homes, *map(self.home, op.operands[len(homes) :])], homes
+        if not choice.is_placed(op):
+            return [self.home(value) for value in op.operands], homes
+        layout = choice.access_layout(op) if op in choice.accesses else workable(op, choice[op])
+        operands: list[AnyLayout] = [layout if value.shape else None for value in op.operands]
+        if op.name == "ring.fill":
+            operands[-1] = self.home(op.operands[-1])
+        return operands, [home and (forward(op, layout) or home) for home in homes]
+
+    def _dot_operand(self, dot: Op, operand: str) -> AnyLayout:
+        """In registers if it is there already in the right threads; otherwise it passes through shared memory anyway."""
+        value, mma, hardware = dot.operands["ab".index(operand)], dot.attrs["mma"], self.hardware
+        home, rank = self.home(value), len(value.shape)
+        in_registers = mma.layout(operand) if mma and getattr(mma.atom, operand) else None
+        if in_registers and (home is None or isinstance(home, Layout) and home.subgroups == in_registers.subgroups):
+            if home in (None, in_registers) or not (value.op and value.op.name == "load"):
+                return in_registers
+        along_k = rank - 1 if operand == "a" else rank - 2
+        axes = [max((along_k, 2 * rank - 3 - along_k), key=home.run)] if isinstance(home, Layout) else []
+        options = [hardware.shared_layout(value.shape, value.dtype.itemsize, axis) for axis in axes]
+        for layout in [home] if isinstance(home, SharedLayout) else options:
+            if not mma or hardware.reads_in_place(mma, operand, layout):
+                return layout
+        if in_registers and isinstance(home, SharedLayout):
+            return in_registers
+        return hardware.shared_layout(value.shape, value.dtype.itemsize, along_k)
+
+    def get(self, values: Sequence[Value], layouts: Sequence[AnyLayout]) -> list[Value]:
+        return [self.versions[value, layout] if value.shape else self[value] for value, layout in zip(values, layouts)]
+
+    def _convert(self, value: Value, layout: AnyLayout, user: Op) -> Value:
+        if value.layout == layout:
+            return value
+        if isinstance(layout, SharedLayout) and isinstance(value.layout, SharedLayout):
+            value = self._convert(value, self._in_registers(value, value.layout), user)
+        reason = f"{value.type} moves from {value.layout} to {layout}, which `{user.name}` needs"
+        if user.location and self.location and user.location.user.line != self.location.user.line:
+            reason += f" on line {user.location.user.line}"
+        self.function.remark("conversion", reason, self.location)
+        converted = self.emit("convert", value).result
+        converted.layout = layout
+        return converted
+
+    def _publish(self, old: Value, new: Value, layout: AnyLayout) -> None:
+        self.mapping[old], new.layout = new, layout
+        for wanted, user in self.wanted[old].items():
+            self.versions[old, wanted] = self._convert(new, wanted, user)
+
+    def copy_region(self, block: Block) -> Block:
+        def build(*args: Value) -> list[Value]:
+            for old, new in zip(block.args, args):
+                self._publish(old, new, self.home(old))
+            self.copy_ops(block.ops)
+            return self.get(block.yields, self.yielded.get(block, ()))
+
+        return self.region([arg.type for arg in block.args], build)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op not in self.plans:
+            return self._build_free(op)
+        operand_layouts, result_layouts = self.plans[op]
+        regions = op.regions if op.name in ("reduce", "scan") else [self.copy_region(r) for r in op.regions]
+        attrs = {**op.attrs, **self._access_attributes(op, operand_layouts)}
+        results = self.emit(op.name, *self.get(op.operands, operand_layouts), regions=regions, **attrs).results
+        for old, new, layout in zip(op.results, results, result_layouts):
+            self._publish(old, new, layout)
+        return results
+
+    def _build_free(self, op: Op) -> Sequence[Value]:
+        if not op.result.shape:
+            return self.emit(op.name, *self.mapped(op.operands), **op.attrs).results
+        for wanted, user in self.wanted[op.result].items():
+            layout = self._in_registers(op.result, wanted)
+            operands = self.get(op.operands, [backward(op, layout)] * len(op.operands)) if op.operands else []
+            built = self.emit(op.name, *operands, **op.attrs).result
+            built.layout = layout
+            self.versions[op.result, wanted] = self._convert(built, wanted, user)
+        return op.results
+
+    def _access_attributes(self, op: Op, layouts: Sequence[AnyLayout]) -> dict[str, int]:
+        if op not in self.choice.accesses or not isinstance(layouts[0], Layout):
+            return {}
+        access = self.choice.accesses[op]
+        width, cause = access.width(layouts[0]), why_narrow(op, access, self.choice.axes)
+        text = f"{'load' if op.name == 'ring.fill' else op.name} moves {width * access.itemsize} bytes at a time"
+        self.function.remark("access", f"{text}: {cause}" if cause else text, op.location)
+        return {"axis": access.axis, "width": width}
+
+
+def assign_layouts(function: Function, hardware: Hardware) -> Function:
+    """Afterwards each tile has a `layout`, and each access to a tile the attributes `axis` and `width`."""
+    return remove_dead_code(_Assigner(function, hardware).run())

@@ -1,0 +1,138 @@
+"""Fetches the tiles that a loop's dots need some trips ahead, through a ring in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..analysis.axes import AxisAnalysis
+from ..analysis.roots import RootAnalysis, may_share
+from ..ir import Block, Effect, Function, Op, Rewriter, Value
+from ..ir.planned import Ring
+from ..layout.accesses import describe_access
+from ..layout.hardware import Hardware
+from .dead_code import needed_for
+from .tile_dots import computed_from
+
+_SMALLEST_TILE = 256  # elements; less is not worth a slot
+
+
+def dots_fed_by(load: Op, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
+    """The dots that a load's tile reaches as A or B, if it is one that a ring should hold."""
+    if load.name != "load" or load.attrs.get("volatile") or len(load.result.shape) < 2:
+        return []
+    if load.result.type.numel < _SMALLEST_TILE:
+        return []
+    return [
+        user for value, user in computed_from(load.result, users) if user.name == "dot" and value in user.operands[:2]
+    ]
+
+
+def ring_for(loads: Sequence[Op], stages: int, axes: AxisAnalysis, hardware: Hardware) -> Ring:
+    accesses = [describe_access(load, axes) for load in loads]
+    layouts = tuple(hardware.shared_layout(access.shape, access.itemsize, access.axis) for access in accesses)
+    return Ring(tuple(load.result.type for load in loads), layouts, stages)
+
+
+def orders_memory(op: Op) -> bool:
+    """Whether other programs' writes may become visible here, so that no load may move above it."""
+    return op.name == "barrier" or op.attrs.get("order") in ("acquire", "acq_rel") or bool(op.attrs.get("volatile"))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    loads: list[Op]
+    addressing: list[Op]  # the part of the body that the loads' operands come from
+    carried: list[int]  # the loop's values that it needs
+    ring: Ring
+
+
+class _Pipeliner(Rewriter):
+    def __init__(self, function: Function, hardware: Hardware, stages: int) -> None:
+        super().__init__(function)
+        self.hardware, self.stages = hardware, stages
+        self.axes, self.roots, self.users = AxisAnalysis(function), RootAnalysis(function), function.body.users()
+        self.fetched: dict[Op, Value] = {}
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.fetched:
+            return [self.fetched[op]]
+        plan = self._plan(op) if op.name == "for" else None
+        return self._pipelined(op, plan) if plan else self.copy(op)
+
+    def _addressing(self, loop: Op, loads: Sequence[Op]) -> tuple[list[Op], list[int]]:
+        (body,) = loop.regions
+        needed = needed_for(Block(ops=[loop]), [value for load in loads for value in load.operands])
+        return [op for op in body.ops if op in needed], [n for n, arg in enumerate(body.args[1:]) if arg in needed]
+
+    def _obstacle(self, loop: Op, load: Op) -> str | None:
+        inside = list(loop.regions[0].walk())
+        addressing = self._addressing(loop, [load])[0]
+        if any(op.name == "dot" or op.effect is Effect.WRITE or op.name in ("for", "while") for op in addressing):
+            return "its address depends on the loop's own work"
+        if any(op.name == "if" and op.effect is not Effect.NONE or dots_fed_by(op, self.users) for op in addressing):
+            return "its address depends on another tile, or on a load under a condition"
+        written = frozenset().union(*map(self.roots.written_by, inside))
+        if any(may_share(self.roots[op.operands[0]], written) for op in (load, *addressing) if op.name == "load"):
+            return "the loop also writes through the same argument"
+        return "the loop synchronises with other threads" if any(map(orders_memory, inside)) else None
+
+    def _plan(self, loop: Op) -> _Plan | None:
+        stages, loads = loop.attrs.get("num_stages", self.stages), []
+        if stages < 2 or any(
+            op.name == "dot" for inner in loop.regions[0].ops if inner.name == "for" for op in inner.walk()
+        ):
+            return None
+        for op in loop.regions[0].ops:
+            if dots_fed_by(op, self.users):
+                obstacle = self._obstacle(loop, op)
+                loads += [] if obstacle else [op]
+                text = f"not pipelined: {obstacle}" if obstacle else f"pipelined through {stages} stages"
+                self.function.remark("pipeline", text, op.location)
+        if not loads:
+            return None
+        return _Plan(loads, *self._addressing(loop, loads), ring_for(loads, stages, self.axes, self.hardware))
+
+    def _fetch(self, loop: Op, plan: _Plan, handle: Value, index: Value, state: Sequence[Value]) -> list[Value]:
+        """Start the loads of trip `index`, masked off if there is no such trip. Returns the next trip's state."""
+        (body,), outer = loop.regions, self.mapping
+        self.mapping = outer | {body.args[0]: index} | {body.args[n + 1]: v for n, v in zip(plan.carried, state)}
+        exists = self.lt(index, self[loop.operands[0]])
+
+        def masked(load: Op) -> list[Value]:
+            pointer, mask, other = self.mapped(load.operands)
+            return [pointer, self.and_(mask, exists), other]
+
+        for op in plan.addressing:
+            self.location = op.location
+            self.mapping.update(zip(op.results, self.copy(op, masked(op) if op.name == "load" else None)))
+        for load, tile in zip(plan.loads, self.emit("ring.acquire", handle, ring=plan.ring).results):
+            self.location = load.location
+            self.emit("ring.fill", *masked(load), tile, **load.attrs)
+        following, self.mapping = [self[body.yields[n]] for n in plan.carried], outer
+        return following
+
+    def _pipelined(self, loop: Op, plan: _Plan) -> Sequence[Value]:
+        (body,), ring, (trips, *initial) = loop.regions, plan.ring, self.mapped(loop.operands)
+        handle, ahead = self.op("ring.new", ring=ring), ring.stages - 1
+        state = [initial[n] for n in plan.carried]
+        for index in range(ahead):
+            state = self._fetch(loop, plan, handle, self.constant(index, trips.type), state)
+            self.emit("ring.commit", handle, ring=ring)
+
+        def trip(index: Value, *carried: Value) -> list[Value]:
+            self.fetched.update(zip(plan.loads, self.emit("ring.wait", handle, ring=ring, pending=ahead - 1).results))
+            following = self._fetch(loop, plan, handle, self.add(index, ahead), carried[len(initial) :])
+            yields = self.inline(body, [index, *carried[: len(initial)]])
+            # Committing last gives a fill that passes through registers the whole trip to arrive.
+            self.emit("ring.commit", handle, ring=ring)
+            return [*yields, *following]
+
+        results = self.loop(trips, [*initial, *state], trip)
+        self.emit("ring.drain", handle, ring=ring)
+        return results[: len(initial)]
+
+
+def pipeline_loops(function: Function, hardware: Hardware, stages: int) -> Function:
+    """The threads that compute also fetch. `stages` is for the loops that do not give their own."""
+    return _Pipeliner(function, hardware, stages).run()

@@ -1,0 +1,49 @@
+"""Gives each dot its matrix instruction, and shares it out among the subgroups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..ir import Function, Op, Value
+from ..layout.hardware import Hardware
+from ..layout.mma import tile_mma
+
+
+def computed_from(value: Value, users: Mapping[Value, Sequence[Op]]) -> Iterator[tuple[Value, Op]]:
+    """Each use of `value`, and of whatever is made from it elementwise or by moving its elements."""
+    work, seen = [value], {value}
+    while work:
+        current = work.pop()
+        for user in users[current]:
+            yield current, user
+            if user.definition.elementwise or user.name in ("permute", "reshape", "join", "split", "hint"):
+                work += [result for result in user.results if result not in seen]
+                seen.update(user.results)
+
+
+def tile_dots(function: Function, hardware: Hardware) -> Function:
+    """Sets the attribute `mma` of each dot, in place; None stands for FMA."""
+    users, dots = function.body.users(), [op for op in function.body.walk() if op.name == "dot"]
+    # A result that becomes another dot's A, or is reduced by rows, stays in its subgroup if that has whole rows.
+    by_rows: set[Op] = set()
+    for dot in dots:
+        for value, user in computed_from(dot.result, users):
+            if user.name == "dot" and user.operands[0] is value or user.name == "reduce":
+                by_rows |= {dot, user}
+    for dot in dots:
+        atom, shape, depth = hardware.mma_atom(dot), dot.result.shape, dot.operands[0].shape[-1]
+        whole_rows = dot in by_rows or atom is not None and atom.b is None
+        dot.attrs["mma"] = mma = atom and tile_mma(atom, shape, depth, hardware.team, whole_rows)
+        text = repr(mma) if mma else f"FMA: no matrix instruction takes {dot.operands[0].type} here"
+        function.remark("dot", text, dot.location)
+    return function
+
+
+def tile_levels(function: Function) -> dict[str, object]:
+    """The atom and the three tile levels of the largest dot, for a compiled kernel's metadata."""
+    tiled = [mma for op in function.body.walk() if (mma := op.attrs.get("mma"))]
+    if not tiled:
+        return {}
+    mma = max(tiled, key=lambda mma: mma.workgroup_tile[0] * mma.workgroup_tile[1] * mma.workgroup_tile[2])
+    levels = {name: list(getattr(mma, name)) for name in ("workgroup_tile", "subgroup_tile", "mma_shape")}
+    return {"mma_atom": mma.atom.name, **levels}
