@@ -88,8 +88,8 @@ def make_dispatcher(
 ) -> Callable[..., Any]:
     """`dispatcher(grid, *args, **kwargs)`, which falls back on `general(key, grid, args, kwargs)`."""
     options = [option for option in _USUAL_OPTIONS if all(param.name != option for param in params)]
-    lines, key = [_header(params, keyword_only, options)], []
-    names: dict[str, Any] = {"find": launchers.get, "general": general, "TypeError": TypeError}
+    lines, key = [_header(params, keyword_only, options), " try:"], []
+    names: dict[str, Any] = {"find": launchers.get, "general": general, "Unusual": (TypeError, RuntimeError)}
     for param, value in zip(params, first):
         n = param.num
         names |= {f"param{n}": param, f"class{n}": type(value), f"default{n}": param.default}
@@ -97,10 +97,10 @@ def make_dispatcher(
         if inline := _inline_read(param, value):
             test, statements, parts = inline
             unused = "".join(f"; ${part}{n} = None" for part in parts[1:])
-            lines += [f" if {test}: {statements}", f" else: {any_type}{unused}"]
+            lines += [f"  if {test}: {statements}", f"  else: {any_type}{unused}"]
         else:
             parts = ["a"]
-            lines.append(f" {any_type}")
+            lines.append(f"  {any_type}")
         key += [f"${part}{n}" for part in parts]
     key += [*options, "$tuple($other.items()) if $other else None", "$surplus", TARGET_KEY]
     by_name = [f"{p.name!r}: {p.name}" for p in params]
@@ -109,10 +109,10 @@ def make_dispatcher(
     kwargs = "".join(f"{item}, " for item in (*by_name[positional:], *(f"{name!r}: {name}" for name in options)))
     numbers = "".join(f", $v{p.num}" for p in params if not p.is_constexpr)
     lines += [
+        f"  $key = ({', '.join(key)})",
+        "  $launcher = $find($key)",
+        " except $Unusual: $key = $launcher = None",  # such as a sparse tensor, or an option that cannot be hashed
         f" if $callable($grid): $grid = $grid({{{', '.join(by_name)}}})",
-        f" $key = ({', '.join(key)})",
-        " try: $launcher = $find($key)",
-        " except $TypeError: $key = $launcher = None",  # an option that cannot be hashed
         f" return $launcher and $launcher($grid{numbers}) or "
         f"$general($key, $grid, ({args}*$surplus,), {{{kwargs}**$other}})",
     ]

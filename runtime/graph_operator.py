@@ -122,17 +122,21 @@ def _launch(
     read: list[torch.Tensor],
     written: list[torch.Tensor],
     ints: list[int],
-    floats: list[float],
+    floats: list[torch.Tensor],
 ) -> None:
     parsed, supplies = _parse(plan), (iter(read), iter(written))
-    operands: Operands = {"tensor": [next(supplies[flag]) for flag in parsed.is_written], "int": ints, "float": floats}
+    operands: Operands = {
+        "tensor": [next(supplies[flag]) for flag in parsed.is_written],
+        "int": ints,
+        "float": [x.item() for x in floats],
+    }
     grid = tuple(grids) if len(grids) == 3 else functools.partial(parsed.grid, grids)
     parsed.kernel[grid](**{name: build(operands) for name, build in parsed.builders.items()})
 
 
 _LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
 _LIBRARY.define(
-    "launch(str plan, SymInt[] grids, Tensor[] read, Tensor(a!)[] written, SymInt[] ints, float[] floats) -> ()",
+    "launch(str plan, SymInt[] grids, Tensor[] read, Tensor(a!)[] written, SymInt[] ints, Tensor[] floats) -> ()",
     # Strides are passed as numbers, so the compiler must not lay a tensor out anew.
     tags=(torch.Tag.needs_exact_strides,),
 )

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value, statically_known_true
 
 from ..compiler.ir import CompilationError
 from ..compiler.ir.types import DType
@@ -45,7 +45,10 @@ def _layout(name: str, value: Any, operands: dict[str, list[Any]], constant: boo
         is_fixed = constant or statically_known_true(value >= 2**63)
         return ("value", guard_scalar(value)) if is_fixed else _operand("int", value, operands)
     if isinstance(value, (float, torch.SymFloat)):
-        return ("value", guard_scalar(value)) if constant else _operand("float", value, operands)
+        if constant or has_static_value(value):
+            return "value", guard_scalar(value)
+        # Only arithmetic with a tensor keeps a float dynamic. Any other use compiles the graph anew for each value.
+        return _operand("float", torch.ones((), dtype=torch.float64, device="cpu") * value, operands)
     if isinstance(value, (tuple, list)):
         parts = tuple([_layout(name, item, operands, constant) for item in value])
         return "tuple", type(value)._fields if hasattr(type(value), "_fields") else None, parts  # type: ignore[union-attr]
@@ -91,9 +94,8 @@ def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwarg
     counts = len(tensors), len(operands["int"]), len(operands["float"])
     plan = _plan(kernel._handle, layout, tuple(candidates), kinds, counts)
     read = [tensor for n, tensor in enumerate(tensors) if plan[n] == "0"]
-    written = [tensor for n, tensor in enumerate(tensors) if plan[n] == "1"]
-    with torch.no_grad():
-        torch.ops.tilewright.launch(plan, grids, read, written, ints, floats)
+    written = [tensor.detach() for n, tensor in enumerate(tensors) if plan[n] == "1"]
+    torch.ops.tilewright.launch(plan, grids, read, written, ints, floats)
 
 
 @torch.compiler.assume_constant_result
