@@ -1,8 +1,11 @@
 """`tl.math`. Maths is written once, in the language, so that it needs no vendor's library and runs on every target.
 
 As in Triton, `exp`, `exp2`, `sqrt`, `rsqrt`, `sigmoid` and `fdiv` are fast, and the rest are libdevice's accurate
-functions. docs/maths.md has the error bounds.
+functions. docs/maths.md has the error bounds. `expm1`, `fmod`, `log1p`, `pow` and `tanh` were here in Triton 2, and
+libraries still reach for them.
 """
+
+# ruff: noqa: F401
 
 from ..values import method
 from .exact import abs, ceil, floor, fma, fmod
@@ -19,9 +22,3 @@ div_rn = _arithmetic("div", "rn")
 
 for _function in (cos, erf, log, log2, rsqrt, sin, sqrt_rn):
     method(_function)
-
-__all__ = [
-    *("abs", "ceil", "cos", "div_rn", "erf", "exp", "exp2", "fdiv", "floor", "fma", "log", "log2", "rsqrt", "sigmoid"),
-    *("sin", "sqrt", "sqrt_rn", "umulhi"),
-    *("expm1", "fmod", "log1p", "pow", "tanh"),  # Triton 2 had these here, and libraries still reach for them
-]

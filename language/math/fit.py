@@ -58,7 +58,7 @@ def _stirling(s: Real) -> Real:
 def fits(bits: int) -> dict[str, Fit]:
     """Every polynomial for floats of this size. The function that uses one says what its variable is."""
     single = bits == 32
-    erf_end, erfinv_end = (3, 1.01) if single else (5, 3.01)
+    erf_end, middle, erfinv_end = (3, 3, 4.01) if single else (5, 4, 6.01)
     return {
         "exp": Fit(lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.expm1(r), -0.3467, 0.3467),
         "exp2": Fit(lambda r: (2**r - 1) / r, lambda r: r / 2**r, -0.5, 0.5),
@@ -85,7 +85,7 @@ def fits(bits: int) -> dict[str, Fit]:
         ),
         "erfcx": _relative(_erfcx, -1, 1),
         "erfinv": _relative(lambda t: _erfinv(t + 2.5), -2.5, 2.5),
-        "erfinv_tail": _relative(lambda t: _erfinv((t + 3) ** 2), -0.77, erfinv_end),
+        "erfinv_tail": _relative(lambda t: _erfinv((t + middle) ** 2), 2.23 - middle, erfinv_end - middle),
         "lgamma": Fit(lambda t: mp.loggamma(2 + t) / t, lambda t: 4, -0.5, 0.5),
         "stirling": Fit(_stirling, lambda s: mp.sqrt(s) / 7, 0, 1 / 7.5**2),
     }

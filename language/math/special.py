@@ -58,7 +58,8 @@ def normcdf(x: tensor) -> tensor:
 def erfinv(x: tensor) -> tensor:
     # erfinv(x) / x is smooth in w = -log(1 - x * x), and nearly linear in its root once w is large (Giles, 2012).
     w = f.negated(log(fused(f.negated(x), x, 1)))
-    ratio = where(w < 5, polynomial("erfinv", w - 2.5), polynomial("erfinv_tail", root(w) - 3))
+    tail = polynomial("erfinv_tail", root(w) - (3 if x.dtype.bits == 32 else 4))
+    ratio = where(w < 5, polynomial("erfinv", w - 2.5), tail)
     return where(w == math.inf, w, ratio) * x
 
 
