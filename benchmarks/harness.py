@@ -130,7 +130,7 @@ def measure(
 
     def attempt(name: str, label: str, keys: Sequence[Hashable], bind: Callable[[], Any], checked: bool) -> None:
         if reasons := [failures[key] for key in keys if key in failures]:
-            trials.append(Trial(name, label, note=reasons[0]))
+            trials.append(Trial(name, label, note=reasons[-1]))
             return
         announce(keys[-1])
         try:

@@ -1,0 +1,120 @@
+"""Tile sizes, from a target's facts and the problem's sizes. Nothing is timed, so a first call only compiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import torch
+
+from ..backends import registry
+from ..compiler.ir import Target
+from ..runtime.sizes import cdiv, next_power_of_2
+from ..runtime.targets import chosen_target
+
+_MATRIX_UNITS = frozenset({"mma", "wgmma", "mfma", "wmma", "dpas"})
+_LONGEST_WHOLE_ROW = 16384  # a longer row does not fit in registers, and is read in chunks
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    processors: int  # programs that run at once, if each fills a multiprocessor or a core
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.target.subgroup_size > 1
+
+    def warps(self, lanes: int) -> int:
+        return max(1, lanes // self.target.subgroup_size) if self.is_gpu else 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A program owns `rows` by `columns` of the result. In attention it owns `rows` and steps by `columns`."""
+
+    rows: int
+    columns: int
+    depth: int = 0  # the step along K, in a matrix product
+    warps: int = 4
+    stages: int = 2
+
+
+def machine_of(tensor: torch.Tensor) -> Machine:
+    return _machine(tensor.device, chosen_target())
+
+
+@cache
+def _machine(device: torch.device, name: str | None) -> Machine:
+    _, target = registry.by_name(name) if name else registry.by_device(device)
+    if device.type == "cpu":
+        return Machine(target, torch.get_num_threads() if target.vendor == "cpu" else 2)
+    facts = torch.get_device_module(device).get_device_properties(device)
+    return Machine(target, facts.multi_processor_count if device.type == "cuda" else facts.gpu_subslice_count)
+
+
+def dot_precision(dtype: torch.dtype) -> str | None:
+    """float32 products are exact unless PyTorch has been told to allow tf32. None is the target's default."""
+    allowed = dtype == torch.float32 and getattr(torch.backends.cuda.matmul, "fp32_precision", "") == "tf32"
+    return None if allowed else "ieee"
+
+
+def _at_most(tile: int, size: int, least: int) -> int:
+    return max(least, min(tile, next_power_of_2(size)))
+
+
+def _stages(machine: Machine, most: int, stage_bytes: int, other_bytes: int = 0) -> int:
+    room = machine.target.shared_memory_limit - other_bytes - 4096  # barriers, reductions and alignment
+    return max(1, min(most, room // stage_bytes))
+
+
+@lru_cache(4096)
+def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: int) -> Tiling:
+    if not machine.is_gpu:
+        rows = _at_most(128, m, 1 if m == 1 else 16)
+        return Tiling(rows, _at_most(128 if rows > 16 else 64, n, 16), _at_most(128, k, 16))
+    capabilities = machine.target.capabilities
+    # Rows, columns, lanes, and a rough share of the largest tile's speed. Only wgmma needs 64 rows.
+    choices = [(64, 64, 128, 0.5), (32, 64, 128, 0.3), (16, 32, 128, 0.1)]
+    if itemsize <= 2 and "wgmma" in capabilities:
+        choices = [(128, 256, 256, 1.0), (128, 128, 256, 0.9), (64, 128, 128, 0.7), (64, 64, 128, 0.5)]
+    elif itemsize <= 2 and capabilities & _MATRIX_UNITS:
+        choices = [(128, 128, 256, 1.0), (64, 128, 256, 0.8), *choices]
+
+    def time(choice: tuple[int, int, int, float]) -> float:
+        rows, columns, _, speed = choice
+        return cdiv(batch * cdiv(m, rows) * cdiv(n, columns), machine.processors) * rows * columns / speed
+
+    rows, columns, lanes, _ = min(choices, key=time)
+    roomy = machine.target.shared_memory_limit > 2**16
+    depth = _at_most((128 if roomy else 64) // itemsize, k, 32 if itemsize == 1 else 16)
+    stages = _stages(machine, 4 if roomy else 2, (rows + columns) * depth * itemsize)
+    return Tiling(rows, columns, depth, machine.warps(lanes), stages)
+
+
+@lru_cache(4096)
+def for_attention(machine: Machine, own: int, other: int, head: int, itemsize: int, held: int, masked: bool) -> Tiling:
+    """A program keeps `held` tiles of its own rows (1 forward, 2 backward), and streams two of the other length."""
+    if not machine.is_gpu:
+        return Tiling(_at_most(64, own, 1 if own == 1 else 16), _at_most(64 if held > 1 else 128, other, 16))
+    rows, step, lanes = 64, 32, 128
+    if itemsize == 2 and head <= 128 and "wgmma" in machine.target.capabilities:
+        rows, step, lanes = 128, 64 if held > 1 or masked else 128, 256
+    elif itemsize == 2 and head <= 128:
+        rows, step, lanes = (128, 64, 256) if held == 1 else (64, 32, 256)
+    elif head * itemsize > 512:
+        rows, step = 32, 16
+    rows, step, row_bytes = _at_most(rows, own, 16), _at_most(step, other, 16), head * itemsize
+    while rows > 16 and (held * rows + 2 * step) * row_bytes > 0.75 * machine.target.shared_memory_limit:
+        rows, step = rows // 2, max(16, step // 2)
+    stages = _stages(machine, 3 if step < 128 else 2, 2 * step * row_bytes, (held + 1) * rows * row_bytes)
+    return Tiling(rows, step, 0, machine.warps(lanes if rows > 64 else min(lanes, 128)), stages)
+
+
+@lru_cache(4096)
+def for_rows(machine: Machine, length: int, live: int = 1) -> Tiling:
+    """Short rows share a program. `live` is how many tiles the kernel holds at once."""
+    whole = _LONGEST_WHOLE_ROW // live
+    columns = next_power_of_2(max(length, 1)) if length <= whole else 4096
+    rows = max(1, (2048 if machine.is_gpu else 4096) // columns)
+    return Tiling(min(rows, 128), columns, 0, machine.warps(min(512, max(128, columns * live // 16))))

@@ -1,0 +1,223 @@
+"""`matmul` and `linear`: shapes, epilogues and gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler.ir import CompilationError
+from ..language.source import SourceFunction
+from . import epilogues
+from .arguments import FLOATS, accumulator_dtype, autocast, broadcast, check_dtypes, check_tensors, common_shape
+from .columns import sum_columns
+from .product_kernel import multiply_into
+from .registration import primitive, public
+
+_OPERANDS = (*FLOATS, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+_STORABLE = (*_OPERANDS, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
+
+# An operator's arguments cannot be functions, so an epilogue goes by name.
+_EPILOGUES: dict[str, SourceFunction] = {}
+_NAMES: dict[SourceFunction, str] = {}
+
+
+def _name_of(epilogue: Any) -> str:
+    if epilogue not in _NAMES:
+        name = f"{epilogue.fn.__module__}.{epilogue.fn.__qualname__}"
+        if _EPILOGUES.setdefault(name, epilogue) is not epilogue:  # a closure, or a definition that was run again
+            name += f"@{id(epilogue):x}"
+            _EPILOGUES[name] = epilogue
+        _NAMES[epilogue] = name
+    return _NAMES[epilogue]
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
+vars(_name_of)["_dynamo_marked_constant"] = True
+for _ready_made in filter(lambda item: hasattr(item, "gradient"), vars(epilogues).values()):
+    _name_of(_ready_made)
+
+
+def _allocate(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, *_: Any) -> Tensor:
+    return a.new_empty(a.shape[0], a.shape[1], b.shape[2], dtype=dtype)
+
+
+def _is_transposed(batch: Tensor) -> bool:
+    return batch.stride(1) == 1 and batch.stride(2) != 1
+
+
+def _product_like(model: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """In the model's order, so that autograd need not copy a weight's gradient to match the weight."""
+    return _product(b.mT, a.mT, None, model.dtype).mT if _is_transposed(model) else _product(a, b, None, model.dtype)
+
+
+def _operand_gradients(needed: Sequence[Any], d_acc: Tensor, a: Tensor, b: Tensor, bias: Any) -> tuple[Any, ...]:
+    if a.element_size() == 1:
+        raise NotImplementedError(f"a product of {a.dtype} operands has no gradient")
+    d_acc = d_acc.to(a.dtype)
+    if d_acc.stride(1) != 1 and d_acc.stride(2) != 1:  # such as the gradient of a sum
+        d_acc = d_acc.contiguous()
+    return (
+        _product_like(a, d_acc, b.mT) if needed[0] else None,
+        _product_like(b, a.mT, d_acc) if needed[1] else None,
+        sum_columns(d_acc.flatten(0, 1), bias.dtype) if needed[2] else None,
+    )
+
+
+def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+    return *_operand_gradients(ctx.needs_input_grad, upstream, *ctx.saved_tensors), None
+
+
+@primitive("_product(Tensor a, Tensor b, Tensor? bias, ScalarType dtype) -> Tensor", _allocate, _save, _backward)
+def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    multiply_into(out, a, b, bias)
+
+
+def _save_fused(ctx: Any, inputs: Any, output: Tensor) -> None:
+    a, b, bias, _, ctx.epilogue, tensors, ctx.numbers, ctx.order, ctx.pick = inputs
+    ctx.passes_through = _EPILOGUES[ctx.epilogue] is epilogues.residual
+    ctx.save_for_backward(a, b, bias, *([] if ctx.passes_through else tensors))
+
+
+def _backward_fused(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+    """The accumulator is not saved: the product is recomputed, which is dead code unless the gradient reads it."""
+    (a, b, bias, *tensors), needed = ctx.saved_tensors, ctx.needs_input_grad
+    if ctx.pick is not None:
+        raise NotImplementedError("an epilogue has no second derivative")
+    if not hasattr(_EPILOGUES[ctx.epilogue], "gradient"):
+        advice = "give it one with tilewright.ops.epilogues.gradient_of, or call it under torch.no_grad()"
+        raise NotImplementedError(f"the epilogue {_EPILOGUES[ctx.epilogue].__name__} has no gradient: {advice}")
+
+    def gradient(pick: int, of: Tensor | None) -> Tensor:
+        if of is None or ctx.passes_through:
+            return upstream
+        return _fused(a, b, bias, of.dtype, ctx.epilogue, [upstream, *tensors], ctx.numbers, "t" + ctx.order, pick)
+
+    operands = _operand_gradients(needed, gradient(0, a), a, b, bias) if any(needed[:3]) else (None,) * 3
+    extras = [
+        gradient(1 + i, tensors[i] if tensors else None) if wanted else None for i, wanted in enumerate(needed[5])
+    ]
+    return *operands, None, None, extras, None if ctx.numbers else [], None, None
+
+
+@primitive(
+    "_fused_product(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, str epilogue, Tensor[] tensors, "
+    "Scalar[] numbers, str order, int? pick) -> Tensor",
+    _allocate,
+    _save_fused,
+    _backward_fused,
+)
+def _fused(
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, epilogue: str, tensors: list[Tensor],
+    numbers: list[float], order: str, pick: int | None,
+) -> None:  # fmt: skip
+    """`order` says how the tensors (t) and numbers (n) interleave as the epilogue's arguments."""
+    if epilogue not in _EPILOGUES:
+        raise LookupError(f"the epilogue {epilogue} is not known to this process: pass it to ops.matmul once first")
+    function, supplies = _EPILOGUES[epilogue], {"t": iter(tensors), "n": iter(numbers)}
+    function = function if pick is None else vars(function)["gradient"]
+    extras = [next(supplies[kind]) for kind in order]
+    try:
+        multiply_into(out, a, b, bias, function, extras, pick)
+    except CompilationError:
+        try:  # the kernel knows the function only as EPILOGUE, so say which one does not fit
+            function.signature.bind(None, *extras)
+        except TypeError as error:
+            raise TypeError(f"epilogue_args do not fit {function.__name__}{function.signature}: {error}") from None
+        raise
+
+
+def _multiply(
+    operator: str, a: Tensor, b: Tensor, bias: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype | None,
+    epilogue: Any, args: Sequence[Any],
+) -> Tensor:  # fmt: skip
+    """Multiplies two batches of matrices, and gives the result the caller's shape."""
+    dtype = dtype or (a.dtype if a.element_size() > 1 else accumulator_dtype(a.dtype))
+    if dtype not in _STORABLE:
+        raise TypeError(f"{operator}: out_dtype cannot be {dtype}")
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"{operator}: epilogue_args must be a tuple, not {type(args).__name__}")
+    if epilogue is None:
+        if args:
+            raise ValueError(f"{operator}: epilogue_args were given without an epilogue")
+        return _product(a, b, bias, dtype).view(shape)
+    if not isinstance(epilogue, SourceFunction):
+        raise TypeError(f"{operator}: the epilogue must be a @tw.jit function, not {type(epilogue).__name__}")
+    tensors, numbers, order = [], [], ""
+    for position, arg in enumerate(args):
+        if isinstance(arg, (int, float, torch.SymInt, torch.SymFloat)):
+            numbers.append(arg)
+            order += "n"
+            continue
+        name = f"epilogue_args[{position}]"
+        check_tensors(operator, **{name: arg}, input=a)
+        check_dtypes(operator, _STORABLE, **{name: arg})
+        tensors.append(broadcast(operator, name, arg, shape).reshape(a.shape[0], a.shape[1], b.shape[2]))
+        order += "t"
+    return _fused(a, b, bias, dtype, _name_of(epilogue), tensors, numbers, order, None).view(shape)
+
+
+def _as_one_matrix(x: Tensor) -> Tensor:
+    return x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@public("matmul(Tensor input, Tensor other, *, ScalarType? out_dtype=None) -> Tensor")
+def matmul(
+    input: Tensor,
+    other: Tensor,
+    *,
+    epilogue: Any = None,
+    epilogue_args: Sequence[Any] = (),
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.matmul`, then `epilogue(acc, *epilogue_args)` on each tile of the accumulator, before it is rounded."""
+    check_tensors("matmul", input=input)
+    check_tensors("matmul", other=other, input=input)
+    a, b = autocast(input), autocast(other)
+    check_dtypes("matmul", _OPERANDS, input=a)
+    check_dtypes("matmul", (a.dtype,), other=b)
+    if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError(f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+    if b.ndim <= 2:
+        a, b = _as_one_matrix(a), b[None] if b.ndim == 2 else b[None, :, None]
+    else:
+        a = a[None] if a.ndim == 1 else a
+        a = broadcast("matmul", "input", a, (*batch, *a.shape[-2:])).flatten(0, -3)
+        b = broadcast("matmul", "other", b, (*batch, *b.shape[-2:])).flatten(0, -3)
+    return _multiply("matmul", a, b, None, shape, out_dtype, epilogue, epilogue_args)
+
+
+@public("linear(Tensor input, Tensor weight, Tensor? bias=None, *, ScalarType? out_dtype=None) -> Tensor")
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    epilogue: Any = None,
+    epilogue_args: Sequence[Any] = (),
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.linear`. An epilogue, as in `matmul`, sees the accumulator with the bias added."""
+    check_tensors("linear", input=input)
+    check_tensors("linear", weight=weight, input=input, bias=bias)
+    input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
+    check_dtypes("linear", _OPERANDS, input=input)
+    check_dtypes("linear", (input.dtype,), weight=weight)
+    if input.ndim == 0 or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
+        raise ValueError(f"linear: input of shape {tuple(input.shape)} does not fit weight of {tuple(weight.shape)}")
+    b = weight.t()[None] if weight.ndim == 2 else weight[None, :, None]
+    if bias is not None:
+        allowed = (torch.int32,) if input.dtype == torch.int8 else (input.dtype,) if input.dtype in FLOATS else FLOATS
+        check_dtypes("linear", allowed, bias=bias)
+        bias = broadcast("linear", "bias", bias.flatten() if bias.shape[:-1].numel() == 1 else bias, b.shape[2:])
+    shape = (*input.shape[:-1], *weight.shape[:-1])
+    return _multiply("linear", _as_one_matrix(input), b, bias, shape, out_dtype, epilogue, epilogue_args)
