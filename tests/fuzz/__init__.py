@@ -1,0 +1,1 @@
+"""A seeded generator of random well-typed kernels, and the means to hold every target against the interpreter."""

@@ -1,0 +1,27 @@
+"""From a seed to a kernel with its arguments."""
+
+from . import accesses, expressions, products, statements
+from .choices import Choices
+from .kernel import Kernel
+
+
+def _general(k):
+    k.start(k.pick((1,), (1,), (2,), (3,), (2, 2)))
+    sizes = [16, 16, 32, 32, 64, 64, 128, 256, 1024, 8, 4, 2, 1]
+    sizes += [3, 5, 24, 48, 80, 96, 100] * (k.chance(35) and not k.portable)
+    k.sizes = tuple(k.pick(*sizes) for _ in range(3))
+    statements.body(k, 8)
+    if not any(getattr(value, "written", False) for _, value in k.arguments):
+        accesses.store(k, expressions.some(k))
+
+
+KINDS = {"general": _general, "matmul": products.matmul, "attention": products.attention}
+_ROTATION = ["general", "matmul", "general", "attention", "general", "matmul", "general"]
+
+
+def generate(seed, portable=False, kind=None, plain=frozenset()):
+    """The case, and the decisions in it that could be simpler."""
+    choices = Choices(seed, plain)
+    k = Kernel(choices, portable)
+    KINDS[kind or _ROTATION[seed % len(_ROTATION)]](k)
+    return k.case(), choices.fancy

@@ -1,0 +1,213 @@
+"""A kernel being written: its lines, its arguments, and a bound on every value, which keeps all results exact."""
+
+import math
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+# Every value is a whole number. A float never exceeds its type's limit here, so no sum rounds in any order.
+LIMITS = {
+    **{"float32": 2**22, "float64": 2**22, "float16": 2**11, "bfloat16": 2**8, "float8e4nv": 16, "float8e5": 8},
+    **{"int32": 2**31, "int64": 2**63, "int16": 2**15, "int8": 2**7, "uint8": 2**8, "uint32": 2**32, "int1": 1},
+}
+DATA_BOUND = 3
+
+PRELUDE = """
+@tw.jit
+def count_largest(a, m, b, n):
+    return tl.maximum(a, b), tl.where(a >= b, m, 0) + tl.where(b >= a, n, 0)
+
+
+@tw.jit
+def compose(a, b, c, d):
+    return a * c, b * c + d
+"""
+
+
+def is_float(dtype):
+    return "float" in dtype
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An expression whose elements are at most `bound` in size."""
+
+    text: str
+    shape: tuple
+    dtype: str
+    bound: int
+    place: tuple = ()
+
+    def __str__(self):
+        return self.text
+
+
+@dataclass(frozen=True)
+class Index:
+    """An integer expression whose values lie between `low` and `high`."""
+
+    text: str
+    low: int
+    high: int
+
+    def __str__(self):
+        return self.text
+
+
+@dataclass
+class Buffer:
+    """A tensor argument. The kernel may touch the elements from `low` to `high` of its pointer."""
+
+    name: str
+    dtype: str
+    low: int
+    high: int
+    skew: int = 0  # how many elements the pointer is past an aligned address
+    values: tuple = (-DATA_BOUND, DATA_BOUND)  # the range of the random data
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    body: str
+    arguments: tuple  # (name, a Buffer or an integer)
+    grid: tuple
+    options: dict
+
+    def source(self, package="tilewright"):
+        prelude = PRELUDE + "\n" if "count_largest" in self.body or "compose" in self.body else ""
+        header = f"import {package} as tw\nimport {package}.language as tl\n\n{prelude}"
+        return f"{header}\n@tw.jit\ndef kernel({', '.join(name for name, _ in self.arguments)}):\n{self.body}\n"
+
+    def __str__(self):
+        notes = [f"seed {self.seed}, grid {self.grid}, {self.options}"]
+        notes += [str(value) if isinstance(value, Buffer) else f"{name} = {value}" for name, value in self.arguments]
+        return self.source() + "\n\n" + "\n".join(f"# {note}" for note in notes)
+
+
+class Kernel:
+    """With `portable`, it keeps to what Triton accepts and promises."""
+
+    def __init__(self, choices, portable):
+        self.choices, self.portable = choices, portable
+        self.pick, self.chance, self.between = choices.pick, choices.chance, choices.between
+        self.lines, self.arguments, self.names = [], [], 0
+        self.options = {"num_warps": self.pick(4, 4, 4, 8, 8, 1, 2, 16)}
+        if stages := self.pick(None, None, 1, 2, 3, 4, 5):
+            self.options["num_stages"] = stages
+        self.grid, self.sizes = (1,), ()
+        self.depth = 1
+        self.repeats = 1  # the most times that the current line can run in one program
+        self.in_loop = False  # whether `break` is allowed here
+        self.tiles, self.unused = [], set()  # the variables in scope, and those that nothing reads yet
+        self.variables = []  # the tiles that may be assigned to, within their bounds
+        self.indices = []  # scalars that vary: the program's number and the loops' counters
+        self.scratch = []
+
+    def start(self, grid):
+        self.grid = grid
+        self.say("pid = tl.program_id(0)" + (" * tl.num_programs(1) + tl.program_id(1)" if len(grid) > 1 else ""))
+        self.indices.append(Index("pid", 0, math.prod(grid) - 1))
+
+    def say(self, line):
+        self.lines.append("    " * self.depth + line)
+
+    def name(self, prefix):
+        self.names += 1
+        return f"{prefix}{self.names}"
+
+    def assign(self, prefix, text):
+        name = self.name(prefix)
+        self.say(f"{name} = {text}")
+        return name
+
+    def let(self, tile):
+        """Name an expression, and offer it to later statements."""
+        named = Tile(self.assign("v", tile), tile.shape, tile.dtype, tile.bound, tuple(self.choices.path))
+        self.tiles.append(named)
+        self.unused.add(named)
+        return named
+
+    @contextmanager
+    def block(self, header, repeats=1, in_loop=None):
+        self.say(header)
+        saved = self.repeats, self.in_loop, self.tiles[:], self.variables[:], self.indices[:]
+        self.depth, self.repeats, first = self.depth + 1, self.repeats * max(repeats, 1), len(self.lines)
+        self.in_loop = self.in_loop if in_loop is None else in_loop
+        with self.choices.scope():
+            yield
+        if len(self.lines) == first:
+            self.say("pass")
+        self.depth -= 1
+        self.repeats, self.in_loop, self.tiles, self.variables, self.indices = saved
+
+    def buffer(self, dtype, low, high, aligned=False, **rest):
+        skew = self.pick(0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 8)
+        buffer = Buffer(self.name("p"), dtype, min(low, 0), max(high, 0), 0 if aligned else skew, **rest)
+        self.arguments.append((buffer.name, buffer))
+        return buffer
+
+    def number(self, value, from_memory=10):
+        """A literal, an argument or a loaded scalar that has this value."""
+        literal, loaded = not self.chance(70), self.chance(from_memory)
+        with self.choices.scope():
+            if loaded:
+                return self.assign("n", f"tl.load({self.buffer('int32', 0, 0, values=(value, value)).name})")
+        if literal:
+            return f"({value})" if value < 0 else str(value)
+        self.arguments.append((self.name("n"), value))
+        return self.arguments[-1][0]
+
+    def shape(self, rank=None):
+        rank = self.pick(1, 1, 1, 2, 2, 2, 2, 2, 3, 0) if rank is None else rank
+        with self.choices.scope():
+            shape = [self.pick(*self.sizes) for _ in range(rank)]
+        while not self.fits(shape):
+            shape[shape.index(max(shape))] = min(self.sizes) if max(shape) > min(self.sizes) else 4
+        return tuple(shape)
+
+    def fits(self, shape):
+        return len(shape) <= 3 and math.prod(shape) <= min(1024 * self.options["num_warps"], 8192)
+
+    def dtype(self):
+        common = ("int32", "float32", "float16")
+        return self.pick(*common * 3, "bfloat16", "bfloat16", "int8", "int64", "int16", "uint8", "uint32", "float64")
+
+    def case(self):
+        return Case(self.choices.seed, "\n".join(self.lines), tuple(self.arguments), self.grid, self.options)
+
+
+def result(text, shape, dtype, bound):
+    """A tile of this bound, or of its type's whole range where an integer may have wrapped."""
+    assert bound <= LIMITS[dtype] or not is_float(dtype), text
+    return Tile(text, tuple(shape), dtype, min(bound, LIMITS[dtype]))
+
+
+def tamed(x, bound):
+    """x, or if it may exceed `bound`, something smaller that still depends on all of it."""
+    if x.bound <= bound:
+        return x
+    modulus = min(bound + 1, 61)
+    modulus -= modulus > 3 and modulus % 2 == 0
+    text = f"({x}.to(tl.int32) % {modulus}).to(tl.{x.dtype})" if is_float(x.dtype) else f"({x} % {modulus})"
+    return Tile(text, x.shape, x.dtype, modulus - 1)
+
+
+def cast(x, dtype):
+    if x.dtype == dtype:
+        return x
+    if dtype == "int1":
+        return Tile(f"({x} > {int(x.dtype[0] == 'u')})", x.shape, dtype, 1)
+    if is_float(dtype):
+        x = tamed(x, LIMITS[dtype])
+        if "float8" in dtype and x.dtype != "float32":
+            x = cast(x, "float32")
+    elif is_float(x.dtype) and dtype != "int32" and (dtype[0] == "u" or x.bound >= LIMITS[dtype]):
+        x = cast(x, "int32")  # out of range, a float's cast is unspecified, but an integer's wraps
+    wraps = dtype[0] == "u" and x.dtype[0] != "u"
+    return result(f"{x}.to(tl.{dtype})", x.shape, dtype, LIMITS[dtype] if wraps else x.bound)
+
+
+def along(text, axis, rank):
+    """A line of elements, laid along one axis of a tile."""
+    return f"{text}[{', '.join(':' if n == axis else 'None' for n in range(rank))}]" if rank > 1 else text
