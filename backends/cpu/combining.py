@@ -72,6 +72,8 @@ def reduce(elements: Elements, op: Op, also: Sequence[tuple[Buffer, Value]], res
 def _reduce_row(sweep: Sweep, row: At, op: Op, identity: Any, operands: Callable[[At], list[Typed]]) -> list[Typed]:
     """Each width of vector has its own accumulators. With no identity, the first vector of a width starts them."""
     w, (combiner,) = sweep.w, op.regions
+    if identity != identity and w.processor.is_x86:
+        return [_extreme_of_row(sweep, row, op, operands)]
     start = identity if identity is not None else 0
     accumulators = {
         width: [w.variable(w.constant(start, value.dtype, width)) for value in op.operands] for width in sweep.widths()
@@ -93,6 +95,36 @@ def _reduce_row(sweep: Sweep, row: At, op: Op, identity: Any, operands: Callable
         if narrower := accumulators.get(width_of(totals[0])):
             totals = w.apply(combiner, [*totals, *map(w.get, narrower)])
     return [w.lane(total) for total in totals]
+
+
+def _extreme_of_row(sweep: Sweep, row: At, op: Op, operands: Callable[[At], list[Typed]]) -> Typed:
+    """The max or min of floats on x86, whose instructions give their second operand if either is a NaN. Starting from
+    the infinities passes over NaNs for nothing; the opposite extreme then tells a row that held nothing else."""
+    w, dtype = sweep.w, op.result.dtype
+    sides = [("fcmp ogt", -math.inf), ("fcmp olt", math.inf)][:: 1 if op.regions[0].yields[0].made_by("max") else -1]
+    extremes = [{width: w.variable(w.constant(start, dtype, width)) for width in sweep.widths()} for _, start in sides]
+
+    def better(comparison: str, new: Typed, old: Typed) -> Typed:
+        return w.select(w.compare(comparison, new, old, width=width_of(new)), new, old)
+
+    def accumulate(at: At) -> None:
+        (new,) = operands(at)
+        for (comparison, _), by_width in zip(sides, extremes):
+            variable = by_width[at.width or 1]
+            w.set(variable, better(comparison, new, w.get(variable)))
+
+    def finished(side: int) -> tuple[Typed, Typed]:
+        (comparison, start), by_width = sides[side], extremes[side]
+        total = w.get(by_width[sweep.wide])
+        while (half := width_of(total) // 2) > 0:
+            total = better(comparison, *(w.shuffle(total, total, range(first, first + half)) for first in (0, half)))
+            total = better(comparison, total, w.get(by_width[half])) if half in by_width else total
+        return w.lane(total), w.compare("fcmp oeq", w.lane(total), w.constant(start, dtype))
+
+    sweep.along(row, accumulate)
+    extreme, suspect = finished(0)
+    nan = w.constant(math.nan, dtype)
+    return w.choose(suspect, extreme.type, lambda: w.select(finished(1)[1], nan, extreme), lambda: extreme)
 
 
 def scan(elements: Elements, op: Op, results: Sequence[Buffer]) -> None:

@@ -9,6 +9,7 @@ from ...compiler.ir.types import int1
 from ...compiler.llvm.writer import Typed
 from .indexing import At, is_view, through
 from .plan import Plan
+from .prefetch import Prefetcher
 from .scratch import Buffer, Scratch
 from .writer import VectorWriter
 
@@ -20,6 +21,7 @@ class Elements:
         self.w, self.plan, self.scratch = w, plan, Scratch()
         self.scalars: dict[Value, Typed] = {}
         self.buffers: dict[Value, Buffer] = {}
+        self.prefetcher = Prefetcher(w, plan, self.of)
 
     def of(self, value: Value, at: At) -> Typed:
         if not value.shape:
@@ -96,17 +98,33 @@ class Elements:
         step = self.plan.steps.along(op.operands[0], at.axis)
         if mask is True and step and not step.amount and (start := w.known.get((op, at))):
             return w.splat(w.load(w.type(op.result.dtype), start), at.width)
-        masking = () if mask is True else (mask, self.of(other, at))
-        result = w.variable(Typed(type, "undef"))
-        self._access(op, at, lambda address: w.set(result, w.load(type, address, *masking)))
+        filler = self.of(other, at)
+        result = w.variable(filler)
+        self._access(op, at, mask, lambda address, mask: w.set(result, w.load(type, address, mask, filler)))
         return w.get(result)
 
     def store(self, op: Op, at: At, value: Callable[[], Typed]) -> None:
         if (mask := self._mask(op, at)) is not False:
             stored = value()
-            self._access(op, at, lambda address: self.w.store(stored, address, None if mask is True else mask))
+            self._access(op, at, mask, lambda address, mask: self.w.store(stored, address, mask))
 
-    def _access(self, op: Op, at: At, access: Callable[[Typed], None]) -> None:
+    def _access(self, op: Op, at: At, mask: Typed | bool, access: Callable[[Typed, Typed | None], None]) -> None:
+        w, lanes = self.w, mask if isinstance(mask, Typed) else None
+        slow = w.processor.masks_slowly(op.name, op.operands[2].dtype.itemsize)
+
+        def masked(address: Typed) -> None:
+            if lanes and slow and address.type == "ptr" and at.width != 1 and op.operands[1] in self.plan.steps.indices:
+                w.branch(
+                    w.across_lanes("and", lanes),
+                    lambda: access(address, None),
+                    lambda: w.branch(w.across_lanes("or", lanes), lambda: access(address, lanes)),
+                )
+            else:
+                access(address, lanes)
+
+        self._locate(op, at, masked)
+
+    def _locate(self, op: Op, at: At, access: Callable[[Typed], None]) -> None:
         """Calls `access` on the first address if the lanes are consecutive, and on a vector of them if not."""
         w, pointer = self.w, op.operands[0]
         step = self.plan.steps.along(pointer, at.axis)
@@ -121,5 +139,5 @@ class Elements:
             addresses = self.of(pointer, at)
             first = w.lane(addresses)
             expected = w.advance(first, w.type(pointer.dtype.element_ty), w.series("i64", at.width))
-            consecutive = w.every_lane(w.compare("icmp eq", addresses, expected, width=at.width))
+            consecutive = w.across_lanes("and", w.compare("icmp eq", addresses, expected, width=at.width))
             w.branch(consecutive, lambda: access(first), lambda: access(addresses))

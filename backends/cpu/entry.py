@@ -34,7 +34,7 @@ def _work(block: Block) -> int:
     return sum(map(of, block.ops))
 
 
-def write_worker(w: VectorWriter, function: Function, program: str, scratch_bytes: int) -> None:
+def write_worker(w: VectorWriter, function: Function, program: str, scratch_bytes: int, history_words: int) -> None:
     """Programs are claimed in order, so one that waits for an earlier one always finds it running or done."""
     job, waits = Job(w), any(map(spins, function.body.walk()))
     with w.function("internal void", WORK.name[1:], [JOB]):
@@ -43,6 +43,8 @@ def write_worker(w: VectorWriter, function: Function, program: str, scratch_byte
         else:
             scratch = w.call("ptr", "aligned_alloc", i64(CACHE_LINE), i64(scratch_bytes))
             w.return_if(w.test("eq", scratch, NULL))
+        history = w.on_stack(f"[{history_words} x i64]")
+        w.line(f"store [{history_words} x i64] zeroinitializer, {history}")
         arguments = [w.load(w.type(arg.dtype), job.field(n)) for n, arg in enumerate(function.body.args)]
         total, grid = job.get("total"), [job.get(axis) for axis in "xyz"]
         sizes = [w.convert("trunc", size, "i32") for size in grid]
@@ -65,7 +67,7 @@ def write_worker(w: VectorWriter, function: Function, program: str, scratch_byte
             ids = [w.binary("sub", number, w.mul(row, grid[0])), w.binary("sub", row, w.mul(z, grid[1])), z]
             ids = [w.convert("trunc", coordinate, "i32") for coordinate in ids]
             going = w.test("eq", job.get("failed"), 0)
-            w.branch(going, lambda: w.call("void", program, scratch, JOB, *ids, *sizes, *arguments))
+            w.branch(going, lambda: w.call("void", program, scratch, history, JOB, *ids, *sizes, *arguments))
         if scratch_bytes > _STACK_SCRATCH:
             w.call("void", "free", scratch)
         w.line("ret void")

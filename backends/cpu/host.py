@@ -39,6 +39,11 @@ class Processor:
     def converts_fp16(self) -> bool:
         return self.is_arm or self.has("f16c")
 
+    def masks_slowly(self, access: str, itemsize: int) -> bool:
+        """Whether a masked "load" or "store" costs more than a branch. AVX has them for 32 bits and more, but AMD's
+        processors store through microcode."""
+        return not self.has("avx512bw") and not (self.has("avx") and access == "load" and itemsize >= 4)
+
 
 @cache
 def this_processor() -> Processor:

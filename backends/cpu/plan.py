@@ -18,6 +18,7 @@ from .steps import Steps
 # The cost of one element, in simple instructions.
 _COSTS = {"bitcast": 0, "div": 8, "div_rn": 8, "sqrt": 8, "sqrt_rn": 8}
 _CHEAP = 8  # to compute again, rather than to store and read back
+_LONGEST_PREFETCHED_ROW = 512
 _LONGEST_CHAIN = 100  # of operations computed at once, which bounds the depth of recursion
 
 
@@ -49,6 +50,9 @@ class Plan:
         self.steps = Steps(function)
         self.stored: set[Value] = set()
         self.readers: defaultdict[Value, set[Reader]] = defaultdict(set)
+        # For a dot in a loop: the loads since the last one, whose next tiles it prefetches.
+        self.loads_before: dict[Op, list[Op]] = {}
+        self.masks = {op.operands[1] for op in function.body.walk() if op.name in ("load", "store")}
         self._parent: dict[Block, tuple[Block, int]] = {}
         self._cost: dict[Value, int] = {}
         self._measure(function)
@@ -90,8 +94,14 @@ class Plan:
         inside = {result for op in block.ops for result in op.results} if is_loop else set()
         for value in block.yields:
             self._read(value, Reader(block, len(block.ops)), stored=value in inside)
+        next_dot = None
         for position, op in reversed(list(enumerate(block.ops))):
             here = Reader(block, position)
+            if op.name == "dot" and is_loop:
+                next_dot = position
+            if next_dot is not None and self._is_worth_prefetching(op):
+                self.loads_before.setdefault(block.ops[next_dot], []).append(op)
+                self._read(op.operands[0], Reader(block, next_dot, aligned=False))
             for region in op.regions if op.name in CONTROL_FLOW else ():
                 self._parent[region] = block, position
                 self._plan(region, op.name != "if")
@@ -100,6 +110,12 @@ class Plan:
             else:
                 self.stored.update(result for result in op.results if result.shape)
                 self._plan_reads(op, here)
+
+    def _is_worth_prefetching(self, op: Op) -> bool:
+        if op.name != "load" or len(op.result.shape) != 2 or not has_formula(op):
+            return False
+        step = self.steps.along(op.operands[0], 1)
+        return step is not None and step.amount == 1 and op.result.shape[1] <= _LONGEST_PREFETCHED_ROW
 
     def _read(self, value: Value, *readers: Reader, stored: bool = False) -> None:
         if value.shape:

@@ -13,14 +13,16 @@ from ...compiler.llvm.writer import Typed
 from . import accesses, combining
 from .dot import Product
 from .elements import Elements
+from .extents import Extents
 from .indexing import At, is_view
 from .job import JOB, Job
 from .plan import Plan, has_formula
+from .prefetch import HISTORY
 from .reports import describe
 from .scratch import SCRATCH, Buffer
 from .sweep import copy, fill
 from .transpose import transpose
-from .writer import ZERO, Variable, VectorWriter
+from .writer import FALSE, ZERO, Variable, VectorWriter
 
 PROGRAM_IDS = [Typed("i32", f"%program.{axis}") for axis in "xyz"]
 GRID = [Typed("i32", f"%grid.{axis}") for axis in "xyz"]
@@ -38,8 +40,8 @@ def spins(op: Op) -> bool:
 
 
 class ProgramWriter:
-    def __init__(self, w: VectorWriter, function: Function) -> None:
-        self.w, self.function, self.plan = w, function, Plan(function)
+    def __init__(self, w: VectorWriter, function: Function, extents: dict[Op, Extents]) -> None:
+        self.w, self.function, self.extents, self.plan = w, function, extents, Plan(function)
         self.elements = Elements(w, self.plan)
         self.scalars, self.buffers, self.scratch = self.elements.scalars, self.elements.buffers, self.elements.scratch
         self.job = Job(w)
@@ -52,13 +54,21 @@ class ProgramWriter:
     def write(self, name: str) -> None:
         w, args = self.w, self.function.body.args
         self.scalars.update({arg: Typed(w.type(arg.dtype), f"%argument.{n}") for n, arg in enumerate(args)})
-        parameters = [f"ptr noalias align 64 {SCRATCH.name}", JOB, *PROGRAM_IDS, *GRID, *map(self.scalars.get, args)]
+        parameters = [
+            f"ptr noalias align 64 {SCRATCH.name}",
+            HISTORY,
+            JOB,
+            *PROGRAM_IDS,
+            *GRID,
+            *map(self.scalars.get, args),
+        ]
         with w.function("internal void", name, parameters):
             self._block(self.function.body, ())
             w.line("ret void")
 
-    def _block(self, block: Block, homes: Sequence[Home]) -> None:
+    def _block(self, block: Block, homes: Sequence[Home], first_trip: Typed = FALSE) -> None:
         """Runs a region and puts what it yields in `homes`."""
+        self.elements.prefetcher.enter(block, first_trip)
         last_read: defaultdict[int, list[Value]] = defaultdict(list)
         finished: list[Value] = []
         for position, op in enumerate(block.ops):
@@ -74,6 +84,7 @@ class ProgramWriter:
         with self.w.scope():
             self._assign(homes, block.yields)
         self._release(finished + last_read[len(block.ops)])
+        self.elements.prefetcher.leave()
 
     def _release(self, values: list[Value]) -> None:
         while values:
@@ -151,7 +162,7 @@ class ProgramWriter:
         elif op.name in ACCESSES:
             accesses.one_by_one(elements, op, lambda at, found: self.scalars.update({op.result: found}))
         elif op.name == "dot":
-            Product(elements, op, results[0]).emit()
+            Product(elements, op, self.extents[op], results[0]).emit()
         elif op.name == "scan":
             combining.scan(elements, op, results)
         elif op.name == "histogram":
@@ -242,7 +253,7 @@ class ProgramWriter:
             with w.count(0, w.cast(self.scalars[trips], trips.dtype, int64)) as index:
                 self.scalars[body.args[0]] = w.convert("trunc", index, w.type(trips.dtype))
                 self._bind(body.args[1:], homes)
-                self._block(body, homes)
+                self._block(body, homes, w.test("eq", index, 0))
             return
         going_on, trips_made = w.variable(Typed("i1", "undef")), w.variable(ZERO)
 

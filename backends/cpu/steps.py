@@ -32,6 +32,7 @@ class Steps:
         self._size: dict[Value, int] = {}
         self._steps: dict[tuple[Value, int], Step | None] = {}
         self.indices: set[Value] = set()
+        self.without_data: set[Value] = set()  # the indices that are made of scalars and `arange` alone
         for op in function.body.walk():
             if len(op.results) == 1 and op.result.shape and not op.result.dtype.is_floating():
                 self._classify(op)
@@ -47,6 +48,8 @@ class Steps:
         self._size[op.result] = min(size, _MOST_OPERATIONS + 1)
         if size <= _MOST_OPERATIONS:
             self.indices.add(op.result)
+            if all(value in self.without_data or not value.shape for value in op.operands):
+                self.without_data.add(op.result)
 
     def along(self, value: Value, axis: int | None) -> Step | None:
         if axis is None or value.shape[axis] == 1:

@@ -7,7 +7,8 @@ no memory. The *general* path takes the rest, such as the one vector in which a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ...compiler.ir import Op, Value
@@ -26,7 +27,7 @@ _SHORT_ROW = 16  # vectors; such a row takes one path from end to end
 
 class Sweep:
     def __init__(
-        self, elements: Elements, shape: Shape, values: Iterable[Value], store: Op | None = None, unroll: bool = True
+        self, elements: Elements, shape: Shape, values: Sequence[Value], store: Op | None = None, unroll: bool = True
     ) -> None:
         """A nest that reads `values`, and may carry out `store`."""
         self.elements, self.w, self.steps = elements, elements.w, elements.plan.steps
@@ -35,19 +36,38 @@ class Sweep:
         self.ops = elements.cone([*values, *(store.operands[:2] if store else ())])
         self.loads = [op for op in self.ops if op.name == "load"]
         accesses = [*self.loads, *([store] if store else ())]
-        self._masks = {op: self._steady_parts(op.operands[1]) for op in accesses}
+        self._accesses, self._store = accesses, store
+        self._masks = {op.operands[1]: self._steady_parts(op.operands[1]) for op in accesses}
+        self._filled: list[Op] = []  # earlier loads, which hold `other` on the dead path
+        if not accesses and self.size > _SHORT_ROW * self.w.lanes:
+            self._find_masks_in_scratch(values)
         steps = {op: self.steps.along(op.operands[0], self.axis) for op in accesses}
         self._amounts = {op: step.amount for op, step in steps.items() if step and step.amount in (0, 1)}
 
         self.narrow = min(self.w.lanes, 1 << self.size.bit_length() - 1)
         self._end = self.size - self.size % self.narrow  # of the whole vectors
         # Several vectors at once give independent chains of instructions, until they run out of registers.
-        cost = sum(own_cost(op) for op in self.ops if op.results[0] not in self.steps.indices)
+        self._cost = cost = sum(own_cost(op) for op in self.ops if op.results[0] not in self.steps.indices)
         gathers = len(self._amounts) < len(accesses) or any(op.name == "gather" for op in self.ops)
         self.wide = self.narrow * (1 if gathers or not unroll else 4 if cost <= 32 else 2 if cost <= 96 else 1)
         while self._end % self.wide:
             self.wide //= 2
         self._has_paths = any(self._masks.values()) or any(steps[op].limited for op in self._amounts)  # type: ignore[union-attr]
+
+    def _find_masks_in_scratch(self, values: Sequence[Value]) -> None:
+        """A row that was loaded under a mask, or selected by it, still has a dead part."""
+        read = {*values, *(value for op in self.ops if op.definition.elementwise for value in op.operands)}
+        loads = [op for value in self.elements.buffers if value in read and (op := value.made_by("load"))]
+        self._filled = [op for op in loads if op.operands[2].constant is not None]
+        masks = [op.operands[1] for op in self._filled] + [op.operands[0] for op in self.ops if op.name == "select"]
+        for mask in masks:
+            if (
+                mask in self.elements.plan.masks
+                and mask in self.steps.without_data
+                and (parts := self._steady_parts(mask))
+            ):
+                self._masks[mask] = parts
+        self._filled = [op for op in self._filled if op.operands[1] in self._masks]
 
     def widths(self) -> list[int]:
         """Those that the body may be asked for, widest first."""
@@ -65,6 +85,8 @@ class Sweep:
     @contextmanager
     def rows(self) -> Iterator[At]:
         """Gives the start of each row, having computed what is the same all along it."""
+        for op in self._accesses:
+            self.elements.prefetcher.note(op)
         with self.w.each_index((*self.shape[: self.axis], 1, *self.shape[self.axis + 1 :])) as index:
             row = At(index, self.axis, 1)
             for op in self.ops:
@@ -81,7 +103,7 @@ class Sweep:
         w, general = self.w, general or body
         if not self._has_paths and whole_allowed == TRUE:
             self._whole(row, body, 0, self._end)
-        elif self._end <= _SHORT_ROW * w.lanes:
+        elif self._end == self.wide or self._end <= _SHORT_ROW * w.lanes and not self._store:
             self._short_row(row, body, general, whole_allowed)
         else:
             self._long_row(row, body, general, whole_allowed)
@@ -95,20 +117,23 @@ class Sweep:
     def _whole(self, row: At, body: Body, start: int | Typed, stop: int | Typed) -> None:
         w, origin = self.w, row.moved(self.axis, i64(start)).first
         starts = {op: self.elements.of(op.operands[0], origin) for op in self._amounts}
+        prefetch = self.elements.prefetcher.for_loop(math.prod(self.shape), self._cost)
 
         def unmasked(at: At) -> None:
-            for op, parts in self._masks.items():
+            prefetch(self.wide)
+            for parts in self._masks.values():
                 w.known.update({(part, at): w.constant(True, int1, at.width) for part in parts})
-                if op in starts:
-                    moved = w.mul(w.binary("sub nsw", at.index[self.axis], i64(start)), self._amounts[op])
-                    w.known[op, at] = w.advance(starts[op], w.type(op.operands[2].dtype), moved)
+            for op, amount in self._amounts.items():
+                moved = w.mul(w.binary("sub nsw", at.index[self.axis], i64(start)), amount)
+                w.known[op, at] = w.advance(starts[op], w.type(op.operands[2].dtype), moved)
             body(at)
 
         self._loop(row, unmasked, start, stop, self.wide)
 
     def _dead(self, row: At, body: Body, start: int | Typed, stop: int | Typed) -> None:
         def masked_off(at: At) -> None:
-            self.w.known.update({(op.operands[1], at): self.w.constant(False, int1, at.width) for op in self._masks})
+            self.w.known.update({(mask, at): self.w.constant(False, int1, at.width) for mask in self._masks})
+            self.w.known.update({(op.result, at): self.elements.of(op.operands[2], at) for op in self._filled})
             body(at)
 
         self._loop(row, masked_off, start, stop, self.wide)
@@ -142,8 +167,10 @@ class Sweep:
             start = w.get(cursor)
             left = w.binary("sub nsw", i64(self._end), start)
             steady, consecutive, whole, dead = self._survey(row.moved(self.axis, start), left)
-            steady, consecutive = (w.binary("and", length, -self.wide) for length in (steady, consecutive))
             wanted = w.all_of([whole, whole_allowed])
+            # Addresses that were consecutive for a little may soon be so again; otherwise wait for a mask to change.
+            brief = w.all_of([wanted, w.test("sgt", consecutive, 0)])
+            steady, consecutive = (w.binary("and", length, -self.wide) for length in (steady, consecutive))
 
             def stretch(length: Typed, loop: Callable[[Typed], None]) -> Callable[[], None]:
                 def run() -> None:
@@ -152,8 +179,6 @@ class Sweep:
 
                 return run
 
-            # Addresses that were consecutive for a little may soon be so again; otherwise wait for a mask to change.
-            brief = w.all_of([wanted, w.test("sgt", self._survey(row.moved(self.axis, start), left)[1], 0)])
             rest = w.select(brief, i64(self.wide), w.intrinsic("smax", steady, i64(self.wide)))
             w.branch(
                 w.all_of([wanted, w.test("sgt", consecutive, 0)]),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -62,13 +61,14 @@ class VectorWriter(ArithmeticWriter):
         self.known = self.known.parents
 
     @contextmanager
-    def function(self, returns: str, name: str, parameters: Sequence[object], attributes: str = "") -> Iterator[None]:
+    def function(self, returns: str, name: str, parameters: Sequence[object]) -> Iterator[None]:
         self.lines, self._slots, self.label = [], [], "entry"
         with self.scope():
             yield
         # Without the preference, LLVM splits 512-bit vectors in two on most processors that have them.
-        width = f'"prefer-vector-width"="{8 * self.processor.vector_bytes}"'
-        header = f"define {returns} @{name}({', '.join(map(str, parameters))}) {attributes} nounwind {width} {{"
+        attributes = f'nounwind "prefer-vector-width"="{8 * self.processor.vector_bytes}"'
+        attributes += ' "no-builtins"'  # or it would split a loop's copying off into a call of memcpy
+        header = f"define {returns} @{name}({', '.join(map(str, parameters))}) {attributes} {{"
         self.declarations[name] = "\n".join([header, "entry:", *self._slots, *self.lines, "}"])
 
     def text(self) -> str:
@@ -187,8 +187,8 @@ class VectorWriter(ArithmeticWriter):
     def lane(self, vector: Typed, number: int = 0) -> Typed:
         return self.pure(element_type(vector.type), f"extractelement {vector}, i64 {number}")
 
-    def every_lane(self, mask: Typed) -> Typed:
-        return self.call("i1", f"llvm.vector.reduce.and.{mangled(mask.type)}", mask, pure=True)
+    def across_lanes(self, logic: str, mask: Typed) -> Typed:
+        return self.call("i1", f"llvm.vector.reduce.{logic}.{mangled(mask.type)}", mask, pure=True)
 
     def advance(self, pointer: Typed, element: str, count: Typed | int) -> Typed:
         """`pointer + count`; a vector of counts gives a vector of pointers."""
@@ -225,13 +225,7 @@ class VectorWriter(ArithmeticWriter):
         return [values[value] for value in block.yields]
 
     def float_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
-        if op.name not in ("min", "max") or not self.processor.is_x86:
-            return super().float_operation(op, operands, width)
-        # x86 gives its second operand if either is a NaN. LLVM's own expansion also orders zeros, at twice the cost.
-        (x, y), (left, right) = operands, (value.constant for value in op.operands)
-        if left is not None:
-            x, y, right = y, x, left
-        chosen = self.select(self.compare("fcmp ogt" if op.name == "max" else "fcmp olt", x, y, width=width), x, y)
-        if right is not None and not math.isnan(right):
-            return chosen
-        return self.select(self.compare("fcmp uno", y, y, width=width), x, chosen)
+        if op.name in ("min", "max") and self.processor.is_x86:
+            # This too lets a NaN lose, but it does not order zeros, which would double the instructions.
+            return self.intrinsic(f"{op.name}num", *operands)
+        return super().float_operation(op, operands, width)

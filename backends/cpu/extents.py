@@ -1,0 +1,146 @@
+"""Finds how much of each `dot` matters at the ragged edge of a matrix, so that the rest can be skipped.
+
+Rows and columns do not matter if all that they reach is masked out of every store. The end of the shared axis does
+not matter if both operands were loaded with zeros there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from ...compiler.analysis.affine import AffineReader
+from ...compiler.ir import Block, Builder, Function, Op, Value
+from ...compiler.ir.effects import carried_groups
+from .indexing import is_view, result_axes
+from .steps import Steps
+
+Along = tuple[Value, int]  # a tile, and one of its axes
+
+
+@dataclass(frozen=True)
+class Extents:
+    """Scalars that count the leading elements that matter along each axis. None stands for all of them."""
+
+    rows: Value | None = None
+    columns: Value | None = None
+    depth: Value | None = None
+
+
+class _Unbounded(Exception):
+    pass
+
+
+def _reached(op: Op, value: Value, axis: int) -> Iterator[Along]:
+    """What an operation makes of a value, provided that positions along the axis stay apart."""
+    rank = len(value.shape)
+    if op.definition.elementwise:
+        yield op.result, axis
+    elif is_view(op) and (moved := result_axes(op)[axis]) is not None:
+        yield op.result, moved
+    elif op.name == "reduce" and op.attrs["axis"] != axis:
+        yield from ((result, axis - (op.attrs["axis"] < axis)) for result in op.results)
+    elif op.name == "dot" and (value, axis) not in ((op.operands[0], rank - 1), (op.operands[1], rank - 2)):
+        yield op.result, axis
+    elif op.name in ("for", "if"):
+        yield from ((new, axis) for incoming, targets in carried_groups(op) if value in incoming for new in targets)
+    else:
+        raise _Unbounded
+
+
+def _zero_filled(value: Value, axis: int) -> Along:
+    """The mask outside which a tile is zero."""
+    while op := value.op:
+        if op.name == "load" and op.operands[2].constant == 0:
+            return op.operands[1], axis
+        if op.name not in ("cast", "permute"):
+            break
+        value, axis = op.operands[0], op.attrs["order"][axis] if op.name == "permute" else axis
+    raise _Unbounded
+
+
+class _Finder:
+    def __init__(self, function: Function) -> None:
+        self.users, self.steps = function.body.users(), Steps(function)
+        self.block_of = dict.fromkeys(function.body.ops, function.body)
+        self.owner: dict[Block, Op] = {}
+        for op in function.body.walk():
+            for region in op.regions:
+                self.owner[region] = op
+                self.block_of.update(dict.fromkeys(region.ops, region))
+
+    def _outward(self, op: Op | None) -> Iterator[Op]:
+        while op:
+            yield op
+            op = self.owner.get(self.block_of[op])
+
+    def _stored(self, dot: Op, axis: int) -> tuple[list[Along], Op]:
+        """The masks of the stores that a result reaches, and the outermost loop that carries it on the way."""
+        masks, passed, seen, work = [], {dot}, {(dot.result, axis)}, [(dot.result, axis)]
+        while work:
+            value, axis = work.pop()
+            for op in self.users[value]:
+                passed.add(op)
+                if op.name == "store" and value not in op.operands[:2]:
+                    masks.append((op.operands[1], axis))
+                    continue
+                fresh = [along for along in _reached(op, value, axis) if along not in seen]
+                seen.update(fresh)
+                work += fresh
+        return masks, [op for op in self._outward(dot) if op in passed][-1]
+
+    def _bound(self, reader: AffineReader, mask: Value, axis: int) -> Value:
+        b, size = reader.b, mask.shape[axis]
+        if mask not in self.steps.indices:
+            return b.constant(size)
+        if both := mask.made_by("and"):
+            return b.min(*(self._bound(reader, part, axis) for part in both.operands))
+        box = reader.box(mask)
+        return b.select(reader.all_of(box.conditions), box.counts[axis], size) if box else b.constant(size)
+
+    def _count(self, masks: list[Along], before: Op) -> Value | None:
+        reader = AffineReader(Builder())
+        bounds = [self._bound(reader, *along) for along in masks]
+        if not bounds or any(bound.constant is not None for bound in bounds):
+            return None
+        return self._placed(reduce(reader.b.max, bounds), before)
+
+    def _placed(self, value: Value, before: Op) -> Value:
+        """Inserts what is needed to compute a scalar ahead of an operation."""
+        copies: dict[Value, Value] = {}
+        for op in self._outward(before):
+            block = self.block_of[op]
+            earlier = [result for earlier in block.ops[: block.ops.index(op)] for result in earlier.results]
+            copies.update({known: known for known in (*block.args, *earlier)})
+        b, work = Builder(), [value]
+        while work:
+            made = work[-1].op
+            if work[-1] in copies:
+                work.pop()
+            elif not made or not (made.definition.elementwise or made.name in ("constant", "program_id")):
+                raise _Unbounded
+            elif missing := [operand for operand in made.operands if operand not in copies]:
+                work += missing
+            else:
+                copies[made.result] = b.emit(made.name, *map(copies.__getitem__, made.operands), **made.attrs).result
+        ops = self.block_of[before].ops
+        ops[ops.index(before) : ops.index(before)] = b.block.ops
+        return copies[value]
+
+    def extent(self, dot: Op, axis: int | None) -> Value | None:
+        """Along an axis of the result; or, for None, along the shared one."""
+        a, b, _ = dot.operands
+        try:
+            if axis is None:
+                return self._count([_zero_filled(a, len(a.shape) - 1), _zero_filled(b, len(b.shape) - 2)], dot)
+            return self._count(*self._stored(dot, len(a.shape) + axis))
+        except _Unbounded:
+            return None
+
+
+def find_extents(function: Function) -> dict[Op, Extents]:
+    """It adds the scalars to the function in place. Nothing uses them, so no pass may follow."""
+    dots = [op for op in function.body.walk() if op.name == "dot"]
+    finder = _Finder(function)
+    return {dot: Extents(*(finder.extent(dot, axis) for axis in (-2, -1, None))) for dot in dots}
