@@ -128,7 +128,8 @@ def _fit(atom: CopyAtom, layout: Layout, adjacent: Sequence[int], registers: Seq
         return None
     chosen |= zip(open_positions, spare)
     addresses = tuple((layout.lanes if of == "lane" else chosen)[position] for of, position in atom.address)
-    return Copy(atom, tuple(chosen[position] for position in sorted(chosen)), addresses)
+    ignored = (0,) * (len(layout.lanes) - len(addresses))  # an instruction with few rows reads only the first lanes
+    return Copy(atom, tuple(chosen[position] for position in sorted(chosen)), addresses + ignored)
 
 
 def best_copy(

@@ -79,6 +79,8 @@ class _Assigner(Rewriter):
             return [in_order(source.shape, powers_below(source.type.numel)), choice[op]], homes
         if op.attrs.get("passes_through"):
             return [*homes, *map(self.home, op.operands[len(homes) :])], homes
+        if op.name == "join" and not op.operands[0].shape:
+            return [None, None], [choice[op.result].renamed(op.result.shape, lambda bit: 0)]
         if not choice.is_placed(op):
             return [self.home(value) for value in op.operands], homes
         layout = choice.access_layout(op) if op in choice.accesses else workable(op, choice[op])
