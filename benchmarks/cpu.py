@@ -168,7 +168,9 @@ def main() -> None:
         if re.search(arguments.pattern, row.name):
             ours, theirs = measure(row.build(), arguments.seconds)
             verdict = f"{row.goal}{', missed' * (theirs / ours < row.goal)}"
-            print(f"| {row.name} | {ours * 1e6:.1f} | {theirs * 1e6:.1f} | {theirs / ours:.2f} | {verdict} |", flush=True)
+            print(
+                f"| {row.name} | {ours * 1e6:.1f} | {theirs * 1e6:.1f} | {theirs / ours:.2f} | {verdict} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...compiler.ir import Function, Op, Options, to_text, verify
 from ...compiler.ir.types import DType, float16
 from ...compiler.llvm.toolchain import binding, optimised_module, target_machine
@@ -32,6 +34,13 @@ def prepare(function: Function, processor: Processor) -> tuple[Function, dict[Op
     return function, extents
 
 
+def assemble(assembly: str, machine: Any) -> bytes:
+    """This takes a fraction of the time of generating the code a second time, as an object."""
+    return machine.emit_object(
+        binding().parse_assembly(f'target triple = "{machine.triple}"\nmodule asm {quoted(assembly)}')
+    )
+
+
 def compile_kernel(function: Function, options: Options, processor: Processor) -> Artifact:
     (prepared, extents), w = prepare(function, processor), VectorWriter(options, processor)
     program = ProgramWriter(w, prepared, extents)
@@ -41,8 +50,6 @@ def compile_kernel(function: Function, options: Options, processor: Processor) -
     machine = target_machine(processor.triple, processor.name, processor.features, reloc="pic", codemodel="small")
     module = optimised_module(w.text(), machine, EXTERNALS, level=2)
     assembly = machine.emit_assembly(module)
-    # Assembling that text takes a fraction of the time of generating the code again.
-    wrapper = binding().parse_assembly(f'target triple = "{processor.triple}"\nmodule asm {quoted(assembly)}')
     stages = {"block": to_text(function), "prepared": to_text(prepared), "llvm": w.text(), "assembly": assembly}
     metadata = {"scratch": program.scratch.size, "sites": program.sites}
-    return Artifact(machine.emit_object(wrapper), stages, metadata, list(prepared.remarks))
+    return Artifact(assemble(assembly, machine), stages, metadata, list(prepared.remarks))

@@ -1,0 +1,79 @@
+"""The code for processors other than this one."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+from tilewright.backends import cpu
+from tilewright.backends.cpu import pipeline
+from tilewright.backends.cpu.host import Processor, this_processor
+
+
+@tw.jit
+def everything(a, b, out, n):
+    i = tl.arange(0, 64)
+    at, inside = i[:, None] * n + i[None, :], (i[:, None] < n) & (i[None, :] < n)
+    x, y = tl.load(a + at, mask=inside), tl.load(b + at, mask=inside)
+    scores = tl.dot(x, tl.trans(y).to(x.dtype))
+    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    tl.store(out + at, tl.cumsum(weights, 1) / tl.sum(weights, 1)[:, None], mask=inside)
+
+
+def arguments():
+    a, b = torch.randint(-2, 3, (2, 50, 50)) / 4
+    return a.half(), b.bfloat16(), torch.empty(50, 50, dtype=torch.bfloat16), 50
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def kernel_for(processor):
+        monkeypatch.setattr(cpu, "this_processor", lambda: processor)
+        if processor.triple != this_processor().triple:  # llvmlite assembles only for the host
+            monkeypatch.setattr(pipeline, "assemble", lambda assembly, machine: assembly.encode())
+        return tw.jit(everything.fn)
+
+    return kernel_for
+
+
+@pytest.mark.parametrize(
+    ("processor", "product"),
+    [
+        (Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"), r"vfmadd\w+ps.*ymm"),
+        (
+            Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+avx512bw,+f16c"),
+            r"vfmadd\w+ps.*zmm2\d",
+        ),
+        (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fmla\s+v2\d\.4s"),
+        (Processor("arm64-apple-darwin", "apple-m1", "+neon"), r"fmla\.4s\s+v2\d"),
+    ],
+    ids=["AVX2", "AVX-512", "NEON", "NEON on macOS"],
+)
+def test_each_vector_unit_is_used_to_the_full(pretend, processor, product):
+    compiled = pretend(processor).compile(*arguments(), target="cpu")
+    assert re.search(product, compiled.asm["assembly"])
+    assert not re.search(r"__(trunc|extend|gnu)\w*[hb]f?", compiled.asm["assembly"])
+
+
+class Wider(Processor):
+    vector_bytes, vector_registers = 64, 32
+
+
+@pytest.mark.parametrize("kind", ["baseline", "wider"])
+def test_other_vector_widths_give_the_right_answer(pretend, kind):
+    host = this_processor()
+    baseline = replace(host, name="x86-64" if host.is_x86 else "generic", features="")
+    a, b, out, n = arguments()
+    pretend(baseline if kind == "baseline" else Wider(host.triple, host.name, host.features))[(1,)](a, b, out, n)
+    scores = torch.nn.functional.pad(a.float() @ b.float().T, (0, 14))
+    torch.testing.assert_close(out, scores.softmax(1).cumsum(1)[:, :n].bfloat16())
+
+
+def test_the_cache_tells_processors_apart(pretend):
+    host = this_processor()
+    native = pretend(host).compile(*arguments(), target="cpu")
+    other = pretend(Processor("aarch64-unknown-linux-gnu", "generic", "")).compile(*arguments(), target="cpu")
+    assert native.binary != other.binary

@@ -1,0 +1,163 @@
+"""Whichever path a stretch of a row takes, it reads and writes what NumPy's indexing does."""
+
+import numpy as np
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+CELLS = 4096
+LARGEST = 2**31 - 1
+
+
+@tw.jit
+def pattern(i, a, b, c, KIND: tl.constexpr):
+    """An index and a mask."""
+    if KIND == "window":
+        return i + a, (i + a >= b) & (i < c)
+    elif KIND == "wrapped":
+        return (i + a) % b, i <= c
+    elif KIND == "folded":
+        return (i + a) // b * 3 + (i + a) % b, i != c
+    elif KIND == "strided":
+        return i * (a & 3), 3 * i < c
+    elif KIND == "clamped":
+        return tl.maximum(tl.minimum(i + a, b), 0), c - i > 0
+    elif KIND == "selected":
+        return tl.where(i < b, i + a, 0), c - 2 * i <= a
+    elif KIND == "repeated":
+        return (i + a) // b, (i.to(tl.int64) + a < c) | (i == b)
+    elif KIND == "unsigned":
+        return i.to(tl.uint32) + a.to(tl.uint32), i.to(tl.uint32) + a.to(tl.uint32) < c.to(tl.uint32)
+    else:
+        return 2000 - i, i + (2**31 - 1 - b) > a
+
+
+def expected_pattern(i, a, b, c, kind):
+    remainder = np.fmod(i + a, b)
+    quotient = (i + a - remainder) // b
+    return {
+        "window": (i + a, (i + a >= b) & (i < c)),
+        "wrapped": (remainder, i <= c),
+        "folded": (quotient * 3 + remainder, i != c),
+        "strided": (i * (a & 3), 3 * i < c),
+        "clamped": (np.maximum(np.minimum(i + a, b), 0), c - i > 0),
+        "selected": (np.where(i < b, i + a, 0), c - 2 * i <= a),
+        "repeated": (quotient, (i + a < c) | (i == b)),
+        "unsigned": (i + a, (i + a >= 0) & (i + a < c)),
+        "overflowing": (2000 - i, (i + LARGEST - b).astype("i4") > a),
+    }[kind]
+
+
+@tw.jit
+def read_and_write(source, read, total, written, numbers, KIND: tl.constexpr, SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    index, mask = pattern(i, tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2), KIND)
+    tl.store(total, tl.sum(tl.load(source + index, mask=mask, other=-1)))
+    tl.store(read + i, tl.load(source + index, mask=mask, other=-1))
+    tl.store(written + index, index.to(tl.int32), mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        *(
+            (kind, 512)
+            for kind in "window wrapped folded strided clamped selected repeated unsigned overflowing".split()
+        ),
+        *(("window", 64), ("wrapped", 64), ("window", 205), ("folded", 3)),
+    ],
+)
+def test_masks_and_addresses_that_change_along_a_row(kind, size):
+    rng, i, middle = np.random.default_rng(0), np.arange(size), CELLS // 4
+    source = torch.arange(CELLS, dtype=torch.int32) * 7
+    for _ in range(300):
+        # Near multiples of a vector, where one path hands over to the next.
+        a, b, c = (int(rng.integers(low, size // 8 + 3) * 8 + rng.integers(-1, 2)) for low in (-4, 1, 1))
+        a = a if rng.random() < 0.7 else 0
+        read, total, written = (torch.full((n,), -7, dtype=torch.int32) for n in (size, 1, CELLS))
+        numbers = torch.tensor([a, b, c], dtype=torch.int32)
+        read_and_write[(1,)](source[middle:], read, total, written[middle:], numbers, kind, size)
+        index, mask = expected_pattern(i, a, b, c, kind)
+        values, cells = np.where(mask, (index + middle) * 7, -1), np.full(CELLS, -7)
+        cells[middle + index[mask]] = index[mask]
+        assert (read.tolist(), total.item()) == (values.tolist(), values.sum()), (a, b, c)
+        assert written.tolist() == cells.tolist(), (a, b, c)
+
+
+@tw.jit
+def scaled_copy(x, y, SHAPE: tl.constexpr, PITCH: tl.constexpr):
+    at = tl.arange(0, SHAPE[0])[:, None] * PITCH + tl.arange(0, SHAPE[1])[None, :]
+    tl.store(y + at, tl.load(x + at) * 2 + 1)
+
+
+@pytest.mark.parametrize(("shape", "pitch"), [((1, 256), 0), ((8, 32), 40)])
+def test_a_store_never_overwrites_what_its_own_load_has_yet_to_read(shape, pitch):
+    for shift in (-400, -255, -40, -8, -1, 0, 1, 8, 31, 40, 255, 256, 400):
+        memory = torch.randn(1200)
+        expected = memory.clone()
+        expected.as_strided(shape, (pitch, 1), 400 + shift).copy_(memory.as_strided(shape, (pitch, 1), 400) * 2 + 1)
+        scaled_copy[(1,)](memory[400:], memory[400 + shift :], shape, pitch)
+        assert torch.equal(memory, expected), shift
+
+
+@tw.jit
+def widen(x, y):
+    i = tl.arange(0, 256)
+    tl.store(y + i, tl.load(x + i))
+
+
+def test_widening_in_place():
+    wide = torch.zeros(256, dtype=torch.int32)
+    narrow = wide.view(torch.int16)[:256].copy_(torch.arange(256))
+    widen[(1,)](narrow, wide)
+    assert wide.tolist() == list(range(256))
+
+
+@tw.jit
+def read_then_overwrite(x, same, out):
+    i = tl.arange(0, 256)
+    before = tl.load(x + i)
+    tl.store(same + 5, -1.0)
+    tl.store(out + i, before + tl.load(x + i))
+
+
+def test_a_load_does_not_move_past_a_store_through_another_argument():
+    x, out = torch.ones(256), torch.empty(256)
+    read_then_overwrite[(1,)](x, x, out)
+    assert out.tolist() == [2] * 5 + [0] + [2] * 250
+
+
+@tw.jit
+def extremes(x, out, n, BLOCK: tl.constexpr):
+    j = tl.arange(0, BLOCK)
+    row = tl.load(x + tl.program_id(0) * n + j, mask=j < n, other=float("nan"))
+    tl.store(out + tl.program_id(0) * 2, tl.max(row))
+    tl.store(out + tl.program_id(0) * 2 + 1, tl.min(row))
+
+
+def test_a_nan_loses_to_any_number_even_an_infinite_one():
+    x, out = torch.full((5, 300), torch.nan), torch.empty(5, 2)
+    x[1, 77], x[2, 299], x[3, 0], x[4, ::3] = -torch.inf, torch.inf, 3.0, torch.randn(100)
+    extremes[(5,)](x, out, 300, 512)
+    np.testing.assert_array_equal(out, np.stack([f.reduce(x.numpy(), 1) for f in (np.fmax, np.fmin)], 1))
+
+
+@tw.jit
+def centre(x, out, n, BLOCK: tl.constexpr):
+    j = tl.arange(0, BLOCK)
+    row = tl.load(x + j, mask=j < n, other=3.0)
+    tl.store(out + n, tl.sum(row))
+    tl.store(out + n + 1, tl.sum(row * row))
+    tl.store(out + j, row - tl.sum(tl.where(j < n, row, 1.0)), mask=j < n)
+
+
+def test_the_dead_part_of_a_huge_tile_still_counts_in_reductions():
+    block, n = 1 << 20, 12345
+    x, out = torch.randint(-2, 3, (n,)).float(), torch.empty(n + 2)
+    huge = centre[(1,)](x, out, n, block)
+    dead = block - n
+    assert out.tolist() == [*(x - x.sum() - dead).tolist(), x.sum() + 3 * dead, x.square().sum() + 9 * dead]
+    small = centre.compile(x, out, n, 1 << 14, target="cpu")
+    assert len(huge.asm["llvm"].splitlines()) <= len(small.asm["llvm"].splitlines())
