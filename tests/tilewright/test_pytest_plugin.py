@@ -13,7 +13,7 @@ from tilewright.pytest_plugin.requirements import unmet
 PYTEST = ("-m", "pytest", "-p", "tilewright.pytest_plugin", "-p", "no:cacheprovider")
 
 SUITE = """
-import pytest, torch
+import pytest, threading, torch
 import tilewright as tw, tilewright.language as tl
 
 @tw.jit
@@ -22,7 +22,9 @@ def which(out):
 
 def test_runs_the_targets_code(tw_target):
     out = torch.zeros(1, dtype=torch.int32, device=tw_target.device)
-    which[(1,)](out)
+    thread = threading.Thread(target=which[(1,)], args=[out])
+    thread.start()
+    thread.join()
     assert out.item() == (2 if tw_target.vendor == "amd" else 1)
 
 @pytest.mark.tw_requires("mma")
@@ -161,3 +163,9 @@ def test_a_target_runs_on_the_first_device_that_can_run_it(monkeypatch):
 def test_hopper_runs_its_own_and_older_targets():
     real = [name for name in registry.target_names() if hardware.place(name).device.type == "cuda"]
     assert sorted(real) == ["sm_80", "sm_86", "sm_89", "sm_90a"]
+
+
+def test_the_tutorial(python, pytestconfig, tmp_path):
+    run = python(pytestconfig.rootpath / "tutorials" / "07_testing_across_hardware.py", cwd=tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.search(r"test_nvidia_uses_its_tensor_cores( +1 skipped){4} +1 passed", run.stdout)

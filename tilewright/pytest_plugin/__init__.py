@@ -107,10 +107,11 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 @pytest.fixture
 def tw_target(request: pytest.FixtureRequest) -> Iterator[Placement]:
     """Runs the test once for each target in --tw-targets. Put tensors on `tw_target.device`."""
-    from ..runtime.targets import target
+    from ..runtime.targets import VARIABLE, target
 
     placement = _placement_of(request.node)
     if placement is None:
         pytest.fail("tw_target must be an argument of the test or of one of its fixtures", pytrace=False)
-    with target(placement.name):
+    with target(placement.name), pytest.MonkeyPatch.context() as patch:
+        patch.setenv(VARIABLE, placement.name)  # for other threads, such as the one on which autograd drives a GPU
         yield placement
