@@ -65,6 +65,7 @@ class Autotuner(KernelWrapper):
         self.configs, self.keys = list(configs or [Config({})]), [key] if isinstance(key, str) else list(key)
         self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
         self.pre_hook, self.post_hook, self.do_bench, self.cache_results = pre_hook, post_hook, do_bench, cache_results
+        self.user_defined_pre_hook, self.user_defined_post_hook = pre_hook is not None, post_hook is not None
         self.early_config_prune, self.perf_model, self.configs_top_k = map((prune_configs_by or {}).get, _PRUNING)
         for config in self.configs:
             if not isinstance(config, Config):
@@ -75,7 +76,7 @@ class Autotuner(KernelWrapper):
 
     @property
     def _is_watched(self) -> bool:
-        return bool(self.pre_hook or self.post_hook or self.do_bench)
+        return self.user_defined_pre_hook or self.user_defined_post_hook or self.do_bench is not None
 
     def _first_key(self, *args: Any, **kwargs: Any) -> Any:
         with self._searching:
@@ -193,17 +194,20 @@ def autotune(
     configs: Sequence[Config],
     key: Sequence[str],
     prune_configs_by: Mapping[str, Any] | None = None,
-    *more: Any,
-    **settings: Any,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: Any = None,
+    rep: Any = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = True,
 ) -> Callable[[KernelInterface], Autotuner]:
     """Time `configs` whenever the arguments named in `key`, or any dtype, are new, and launch with the fastest.
 
-    The trials never change the caller's tensors, and results are kept on disk unless `cache_results=False`. The other
-    settings are `reset_to_zero`, `restore_value`, `pre_hook`, `post_hook` and `do_bench`: see docs/runtime.md.
+    The trials never change the caller's tensors, and results are kept on disk unless `cache_results=False`.
+    `warmup`, `rep` and `use_cuda_graph`, which Triton has deprecated, are accepted and have no effect.
     """
-
-    def decorate(fn: KernelInterface) -> Autotuner:
-        names = getattr(fn, "arg_names", ())
-        return Autotuner(fn, names, configs, key, *more, prune_configs_by=prune_configs_by, **settings)  # type: ignore[misc]
-
-    return decorate
+    settings = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph
+    return lambda fn: Autotuner(fn, getattr(fn, "arg_names", ()), configs, key, *settings, do_bench, cache_results)

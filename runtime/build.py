@@ -1,4 +1,4 @@
-"""From a traced kernel to its artifact, through the cache on disk."""
+"""From a kernel to its artifact, through the cache on disk."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import dataclasses
 import json
 import os
 import threading
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from ..backends.interface import Artifact, Backend
 from ..compiler.ir import Function, Location, Options, Remark, Target
 from . import cache
-from .fingerprints import OWN_CODE, digest, function_digest
 
 # Held while anything is traced, compiled or loaded: threads that need one kernel then build it once, and a process
 # never forks with the compiler halfway through something.
@@ -39,16 +39,16 @@ def _decode(content: bytes) -> Artifact:
 class Build:
     """One compilation, which is done when its artifact is first asked for."""
 
-    function: Function
+    key: str
+    trace: Callable[[], Function]
     backend: Backend
     target: Target
     options: Options
     _artifact: Artifact | None = None
 
     @cached_property
-    def key(self) -> str:
-        toolchain = self.backend.toolchain(self.target)
-        return digest(OWN_CODE, toolchain, self.target.name, self.options, function_digest(self.function))
+    def function(self) -> Function:
+        return self.trace()
 
     def is_done(self) -> bool:
         """Whether this process or the disk has the artifact."""

@@ -51,9 +51,13 @@ class CompiledKernel:
         self.kernel, self.build, self.dependencies, self.constants = kernel, build, dependencies, constants
         self.name: str = kernel.__name__
         self.target: Target = build.target
-        self.function: Function = build.function  # the front end's block IR
         self._launches: dict[torch.device, Launch] = {}
-        self._simulation: list[Simulation | None] = []
+        self._simulation: Simulation | None = None
+
+    @property
+    def function(self) -> Function:
+        """The front end's block IR."""
+        return self.build.function
 
     @property
     def asm(self) -> dict[str, str]:
@@ -105,17 +109,18 @@ class CompiledKernel:
             return self._launches[device]
 
     def is_simulated_on(self, device: torch.device) -> bool:
-        if device != targets.HOST:
-            return False
-        with COMPILING:
-            if not self._simulation:
-                self._simulation.append(self.build.backend.simulator(self.function, self.target, self.build.options))
-        return self._simulation[0] is not None
+        return device == targets.HOST and not self.build.backend.runs_on(self.target, device)
 
     def simulate(self, grid: Grid, numbers: Sequence[Any], tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
-        (simulation,) = self._simulation
-        assert simulation is not None
-        simulation(grid, numbers, Memory([_buffer(name, tensor) for name, tensor in tensors], _live_buffers))
+        with COMPILING:
+            self._simulation = self._simulation or self.build.backend.simulator(
+                self.function, self.target, self.build.options
+            )
+        if self._simulation is None:
+            raise ValueError(
+                f"the target {self.target.name} has no simulator: launch on tensors that are on its device"
+            )
+        self._simulation(grid, numbers, Memory([_buffer(name, tensor) for name, tensor in tensors], _live_buffers))
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """Launch with the same target and options. Constexprs may be left out. Arguments of another kind than it was

@@ -13,6 +13,7 @@ from ..compiler.ir import Options
 from ..language.target_info import GPUTarget, current_target
 from ..language.tracing import ACTIVE, Tracer
 from . import targets
+from .timing import do_bench
 
 
 class Driver:
@@ -36,6 +37,9 @@ class Driver:
         if targets.default_device().type != "cuda":
             return 0
         return torch.cuda.current_stream(device).cuda_stream
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return do_bench
 
     def get_current_target(self) -> GPUTarget | None:
         """Libraries take their torch device from `.backend`, so it is "cpu" for a simulated target too."""

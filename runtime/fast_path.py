@@ -15,8 +15,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import torch
-
 from ..backends.interface import Launch
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.ir import types as t
@@ -25,11 +23,20 @@ from .arguments import DIVISORS, FLOAT32_OVERFLOW, PLAIN_TENSORS, KernelParam, K
 from .compiled import CompiledKernel
 from .hooks import HOOKS
 from .options import checked_grid
+from .wrappers import tensors_in
 
 # The chosen target. `os.environ.get` takes as long as all the rest of a small launch, so this reads its dictionary.
 TARGET_KEY = "$chosen() or $environment.get($VARIABLE)"
 _NAMES = {
-    **{"type": type, "int": int, "float": float, "tuple": tuple, "len": len, "callable": callable},
+    **{
+        "type": type,
+        "int": int,
+        "float": float,
+        "tuple": tuple,
+        "len": len,
+        "callable": callable,
+        "TENSORS": PLAIN_TENSORS,
+    },
     **{"chosen": targets.CHOSEN.get, "environment": vars(os.environ)["_data"]},
     **{"VARIABLE": os.environ.encodekey(targets.VARIABLE), "DIVISORS": DIVISORS, "read": read, "hooks": HOOKS},
 }
@@ -59,10 +66,11 @@ def _inline_read(param: KernelParam, first: Any) -> tuple[str, str, list[str]] |
     if param.is_constexpr:
         return (same, f"$a{n} = {x}", ["a"]) if cls in (int, bool, str, t.DType, types.NoneType) else None
     if cls in PLAIN_TENSORS:
-        load = f"$v{n} = {x}.data_ptr(); $a{n} = {x}.dtype; $b{n} = $DIVISORS[$v{n} & 15]"
+        same = f"$type({x}) in $TENSORS and ($v{n} := {x}.data_ptr())"
+        parts = f"$a{n} = {x}.dtype; $b{n} = $DIVISORS[$v{n} & 15]"
         if first.is_cpu:
-            return f"{same} and {x}.is_cpu", load, ["a", "b"]
-        return f"{same} and ($c{n} := {x}.get_device()) >= 0", load, ["a", "b", "c"]
+            return f"{same} and {x}.is_cpu", parts, ["a", "b"]
+        return f"{same} and ($c{n} := {x}.get_device()) >= 0", parts, ["a", "b", "c"]
     if cls is int and param.annotation_type in (None, t.int32, t.int64):
         return f"{same} and 0 <= {x} < {2**31}", f"$v{n} = {x}; $a{n} = 0 if {x} == 1 else $DIVISORS[{x} & 15]", ["a"]
     if cls is float and param.annotation_type in (None, t.float32):
@@ -163,12 +171,13 @@ def make_tuning_key(
     dtype_key: Callable[[Any], Any],
 ) -> Callable[..., tuple[Any, ...]]:
     """From a launch's arguments to: the values of `keys`, the dtypes, the first tensor's device, and the target."""
-    names: dict[str, Any] = {"value_key": value_key, "dtype_key": dtype_key, "Tensor": torch.Tensor}
+    names: dict[str, Any] = {"value_key": value_key, "dtype_key": dtype_key}
     names |= {f"default{p.num}": p.default if p.has_default else None for p in params}
     key = [f"{x} if $type({x}) is $int else $value_key({x})" for x in keys if any(p.name == x for p in params)]
     typed = [p.name for p in params if not p.is_constexpr and not isinstance(first.get(p.name, 0), int | float)]
-    key += [f"{x}.dtype if $type({x}) is $Tensor else $dtype_key({x})" for x in typed]
-    key += [f"{x}.device if $type({x}) is $Tensor else $dtype_key({x}, 'device')" for x in typed[:1]]
+    key += [f"{x}.dtype if $type({x}) in $TENSORS else $dtype_key({x})" for x in typed]
+    placed = [x for x in typed if tensors_in(first[x])]
+    key += [f"{x}.device if $type({x}) in $TENSORS else $dtype_key({x}, 'device')" for x in placed[:1]]
     declared = "".join(f"{p.name}=$default{p.num}, " for p in params)
     lines = [f"def $function({declared}*$surplus, **$other):", f" return ({', '.join([*key, TARGET_KEY])},)"]
     return generate(name, lines, names)

@@ -4,7 +4,7 @@ Its first argument is a plan, as text that means the same in any process: a digi
 write it, and then JSON that names the kernel and lays out its arguments. Each argument is one of these lists:
 
     ["tensor", n]  ["int", n]  ["float", n]      an operand of the operator
-    ["value", v]  ["dtype", name]  ["kernel", name]  ["import", module, path]      a constant
+    ["value", v]  ["dtype", name]  ["kernel", name]  ["import", module, path]  ["object", name]      a constant
     ["tuple", field names or null, parts]  ["reinterpret", tensor, dtype]  ["descriptor", *fields]
 """
 
@@ -15,6 +15,7 @@ import contextlib
 import functools
 import importlib
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,13 +25,15 @@ from ..compiler.ir.types import DType
 from .arguments import constant_key
 from .autotuner import Autotuner
 from .errors import AutotunerError
-from .fingerprints import digest, stable_text
 from .launchable import KERNELS, KernelInterface
+from .survey import Survey
 from .wrappers import TensorDescriptor, TensorWrapper
 
 Operands = dict[str, Sequence[Any]]  # under "tensor", "int" and "float"
 
 _NAMED: dict[str, KernelInterface] = {}  # a graph keeps its kernels alive
+_OBJECTS: dict[str, Any] = {}  # constants that have no name outside this process
+_PROCESS = os.urandom(8).hex()
 
 
 def layers(kernel: Any) -> Iterator[KernelInterface]:
@@ -46,7 +49,7 @@ def _identity(kernel: KernelInterface) -> str:
         else list(getattr(layer, "values", ()))
         for layer in layers(kernel)
     ]
-    return digest(kernel.jit_function.cache_key, stable_text(decorators))[:16]
+    return Survey([kernel.jit_function, decorators]).text[:16]
 
 
 def name_of(kernel: KernelInterface) -> str:
@@ -56,6 +59,12 @@ def name_of(kernel: KernelInterface) -> str:
     while _NAMED.setdefault(f"{stem}:{n}", kernel) is not kernel:
         n += 1
     return f"{stem}:{n}"
+
+
+def name_of_object(value: Any) -> str:
+    name = f"{getattr(value, '__name__', type(value).__name__)} {_PROCESS}:{id(value)}"
+    _OBJECTS[name] = value
+    return name
 
 
 def _kernel_named(name: str) -> KernelInterface:
@@ -91,6 +100,12 @@ def argument_builder(layout: Any) -> Callable[[Operands], Any]:
             value = _kernel_named(name)
         case "import", module, path:
             value = functools.reduce(getattr, path.split("."), importlib.import_module(module))
+        case "object", name:
+            if name not in _OBJECTS:
+                raise LookupError(
+                    f"this graph passes a kernel the Python object {name.split()[0]}, which a file cannot hold"
+                )
+            value = _OBJECTS[name]
         case _:
             value = layout[1]
     return lambda operands: value
@@ -116,6 +131,7 @@ class _Plan:
 _parse = functools.cache(_Plan)
 
 
+@torch._disable_dynamo  # or, after a graph break, Dynamo would trace this launch back into the operator
 def _launch(
     plan: str,
     grids: list[int],

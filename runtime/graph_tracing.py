@@ -18,7 +18,7 @@ from ..compiler.ir.types import DType
 from ..language.values import constexpr
 from . import targets
 from .autotuner import Autotuner
-from .graph_operator import Operands, argument_builder, layers, name_of
+from .graph_operator import Operands, argument_builder, layers, name_of, name_of_object
 from .launchable import KERNELS, KernelInterface
 from .rehearsal import written_arguments
 from .wrappers import MockTensor, TensorDescriptor, TensorWrapper
@@ -31,7 +31,7 @@ def _operand(sort: str, value: Any, operands: dict[str, list[Any]]) -> tuple[Any
     return sort, len(operands[sort]) - 1
 
 
-def _layout(name: str, value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple[Any, ...]:
+def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple[Any, ...]:
     """A constant that depends on a dynamic size ties the graph to its present value."""
     if isinstance(value, torch.Tensor):
         return _operand("tensor", value, operands)
@@ -50,24 +50,22 @@ def _layout(name: str, value: Any, operands: dict[str, list[Any]], constant: boo
         # Only arithmetic with a tensor keeps a float dynamic. Any other use compiles the graph anew for each value.
         return _operand("float", torch.ones((), dtype=torch.float64, device="cpu") * value, operands)
     if isinstance(value, (tuple, list)):
-        parts = tuple([_layout(name, item, operands, constant) for item in value])
+        parts = tuple([_layout(item, operands, constant) for item in value])
         return "tuple", type(value)._fields if hasattr(type(value), "_fields") else None, parts  # type: ignore[union-attr]
     if isinstance(value, constexpr):
-        return _layout(name, value.value, operands, True)
+        return _layout(value.value, operands, True)
     if isinstance(value, DType):
         return "dtype", value.name
     if isinstance(value, torch.dtype):
         return "import", "torch", str(value).partition(".")[2]
     if isinstance(value, TensorWrapper):
-        return "reinterpret", _layout(name, value.base, operands, False), _layout(name, value.dtype, operands, True)
+        return "reinterpret", _layout(value.base, operands, False), _layout(value.dtype, operands, True)
     if isinstance(value, TensorDescriptor):
-        sizes = [_layout(name, part, operands, False) for part in (value.base, value.shape, value.strides)]
-        return "descriptor", *sizes, _layout(name, value.block_shape, operands, True), ("value", value.padding)
+        sizes = [_layout(part, operands, False) for part in (value.base, value.shape, value.strides)]
+        return "descriptor", *sizes, _layout(value.block_shape, operands, True), ("value", value.padding)
     if isinstance(value, KernelInterface):
         return "kernel", _stable_name(value._handle)
-    if callable(value) and "<" not in value.__qualname__:
-        return "import", value.__module__, value.__qualname__
-    raise TypeError(f"argument `{name}`: a compiled graph cannot hold a {type(value).__name__}")
+    return "object", _object_name(value)
 
 
 def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -76,7 +74,7 @@ def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwarg
         raise TypeError(f"a launch has too many arguments for the parameters {', '.join(names)}")
     given = {**dict(zip(names, args)), **kwargs}
     operands: dict[str, list[Any]] = {"tensor": [], "int": [], "float": []}
-    layout = tuple([(name, _layout(name, value, operands, name not in dynamic)) for name, value in given.items()])
+    layout = tuple([(name, _layout(value, operands, name not in dynamic)) for name, value in given.items()])
     tensors, ints, floats = [*operands["tensor"]], [*operands["int"]], [*operands["float"]]
 
     grids, candidates = [], []
@@ -86,9 +84,7 @@ def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwarg
             raise TypeError("a grid must be a tuple of 1 to 3 integers, or a function that returns one")
         grids += [*sizes, 1, 1][:3]
         added = [name for name in candidate if name in names and name not in given]
-        candidates.append(
-            tuple([(name, _layout(name, candidate[name], operands, name not in dynamic)) for name in added])
-        )
+        candidates.append(tuple([(name, _layout(candidate[name], operands, name not in dynamic)) for name in added]))
 
     kinds = tuple([(tensor.dtype, tensor.device) for tensor in operands["tensor"]])
     counts = len(tensors), len(operands["int"]), len(operands["float"])
@@ -101,6 +97,11 @@ def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwarg
 @torch.compiler.assume_constant_result
 def _stable_name(handle: str) -> str:
     return name_of(KERNELS[handle])
+
+
+@torch.compiler.assume_constant_result
+def _object_name(value: Any) -> str:
+    return name_of_object(value)
 
 
 @torch.compiler.assume_constant_result
@@ -120,6 +121,7 @@ def _tensor_numbers(layout: Any) -> list[int]:
     return []
 
 
+@torch.compiler.disable  # after a graph break this runs for real, and Dynamo would start on the front end
 def _written(kernel: KernelInterface, launches: list[dict[str, Any]], target: str) -> set[str] | None:
     traced, tuners = [], [layer for layer in layers(kernel) if isinstance(layer, Autotuner)]
     for arguments in launches:

@@ -12,18 +12,17 @@ import torch
 
 from ..backends import registry
 from ..backends.interface import Backend
-from ..compiler.frontend import trace
 from ..compiler.ir import Options, Target
 from ..language.source import SourceFunction, constexpr_function
 from . import hooks, targets
 from .arguments import KernelParam, Kind, describe, is_symbolic, passed, read
-from .build import COMPILING, Build
+from .build import COMPILING
 from .compiled import CompiledKernel
-from .dependencies import is_current, worth_watching
 from .fast_path import make_dispatcher, make_launcher
-from .fingerprints import stable_text
 from .launchable import KernelInterface
 from .options import OPTION_NAMES, checked_grid, parse_options
+from .specialisation import is_current, specialise
+from .survey import Survey
 from .wrappers import MockTensor, TensorWrapper, leaves, reinterpret, tensors_in
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
@@ -76,7 +75,7 @@ class JITFunction(SourceFunction, KernelInterface):
     @property
     def cache_key(self) -> str:
         """A hash of the source, with that of the functions and the values of the constants that it names."""
-        return stable_text(self)
+        return Survey([self]).text
 
     @property
     def device_caches(self) -> dict[int, tuple[dict[Any, CompiledKernel]]]:
@@ -115,9 +114,8 @@ class JITFunction(SourceFunction, KernelInterface):
             compiled = self._compiled.get(key)
             if compiled is None or not all(map(is_current, compiled.dependencies)):
                 described = dict(zip(self.arg_names, map(describe, self.arg_names, values, kinds)))
-                function, traced = trace(self, described, target, options)
                 constants = {p.name: value for p, value in zip(self.params, values) if p.is_constexpr}
-                build, watched = Build(function, backend, target, options), worth_watching(traced, values)
+                build, watched = specialise(self, described, backend, target, options)
                 compiled = self._compiled[key] = CompiledKernel(self, build, watched, constants)
             return compiled
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 
 import torch
 
@@ -38,10 +39,15 @@ def default_device() -> torch.device:
     if not torch.accelerator.is_available() or (kind := torch.accelerator.current_accelerator()) is None:
         return HOST
     device, name = torch.device(kind.type, torch.accelerator.current_device_index()), chosen_target()
+    return device if _can_run(device, name) else HOST
+
+
+@cache
+def _can_run(device: torch.device, name: str | None) -> bool:
     if name is None:
-        return device if any(backend.device_target(device) for backend in registry.backends()) else HOST
+        return any(backend.device_target(device) for backend in registry.backends())
     backend, chosen = registry.by_name(name)
-    return device if backend.runs_on(chosen, device) else HOST
+    return backend.runs_on(chosen, device)
 
 
 def common_device(tensors: Sequence[tuple[str, torch.Tensor]]) -> torch.device:

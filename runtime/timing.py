@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from . import targets
+
 FLUSH_BYTES = 256 << 20  # more than any GPU's last-level cache
+_SUMMARIES: dict[str, Callable[..., Any]] = {
+    **{"min": np.min, "max": np.max, "mean": np.mean, "median": np.median, "all": np.asarray}
+}
+_GRAPH_REPLAYS = 10
+_MOST_CALLS_IN_A_GRAPH = 2000
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -62,3 +70,58 @@ class Stopwatch:
                 end.record()
             module.current_stream().synchronize()
             return [start.elapsed_time(end) for start, end in events]
+
+
+def _summariser(quantiles: Sequence[float] | None, return_mode: str) -> Callable[[list[float]], Any]:
+    if return_mode not in _SUMMARIES:
+        raise ValueError(f"return_mode must be one of {', '.join(_SUMMARIES)}, not {return_mode!r}")
+    if quantiles is None:
+        return lambda times: _SUMMARIES[return_mode](times).tolist()
+    if not all(0 <= quantile <= 1 for quantile in quantiles):
+        raise ValueError(f"quantiles must be from 0 to 1, not {quantiles}")
+    return lambda times: np.quantile(times, quantiles[0] if len(quantiles) == 1 else quantiles).tolist()
+
+
+def _forget_gradients(tensors: Iterable[torch.Tensor] | None) -> None:
+    for tensor in tensors or ():
+        tensor.grad = None
+
+
+def do_bench(
+    fn: Callable[[], Any],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Sequence[torch.Tensor] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> Any:
+    """Milliseconds for a call of `fn`, from about `rep` milliseconds of calls after `warmup` milliseconds of them.
+
+    With a GPU this is the device's time, from a cold cache; otherwise it is the time on the clock.
+    """
+    summarise = _summariser(quantiles, return_mode)
+    fn()  # this one compiles
+    stopwatch = Stopwatch(fn, targets.default_device(), lambda: _forget_gradients(grad_to_none))
+    return summarise(stopwatch.times_for(rep, warmup))
+
+
+def do_bench_cudagraph(
+    fn: Callable[[], Any],
+    rep: float = 20,
+    grad_to_none: Sequence[torch.Tensor] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> Any:
+    """Like `do_bench`, but the calls are replayed from a CUDA graph, so that no host time counts. With no CUDA device
+    there is no launch to hide, and it is `do_bench`."""
+    device, summarise = targets.default_device(), _summariser(quantiles, return_mode)
+    if device.type != "cuda":
+        return do_bench(fn, 0, rep, grad_to_none, quantiles, return_mode)
+    each = do_bench(fn, 0, 1, grad_to_none)
+    calls, graph = min(_MOST_CALLS_IN_A_GRAPH, max(1, int(rep / max(each, 1e-3)))), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            _forget_gradients(grad_to_none)
+            fn()
+    graph.replay()
+    return summarise([time / calls for time in Stopwatch(graph.replay, device).times(_GRAPH_REPLAYS)])

@@ -18,9 +18,10 @@ from ..compiler.ir import CompilationError, OutOfResources
 from . import cache, hooks, targets
 from .compiled import CompiledKernel
 from .config import Config
-from .fingerprints import OWN_CODE, digest, stable_text
+from .fingerprints import OWN_CODE, digest
 from .jit import named_tensors
 from .rehearsal import Rehearsal, written_arguments
+from .survey import Survey
 from .timing import Stopwatch, is_capturing
 from .workers import compile_in_parallel
 
@@ -84,7 +85,7 @@ class Search:
         machine = (
             torch.get_num_threads() if on_host else torch.get_device_module(self.device).get_device_name(self.device)
         )
-        source = kernel.file, kernel.cache_key, stable_text((self.key, constants, candidates))
+        source = kernel.file, Survey([kernel, self.key, constants, candidates]).text
         return digest(OWN_CODE, self.target.name, self.backend.toolchain(self.target), machine, source)
 
     def _attempt(self, config: Config, action: Callable[[Config], Any]) -> Any:
@@ -131,7 +132,7 @@ class Search:
         return best, True
 
     def _is_simulated(self) -> bool:
-        return self.device == targets.HOST and self.backend.device_target(self.device) is None
+        return self.device == targets.HOST and not self.backend.runs_on(self.target, self.device)
 
     def _first_that_fits(self) -> Config:
         for config in self.configs:

@@ -33,6 +33,11 @@ def shift():
     return SHIFT
 
 
+@tw.constexpr_function
+def from_environment():
+    return int(os.environ["AMOUNT"])
+
+
 def fill(out_ptr, VALUE: tl.constexpr):
     tl.store(out_ptr, VALUE)
 
@@ -84,6 +89,30 @@ def test_the_disk_serves_a_new_function_of_the_same_text(compilations):
     assert len(compilations) == 1 and first.build.artifact == second.build.artifact
     launch_afresh(6)
     assert len(compilations) == cache.usage().kernels == 2
+
+
+def test_a_warm_launch_traces_only_what_its_source_does_not_fix(compilations, monkeypatch):
+    def plain(out_ptr):
+        tl.store(out_ptr, callee(10) + OFFSET + settings.STEP)
+
+    def opaque(out_ptr):
+        tl.store(out_ptr, from_environment())
+
+    def launch(fn):
+        out, kernel = torch.zeros(1), tw.jit(fn)
+        kernel[(1,)](out)
+        return out.item(), "tree" in vars(kernel)
+
+    assert [launch(plain), launch(plain)] == [(21, True), (21, False)]
+    warm, out = tw.jit(plain), torch.zeros(1)
+    warm[(1,)](out)
+    monkeypatch.setattr(settings, "STEP", 100)
+    warm[(1,)](out)
+    assert out.item() == 121 and launch(plain) == (121, False)
+    for value in (1, 2, 1):
+        monkeypatch.setenv("AMOUNT", str(value))
+        assert launch(opaque) == (value, True)
+    assert len(compilations) == 4
 
 
 @pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "swapped", "folder"])

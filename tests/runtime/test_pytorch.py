@@ -1,5 +1,6 @@
 """Bare launches inside autograd, torch.compile, torch.export, CUDA graphs, streams and DistributedDataParallel."""
 
+import dataclasses
 import io
 
 import pytest
@@ -124,6 +125,39 @@ def test_a_float_may_change_at_every_call():
     x = numbers(20)
     for factor in range(12):
         assert torch.equal(compiled(x, factor / 4), x * x * factor / 4)
+
+
+@pytest.mark.parametrize("where", ["between launches", "in the grid"])
+def test_graph_breaks(where):
+    def grid(meta):
+        if where == "in the grid":
+            torch._dynamo.graph_break()
+        return (tw.cdiv(meta["n"], meta["BLOCK"]),)
+
+    def run(x):
+        for _ in range(2):
+            KERNELS["autotuned"][grid](x, x, x, x.numel(), 1.0)
+            if where == "between launches":
+                torch._dynamo.graph_break()
+        return x + 1
+
+    assert torch.equal(torch.compile(run, backend="aot_eager")(numbers(20)), numbers(20) ** 4 + 1)
+
+
+def test_any_object_may_be_a_constant():
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        amount: int
+
+    @tw.jit
+    def add(x_ptr, SETTINGS: tl.constexpr, FINISH: tl.constexpr):
+        tl.store(x_ptr, FINISH(tl.load(x_ptr) + SETTINGS.amount))
+
+    run = torch.compile(lambda x, settings: add[(1,)](x, settings, tl.abs), fullgraph=True, backend="aot_eager")
+    x = torch.zeros(1, device=DEVICE)
+    for settings in (Settings(-3), Settings(-10)):
+        run(x, settings)
+    assert x.item() == 7
 
 
 def test_a_parameter_may_be_written_as_an_optimiser_does():
