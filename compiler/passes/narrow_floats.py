@@ -25,10 +25,11 @@ def widen(b: Builder, value: Value) -> Value:
     sign_bit = 1 << dtype.bits - 1
     magnitude = b.and_(code, sign_bit - 1)
     placed = b.shl(magnitude, _MANTISSA - dtype.fp_mantissa_width)
-    # Multiplying mends the exponent's bias, and normalises subnormals on the way.
-    bits = b.bitcast(
-        b.apply("mul", b.bitcast(placed, float32), 2.0 ** (_BIAS - dtype.exponent_bias), exact=True), uint32
-    )
+    normal = b.bitcast(b.add(placed, _BIAS - dtype.exponent_bias << _MANTISSA), float32)
+    # Read as a normal number, a subnormal gains a leading one and half the scale; undoing that makes only subnormals
+    # smaller. No fp32 subnormal arises on the way, which a processor might flush or be slow with.
+    subnormal = b.apply("fma", normal, 2.0, -(2.0 ** (1 - dtype.exponent_bias)))
+    bits = b.min(b.bitcast(normal, uint32), b.bitcast(subnormal, uint32))
     if dtype.specials in ("ieee", "fn"):
         bits = b.select(b.lt(largest_code(dtype), magnitude), b.or_(placed, _INFINITY), bits)
     bits = b.or_(bits, b.shl(b.and_(code, sign_bit), 32 - dtype.bits))

@@ -87,7 +87,7 @@ def _in_every_rounding_mode() -> dict[str, _Callable[..., _tensor]]:
     floats = {"float": _t.float32, "double": _t.float64}
     types = {**floats, "int": _t.int32, "uint": _t.uint32, "ll": _t.int64, "ull": _t.uint64}
     pairs = [(a, b) for a in types for b in types if (a in floats) != (b in floats)] + [("double", "float")]
-    found = {}
+    found: dict[str, _Callable[..., _tensor]] = {}
     for mode in _rounding.MODES:
         found |= {f"{name}_{mode}": _rounding.arithmetic(name, mode) for name in _rounding.OPERATIONS}
         found |= {f"{a}2{b}_{mode}": _rounding.conversion(types[a], types[b], mode) for a, b in pairs}
