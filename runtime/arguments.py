@@ -15,7 +15,7 @@ import math
 import operator
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ def constant_key(value: Any) -> Any:
         raise TypeError(f"a tl.constexpr cannot be a {kind.__name__}: pass a Python number, or drop the annotation")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return kind, *(constant_key(getattr(value, field.name)) for field in dataclasses.fields(value))
-    return (kind, value) if kind.__hash__ else (kind, constant_key(vars(value)))
+    return (kind, value) if isinstance(value, Hashable) else (kind, constant_key(vars(value)))
 
 
 def read(value: Any, param: KernelParam) -> tuple[Any, Kind]:
@@ -158,9 +158,7 @@ def _read_pointer(tensor: Any, dtype: Any, param: KernelParam) -> tuple[int, Kin
         raise TypeError(f"a kernel needs a dense tensor with memory of its own. {error}") from None
     if not address and tensor.numel() and not tensor.is_meta:
         raise TypeError(f"this {type(tensor).__name__} has no memory of its own: pass the plain tensor that it holds")
-    if address % element.itemsize:
-        raise ValueError(f"its address is not a multiple of {element.itemsize}, the size of {element}: clone it")
-    divisor = element.itemsize if param.do_not_specialize_on_alignment else DIVISORS[address & 15]
+    divisor = min(DIVISORS[address & 15], element.itemsize if param.do_not_specialize_on_alignment else 16)
     return address, ("pointer", element, divisor, tensor.device)
 
 
@@ -204,7 +202,7 @@ def describe(name: str, value: Any, kind: Kind) -> Any:
     """What the front end is told of an argument that `read` returned. The parts of `x` are named `x.0`, `x.1`..."""
     match kind:
         case "pointer", element, divisor, _:
-            return Parameter(name, t.PointerType(element), divisor)
+            return Parameter(name, t.PointerType(element), max(divisor, element.itemsize))
         case "integer", dtype, divisor, non_negative:
             return Parameter(name, dtype, divisor, non_negative)
         case "one", dtype:

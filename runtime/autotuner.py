@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..compiler.ir import CompilationError, OutOfResources
-from .arguments import constant_key, is_symbolic
+from .arguments import PLAIN_TENSORS, constant_key, is_symbolic
 from .compiled import CompiledKernel
 from .config import Config
 from .errors import AutotunerError
@@ -39,6 +39,8 @@ def _value_key(value: Any) -> Any:
 def _dtype_key(value: Any, attribute: str = "dtype") -> Any:
     if value is None:
         return None
+    if type(value) is TensorDescriptor and type(value.base) in PLAIN_TENSORS:
+        return getattr(value.base, attribute)
     found = tuple("symbolic" if is_symbolic(leaf) else getattr(leaf, attribute, None) for leaf in leaves(value))
     return found[0] if len(found) == 1 else found
 

@@ -18,12 +18,13 @@ from typing import Any
 from ..backends.interface import Launch
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.ir import types as t
+from ..language.source import SourceFunction
 from . import targets
 from .arguments import DIVISORS, FLOAT32_OVERFLOW, PLAIN_TENSORS, KernelParam, Kind, passed, read
 from .compiled import CompiledKernel
 from .hooks import HOOKS
 from .options import checked_grid
-from .wrappers import tensors_in
+from .wrappers import TensorDescriptor, tensors_in
 
 # The chosen target. `os.environ.get` takes as long as all the rest of a small launch, so this reads its dictionary.
 TARGET_KEY = "$chosen() or $environment.get($VARIABLE)"
@@ -41,6 +42,7 @@ _NAMES = {
     **{"VARIABLE": os.environ.encodekey(targets.VARIABLE), "DIVISORS": DIVISORS, "read": read, "hooks": HOOKS},
 }
 _USUAL_OPTIONS = ("num_warps", "num_stages")
+_Inline = tuple[str, list[str], str]  # a test, the statements for when it holds, and the letters of the key's parts
 
 
 @lru_cache(maxsize=1024)
@@ -58,26 +60,63 @@ def generate(name: str, lines: Sequence[str], names: Mapping[str, Any]) -> Calla
     return function
 
 
-def _inline_read(param: KernelParam, first: Any) -> tuple[str, str, list[str]] | None:
-    """Most parameters keep the type of their first argument. For that type: a test, the statements that set `$v#` to
-    the number passed, and the parts of the key. The parts may tell apart more than the kind does, never less."""
-    x, n, cls = param.name, param.num, type(first)
-    same = f"$type({x}) is $class{n}"
-    if param.is_constexpr:
-        return (same, f"$a{n} = {x}", ["a"]) if cls in (int, bool, str, t.DType, types.NoneType) else None
-    if cls in PLAIN_TENSORS:
-        same = f"$type({x}) in $TENSORS and ($v{n} := {x}.data_ptr())"
-        parts = f"$a{n} = {x}.dtype; $b{n} = $DIVISORS[$v{n} & 15]"
-        if first.is_cpu:
-            return f"{same} and {x}.is_cpu", parts, ["a", "b"]
-        return f"{same} and ($c{n} := {x}.get_device()) >= 0", parts, ["a", "b", "c"]
-    if cls is int and param.annotation_type in (None, t.int32, t.int64):
-        return f"{same} and 0 <= {x} < {2**31}", f"$v{n} = {x}; $a{n} = 0 if {x} == 1 else $DIVISORS[{x} & 15]", ["a"]
-    if cls is float and param.annotation_type in (None, t.float32):
-        return f"{same} and {-FLOAT32_OVERFLOW} < {x} < {FLOAT32_OVERFLOW}", f"$v{n} = {x}; $a{n} = None", ["a"]
-    if first is None or (cls is bool and param.annotation_type in (None, t.int1)):
-        return same, f"$v{n} = {x}; $a{n} = None", ["a"]
-    return None
+class _Reader:
+    """Writes the statements that read one parameter. An argument `x` in slot `s` leaves what is passed in `$v<s>` and
+    parts of the key in `$a<s>`, `$b<s>` and `$c<s>`. Those may tell apart more than its kind does, never less.
+
+    Most parameters keep the type of their first argument, so that type is read in line and any other by `read`.
+    """
+
+    def __init__(self, param: KernelParam, names: dict[str, Any]) -> None:
+        self.param, self.names = param, names
+
+    def statements(self, x: str, slot: str, first: Any) -> tuple[list[str], list[str]]:
+        """The statements, and the variables that belong in the key."""
+        self.names[f"class{slot}"] = type(first)
+        any_type = f"$v{slot}, $a{slot} = $read({x}, $param{self.param.num})"
+        inline = self._constant(x, slot, first) if self.param.is_constexpr else self._run_time(x, slot, first)
+        if inline is None:
+            return [any_type], [f"$a{slot}"]
+        test, body, parts = inline
+        unused = "".join(f"; ${part}{slot} = None" for part in parts[1:])
+        lines = [f"if {test}:", *(f" {line}" for line in body), f"else: {any_type}{unused}"]
+        return lines, [f"${part}{slot}" for part in parts]
+
+    def _constant(self, x: str, slot: str, first: Any) -> _Inline | None:
+        is_own_key = type(first) in (int, bool, str, t.DType, types.NoneType) or isinstance(first, SourceFunction)
+        return (f"$type({x}) is $class{slot}", [f"$a{slot} = {x}"], "a") if is_own_key else None
+
+    def _run_time(self, x: str, slot: str, first: Any) -> _Inline | None:
+        cls, fixed, same = type(first), self.param.annotation_type, f"$type({x}) is $class{slot}"
+        v, a = f"$v{slot}", f"$a{slot}"
+        if cls in PLAIN_TENSORS:
+            test = f"$type({x}) in $TENSORS and ({v} := {x}.data_ptr())"
+            body = [f"{a} = {x}.dtype; $b{slot} = $DIVISORS[{v} & 15]"]
+            if first.is_cpu:
+                return f"{test} and {x}.is_cpu", body, "ab"
+            return f"{test} and ($c{slot} := {x}.get_device()) >= 0", body, "abc"
+        if cls is int and fixed in (None, t.int32, t.int64):
+            return f"{same} and 0 <= {x} < {2**31}", [f"{v} = {x}; {a} = 0 if {x} == 1 else $DIVISORS[{x} & 15]"], "a"
+        if cls is float and fixed in (None, t.float32, t.float64):
+            return f"{same} and {-FLOAT32_OVERFLOW} < {x} < {FLOAT32_OVERFLOW}", [f"{v} = {x}; {a} = None"], "a"
+        if first is None or (cls is bool and fixed in (None, t.int1)):
+            return same, [f"{v} = {x}; {a} = None"], "a"
+        if isinstance(first, tuple) and first:
+            return f"{same} and $len({x}) == {len(first)}", self._parts(x, slot, first, []), "a"
+        if cls is TensorDescriptor and fixed is None:
+            fields = f"{x}.base, $tuple({x}.shape), $tuple({x}.strides)"
+            parts = first.base, tuple(first.shape), tuple(first.strides)
+            return same, self._parts(fields, slot, parts, [f"*{x}.block_shape", f"{x}.padding"]), "a"
+        return None
+
+    def _parts(self, source: str, slot: str, first: Sequence[Any], more_key: list[str]) -> list[str]:
+        slots, key = [f"{slot}_{n}" for n in range(len(first))], []
+        lines = [f"{''.join(f'$x{inner}, ' for inner in slots)}= {source}"]
+        for inner, item in zip(slots, first):
+            statements, parts = self.statements(f"$x{inner}", inner, item)
+            lines, key = lines + statements, key + parts
+        numbers = "".join(f"$v{inner}, " for inner in slots)
+        return [*lines, f"$v{slot} = ({numbers}); $a{slot} = ({', '.join(key + more_key)},)"]
 
 
 def _header(params: Sequence[KernelParam], keyword_only: int, options: Sequence[str]) -> str:
@@ -99,17 +138,10 @@ def make_dispatcher(
     lines, key = [_header(params, keyword_only, options), " try:"], []
     names: dict[str, Any] = {"find": launchers.get, "general": general, "Unusual": (TypeError, RuntimeError)}
     for param, value in zip(params, first):
-        n = param.num
-        names |= {f"param{n}": param, f"class{n}": type(value), f"default{n}": param.default}
-        any_type = f"$v{n}, $a{n} = $read({param.name}, $param{n})"
-        if inline := _inline_read(param, value):
-            test, statements, parts = inline
-            unused = "".join(f"; ${part}{n} = None" for part in parts[1:])
-            lines += [f"  if {test}: {statements}", f"  else: {any_type}{unused}"]
-        else:
-            parts = ["a"]
-            lines.append(f"  {any_type}")
-        key += [f"${part}{n}" for part in parts]
+        names |= {f"param{param.num}": param, f"default{param.num}": param.default}
+        statements, parts = _Reader(param, names).statements(param.name, str(param.num), value)
+        lines += [f"  {statement}" for statement in statements]
+        key += parts
     key += [*options, "$tuple($other.items()) if $other else None", "$surplus", TARGET_KEY]
     by_name = [f"{p.name!r}: {p.name}" for p in params]
     positional = len(params) - keyword_only

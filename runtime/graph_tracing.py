@@ -48,7 +48,7 @@ def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple
         if constant or has_static_value(value):
             return "value", guard_scalar(value)
         # Only arithmetic with a tensor keeps a float dynamic. Any other use compiles the graph anew for each value.
-        return _operand("float", torch.ones((), dtype=torch.float64, device="cpu") * value, operands)
+        return _operand("float", torch.ones((), dtype=torch.float64, device="cpu").mul(value), operands)
     if isinstance(value, (tuple, list)):
         parts = tuple([_layout(item, operands, constant) for item in value])
         return "tuple", type(value)._fields if hasattr(type(value), "_fields") else None, parts  # type: ignore[union-attr]

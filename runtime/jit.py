@@ -152,13 +152,11 @@ class JITFunction(SourceFunction, KernelInterface):
         values, kinds = self._read(arguments)
         tensors = named_tensors(arguments)
         places = [(n, path, part) for n, kind in enumerate(kinds) for path, part in passed(kind)]
-        for n, _, part in places:
-            if part[0] == "pointer" and part[3] is None:
-                raise TypeError(
-                    f"argument `{self.arg_names[n]}`: a dtype stands for a tensor only in compile and warmup"
-                )
         device = targets.common_device(tensors)
         backend, target = targets.target_for(device)
+        for n, _, part in places:
+            if part[0] == "pointer":
+                _check_pointer(self.arg_names[n], part, device == targets.HOST and backend.runs_on(target, device))
         limits = backend.grid_limits(target)
         grid = checked_grid(grid, limits)
         compiled = self._specialise(values, kinds, self._options(arguments, given), backend, target)
@@ -181,6 +179,15 @@ class JITFunction(SourceFunction, KernelInterface):
 
         hooks.run_through_hooks(hooks.PendingLaunch(self, grid, arguments, given, device, compiled), proceed)
         return compiled
+
+
+def _check_pointer(name: str, kind: Kind, runs_on_host: bool) -> None:
+    _, element, divisor, device = kind
+    if device is None:
+        raise TypeError(f"argument `{name}`: a dtype stands for a tensor only in compile and warmup")
+    # Weights that are mapped from a file can lie at any address, which a CPU does not mind.
+    if divisor < element.itemsize and not runs_on_host:
+        raise ValueError(f"argument `{name}`: its address is not a multiple of the size of {element}; clone it")
 
 
 def _without_device(kind: Kind) -> Kind:

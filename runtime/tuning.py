@@ -182,8 +182,12 @@ class Search:
                 if tuner.post_hook:
                     tuner.post_hook(seen_by_hooks, exception=failure)
 
+        def trial() -> None:
+            prepare()
+            launch()
+
         if tuner.do_bench:
-            result = tuner.do_bench(lambda: (prepare(), launch()), quantiles=(0.5, 0.2, 0.8))
+            result = tuner.do_bench(trial, quantiles=(0.5, 0.2, 0.8))
             self.timings[config] = float(result[0] if isinstance(result, Sequence) else result)
             return
         stopwatch = Stopwatch(launch, self.device, prepare)

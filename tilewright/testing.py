@@ -50,7 +50,7 @@ class _Results:
     figures: list[list[Sequence[Any]]]  # by point and line: a value, and perhaps its low and high bounds
 
     def table(self, difference: bool) -> list[list[Any]]:
-        rows = [[*self.benchmark.x_names, *self.benchmark.line_names]]
+        rows: list[list[Any]] = [[*self.benchmark.x_names, *self.benchmark.line_names]]
         rows += [[*point, *(figure[0] for figure in row)] for point, row in zip(self.points, self.figures)]
         if difference and len(self.benchmark.line_names) == 2:
             rows = [[*rows[0], "Diff"], *([*row, row[-1] - row[-2]] for row in rows[1:])]
@@ -68,7 +68,7 @@ class _Results:
             values, *bounds = zip(*(row[n] for row in self.figures))
             (line,) = axes.plot(xs, values, label=label, color=colour, linestyle=dashes)
             if len(bounds) == 2 and None not in (*bounds[0], *bounds[1]):
-                axes.fill_between(xs, *bounds, alpha=0.15, color=line.get_color())
+                axes.fill_between(xs, bounds[0], bounds[1], alpha=0.15, color=line.get_color())
         axes.set(xlabel=benchmark.xlabel or benchmark.x_names[0], ylabel=benchmark.ylabel, title=benchmark.plot_name)
         if benchmark.x_log:
             axes.set_xscale("log")

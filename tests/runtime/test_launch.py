@@ -146,6 +146,26 @@ def test_tuples_none_and_functions(tw_target):
         assert out.item() == expected
 
 
+def test_the_parts_of_a_tuple_are_specialised_like_any_argument():
+    @tw.jit
+    def pick(out_ptr, view):
+        tl.store(out_ptr, tl.load(view[0] + view[1][0] * view[1][-1]))
+
+    x, out = torch.arange(40.0), torch.zeros(1)
+    views = [(x, (2, 16)), (x, (1, 16)), (x[3:], (2, 16)), (x.int(), (2, 16)), (x[20:], (-2, 3)), (x, (5,))]
+    for data, index in 2 * views:
+        pick[(1,)](out, (data, index))
+        assert out.item() == data[0] + index[0] * index[-1]
+
+
+def test_only_a_cpu_takes_elements_at_odd_addresses():
+    x, out = torch.frombuffer(bytearray(129), dtype=torch.float32, offset=1).copy_(torch.arange(32.0)), torch.zeros(32)
+    scale[(2,)](x, out, 32)
+    assert torch.equal(out, 2 * x)
+    with tw.target("interpreter"), pytest.raises(ValueError, match="`x_ptr`: its address is not a multiple"):
+        scale[(2,)](x, out, 32)
+
+
 def test_reinterpret_and_descriptors(tw_target):
     @tw.jit
     def copy_block(source, out_ptr):
@@ -154,9 +174,11 @@ def test_reinterpret_and_descriptors(tw_target):
 
     x = torch.arange(48.0, device=tw_target.device).view(6, 8)
     bits = torch.zeros(4, 8, dtype=torch.int32, device=tw_target.device)
-    for _ in range(2):
-        copy_block[(1,)](TensorDescriptor.from_tensor(x[:, :5], [4, 8]), tw.reinterpret(bits.zero_(), tl.float32))
-        assert torch.equal(bits.view(torch.float32), torch.nn.functional.pad(x[4:, :5], (0, 3, 0, 2)))
+    for columns, padding in 2 * [(5, "zero"), (3, "zero"), (1, "zero"), (5, "nan")]:
+        source = TensorDescriptor.from_tensor(x[:, :columns], [4, 8], padding)
+        copy_block[(1,)](source, tw.reinterpret(bits.zero_(), tl.float32))
+        expected = torch.nn.functional.pad(x[4:, :columns], (0, 8 - columns, 0, 2), value=-1 if padding == "nan" else 0)
+        assert torch.equal(bits.view(torch.float32).nan_to_num(-1), expected)
 
 
 def test_pointers_from_a_table(tw_target):
