@@ -157,6 +157,11 @@ X, LABELS, HEADS = torch.ones(3, 8), torch.zeros(3, dtype=torch.int64), torch.on
 ATTEND = ops.scaled_dot_product_attention
 
 
+def forward_mode():
+    with torch.autograd.forward_ad.dual_level():
+        ops.softmax(torch.autograd.forward_ad.make_dual(X, X), 0)
+
+
 def second_derivative():
     x = leaf(3)
     torch.autograd.grad(ops.softmax(x, 0)[0], x, create_graph=True)[0].sum().backward()
@@ -195,12 +200,19 @@ def second_derivative():
         (lambda: ops.swiglu(X.T), ValueError, "even"),
         (lambda: ops.rope(X, X[:, :3], X), ValueError, "cos"),
         (lambda: ops.rope(X, leaf(8), X).sum().backward(), NotImplementedError, "cos"),
+        (forward_mode, NotImplementedError, "forward mode"),
         (second_derivative, NotImplementedError, "softmax has no second derivative"),
     ],
 )
 def test_errors_name_their_cause(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_meta_tensors_and_lazy_negation_reach_the_dispatcher():
+    assert ops.linear(X.to("meta"), X.to("meta")).shape == (3, 3)
+    negated = torch.randn(3, 8, dtype=torch.complex64).conj().imag
+    torch.testing.assert_close(ops.softmax(negated, 1), F.softmax(negated, 1))
 
 
 def test_small_problems_get_small_tiles():

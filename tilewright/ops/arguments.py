@@ -62,8 +62,9 @@ def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _autocasting(tensor: Tensor) -> bool:
-    device = tensor.device.type
-    return device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype in FLOATS[:3]
+    if not torch._C._is_any_autocast_enabled() or tensor.is_meta:
+        return False
+    return torch.is_autocast_enabled(tensor.device.type) and tensor.dtype in FLOATS[:3]
 
 
 def autocast(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ _MATRIX_UNITS = frozenset({"mma", "wgmma", "mfma", "wmma", "dpas"})
 _LONGEST_WHOLE_ROW = 16384  # a longer row does not fit in registers, and is read in chunks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # there is one for each device and target, and identity is quick to hash
 class Machine:
     target: Target
     processors: int  # programs that run at once, if each fills a multiprocessor or a core

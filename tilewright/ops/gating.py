@@ -13,7 +13,7 @@ from .arguments import FLOATS, broadcast, check_dtypes, check_tensors, common_sh
 from .configurations import for_rows, machine_of
 from .epilogues import silu, silu_gradient
 from .registration import primitive, public
-from .tiles import as_rows, load_tile, rows_of, store_tile, strided, widened
+from .tiles import as_rows, load_tile, rows_of, store_tile, widened
 
 
 @jit
@@ -41,8 +41,8 @@ def _launch(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
     rows = 1 if n == size else tiling.rows
     columns = 2048 if n == size else tiling.columns
     swiglu_either_way[(cdiv(size // n, rows) * cdiv(n, columns),)](
-        tuple([strided(as_rows(x, n)) for x in inputs]),
-        tuple([(out, n if n < size else 0, 1) for out in outputs]),
+        tuple([as_rows(x, n) for x in inputs]),
+        tuple([(out, n, 1) for out in outputs]),
         *(size // n, n, rows, columns),
         num_warps=tiling.warps,
     )

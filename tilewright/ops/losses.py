@@ -20,9 +20,9 @@ from .arguments import FLOATS, accumulator_dtype, check_dtypes, check_tensors, r
 from .configurations import for_rows, machine_of
 from .registration import primitive, public
 from .softmaxes import absorb, load_logits
-from .tiles import load_tile, load_vector, rows_of, store_tile, strided, widened
+from .tiles import as_rows, load_tile, load_vector, rows_of, store_tile, widened
 
-# The rows of `statistics`. Each has one entry for a sample, but WEIGHT has the sum of its entries after them.
+# The fields of `statistics`. Each has an entry for every sample, and after the last comes the sum of the weights.
 _LOSS, _PEAK, _LOG_TOTAL, _MASS, _WEIGHT = range(5)
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -110,10 +110,6 @@ def cross_entropy_backward(
     store_tile(out, tl.where(label == ignored, 0, (chance * mass - share) * scale), i, j, height, n)
 
 
-def _rows(x: Tensor) -> tuple[Any, ...]:
-    return strided(x if x.stride(1) == 1 else x.contiguous())
-
-
 _ARGUMENTS = "Tensor x, Tensor labels, Tensor? weight, int ignored, float smoothing, str reduction"
 
 
@@ -128,7 +124,7 @@ def _gradient(
     height, n = x.shape
     tiling = for_rows(machine_of(x), n, 4)
     cross_entropy_backward[(cdiv(height, tiling.rows) * cdiv(n, tiling.columns),)](
-        *(upstream.contiguous(), _rows(x), labels.contiguous(), weight if weight is None else weight.contiguous()),
+        *(upstream.contiguous(), as_rows(x, n), labels.contiguous(), weight if weight is None else weight.contiguous()),
         *(statistics, (out, n, 1), height, n, ignored, smoothing, smoothing > 0, reduction),
         *(tiling.rows, tiling.columns),
     )
@@ -163,7 +159,7 @@ def _cross_entropy(
             raise IndexError(f"cross_entropy: target {bad[0]} is out of bounds for {n} classes")
     tiling = for_rows(machine_of(x), n, 4)
     cross_entropy_forward[(cdiv(height, tiling.rows),)](
-        *(_rows(x), labels.contiguous(), weight if weight is None else weight.contiguous(), statistics),
+        *(as_rows(x, n), labels.contiguous(), weight if weight is None else weight.contiguous(), statistics),
         *(out if reduction == "none" else None, height, n, ignored, smoothing, smoothing > 0),
         *(tiling.rows, tiling.columns),
     )

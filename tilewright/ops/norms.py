@@ -16,7 +16,7 @@ from .arguments import FLOATS, accumulator_dtype, check_dtypes, check_tensors, r
 from .columns import sum_columns_into
 from .configurations import for_rows, machine_of
 from .registration import primitive, public
-from .tiles import as_rows, load_tile, load_vector, rows_of, store_tile, strided, widened
+from .tiles import as_rows, load_tile, load_vector, rows_of, store_tile, widened
 
 
 @jit
@@ -141,12 +141,12 @@ def _gradients(
     machine, height, sums = machine_of(x), statistics.shape[1], None
     tiling = for_rows(machine, n, 2)
     tiles, strips = cdiv(height, tiling.rows), cdiv(n, tiling.columns)
-    given = (strided(as_rows(upstream, n)), strided(as_rows(x, n)), _dense(weight), statistics)
+    given = (as_rows(upstream, n), as_rows(x, n), _dense(weight), statistics)
     constants = (centre, tiling.rows, tiling.columns)
     if strips > 1:
         sums = statistics.new_empty(2, height)
         norm_row_sums[(tiles,)](*given, sums, height, n, *constants, num_warps=tiling.warps)
-    parts = min(tiles, cdiv(4 * machine.processors, max(strips, 1)))
+    parts = min(tiles, cdiv(6 * machine.processors, max(strips, 1)))
     shares = [None if parameter is None else statistics.new_empty(parts, n) for parameter in (weight, bias)]
     norm_backward[(parts * strips,)](
         *given, sums, (outputs[0], n, 1), *shares, height, n, parts, *constants, num_warps=tiling.warps
@@ -187,7 +187,7 @@ def _norm(outputs: Any, x: Tensor, weight: Any, bias: Any, axes: int, eps: float
     (out, statistics), n = outputs, math.prod(x.shape[-axes:])
     tiling, height = for_rows(machine_of(x), n), statistics.shape[1]
     norm_forward[(cdiv(height, tiling.rows),)](
-        *(strided(as_rows(x, n)), _dense(weight), _dense(bias), (out, n, 1), statistics, height, n, eps),
+        *(as_rows(x, n), _dense(weight), _dense(bias), (out, n, 1), statistics, height, n, eps),
         *(centre, n <= tiling.columns, tiling.rows, tiling.columns),
         num_warps=tiling.warps,
     )

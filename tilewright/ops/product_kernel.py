@@ -11,7 +11,7 @@ from .. import language as tl
 from ..runtime.jit import jit
 from ..runtime.sizes import cdiv
 from .configurations import dot_precision, for_product, machine_of
-from .tiles import index, is_wide, load_tile, store_tile, strided
+from .tiles import NARROW_LIMIT, index, load_tile, store_tile, strided
 
 _BAND = 8  # programs walk down this many tile rows before they move right, and so share operands in the cache
 
@@ -54,6 +54,17 @@ def product(
     store_tile(_matrix(out, z), acc, m, n, M, N)
 
 
+def _as_batch(x: Tensor, height: int, width: int, batched: bool) -> tuple[Any, ...]:
+    """The pointer and three strides. Unless `batched`, all axes but the last count as rows."""
+    if batched:
+        return strided(x)
+    if x.ndim != 2:
+        if x.is_contiguous():
+            return x, 0, width, 1
+        x = x.reshape(height, width)
+    return x, 0, *x.stride()
+
+
 def multiply_into(
     out: Tensor,
     a: Tensor,
@@ -63,16 +74,24 @@ def multiply_into(
     extras: Sequence[Any] = (),
     pick: int | None = None,
 ) -> None:
-    """All are batches of matrices. With `pick`, the epilogue is a gradient, and that one of its results is kept."""
-    (batch, m, k), n = a.shape, b.shape[2]
-    if not out.numel():
+    """Either all are batches of matrices, or `b` is one matrix.
+
+    With `pick`, the epilogue is a gradient, and that one of its results is kept.
+    """
+    if not (size := out.numel()):
         return
+    *outer, k, n = b.shape
+    batched, batch = bool(outer), outer[0] if outer else 1
+    m = size // (batch * n)
+    left, right, result = _as_batch(a, m, k, batched), _as_batch(b, k, n, batched), (out, m * n * batched, n, 1)
+    extras = tuple([_as_batch(x, m, n, batched) if isinstance(x, Tensor) else x for x in extras])
+    reach = max(m * n, m * left[2] + k * left[3], k * right[2] + n * right[3], k)
+    for x in extras:
+        reach = max(reach, m * x[2] + n * x[3]) if type(x) is tuple else reach
     tiling = for_product(machine_of(a), batch, m, n, k, a.element_size())
-    wide = is_wide(a, b, out, *[extra for extra in extras if isinstance(extra, Tensor)])
     product[(batch * cdiv(m, tiling.rows) * cdiv(n, tiling.columns),)](
-        *(strided(a), strided(b), strided(out), bias if bias is None else bias.contiguous()),
-        tuple([strided(extra) if isinstance(extra, Tensor) else extra for extra in extras]),
-        *(m, n, k, epilogue, pick, dot_precision(a.dtype), wide, tiling.rows, tiling.columns, tiling.depth),
+        *(left, right, result, bias if bias is None else bias.contiguous(), extras, m, n, k, epilogue, pick),
+        *(dot_precision(a.dtype), reach > NARROW_LIMIT, tiling.rows, tiling.columns, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -42,29 +42,30 @@ for _ready_made in filter(lambda item: hasattr(item, "gradient"), vars(epilogues
 
 
 def _allocate(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, *_: Any) -> Tensor:
-    return a.new_empty(a.shape[0], a.shape[1], b.shape[2], dtype=dtype)
-
-
-def _is_transposed(batch: Tensor) -> bool:
-    return batch.stride(1) == 1 and batch.stride(2) != 1
+    """The primitives multiply two batches of matrices, or else each row of `a`, of any rank, by one matrix."""
+    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype)
 
 
 def _product_like(model: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """In the model's order, so that autograd need not copy a weight's gradient to match the weight."""
-    return _product(b.mT, a.mT, None, model.dtype).mT if _is_transposed(model) else _product(a, b, None, model.dtype)
+    if model.ndim == b.ndim and model.stride(-2) == 1 and model.stride(-1) != 1:
+        return _product(b.mT, a.mT, None, model.dtype).mT
+    return _product(a, b, None, model.dtype)
 
 
-def _operand_gradients(needed: Sequence[Any], d_acc: Tensor, a: Tensor, b: Tensor, bias: Any) -> tuple[Any, ...]:
+def _operand_gradients(needed: Sequence[bool], d_acc: Tensor, a: Tensor, b: Tensor, bias: Any) -> tuple[Any, ...]:
     if a.element_size() == 1:
         raise NotImplementedError(f"a product of {a.dtype} operands has no gradient")
-    d_acc = d_acc.to(a.dtype)
-    if d_acc.stride(1) != 1 and d_acc.stride(2) != 1:  # such as the gradient of a sum
+    if d_acc.dtype != a.dtype:
+        d_acc = d_acc.to(a.dtype)
+    if 1 not in d_acc.stride()[-2:]:  # such as the gradient of a sum
         d_acc = d_acc.contiguous()
-    return (
-        _product_like(a, d_acc, b.mT) if needed[0] else None,
-        _product_like(b, a.mT, d_acc) if needed[1] else None,
-        sum_columns(d_acc.flatten(0, 1), bias.dtype) if needed[2] else None,
-    )
+    d_a = _product_like(a, d_acc, b.mT) if needed[0] else None
+    if a.ndim != b.ndim:
+        height = math.prod(a.shape[:-1])
+        a, d_acc = a.reshape(height, a.shape[-1]), d_acc.reshape(height, b.shape[1])
+    d_b = _product_like(b, a.mT, d_acc) if needed[1] else None
+    return d_a, d_b, sum_columns(d_acc, bias.dtype) if needed[2] else None
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -81,7 +82,7 @@ def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torc
 
 
 def _save_fused(ctx: Any, inputs: Any, output: Tensor) -> None:
-    a, b, bias, _, ctx.epilogue, tensors, ctx.numbers, ctx.order, ctx.pick = inputs
+    a, b, bias, _, ctx.epilogue, ctx.numbers, ctx.order, ctx.pick, *tensors = inputs
     ctx.passes_through = _EPILOGUES[ctx.epilogue] is epilogues.residual
     ctx.save_for_backward(a, b, bias, *([] if ctx.passes_through else tensors))
 
@@ -98,25 +99,23 @@ def _backward_fused(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     def gradient(pick: int, of: Tensor | None) -> Tensor:
         if of is None or ctx.passes_through:
             return upstream
-        return _fused(a, b, bias, of.dtype, ctx.epilogue, [upstream, *tensors], ctx.numbers, "t" + ctx.order, pick)
+        return _fused(a, b, bias, of.dtype, ctx.epilogue, ctx.numbers, "t" + ctx.order, pick, [upstream, *tensors])
 
     operands = _operand_gradients(needed, gradient(0, a), a, b, bias) if any(needed[:3]) else (None,) * 3
-    extras = [
-        gradient(1 + i, tensors[i] if tensors else None) if wanted else None for i, wanted in enumerate(needed[5])
-    ]
-    return *operands, None, None, extras, None if ctx.numbers else [], None, None
+    extras = [gradient(1 + i, tensors[i] if tensors else None) if on else None for i, on in enumerate(needed[8:-1])]
+    return *operands, *[None] * 5, *extras
 
 
 @primitive(
-    "_fused_product(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, str epilogue, Tensor[] tensors, "
-    "Scalar[] numbers, str order, int? pick) -> Tensor",
+    "_fused_product(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, str epilogue, Scalar[] numbers, "
+    "str order, int? pick, Tensor[] tensors) -> Tensor",
     _allocate,
     _save_fused,
     _backward_fused,
 )
 def _fused(
-    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, epilogue: str, tensors: list[Tensor],
-    numbers: list[float], order: str, pick: int | None,
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, epilogue: str, numbers: list[float],
+    order: str, pick: int | None, tensors: list[Tensor],
 ) -> None:  # fmt: skip
     """`order` says how the tensors (t) and numbers (n) interleave as the epilogue's arguments."""
     if epilogue not in _EPILOGUES:
@@ -134,11 +133,15 @@ def _fused(
         raise
 
 
+def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.shape == shape else x.reshape(shape)
+
+
 def _multiply(
     operator: str, a: Tensor, b: Tensor, bias: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype | None,
     epilogue: Any, args: Sequence[Any],
 ) -> Tensor:  # fmt: skip
-    """Multiplies two batches of matrices, and gives the result the caller's shape."""
+    """`a` and `b` are as the primitives take them, and `shape` is the result's as the caller knows it."""
     dtype = dtype or (a.dtype if a.element_size() > 1 else accumulator_dtype(a.dtype))
     if dtype not in _STORABLE:
         raise TypeError(f"{operator}: out_dtype cannot be {dtype}")
@@ -147,7 +150,7 @@ def _multiply(
     if epilogue is None:
         if args:
             raise ValueError(f"{operator}: epilogue_args were given without an epilogue")
-        return _product(a, b, bias, dtype).view(shape)
+        return _shaped(_product(a, b, bias, dtype), shape)
     if not isinstance(epilogue, SourceFunction):
         raise TypeError(f"{operator}: the epilogue must be a @tw.jit function, not {type(epilogue).__name__}")
     tensors, numbers, order = [], [], ""
@@ -159,13 +162,9 @@ def _multiply(
         name = f"epilogue_args[{position}]"
         check_tensors(operator, **{name: arg}, input=a)
         check_dtypes(operator, _STORABLE, **{name: arg})
-        tensors.append(broadcast(operator, name, arg, shape).reshape(a.shape[0], a.shape[1], b.shape[2]))
+        tensors.append(_shaped(broadcast(operator, name, arg, shape), (*a.shape[:-1], b.shape[-1])))
         order += "t"
-    return _fused(a, b, bias, dtype, _name_of(epilogue), tensors, numbers, order, None).view(shape)
-
-
-def _as_one_matrix(x: Tensor) -> Tensor:
-    return x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
+    return _shaped(_fused(a, b, bias, dtype, _name_of(epilogue), numbers, order, None, tensors), shape)
 
 
 @public("matmul(Tensor input, Tensor other, *, ScalarType? out_dtype=None) -> Tensor")
@@ -187,9 +186,9 @@ def matmul(
         raise ValueError(f"matmul: shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied")
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-    if b.ndim <= 2:
-        a, b = _as_one_matrix(a), b[None] if b.ndim == 2 else b[None, :, None]
-    else:
+    if b.ndim == 1:
+        b = b[:, None]
+    elif b.ndim > 2:
         a = a[None] if a.ndim == 1 else a
         a = broadcast("matmul", "input", a, (*batch, *a.shape[-2:])).flatten(0, -3)
         b = broadcast("matmul", "other", b, (*batch, *b.shape[-2:])).flatten(0, -3)
@@ -214,10 +213,10 @@ def linear(
     check_dtypes("linear", (input.dtype,), weight=weight)
     if input.ndim == 0 or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise ValueError(f"linear: input of shape {tuple(input.shape)} does not fit weight of {tuple(weight.shape)}")
-    b = weight.t()[None] if weight.ndim == 2 else weight[None, :, None]
+    b = weight.t() if weight.ndim == 2 else weight[:, None]
     if bias is not None:
         allowed = (torch.int32,) if input.dtype == torch.int8 else (input.dtype,) if input.dtype in FLOATS else FLOATS
         check_dtypes("linear", allowed, bias=bias)
-        bias = broadcast("linear", "bias", bias.flatten() if bias.shape[:-1].numel() == 1 else bias, b.shape[2:])
+        bias = broadcast("linear", "bias", bias.squeeze(0) if bias.ndim == 2 else bias, b.shape[1:])
     shape = (*input.shape[:-1], *weight.shape[:-1])
-    return _multiply("linear", _as_one_matrix(input), b, bias, shape, out_dtype, epilogue, epilogue_args)
+    return _multiply("linear", input, b, bias, shape, out_dtype, epilogue, epilogue_args)

@@ -1,19 +1,24 @@
 """Makes operators known to PyTorch, under `torch.ops.tilewright`.
 
 A public operator checks and reshapes its arguments, which tracing can see through, and then calls primitives, which
-launch kernels and are opaque. `torch.library.custom_op` would do for those, but costs more than the launch itself.
+launch kernels and are opaque. A trip from Python through the dispatcher and back costs several launches, so a
+primitive makes it only when something there has to see the call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def public(schema: str) -> Callable[[F], F]:
@@ -22,6 +27,50 @@ def public(schema: str) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
+    for x in arguments:
+        if type(x) in _PLAIN:
+            if x.is_meta or x.is_neg():
+                return True
+        elif isinstance(x, Tensor) or (type(x) is list and _needs_dispatcher(x)):
+            return True
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: Any) -> Callable[..., Any]:
+    """Autograd looks for tensors only among plain arguments, so a last one that is a list is spread out for it."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *flat, count = arguments
+        outputs = compute(*flat) if count is None else compute(*flat[:count], flat[count:])
+        if save:
+            save(ctx, flat, outputs)
+        return outputs
+
+    def gradients(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        if backward is None:
+            raise NotImplementedError(f"ops.{name.strip('_').removesuffix('_backward')} has no second derivative")
+        return *backward(ctx, *upstream), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    node: Any = type(name, (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Any:
+        # Tangents of forward-mode AD must reach the node too, which refuses them; here they would be dropped.
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)) and forward_ad._current_level < 0:
+            return compute(*arguments)
+        if type(arguments[-1]) is list:
+            return node.apply(*arguments[:-1], *arguments[-1], len(arguments) - 1)
+        return node.apply(*arguments, None)
+
+    return call
 
 
 def primitive(
@@ -34,20 +83,25 @@ def primitive(
 
     def register(fill: Callable[..., None]) -> Any:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        op = getattr(torch.ops.tilewright, name).default
 
         def run(*arguments: Any) -> Any:
             outputs = allocate(*arguments)
             fill(outputs, *arguments)
             return outputs
 
-        def refuse(*_: Any) -> None:
-            operator = name.strip("_").removesuffix("_backward")
-            raise NotImplementedError(f"tilewright.ops.{operator} has no second derivative")
+        def redispatch(*arguments: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op(*arguments)
 
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        op = getattr(torch.ops.tilewright, name).default
+        _LIBRARY.impl(name, _with_gradient(name, redispatch, save, backward), "Autograd")
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
-        torch.library.register_autograd(op, backward or refuse, setup_context=save, lib=_LIBRARY)
-        return op
+        direct = _with_gradient(name, run, save, backward)
+
+        def call(*arguments: Any) -> Any:
+            return op(*arguments) if is_compiling() or _needs_dispatcher(arguments) else direct(*arguments)
+
+        return call
 
     return register

@@ -13,28 +13,34 @@ from torch import Tensor
 from .. import language as tl
 from ..runtime.jit import jit
 
-_NARROW_LIMIT = 2**31 - 2**20  # with room for the part of a tile that overhangs
+NARROW_LIMIT = 2**31 - 2**20  # with room for the part of a tile that overhangs
 
 
 def strided(tensor: Tensor) -> tuple[Any, ...]:
     """A stride that is never taken becomes 0, so that it does not spoil the alignment or make another variant."""
+    shape = tensor.shape
+    if 1 not in shape:
+        return tensor, *tensor.stride()
     *outer, last = tensor.stride()
-    return tensor, *[0 if size == 1 else stride for size, stride in zip(tensor.shape, outer)], last
+    return tensor, *[0 if size == 1 else stride for size, stride in zip(shape, outer)], last
 
 
 def is_wide(*matrices: Tensor) -> bool:
     """Whether an index or an offset in the last two axes can pass 32 bits."""
     for matrix in matrices:
         shape, strides = matrix.shape, matrix.stride()
-        if shape[-2] * (strides[-2] or 1) + shape[-1] * (strides[-1] or 1) > _NARROW_LIMIT:
+        if shape[-2] * (strides[-2] or 1) + shape[-1] * (strides[-1] or 1) > NARROW_LIMIT:
             return True
     return False
 
 
-def as_rows(tensor: Tensor, length: int) -> Tensor:
-    """A matrix whose rows are dense, by a copy only if no view is one."""
-    rows = tensor.reshape(-1, length) if length else tensor.new_empty(0, 0)
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+def as_rows(tensor: Tensor, length: int) -> tuple[Any, ...]:
+    """A strided matrix whose rows are dense, by a copy only if no view is one."""
+    if not tensor.is_contiguous():
+        tensor = tensor.reshape(-1, length)
+        if tensor.stride(1) == 1:
+            return strided(tensor)
+    return tensor.contiguous(), length, 1
 
 
 @jit
