@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -44,6 +45,14 @@ def test_an_in_place_kernel_changes_its_data_once(tw_target, settings):
     # The kernel reaches far past the one element that it is given.
     tuned(configs=CONFIGS[:2], **settings)[grid](storage[10:], storage[10:11], 100)
     assert torch.equal(storage, expected)
+
+
+def test_threads_tune_at_once_on_rows_of_one_tensor():
+    kernel, data = tuned(), torch.ones(4, 50, device=tw.runtime.driver.active.get_active_torch_device())
+    other = tuned(configs=CONFIGS[:2])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda row: (kernel, other)[row % 2][grid](data[row], data[row], 50), range(4)))
+    assert (data == 2).all() and len(kernel.cache) == len(other.cache) == 1
 
 
 def test_the_fastest_is_kept_for_each_key_and_dtype():

@@ -285,6 +285,15 @@ def test_cuda_graph_capture(make, warm, cache_dir):
 
 @needs_cuda
 @either_kernel
+def test_inductors_cuda_graphs(kernel):
+    compiled = torch.compile(lambda x: product(kernel, x + 1, x) - 1, fullgraph=True, mode="reduce-overhead")
+    for step in range(4):
+        x = numbers(1000) + step
+        assert torch.equal(compiled(x), (x + 1) * x - 1)
+
+
+@needs_cuda
+@either_kernel
 def test_a_launch_waits_its_turn_on_the_current_stream(kernel):
     x, stream = numbers(1000), torch.cuda.Stream()
     expected = product(kernel, x + 1, x + 1)
