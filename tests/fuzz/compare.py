@@ -2,9 +2,10 @@
 
 import contextlib
 import importlib.util
+import re
 import tempfile
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -69,12 +70,15 @@ def _difference(case, got, expected):
 
 
 def judge(case, target, expected, device="cpu"):
+    """A kernel that does not fit gets a second try without its pipelines."""
     try:
         difference = _difference(case, run(case, target, device), expected)
     except Exception as error:
         summary = f"{type(error).__name__}: {error}"
         if type(error).__name__ == "OutOfResources":
-            return Verdict("too big", summary)
+            body = re.sub(r", num_stages=\d", "", case.body)
+            shallow = replace(case, body=body, options={**case.options, "num_stages": 1})
+            return Verdict("too big", summary) if shallow == case else judge(shallow, target, expected, device)
         if target == "triton":
             return Verdict("refused", summary)
         return Verdict("error", summary + "\n" + "".join(traceback.format_tb(error.__traceback__)[-4:]))

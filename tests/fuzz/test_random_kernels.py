@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
-from .compare import judge, run
-from .generate import generate
-from .shrink import shrink
-from .workers import Worker
+from tests.fuzz.compare import judge, run
+from tests.fuzz.generate import generate
+from tests.fuzz.shrink import shrink
+from tests.fuzz.workers import Worker
 
 _SEEDS_PER_TARGET = 14
 

@@ -1,1 +1,0 @@
-"""A seeded generator of random well-typed kernels, and the means to hold every target against the interpreter."""
