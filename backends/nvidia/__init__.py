@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir import Function, Options, Target
 from ..interface import Artifact, Backend, Launch, Simulation
-from . import assembler, targets
+from . import targets
 from .targets import TARGETS
 
 if TYPE_CHECKING:
@@ -42,9 +42,6 @@ class NvidiaBackend(Backend):
     def grid_limits(self, target: Target) -> Grid:
         return 2**31 - 1, 65535, 65535
 
-    def toolchain(self, target: Target) -> str:
-        return assembler.version()
-
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
         from .pipeline import compile_kernel
 
@@ -56,12 +53,11 @@ class NvidiaBackend(Backend):
         return load(artifact, device, native=_architecture(device) == TARGETS[target.name].architecture)
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
-        from ...compiler.evaluate.simulator import Machine
+        from .hopper_simulator import simulation
         from .pipeline import lower
-        from .simulator import MatrixSimulator
 
-        _, code = lower(function, TARGETS[target.name], options)
-        return lambda grid, arguments, memory: Machine(code, grid, arguments, memory).run(MatrixSimulator)
+        lowered = lower(function, TARGETS[target.name], options)
+        return simulation(lowered.code, lowered.maps, lowered.persistent)
 
 
 BACKEND = NvidiaBackend()

@@ -1,4 +1,7 @@
-"""PTX to a cubin, in this process, through nvJitLink."""
+"""PTX to a cubin, in this process, by the ptxas inside NVRTC, which PyTorch's CUDA wheels bring along.
+
+nvJitLink takes PTX more directly, but compiles it as relocatable code, in which ptxas ignores `setmaxnreg`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,9 @@ from functools import cache
 from typing import Any
 
 from .targets import NvidiaTarget
+
+# NVRTC reads only C++, and drops assembly outside functions; so the assembly closes one function and opens another.
+_CARRIER = 'extern "C" __global__ void before() {{ asm volatile("}}\\n{}\\n.func after() {{"); }}'
 
 
 class Rejected(Exception):
@@ -19,51 +25,49 @@ class Assembled:
     binary: bytes
     log: str = ""
 
-    def figures(self) -> dict[str, int]:
+    def figures(self, symbol: str) -> dict[str, int]:
         """Registers and spills per thread, if they are known before the driver loads the kernel."""
-        registers, spills = (
-            re.search(r"[Uu]sed (\d+) registers", self.log),
-            re.search(r"(\d+) bytes spill stores", self.log),
+        found = re.search(
+            rf"properties for {symbol}\n.*?(\d+) bytes spill stores.*?Used (\d+) registers", self.log, re.S
         )
-        return {"n_regs": int(registers[1]), "n_spills": int(spills[1]) // 4} if registers and spills else {}
+        return {"n_regs": int(found[2]), "n_spills": int(found[1]) // 4} if found else {}
 
     def warnings(self) -> list[str]:
         return [line.split(":", 1)[-1].strip() for line in self.log.splitlines() if "Performance Loss" in line]
 
 
 @cache
-def _linker() -> Any:
+def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvjitlink
+        from cuda.bindings import nvrtc
 
-        nvjitlink.version()
+        nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError):
         return None
-    return nvjitlink
-
-
-def version() -> str:
-    return str(_linker().version()) if _linker() else "none"
+    return nvrtc
 
 
 def assemble(ptx: str, target: NvidiaTarget) -> Assembled:
-    """Without nvJitLink the binary is the PTX itself, which the driver compiles when it loads it."""
-    linker, source = _linker(), ptx.encode() + b"\0"
-    if linker is None:
-        return Assembled(source)
-    options = [f"-arch={target.name}", "-Xptxas=-v", "-verbose", "-no-cache"]
-    handle = linker.create(len(options), options)
+    """Without NVRTC the binary is the PTX itself, which the driver compiles when it loads it."""
+    nvrtc = _nvrtc()
+    if nvrtc is None:
+        return Assembled(ptx.encode() + b"\0")
+    body = re.sub(r"^\.(version|target|address_size) .*$", "", ptx, count=3, flags=re.M)
+    literal = re.sub(r'[^ -~]|["\\?]', lambda match: "".join(f"\\{byte:03o}" for byte in match[0].encode()), body)
+    program = nvrtc.nvrtcCreateProgram(_CARRIER.format(literal).encode(), b"kernel", 0, [], [])[1]
+    options = [f"-arch={target.name}".encode(), b"-Xptxas=-v", b"--minimal"]
+    options += [b"--no-cache"] if nvrtc.nvrtcVersion()[1:] >= (12, 9) else []
 
     def output(name: str) -> bytes:
-        buffer = bytearray(getattr(linker, f"get_{name}_size")(handle))
-        getattr(linker, f"get_{name}")(handle, buffer)
-        return bytes(buffer)
+        buffer = bytes(getattr(nvrtc, f"nvrtcGet{name}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{name}")(program, buffer)
+        return buffer
 
     try:
-        linker.add_data(handle, linker.InputType.PTX, source, len(source), "kernel")
-        linker.complete(handle)
-        return Assembled(output("linked_cubin"), output("info_log").decode(errors="replace").rstrip("\0"))
-    except linker.nvJitLinkError:
-        raise Rejected(output("error_log").decode(errors="replace").rstrip("\0\n")) from None
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = output("ProgramLog").decode(errors="replace").rstrip("\0\n")
+        if failed:
+            raise Rejected(log)
+        return Assembled(output("CUBIN"), log)
     finally:
-        linker.destroy(handle)
+        nvrtc.nvrtcDestroyProgram(program)

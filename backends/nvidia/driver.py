@@ -14,10 +14,9 @@ import torch
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
 from ..interface import Artifact, Launch, MissingDriver
+from ..packing import field_offsets, format_of, is_narrow_float
 from .tensor_maps import MAP_BYTES, TensorMap, pitch_source
 
-_FORMATS = {"int1": "?", "int8": "b", "int16": "h", "int32": "i", "int64": "q", "fp32": "f", "fp64": "d"}
-_FORMATS |= {"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"}
 _CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
 _EX_VERSION = 11080  # of the driver API that brought cuLaunchKernelEx
 
@@ -90,13 +89,15 @@ def _encoder(description: TensorMap, base: int) -> Callable[[int], bytes]:
 
 
 def load(artifact: Artifact, device: torch.device, native: bool) -> Launch:
-    """A cubin runs only on the architecture that it was made for; on a newer one the driver compiles the PTX."""
+    """A cubin needs its own architecture and a driver as new as its assembler; otherwise the driver compiles the PTX."""
     api, metadata = _api(), artifact.metadata
     index = torch.cuda.current_device() if device.index is None else device.index
     attribute, threads, shared = api.CUfunction_attribute, metadata["threads"], metadata["shared"]
     names: dict[str, Any] = {}
     with _current(index):
-        module = _call("cuModuleLoadData", artifact.binary if native else artifact.asm["ptx"].encode() + b"\0")
+        failed, module = api.cuModuleLoadData(artifact.binary) if native else (True, None)
+        if failed:
+            module = _call("cuModuleLoadData", artifact.asm["ptx"].encode() + b"\0")
         function = _call("cuModuleGetFunction", module, metadata["symbol"].encode())
         _call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
         registers = _call("cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
@@ -116,15 +117,13 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
     """Generates the function that packs the configuration and the arguments into one buffer, and calls the driver."""
     arguments, fields = [f"a{n}" for n in range(len(metadata["parameters"]))], []
     for argument, type in zip(arguments, metadata["parameters"]):
-        narrow = type not in _FORMATS and not type.startswith("pointer")
-        fields.append(("Q", f"bits_of({argument}, DType({type!r}))") if narrow else (_FORMATS.get(type, "Q"), argument))
+        fields.append((format_of(type), f"bits_of({argument}, DType({type!r}))" if is_narrow_float(type) else argument))
     grid = "x, y, z"
     if metadata["persistent"]:
         fields, grid = [*fields, *(("i", axis) for axis in "xyz")], "min(x * y * z, resident), 1, 1"
     fields += [(f"{MAP_BYTES}s", f"map{n}({pitch_source(description.pitch)})") for n, description in enumerate(maps)]
     layout = struct.Struct(_CONFIG + "".join(format for format, _ in fields))
-    ends = [struct.calcsize(_CONFIG + "".join(format for format, _ in fields[: n + 1])) for n in range(len(fields))]
-    offsets = [end - struct.calcsize(format) for end, (format, _) in zip(ends, fields)]
+    offsets = field_offsets([format for format, _ in fields], _CONFIG)
     call, handle = _launch_kernel(), ctypes.c_void_p(function)
 
     def new_buffer() -> tuple[Any, Any]:

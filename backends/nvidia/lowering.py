@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ...compiler.ir import Function, Op, Value
+from ...compiler.ir.lanes import Buffer
 from ...compiler.ir.planned import Ring
 from ...compiler.layout.bits import axis_bits, log2
 from ...compiler.layout.mma import TiledMma
@@ -22,6 +23,7 @@ class NvidiaLowering(Lowering):
         super().__init__(function, hardware)
         self.target = hardware.target
         self.has_wgmma = any(map(uses_wgmma, function.body.walk()))
+        self.being_read: tuple[Buffer, ...] = ()  # by dots that have not been waited for
 
     def atomic_width(self, op: Op) -> int:
         if self.target.architecture >= 90:
@@ -95,10 +97,10 @@ class NvidiaLowering(Lowering):
         self.emit("nv.wgmma_commit")
         result = self.from_fragments(mma, self.concatenate(totals))
         if op.attrs.get("asynchronous"):
+            self.being_read += reads
             return result
         return self.op("nv.wgmma_wait", result, passes_through=1, pending=0, reads=reads)
 
     def lower_nv_dot_wait(self, op: Op, *operands: Value) -> Sequence[Value]:
-        count = op.attrs["passes_through"]
-        reads = tuple(self.buffers[old] for old in op.operands[count:] if old in self.buffers)
-        return self.emit("nv.wgmma_wait", *operands[:count], reads=reads, **op.attrs).results
+        reads, self.being_read = self.being_read, self.being_read if op.attrs["pending"] else ()
+        return self.emit("nv.wgmma_wait", *operands, reads=reads, **op.attrs).results

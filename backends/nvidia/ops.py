@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...compiler.ir import Effect, Op, declared_types, define
-from ...compiler.ir.types import Type, int32
+from ...compiler.ir.types import Type, int32, int64
 
 
 def _passed_through(op: Op) -> list[Type]:
@@ -16,8 +16,7 @@ def _statement(*names: str) -> None:
 
 
 # Block dialect. A dot marked `asynchronous` only starts; its result may be read once it has passed through a
-# `nv.dot_wait` that leaves at most `pending` later dots running. Operands after the first `passes_through` are tiles in
-# shared memory that the dots were reading.
+# `nv.dot_wait` that leaves at most `pending` later dots running.
 define("nv.dot_wait", _passed_through, effect=Effect.WRITE)
 
 # Lane dialect. These are PTX instructions of the same names, on vectors of registers.
@@ -36,3 +35,21 @@ _statement("nv.wgmma_commit")
 # Registers pass through these two, or LLVM would move arithmetic on them to the wrong side.
 define("nv.wgmma_fence", _passed_through, effect=Effect.WRITE)
 define("nv.wgmma_wait", _passed_through, effect=Effect.WRITE)
+
+# TMA, in the block dialect. The tile is `origin + row × pitch + column` up to the two counts, with columns along `axis`.
+_statement("nv.tma_load")  # (origin, columns, rows, pitch, acquired tile)
+_statement("nv.tma_store")  # (values, origin, columns, rows, pitch)
+# Around all of a role's TMA stores: each warp gets `slots` boxes of shared memory to stage them in.
+_statement("nv.staging_begin", "nv.staging_end")
+# In both dialects: two warpgroups take turns between these, so that one's softmax runs under the other's dots.
+_statement("nv.turns_begin", "nv.turn_wait", "nv.turn_pass")
+
+# TMA and mbarriers, in the lane dialect. The first operand is a scalar mask, and the second an address in shared memory.
+_statement("nv.mbarrier_init", "nv.mbarrier_arrive")  # init has `count`
+_statement("nv.mbarrier_expect")  # `size` more bytes
+_statement("nv.cp_async_arrive")  # holds the phase open until this thread's cp.async copies have landed
+_statement("nv.bulk_load")  # (mask, address, mbarrier, coordinates), through tensor map number `map`
+_statement("nv.bulk_store")  # (mask, address, coordinates), committed as a group of its own
+_statement("nv.mbarrier_wait")  # (address, parity): until the phase of that parity is over
+_statement("nv.bulk_wait")  # until at most `pending` stores are still reading, or if `complete` still writing
+define("nv.map_base", lambda op: [int64])  # the address that every tensor map starts from

@@ -2,43 +2,104 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict, dataclass
 from functools import partial
 
 from ...compiler import gpu
 from ...compiler.evaluate.simulator import LaneProgram
-from ...compiler.ir import CompilationError, Function, InvalidIR, Options, to_text
+from ...compiler.ir import CompilationError, Function, InvalidIR, Options, OutOfResources, to_text
 from ...compiler.layout.registers import Team
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dot_operands import widen_dot_operands
 from ...compiler.passes.pipeline import pipeline_loops
+from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import tile_dots, tile_levels
+from ...compiler.passes.whole_tiles import skip_true_masks
 from ..interface import Artifact
 from . import assembler, ops  # noqa: F401 (importing ops defines them)
 from .atoms import NvidiaHardware
-from .lowering import NvidiaLowering
-from .matrix_writer import MatrixWriter
-from .targets import WARP, NvidiaTarget
+from .budget import SharedPlan, enough_warps, shared_plans, split_registers
+from .hopper_lowering import HopperLowering
+from .hopper_writer import HopperWriter
+from .overlap import drop_turns_around_barriers, place_waits, rotate_loops
+from .promotion import promote_fills, promote_stores
+from .roles import Fetch, find_fetches, specialise_warps
+from .targets import WARP, WARPGROUP, NvidiaTarget
+from .tensor_maps import TensorMap
 from .writer import EXTERNALS, converts_natively
 
-DEFAULT_STAGES = 3
+_DEFAULT_STAGES = 3
+_MOST_CONSUMERS = 4 * WARPGROUP
 
 
-def lower(function: Function, target: NvidiaTarget, options: Options) -> tuple[Function, LaneProgram]:
-    """The block IR with its layouts, and the lane IR."""
-    hardware = NvidiaHardware(Team(WARP, options.num_warps), target)
-    function = widen_dot_operands(gpu.prepare(function, hardware.team), hardware)
-    function = tile_dots(function, hardware)  # before pipelining, which asks which loads feed matrix instructions
-    function = simplify(pipeline_loops(function, hardware, options.num_stages or DEFAULT_STAGES))
-    function = assign_layouts(function, hardware)
-    lanes = NvidiaLowering(function, hardware).run()
-    return function, gpu.finish(lanes, hardware.team, target, partial(converts_natively, target))
+@dataclass(frozen=True)
+class Lowered:
+    planned: Function  # block IR with its layouts
+    code: LaneProgram
+    maps: list[TensorMap]
+    persistent: bool
+
+
+def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered:
+    function = gpu.prepare(function, Team(WARP, options.num_warps))
+    warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
+    hardware = NvidiaHardware(Team(WARP, warps), target)
+    # Dots come first: what follows asks which loads feed which instruction.
+    function = tile_dots(widen_dot_operands(function, hardware), hardware)
+    may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
+    if fetches := find_fetches(function, hardware) if may_specialise else []:
+        order, remarks = ProgramOrder(function), list(function.remarks)
+        asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
+        for plan in shared_plans(
+            fetches, hardware.team, target, max(asked, default=options.num_stages), order.persistent
+        ):
+            try:
+                return _specialised(function, hardware, fetches, order, plan)
+            except OutOfResources:
+                function.remarks[:] = remarks
+    function = simplify(pipeline_loops(function, hardware, options.num_stages or _DEFAULT_STAGES))
+    return _finished(skip_true_masks(function), hardware, hardware.team, persistent=False)
+
+
+def _specialised(
+    function: Function, hardware: NvidiaHardware, fetches: list[Fetch], order: ProgramOrder, plan: SharedPlan
+) -> Lowered:
+    team = hardware.team
+    for fetch in fetches:
+        for load in fetch.loads:
+            function.remark(
+                "pipeline", f"fetched by producer warps, in {plan.stages[fetch.ring]} stages", load.location
+            )
+    function = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
+    # Rotation copies a loop's body, so it goes before the passes that put branches in it.
+    function = simplify(rotate_loops(function, team))
+    promote_fills(function)
+    promote_stores(function, plan.staging_slots)
+    function = simplify(skip_true_masks(function))
+    # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
+    busy, roles = any(op.name == "ring.fill" for op in function.body.walk()), function.body.ops[-1]
+    roles.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)
+    roles.attrs["registers"] = split_registers(function, team, plan.resident, busy)
+    return _finished(function, hardware, Team(WARP, team.subgroups + WARPGROUP), order.persistent)
+
+
+def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, persistent: bool) -> Lowered:
+    # Waits go in before layouts, so that no conversion reads a result that is still being computed.
+    place_waits(function)
+    function, target = assign_layouts(function, hardware), hardware.target
+    lowering = HopperLowering(function, hardware)
+    code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
+    drop_turns_around_barriers(code.function)
+    return Lowered(function, code, lowering.maps, persistent)
 
 
 def compile_kernel(function: Function, target: NvidiaTarget, options: Options) -> Artifact:
-    planned, code = lower(function, target, options)
-    writer = MatrixWriter(code, target, options)
+    lowered = lower(function, target, options)
+    planned, code = lowered.planned, lowered.code
+    writer = HopperWriter(code, target, options)
+    writer.add_tensor_maps(len(lowered.maps))
     llvm = writer.text()
     machine = target_machine("nvptx64-nvidia-cuda", target.name, f"+ptx{target.ptx_version}")
     ptx = machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS))
@@ -58,15 +119,13 @@ def compile_kernel(function: Function, target: NvidiaTarget, options: Options) -
         "ptx": ptx,
     }
     metadata = {
-        **{
-            "symbol": writer.symbol,
-            "num_warps": options.num_warps,
-            "threads": code.team.size,
-            "shared": code.shared_bytes,
-        },
-        **{"parameters": [parameter.type.name for parameter in function.parameters]},
-        **{"persistent": False, "tensor_maps": []},
+        "symbol": writer.symbol,
+        "threads": code.team.size,
+        "shared": code.shared_bytes,
+        "parameters": [parameter.type.name for parameter in function.parameters],
+        "persistent": lowered.persistent,
+        "tensor_maps": [asdict(description) for description in lowered.maps],
         **tile_levels(planned),
-        **assembled.figures(),
+        **assembled.figures(writer.symbol),
     }
     return Artifact(assembled.binary, asm, metadata, planned.remarks)

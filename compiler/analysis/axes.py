@@ -90,6 +90,9 @@ class AxisAnalysis:
         for op in block.ops:
             if op.name in CONTROL_FLOW:
                 self._control_flow(op)
+            elif op.name == "roles":
+                for region in op.regions:
+                    self._block(region)
             elif len(op.results) == 1 and not op.regions:
                 self.facts[op.result] = self._result(op)
 

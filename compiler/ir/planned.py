@@ -19,6 +19,7 @@ class Ring:
     types: tuple[Type, ...]
     layouts: tuple[Any, ...]
     stages: int
+    between_roles: bool = False  # whether the producer and the consumer are different threads
 
     def __repr__(self) -> str:
         return f"ring({self.stages} x {', '.join(map(str, self.types))})"

@@ -40,7 +40,8 @@ class Rewriter(Builder):
     def copy_ops(self, ops: Iterable[Op]) -> None:
         for op in ops:
             self.location = op.location
-            self.mapping.update(zip(op.results, self.visit(op), strict=True))
+            results = self.visit(op)
+            self.mapping.update(zip(op.results, results, strict=True))
 
     def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
         """Build a region's operations here, on `args`, and return what it yields."""

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# The most that the storage of a compact tensor holds. From this far before it, an int32 reaches every byte.
+COMPACT_BYTES = 2**30 - 16
+
 
 @dataclass(frozen=True)
 class Target:
@@ -15,6 +18,7 @@ class Target:
     native_math: frozenset[str] = frozenset()
     default_dot_precision: str = "ieee"
     shared_memory_limit: int = 0
+    tell_compact_apart: bool = False  # whether code is specialised on which arguments are compact
 
 
 @dataclass(frozen=True)
@@ -28,3 +32,4 @@ class Options:
     debug: bool = False
     matrix_instr_nonkdim: int = 0
     waves_per_eu: int = 0
+    compact_arguments: tuple[str, ...] = ()  # the runtime's to set, not the user's: see `Target.tell_compact_apart`

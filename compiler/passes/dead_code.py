@@ -8,8 +8,8 @@ from ..ir import Block, Effect, Function, Op, Value
 from ..ir.effects import CONTROL_FLOW, carried_groups
 
 
-def needed_for(block: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
-    """The operations and values inside `block` that `roots` depend on, through data and through control."""
+def needed_for(block: Block, roots: Iterable[Op | Value], control: bool = True) -> set[Op | Value]:
+    """The operations and values inside `block` that `roots` depend on, through data and (if asked) control."""
     parent: dict[Op | Value, Op] = {}
     sources: dict[Value, list[Value]] = {}
     for op in block.walk():
@@ -25,7 +25,7 @@ def needed_for(block: Block, roots: Iterable[Op | Value]) -> set[Op | Value]:
         if item in needed:
             continue
         needed.add(item)
-        if item in parent:
+        if control and item in parent:
             work.append(parent[item])
         if isinstance(item, Value):
             work += [*sources.get(item, ()), *([item.op] if item.op else ())]

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ..analysis.affine import AffineReader
 from ..analysis.axes import AxisAnalysis
 from ..analysis.roots import RootAnalysis, may_share
-from ..ir import Block, Effect, Function, Op, Rewriter, Value
+from ..ir import Block, Builder, Effect, Function, Op, Rewriter, Value
 from ..ir.planned import Ring
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
+from ..layout.shared import SharedLayout
 from .dead_code import needed_for
 from .tile_dots import computed_from
 
@@ -29,25 +31,32 @@ def dots_fed_by(load: Op, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
 
 
 def ring_for(loads: Sequence[Op], stages: int, axes: AxisAnalysis, hardware: Hardware) -> Ring:
-    accesses = [describe_access(load, axes) for load in loads]
-    layouts = tuple(hardware.shared_layout(access.shape, access.itemsize, access.axis) for access in accesses)
-    return Ring(tuple(load.result.type for load in loads), layouts, stages)
+    def layout(load: Op) -> SharedLayout:
+        access, form = describe_access(load, axes), AffineReader(Builder()).form(load.operands[0])
+        unit_axes = [axis for axis, stride in enumerate(form.strides if form else ()) if stride.constant == 1]
+        axis = unit_axes[-1] if unit_axes and access.contiguity == 1 else access.axis
+        return hardware.shared_layout(access.shape, access.itemsize, axis)
+
+    return Ring(tuple(load.result.type for load in loads), tuple(map(layout, loads)), stages)
 
 
-def orders_memory(op: Op) -> bool:
-    """Whether other programs' writes may become visible here, so that no load may move above it."""
-    return op.name == "barrier" or op.attrs.get("order") in ("acquire", "acq_rel") or bool(op.attrs.get("volatile"))
+def orders_memory(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
+    """Whether other threads' writes may become visible here, so that no load may move above it."""
+    acquires = op.attrs.get("order") in ("acquire", "acq_rel") and users[op.result]
+    return bool(op.name == "barrier" or acquires or op.attrs.get("volatile"))
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     loads: list[Op]
     addressing: list[Op]  # the part of the body that the loads' operands come from
     carried: list[int]  # the loop's values that it needs
     ring: Ring
 
 
-class _Pipeliner(Rewriter):
+class Pipeliner(Rewriter):
+    most_stages: int | None = None
+
     def __init__(self, function: Function, hardware: Hardware, stages: int) -> None:
         super().__init__(function)
         self.hardware, self.stages = hardware, stages
@@ -75,10 +84,13 @@ class _Pipeliner(Rewriter):
         written = frozenset().union(*map(self.roots.written_by, inside))
         if any(may_share(self.roots[op.operands[0]], written) for op in (load, *addressing) if op.name == "load"):
             return "the loop also writes through the same argument"
-        return "the loop synchronises with other threads" if any(map(orders_memory, inside)) else None
+        return (
+            "the loop synchronises with other threads" if any(orders_memory(op, self.users) for op in inside) else None
+        )
 
-    def _plan(self, loop: Op) -> _Plan | None:
+    def _plan(self, loop: Op) -> Plan | None:
         stages, loads = loop.attrs.get("num_stages", self.stages), []
+        stages = min(stages, self.most_stages or stages)
         if stages < 2 or any(
             op.name == "dot" for inner in loop.regions[0].ops if inner.name == "for" for op in inner.walk()
         ):
@@ -91,9 +103,9 @@ class _Pipeliner(Rewriter):
                 self.function.remark("pipeline", text, op.location)
         if not loads:
             return None
-        return _Plan(loads, *self._addressing(loop, loads), ring_for(loads, stages, self.axes, self.hardware))
+        return Plan(loads, *self._addressing(loop, loads), ring_for(loads, stages, self.axes, self.hardware))
 
-    def _fetch(self, loop: Op, plan: _Plan, handle: Value, index: Value, state: Sequence[Value]) -> list[Value]:
+    def _fetch(self, loop: Op, plan: Plan, handle: Value | None, index: Value, state: Sequence[Value]) -> list[Value]:
         """Start the loads of trip `index`, masked off if there is no such trip. Returns the next trip's state."""
         (body,), outer = loop.regions, self.mapping
         self.mapping = outer | {body.args[0]: index} | {body.args[n + 1]: v for n, v in zip(plan.carried, state)}
@@ -106,13 +118,17 @@ class _Pipeliner(Rewriter):
         for op in plan.addressing:
             self.location = op.location
             self.mapping.update(zip(op.results, self.copy(op, masked(op) if op.name == "load" else None)))
-        for load, tile in zip(plan.loads, self.emit("ring.acquire", handle, ring=plan.ring).results):
-            self.location = load.location
-            self.emit("ring.fill", *masked(load), tile, **load.attrs)
+        self._start(plan, handle, [masked(load) for load in plan.loads])
         following, self.mapping = [self[body.yields[n]] for n in plan.carried], outer
         return following
 
-    def _pipelined(self, loop: Op, plan: _Plan) -> Sequence[Value]:
+    def _start(self, plan: Plan, handle: Value | None, operands: Sequence[Sequence[Value]]) -> None:
+        assert handle
+        for load, own, tile in zip(plan.loads, operands, self.emit("ring.acquire", handle, ring=plan.ring).results):
+            self.location = load.location
+            self.emit("ring.fill", *own, tile, **load.attrs)
+
+    def _pipelined(self, loop: Op, plan: Plan) -> Sequence[Value]:
         (body,), ring, (trips, *initial) = loop.regions, plan.ring, self.mapped(loop.operands)
         handle, ahead = self.op("ring.new", ring=ring), ring.stages - 1
         state = [initial[n] for n in plan.carried]
@@ -135,4 +151,4 @@ class _Pipeliner(Rewriter):
 
 def pipeline_loops(function: Function, hardware: Hardware, stages: int) -> Function:
     """The threads that compute also fetch. `stages` is for the loops that do not give their own."""
-    return _Pipeliner(function, hardware, stages).run()
+    return Pipeliner(function, hardware, stages).run()

@@ -113,6 +113,11 @@ class _BlockSimplifier(Simplifier):
         return op.name != "dot" and all(sum(size > 1 for size in result.shape) <= 1 for result in op.results)
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op.name in ("load", "store") and len(shape := op.operands[0].shape) > 2 and sum(n > 1 for n in shape) == 2:
+            # A block such as [1, 64, 64] is a matrix, and only as one can it go straight to a dot.
+            matrix = tuple(size for size in shape if size > 1)
+            results = self.copy(op, [self.reshape(value, matrix) for value in self.mapped(op.operands)])
+            return [self.reshape(result, shape) for result in results]
         if op.name == "add":
             for product, addend in (op.operands, op.operands[::-1]):
                 dot = self[product].made_by("dot")

@@ -1,0 +1,196 @@
+"""Lane IR for what only Hopper has: rings guarded by mbarriers, and TMA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...compiler.analysis.ownership import Footprint
+from ...compiler.ir import Function, Op, Value
+from ...compiler.ir.lanes import Buffer
+from ...compiler.ir.planned import Ring
+from ...compiler.ir.types import int32, int64, uint64
+from ...compiler.layout.bits import axis_bits, coordinate, log2, span
+from ...compiler.layout.shared import BANK_ROW, SharedLayout, swizzled
+from ...compiler.lowering.shared import TILE_ALIGNMENT, SharedTile
+from .atoms import NvidiaHardware
+from .descriptors import unswizzled
+from .lowering import NvidiaLowering
+from .tensor_maps import HIGH_BITS, LONGEST_SIDE, LOW_BITS, TensorMap
+
+MBARRIER_BYTES = 8
+STAGING_SLOT = 16 * BANK_ROW  # a warp's rows of an accumulator, as wide as the widest swizzle
+
+
+class HopperLowering(NvidiaLowering):
+    """Each slot of a ring between roles has two mbarriers. One lane of each producer warp arrives on *full*, which also
+    waits for the copies' bytes; one lane of each consumer warp arrives on *empty*."""
+
+    def __init__(self, function: Function, hardware: NvidiaHardware) -> None:
+        super().__init__(function, hardware)
+        self.maps: list[TensorMap] = []
+        self.mbarriers: dict[Ring, tuple[Buffer, Value]] = {}
+        self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
+        self.roles = next((op for op in function.body.ops if op.name == "roles"), None)
+        fills = [op.operands[3].op for op in function.body.walk() if op.name == "ring.fill"]
+        self.filled_by_threads = {op.attrs["ring"] for op in fills if op}
+
+    def first_lane(self) -> Value:
+        return self.eq(self.and_(self.op("thread_id"), self.team.subgroup_size - 1), 0)
+
+    def mbarrier(self, ring: Ring, slot: Value | int, empty: bool) -> Value:
+        index = self.add(self.coerce(slot), ring.stages * empty)
+        return self.add(self.mbarriers[ring][1], self.mul(index, MBARRIER_BYTES))
+
+    def lower_ring_new(self, op: Op) -> Value:
+        ring = op.attrs["ring"]
+        if ring.between_roles and self.roles:
+            buffer = Buffer(2 * ring.stages * MBARRIER_BYTES, sharing="none")
+            self.mbarriers[ring] = buffer, self.op("shared.base", buffer=buffer)
+            for empty, count in zip((True, False), self.roles.attrs["subgroups"]):
+                for slot in range(ring.stages):
+                    self.emit(
+                        "nv.mbarrier_init", self.eq(self.thread(), 0), self.mbarrier(ring, slot, empty), count=count
+                    )
+        return super().lower_ring_new(op)
+
+    def lower_roles(self, op: Op) -> None:
+        self.emit("nv.proxy_fence")
+        self.emit("barrier")
+        super().lower_roles(op)
+
+    def _wait(self, ring: Ring, slot: Value, empty: bool, parity: Value) -> None:
+        self.emit("nv.mbarrier_wait", self.mbarrier(ring, slot, empty), parity, reads=(self.mbarriers[ring][0],))
+
+    def _arrive(self, address: Value) -> None:
+        self.emit("nv.mbarrier_arrive", self.first_lane(), address)
+
+    def lower_ring_acquire(self, op: Op, base: Value) -> Sequence[Value]:
+        ring = op.attrs["ring"]
+        if not ring.between_roles:
+            return super().lower_ring_acquire(op, base)
+        slot, parity = self.advance(ring, "acquire")
+        self._wait(ring, slot, True, self.xor(parity, 1))  # a new mbarrier counts the phase before its first as over
+        self.filling[self.rings[ring].buffer] = self.mbarrier(ring, slot, empty=False)
+        return self.slot_tiles(op, base, slot)
+
+    def lower_ring_fill(self, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
+        tile = self.shared_tile(op.operands[3])
+        if tile.buffer not in self.filling:
+            super().lower_ring_fill(op, pointers, masks, other, address)
+            return
+        if self.copy_asynchronously(op, pointers, masks, other):
+            self.emit("nv.cp_async_arrive", self.constant(True, masks.dtype), self.filling[tile.buffer])
+        else:
+            self.write(tile, self.loaded(op, pointers, masks, other), op.operands[0].layout)
+        self.emit("subgroup_barrier")
+
+    def lower_ring_commit(self, op: Op, base: Value) -> None:
+        ring = op.attrs["ring"]
+        if ring.between_roles:
+            self._arrive(self.filling[self.rings[ring].buffer])
+        else:
+            super().lower_ring_commit(op, base)
+
+    def lower_ring_wait(self, op: Op, base: Value) -> Sequence[Value]:
+        ring = op.attrs["ring"]
+        if not ring.between_roles:
+            return super().lower_ring_wait(op, base)
+        slot, parity = self.advance(ring, "wait")
+        self._wait(ring, slot, False, parity)
+        if ring in self.filled_by_threads:
+            self.emit("nv.proxy_fence")
+        return self.slot_tiles(op, base, slot)
+
+    def lower_ring_release(self, op: Op, base: Value) -> None:
+        ring = op.attrs["ring"]
+        self.emit("subgroup_barrier")
+        self._arrive(self.mbarrier(ring, self.advance(ring, "release")[0], empty=True))
+
+    def _map(self, op: Op, itemsize: int, columns: int, rows: int) -> int:
+        description = TensorMap(itemsize, columns, rows, columns * itemsize, op.attrs["pitch"])
+        if description not in self.maps:
+            self.maps.append(description)
+        return self.maps.index(description)
+
+    def _box(self, op: Op, number: int, tile: Sequence[Value], start: Sequence[Value | int]) -> Value:
+        """The coordinates of the box at `start` (column, row) of a tile (origin, columns, rows, pitch)."""
+        description, (origin, *counts, pitch) = self.maps[number], tile
+        address, skips = self.bitcast(origin, int64), []
+        for count, first, size, step in zip(counts, start, description.box, (1, pitch)):
+            whole = count.constant is not None and count.constant >= op.attrs["sizes"][len(skips)]
+            skips.append(
+                self.constant(0) if whole else self.sub(size, self.max(self.min(self.sub(count, first), size), 0))
+            )
+            moved = self.mul(self.cast(self.sub(self.coerce(first), skips[-1]), int64), step)
+            address = self.add(address, self.mul(moved, description.itemsize))
+        distance = self.bitcast(self.sub(address, self.op("nv.map_base")), uint64)
+        low = self.and_(self.shr(distance, LOW_BITS), (1 << HIGH_BITS - LOW_BITS) - 1)
+        return self.concatenate([*skips, self.cast(low, int32), self.cast(self.shr(distance, HIGH_BITS), int32)])
+
+    def lower_nv_tma_load(self, op: Op, *operands: Value) -> None:
+        tile, axis = self.shared_tile(op.operands[-1]), op.attrs["axis"]
+        shape, itemsize, full = tile.layout.shape, tile.dtype.itemsize, self.filling[tile.buffer]
+        along, down = axis_bits(shape, axis), axis_bits(shape, 1 - axis)
+        swizzle = 1 << log2(tile.layout.offset(down[0]) * itemsize)
+        columns, rows = swizzle // itemsize, min(shape[1 - axis], LONGEST_SIDE)
+        number, first = self._map(op, itemsize, columns, rows), self.eq(self.thread(), 0)
+        self.emit("nv.mbarrier_expect", first, full, size=shape[0] * shape[1] * itemsize)
+        for index in span(along[log2(columns) :] + down[log2(rows) :]):
+            box = self._box(op, number, operands[:-1], [coordinate(shape, n, index) for n in (axis, 1 - axis)])
+            address = self.add(tile.address, unswizzled(tile.layout.offset(index) * itemsize, swizzle))
+            self.emit("nv.bulk_load", first, address, full, box, map=number, writes=(tile.buffer,))
+
+    def lower_nv_staging_begin(self, op: Op) -> None:
+        self.slots = op.attrs["slots"]
+        self.staging = Buffer(self.team.subgroups * self.slots * STAGING_SLOT, TILE_ALIGNMENT, "none")
+        self.staging_base = self.op("shared.base", buffer=self.staging)
+
+    def lower_nv_staging_end(self, op: Op) -> None:
+        self.emit("nv.bulk_wait", pending=0, complete=False, reads=(self.staging,))
+
+    def lower_nv_tma_store(self, op: Op, values: Value, *where: Value) -> None:
+        """Each warp stages and stores its own boxes, so that no warp waits for another."""
+        layout, axis, dtype = op.operands[0].layout, op.attrs["axis"], op.operands[0].dtype
+        shape = layout.shape
+
+        def own(bits: tuple[int, ...], most: int) -> tuple[int, ...]:
+            return bits[: next((n for n, bit in enumerate(bits) if bit in layout.subgroups), len(bits))][: log2(most)]
+
+        along = own(axis_bits(shape, axis), BANK_ROW // dtype.itemsize)
+        down = own(axis_bits(shape, 1 - axis), STAGING_SLOT // dtype.itemsize >> len(along))
+        box_layout = swizzled((1 << len(down), 1 << len(along)), dtype.itemsize, 1)
+        offsets = dict(zip((*along, *down), box_layout.offsets))
+        staged = SharedLayout(shape, tuple(offsets.get(1 << n, 0) for n in range(log2(shape[0] * shape[1]))))
+        number, warp = self._map(op, dtype.itemsize, 1 << len(along), 1 << len(down)), self.op("subgroup_id")
+        corner, sender = [self.constant(0)] * 2, self.first_lane()
+        for position, bit in enumerate(layout.subgroups):
+            is_set = self.and_(self.shr(warp, position), 1)
+            corner = [
+                self.add(at, self.mul(is_set, coordinate(shape, n, bit))) for at, n in zip(corner, (axis, 1 - axis))
+            ]
+            sender = sender if bit else self.and_(sender, self.eq(is_set, 0))
+        # In a loop, an earlier store to the same place must have landed.
+        self.emit("nv.bulk_wait", pending=0, complete=True)
+        footprint = Footprint("write", self.ownership.roots[op.operands[1]])
+        for count, index in enumerate(span(bit for bit in layout.registers if bit not in offsets)):
+            if count >= self.slots:
+                self.emit("nv.bulk_wait", pending=self.slots - 1, complete=False)
+            self.emit("subgroup_barrier")
+            address = self.add(
+                self.staging_base, self.mul(self.add(self.mul(warp, self.slots), count % self.slots), STAGING_SLOT)
+            )
+            inside = [bit for bit in layout.registers if bit in offsets]
+            self.write(SharedTile(self.staging, address, staged, dtype), values, layout, inside, index)
+            self.emit("nv.proxy_fence")
+            self.emit("subgroup_barrier")
+            start = [self.add(at, coordinate(shape, n, index)) for at, n in zip(corner, (axis, 1 - axis))]
+            attrs = {"footprint": footprint} if count == 0 else {}
+            self.emit(
+                "nv.bulk_store",
+                sender,
+                address,
+                self._box(op, number, where, start),
+                map=number,
+                reads=(self.staging,),
+                **attrs,
+            )

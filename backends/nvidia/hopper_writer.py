@@ -1,0 +1,104 @@
+"""Lane IR as LLVM for NVPTX: roles, mbarriers and TMA."""
+
+from __future__ import annotations
+
+from ...compiler.ir import Op
+from ...compiler.llvm.lanes import Registers
+from ...compiler.llvm.writer import Typed
+from .matrix_writer import MatrixWriter
+from .targets import WARP, WARPGROUP
+from .tensor_maps import MAP_BYTES
+
+_TURN_BARRIERS = 4  # the first of two named barriers; those before it are the program's and the roles'
+
+
+class HopperWriter(MatrixWriter):
+    def add_tensor_maps(self, count: int) -> None:
+        self.extra_parameters += [
+            f'ptr byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant" %map{n}' for n in range(count)
+        ]
+
+    def write_roles(self, op: Op) -> None:
+        """ptxas honours setmaxnreg only where each role is one arm of a single branch."""
+        (consumers, producers), registers = op.attrs["subgroups"], op.attrs.get("registers")
+        self.warp = warp = self.write_subgroup_id(op)[0]
+        if registers:
+            self.attributes["nvvm.maxnreg"] = registers.at_launch
+
+        def role(number: int) -> None:
+            self.barrier = f"bar.sync {number + 1}, {op.attrs['subgroups'][number] * WARP};"
+            self.write(op.regions[number])
+
+        def consume() -> None:
+            if registers:
+                self.ptx(f"setmaxnreg.inc.sync.aligned.u32 {registers.consumer};")
+            role(0)
+
+        def produce() -> None:
+            if registers:
+                self.ptx(f"setmaxnreg.dec.sync.aligned.u32 {registers.producer};")
+            self.either(self.compare("icmp ult", warp, self.int32(consumers + producers)), lambda: role(1))
+
+        self.either(self.compare("icmp ult", warp, self.int32(consumers)), consume, produce)
+
+    def _turn(self, action: str, other: int) -> None:
+        group = self.binary("lshr", self.warp, 2)
+        barrier = self.binary("add", self.binary("xor", group, other), _TURN_BARRIERS)
+        self.ptx(f"bar.{action} $0, {2 * WARPGROUP * WARP};", barrier)
+
+    def write_nv_turns_begin(self, op: Op) -> None:
+        second = self.compare("icmp uge", self.warp, self.int32(WARPGROUP))
+        self.either(second, lambda: self.write_nv_turn_pass(op))
+
+    def write_nv_turn_wait(self, op: Op) -> None:
+        self._turn("sync", 0)
+
+    def write_nv_turn_pass(self, op: Op) -> None:
+        self._turn("arrive", 1)
+
+    def _at(self, op: Op, text: str, mask: Registers, address: Registers, *rest: Typed) -> None:
+        self.ptx(f"@$0 {text};", mask[0], *self.write_nv_shared_address(op, address), *rest)
+
+    def write_nv_mbarrier_init(self, op: Op, mask: Registers, address: Registers) -> None:
+        self._at(op, f"mbarrier.init.shared::cta.b64 [$1], {op.attrs['count']}", mask, address)
+
+    def write_nv_mbarrier_arrive(self, op: Op, mask: Registers, address: Registers) -> None:
+        self._at(op, "mbarrier.arrive.shared::cta.b64 _, [$1]", mask, address)
+
+    def write_nv_mbarrier_expect(self, op: Op, mask: Registers, address: Registers) -> None:
+        self._at(op, f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {op.attrs['size']}", mask, address)
+
+    def write_nv_cp_async_arrive(self, op: Op, mask: Registers, address: Registers) -> None:
+        self._at(op, "cp.async.mbarrier.arrive.shared::cta.b64 [$1]", mask, address)
+
+    def write_nv_mbarrier_wait(self, op: Op, address: Registers, parity: Registers) -> None:
+        attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+        self.ptx(
+            f"{{ .reg .pred done; again: {attempt} @!done bra.uni again; }}",
+            *self.write_nv_shared_address(op, address),
+            *parity,
+        )
+
+    def write_nv_map_base(self, op: Op) -> Registers:
+        self.declarations["map_base"] = "@map_base = addrspace(1) global [256 x i8] zeroinitializer, align 256"
+        return [self.convert("ptrtoint", Typed(self.global_pointer, "@map_base"), "i64")]
+
+    def write_nv_bulk_load(self, op: Op, mask: Registers, address: Registers, full: Registers, box: Registers) -> None:
+        text = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4, $5, $6}], [$7]"
+        self._at(
+            op,
+            text,
+            mask,
+            address,
+            Typed("ptr", f"%map{op.attrs['map']}"),
+            *box,
+            *self.write_nv_shared_address(op, full),
+        )
+
+    def write_nv_bulk_store(self, op: Op, mask: Registers, address: Registers, box: Registers) -> None:
+        text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6}], [$1]"
+        self._at(op, text, mask, address, Typed("ptr", f"%map{op.attrs['map']}"), *box)
+        self.ptx("cp.async.bulk.commit_group;")
+
+    def write_nv_bulk_wait(self, op: Op) -> None:
+        self.ptx(f"cp.async.bulk.wait_group{'' if op.attrs['complete'] else '.read'} {op.attrs['pending']};")

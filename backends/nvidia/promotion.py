@@ -1,0 +1,149 @@
+"""Turns the fills and stores of affine tiles into TMA, and records why when one cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...compiler.analysis.affine import AffineReader
+from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.roots import RootAnalysis, may_share
+from ...compiler.ir import Block, Builder, Function, Op, Value
+from ...compiler.ir.effects import ACCESSES
+from ...compiler.ir.types import int64
+from ...compiler.layout.shared import WIDEST_ACCESS
+from .atoms import uses_wgmma
+from .tensor_maps import ALIGNMENT, Formula, formula_for
+
+_FEWEST_ROWS = 8  # one period of the swizzle
+
+
+@dataclass(frozen=True)
+class _Tile:
+    operands: tuple[Value, ...]  # origin, columns, rows, pitch
+    axis: int
+    pitch: Formula
+    guard: Value
+
+
+class _Promoter(Builder):
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.function, self.axes = function, AxisAnalysis(function)
+
+    def read(self, op: Op) -> _Tile | str:
+        """An access as TMA sees it, or why it cannot."""
+        (pointer, mask, other), itemsize = op.operands[:3], op.operands[0].dtype.element_ty.itemsize
+        reader = AffineReader(self, lambda value: self.axes[value].non_negative)
+        form, box = reader.form(pointer), reader.box(mask)
+        if len(pointer.shape) != 2:
+            return "the tile does not have two axes"
+        if form is None:
+            return "its addresses are not a base plus indices times strides, as with gathered rows"
+        if box is None:
+            return "its mask is not a bound on each axis"
+        axis = next((axis for axis in (1, 0) if form.strides[axis].constant == 1), None)
+        if axis is None:
+            return "neither axis has a stride of 1"
+        if pointer.shape[axis] * itemsize < WIDEST_ACCESS or pointer.shape[1 - axis] < _FEWEST_ROWS:
+            return f"TMA wants at least {_FEWEST_ROWS} rows of {WIDEST_ACCESS} bytes"
+        pitch = form.strides[1 - axis]
+        formula, facts = formula_for(pitch, self.function.body.args), self.axes[pitch]
+        if formula is None or not facts.non_negative:
+            return "the stride between rows is negative, or is not known at launch; pass it as an argument"
+        if facts.common_divisor * itemsize < ALIGNMENT:
+            return f"the stride between rows is not a multiple of {ALIGNMENT} bytes; pad the rows"
+        columns, rows = box.counts[axis], self.select(box.alive, box.counts[1 - axis], 0)
+        guards = [*form.conditions, *box.conditions]
+        if self.axes[form.origin].common_divisor < ALIGNMENT:
+            guards.append(self.eq(self.and_(self.bitcast(form.origin, int64), ALIGNMENT - 1), 0))
+        if self.axes[columns].common_divisor * itemsize < ALIGNMENT:
+            guards.append(self.eq(self.and_(columns, ALIGNMENT // itemsize - 1), 0))
+        if op.name == "ring.fill" and str(other.constant) not in ("0", "0.0"):  # TMA fills with zeros
+            guards += [self.eq(columns, pointer.shape[axis]), self.eq(rows, pointer.shape[1 - axis])]
+        return _Tile((form.origin, columns, rows, pitch), axis, formula, reader.all_of(guards))
+
+    def promote(self, block: Block, obstacle: Callable[[Op], str | None], name: str) -> None:
+        old, block.ops = block.ops, []
+        for op in old:
+            for region in op.regions:
+                self.promote(region, obstacle, name)
+            self.block, self.location = block, op.location
+            tile = None if op.name != name else obstacle(op) or self.read(op)
+            if isinstance(tile, _Tile) and name == "ring.fill" and tile.axis != self._slot_axis(op):
+                tile = "the compiler could not tell in advance which axis is contiguous"
+            if isinstance(tile, _Tile):
+                self._emit(op, tile)
+            else:
+                self.append(op)
+            if tile and op.operands[0].shape:
+                self.function.remark("tma", self._verdict(tile), op.location)
+
+    @staticmethod
+    def _slot_axis(fill: Op) -> int:
+        slot = fill.operands[3]
+        assert slot.op
+        return int(slot.op.attrs["ring"].layouts[slot.op.results.index(slot)].inner_axis)
+
+    @staticmethod
+    def _verdict(tile: _Tile | str) -> str:
+        if isinstance(tile, str):
+            return f"not TMA: {tile}"
+        return "TMA" if tile.guard.constant else "TMA for the tiles that a test at run time finds regular"
+
+    def _emit(self, op: Op, tile: _Tile) -> None:
+        def by_tma() -> None:
+            shape = op.operands[0].shape
+            attrs = {"axis": tile.axis, "pitch": tile.pitch, "sizes": (shape[tile.axis], shape[1 - tile.axis])}
+            if op.name == "store":
+                self.emit("nv.tma_store", op.operands[2], *tile.operands, **attrs)
+            else:
+                self.emit("nv.tma_load", *tile.operands, op.operands[3], **attrs)
+
+        def as_written() -> None:
+            self.append(op)
+
+        self.branch(tile.guard, by_tma, as_written)
+
+
+def promote_fills(function: Function) -> None:
+    _Promoter(function).promote(function.body, lambda op: None, "ring.fill")
+
+
+def _is_accumulator(value: Value, seen: set[Value]) -> bool:
+    """Whether a tile will be in the layout of a wgmma's result, in which each warp has whole boxes."""
+    op, fresh = value.op, value not in seen
+    seen.add(value)
+    if op is None or not fresh:
+        return False
+    if op.name in ("for", "while", "if"):
+        return (
+            _is_accumulator(op.regions[-1].yields[op.results.index(value)], seen)
+            or op.name == "if"
+            and _is_accumulator(op.regions[0].yields[op.results.index(value)], seen)
+        )
+    return uses_wgmma(op) or op.definition.elementwise and any(_is_accumulator(v, seen) for v in op.operands)
+
+
+def promote_stores(function: Function, slots: int) -> None:
+    """In the consumers' role. A TMA store lands some time later, so nothing else may care when."""
+    roots, ops = RootAnalysis(function), list(function.body.walk())
+    consumer = next(op for op in ops if op.name == "roles").regions[0]
+    accesses = [op for op in consumer.walk() if op.name in ACCESSES]
+
+    def obstacle(store: Op) -> str | None:
+        others = [op for op in accesses if op is not store]
+        if not slots:
+            return "no shared memory is left to stage it in"
+        if not _is_accumulator(store.operands[2], set()):
+            return "only the results of dots are stored by TMA"
+        if any(
+            op.name.startswith("atomic") or may_share(roots[op.operands[0]], roots[store.operands[0]]) for op in others
+        ):
+            return "another access to the same argument, or an atomic, must stay in order with it"
+        later = accesses[accesses.index(store) :]
+        return "a later load might read it through another argument" if any(op.name == "load" for op in later) else None
+
+    _Promoter(function).promote(consumer, obstacle, "store")
+    if any(op.name == "nv.tma_store" for op in consumer.walk()):
+        consumer.ops = [Op("nv.staging_begin", (), {"slots": slots}), *consumer.ops, Op("nv.staging_end", (), {})]

@@ -1,0 +1,74 @@
+"""Which programs a workgroup runs, and when. Programs are unordered, so the compiler may choose unless they talk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..ir import Builder, Function, Op, Parameter, Value
+from ..ir.types import int32
+from .dead_code import needed_for
+
+Grid = dict[tuple[str, int], Value]  # what each `program_id` and `num_programs` becomes, by name and axis
+
+
+def _trend(value: Value, axis: int, seen: dict[Value, int]) -> int:
+    """A guess at whether a count grows (1) or shrinks (-1) with the program's number."""
+    op = value.op
+    if op is None or op.regions or op.name == "program_id":
+        return int(op is not None and op.name == "program_id" and op.attrs["axis"] == axis)
+    if value not in seen:
+        trends = [_trend(operand, axis, seen) for operand in op.operands[op.name == "select" :]]
+        if op.name == "sub":
+            trends[1] = -trends[1]
+        seen[value] = next(filter(None, trends), 0)
+    return seen[value]
+
+
+class ProgramOrder:
+    """Programs that all do the same amount of work become *persistent*: as many workgroups as fit at once each loop
+    over a share of them, and the real grid arrives in three more arguments. Otherwise the hardware deals them out, and
+    is given the longest first."""
+
+    def __init__(self, function: Function) -> None:
+        ops, users = list(function.body.walk()), function.body.users()
+        independent = not any(
+            op.attrs.get("volatile")
+            or op.name in ("print", "while")
+            or "order" in op.attrs
+            and op.name != "permute"
+            and users[op.result]
+            for op in ops
+        )
+        trips = [op.operands[0] for op in ops if op.name == "for"]
+        sources = {op.name for count in trips for op in self._sources(count, function)}
+        self.persistent = independent and not sources & {"program_id", "load"}
+        uneven = independent and "num_programs" not in sources
+        self.reversed = [uneven and sum(_trend(count, axis, {}) for count in trips) > 0 for axis in range(3)]
+        names = [f"grid.{axis}" for axis in "xyz"] if self.persistent else []
+        self.extra_parameters = [Parameter(name, int32, non_negative=True) for name in names]
+        self.extra_arguments = [Value(int32) for _ in names]
+
+    @staticmethod
+    def _sources(value: Value, function: Function) -> list[Op]:
+        return [item for item in needed_for(function.body, [value], control=False) if isinstance(item, Op)]
+
+    def for_each_program(self, b: Builder, body: Callable[[Grid], None]) -> None:
+        def real(name: str, axis: int) -> Value:
+            return b.op(name, axis=axis)
+
+        def run(ids: list[Value], sizes: list[Value]) -> None:
+            names = {"program_id": ids, "num_programs": sizes}
+            body({(name, axis): values[axis] for name, values in names.items() for axis in range(3)})
+
+        if not self.persistent:
+            ids, sizes = ([real(name, axis) for axis in range(3)] for name in ("program_id", "num_programs"))
+            backwards = [b.max(b.sub(b.sub(size, 1), own), 0) for own, size in zip(ids, sizes)]
+            return run([pair[flip] for *pair, flip in zip(ids, backwards, self.reversed)], sizes)
+        (x, y, z), first, step = self.extra_arguments, real("program_id", 0), real("num_programs", 0)
+
+        def trip(index: Value) -> None:
+            number = b.add(first, b.mul(index, step))
+            run([b.rem(number, x), b.rem(b.quot(number, x), y), b.quot(b.quot(number, x), y)], [x, y, z])
+
+        remaining = b.sub(b.mul(b.mul(x, y), z), first)
+        b.loop(b.add(b.quot(b.sub(remaining, 1), step), 1), [], trip, over_programs=True)
