@@ -27,6 +27,7 @@ from ..compiler.ir.types import (
     uint32,
     uint64,
 )
+from . import math
 from .block_pointers import advance, make_block_ptr
 from .debugging import (
     assume,
@@ -132,3 +133,5 @@ from .tiles import (
 from .values import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from .values import constexpr, tensor
 from .values import unwrap as _unwrap_if_constexpr
+
+CONSTEXPR_0 = constexpr(0)

@@ -9,7 +9,7 @@ from ..compiler.ir import types as t
 from .operators import logical_or, truth
 from .promotion import broadcast_together, cast, to_tensor
 from .tracing import tracer
-from .values import known, known_int, tensor, unwrap
+from .values import known, known_int, sequence, tensor, unwrap
 
 
 def static_assert(cond: Any, msg: str = "") -> None:
@@ -53,13 +53,13 @@ def _hint(fact: str) -> Callable[[Any, Any], Any]:
         input, values = unwrap((input, values))
         if not isinstance(input, tensor):
             return input
-        given = values if isinstance(values, tuple | list) else [values]
-        sizes = tuple(known_int(value, "a hint") for value in given)
-        if len(sizes) != max(1, len(input.shape)) or min(sizes) < 1:
-            raise ValueError(f"a hint on {input.type} takes one positive value for each axis, not {list(sizes)}")
+        sizes = [known_int(value, "a hint") for value in sequence(values)]
+        if len(sizes) != max(1, len(input.shape)) or min(sizes) < 0:
+            raise ValueError(f"a hint on {input.type} takes one positive value for each axis, not {sizes}")
         if input.handle.constant is not None:
             return input
-        return tensor(tracer().op("hint", input.handle, fact=fact, values=sizes))
+        # Only the power of two in a size is of use; a run of 96 is three runs of 32.
+        return tensor(tracer().op("hint", input.handle, fact=fact, values=tuple(size & -size or 1 for size in sizes)))
 
     return hint
 

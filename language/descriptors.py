@@ -7,19 +7,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compiler.ir import types as t
-from . import memory
+from . import memory, reductions
 from .block_pointers import block_indices, offsets_of, strided_tensor, window
 from .dtypes import tensor_descriptor_type, type_of
+from .operators import maximum, minimum
 from .promotion import cast, to_tensor
+from .source import jit
 from .values import Composite, known_shape, one_of, show, tensor
 
 _MAX_RANK = 5
 
 
-def _update(atomic: Callable[..., tensor]) -> Callable[..., None]:
+@jit
+def _update_by_swapping(pointers: Any, value: Any, pending: Any, combine: Any) -> None:
+    seen = memory.load(pointers, pending)
+    while reductions.max(pending):
+        found = memory.compare_and_swap(pointers, pending, seen, combine(seen, value), "relaxed", None)
+        pending &= found.to(t.int16, bitcast=True) != seen.to(t.int16, bitcast=True)
+        seen = found
+
+
+def _update(atomic: Callable[..., tensor], on_16_bit_floats: Any = None) -> Callable[..., None]:
     def update(self: tensor_descriptor, offsets: Any, value: Any) -> None:
         pointers, inside = self._block(offsets)
-        atomic(pointers, value, inside, sem="relaxed")
+        if on_16_bit_floats and self.dtype in (t.float16, t.bfloat16):
+            _update_by_swapping(pointers, cast(value, self.dtype), inside, on_16_bit_floats)
+        else:
+            atomic(pointers, value, inside, sem="relaxed")
 
     update.__name__ = update.__qualname__ = atomic.__name__
     return update
@@ -76,7 +90,8 @@ class tensor_descriptor(Composite):
         pointers, inside = self._rows(x_offsets, y_offset)
         memory.store(pointers, value, inside)
 
-    atomic_add, atomic_min, atomic_max = map(_update, (memory.atomic_add, memory.atomic_min, memory.atomic_max))
+    atomic_add = _update(memory.atomic_add)
+    atomic_min, atomic_max = _update(memory.atomic_min, minimum), _update(memory.atomic_max, maximum)
     atomic_and, atomic_or, atomic_xor = map(_update, (memory.atomic_and, memory.atomic_or, memory.atomic_xor))
 
     def __repr__(self) -> str:

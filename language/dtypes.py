@@ -61,6 +61,18 @@ def type_of(value: Any) -> Any:
     return value.type if hasattr(value, "type") else constexpr_type(value)
 
 
+KIND = enum.Enum("KIND", {"BOOLEAN": 0, "INTEGRAL": 1, "FLOATING": 2})
+
+
+class _Kind(str):
+    """A dtype's `kind` is a word to the compiler, and a method in Triton."""
+
+    answer: KIND
+
+    def __call__(self) -> KIND:
+        return self.answer
+
+
 def _give_types_the_rest_of_their_attributes() -> None:
     def names(test: Any) -> list[str]:
         return [name for name, dtype in t.DType.by_name.items() if test(dtype)]
@@ -69,15 +81,19 @@ def _give_types_the_rest_of_their_attributes() -> None:
     attributes = {
         **{"SINT_TYPES": names(t.Type.is_int_signed), "UINT_TYPES": names(t.Type.is_int_unsigned)},
         **{"FP_TYPES": names(t.Type.is_floating), "STANDARD_FP_TYPES": names(t.Type.is_standard_floating)},
-        **{"OTHER_TYPES": [void.name], "SIGNEDNESS": signedness},
+        **{"OTHER_TYPES": [void.name], "SIGNEDNESS": signedness, "KIND": KIND},
         "int_signedness": property(lambda self: signedness(int(not self.is_int_signed()))),
         "nbytes": property(lambda self: self.numel * self.itemsize),
         "is_void": lambda self: self is void,
         "is_dtype": staticmethod(lambda name: name in t.DType.by_name or name == void.name),
+        "cache_key_part": property(lambda self: self.name),
         "codegen_name": lambda self: self.name.replace("fp", "float").replace("bf", "bfloat"),
     }
     for name, attribute in attributes.items():
         setattr(t.Type, name, attribute)
+    for dtype in t.DType.by_name.values():
+        dtype.kind = kind = _Kind(dtype.kind)
+        kind.answer = KIND.BOOLEAN if dtype is t.int1 else KIND.INTEGRAL if dtype.is_int() else KIND.FLOATING
 
 
 _give_types_the_rest_of_their_attributes()

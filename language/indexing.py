@@ -7,7 +7,7 @@ from typing import Any
 from ..compiler.ir import types as t
 from .operators import add, mul, where
 from .promotion import cast, stretch, to_tensor
-from .tiles import expand_dims, join, permute, positions, reshape, split
+from .tiles import join, permute, positions, reshape, split
 from .tracing import tracer
 from .values import is_power_of_two, known_axis, known_int, known_shape, method, tensor, unwrap
 
@@ -85,12 +85,11 @@ def _subscript(x: tensor, index: Any) -> tensor:
     axis = 0
     for part in parts:
         if part is None:
-            x, axis = expand_dims(x, axis), axis + 1
+            x, axis = tensor(tracer().reshape(x.handle, (*x.shape[:axis], 1, *x.shape[axis:]))), axis + 1
         elif part is ...:
             axis += unnamed
         elif isinstance(part, slice):
-            bounds = (bound if bound is None else known_int(bound, "a slice's bound") for bound in _bounds(part))
-            if not (wanted := range(x.shape[axis])[slice(*bounds)]):
+            if not (wanted := range(x.shape[axis])[part]):
                 raise IndexError(f"this slice of an axis of size {x.shape[axis]} is empty, and a tile cannot be")
             x, axis = sliced(x, axis, wanted), axis + 1
         else:
@@ -101,10 +100,6 @@ def _subscript(x: tensor, index: Any) -> tensor:
                 raise IndexError(f"index {position} is out of range for an axis of size {size}")
             x = reshape(sliced(x, axis, range(position % size, position % size + 1)), resized(x.shape, axis))
     return x
-
-
-def _bounds(part: slice) -> tuple[Any, ...]:
-    return part.start, part.stop, part.step
 
 
 tensor.__getitem__ = _subscript  # type: ignore[assignment,method-assign]

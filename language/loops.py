@@ -18,7 +18,8 @@ def check_unrolling(trips: int) -> None:
 
 def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
     first, second, step = unwrap((first, second, step))
-    return *((0, first) if second is None else (first, second)), 1 if step is None else step
+    start, end = (0, first) if second is None else (first, second)
+    return start, end, 1 if step is None else step
 
 
 class range:

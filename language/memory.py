@@ -15,7 +15,7 @@ from .values import known, method, one_of, show, tensor, unwrap
 _LOAD_CACHE = {None: "", "": "", ".ca": "ca", ".cg": "cg", ".cs": "cs", ".cv": "cv"}
 _STORE_CACHE = {None: "", "": "", ".wb": "wb", ".cg": "cg", ".cs": "cs", ".wt": "wt"}
 _EVICTION = {None: "", "": "", "evict_first": "first", "evict_last": "last"}
-_ORDER = {None: "acq_rel", **{name: name for name in ("relaxed", "acquire", "release", "acq_rel")}}
+_ORDER = {name: name or "acq_rel" for name in (None, "relaxed", "acquire", "release", "acq_rel")}
 _SCOPE = {None: "device", "cta": "program", "gpu": "device", "sys": "system"}
 
 
@@ -153,7 +153,11 @@ atomic_and, atomic_or, atomic_xor = map(_read_modify_write, ("and", "or", "xor")
 @method
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: Any = None, scope: Any = None) -> tensor:
     """Write `val` where memory holds the bits of `cmp`, and return what it held."""
-    pointer, mask = _address(pointer, None)
+    return compare_and_swap(pointer, None, cmp, val, sem, scope)
+
+
+def compare_and_swap(pointer: Any, mask: Any, cmp: Any, val: Any, sem: Any, scope: Any) -> tensor:
+    pointer, mask = _address(pointer, mask)
     dtype = pointer.dtype.element_ty
     if dtype.bits < 16:
         raise TypeError(f"atomic_cas is not defined on {dtype}")

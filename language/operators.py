@@ -99,7 +99,8 @@ def _comparison(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
     def compare(x: Any, y: Any) -> Any:
         if name in ("eq", "ne") and not (isinstance(y, tensor) or is_number(unwrap(y))):
             return name == "ne"
-        operands = promote(*(cast(v, t.uint64) if _is_pointer(v) else v for v in (x, y)), weak=False)
+        x, y = (cast(v, t.uint64) if _is_pointer(v) else v for v in (x, y))
+        operands = promote(x, y, weak=False)
         return primitive(name, *(operands[::-1] if swapped else operands))
 
     return compare
@@ -182,7 +183,7 @@ def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan
 
 @method
 def cdiv(x: Any, div: Any) -> Any:
-    x, div = unwrap((x, div))
+    x, div = (value if is_number(value) else to_tensor(value) for value in unwrap((x, div)))
     return (x + (div - 1)) // div
 
 

@@ -76,7 +76,8 @@ def promote(left: Any, right: Any, weak: bool = True, division: bool = False) ->
                 raise ValueError(f"{number} does not fit in {dtype}: cast the tensor to a wider type with .to()")
             pair = [tensor(tracer().constant(number, dtype.with_shape(other.shape))), cast(other, dtype)]
             return pair if is_number(left) else pair[::-1]
-    dtype = common_dtype(*(literal_dtype(x) if is_number(x) else to_tensor(x).dtype for x in (left, right)), division)
+    first, second = (literal_dtype(x) if is_number(x) else to_tensor(x).dtype for x in (left, right))
+    dtype = common_dtype(first, second, division)
     return broadcast_together(convert(left, dtype), convert(right, dtype))
 
 
@@ -90,21 +91,25 @@ def convert(value: Any, dtype: Any) -> tensor:
 
 def common_shape(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
-    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    if any(len(set(sizes) - {1}) > 1 for sizes in zip(*padded)):
-        raise ValueError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast together")
-    return known_shape([max(sizes) for sizes in zip(*padded)])
+    common = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if common[axis] == 1:
+                common[axis] = size
+            elif size not in (1, common[axis]):
+                raise ValueError(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast together")
+    return tuple(common) if tuple(common) in shapes else known_shape(common)
 
 
 def stretch(value: tensor, shape: Shape) -> tensor:
     """Broadcast by NumPy's rule."""
-    if value.shape == shape:
+    b, handle, old = tracer(), value.handle, value.shape
+    if old == shape:
         return value
-    if common_shape(value.shape, shape) != shape:
-        raise ValueError(f"a tile of shape {list(value.shape)} cannot be broadcast to {list(shape)}")
-    b, handle = tracer(), value.handle
-    if value.shape:
-        handle = b.reshape(handle, (1,) * (len(shape) - len(value.shape)) + value.shape)
+    if old and common_shape(old, shape) != shape:
+        raise ValueError(f"a tile of shape {list(old)} cannot be broadcast to {list(shape)}")
+    if 0 < len(old) < len(shape):
+        handle = b.reshape(handle, (1,) * (len(shape) - len(old)) + old)
     return tensor(b.broadcast(handle, shape))
 
 

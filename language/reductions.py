@@ -15,7 +15,7 @@ from .promotion import broadcast_together, cast, promote, stretch, to_tensor
 from .source import call_on_scalars
 from .tiles import arange, expand_dims, positions, reshape
 from .tracing import tracer
-from .values import known, known_axis, known_int, known_shape, method, tensor, unwrap
+from .values import known, known_axis, known_int, known_shape, method, sequence, tensor, unwrap
 
 
 def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:
@@ -32,7 +32,9 @@ def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:
 
 
 def _inputs(input: Any) -> list[tensor]:
-    return broadcast_together(*map(to_tensor, input if isinstance(input, tuple | list) else [input]))
+    if not sequence(input):
+        raise ValueError("there is no tile to combine in an empty tuple")
+    return broadcast_together(*map(to_tensor, sequence(input)))
 
 
 @method
@@ -61,16 +63,18 @@ def associative_scan(input: Any, axis: int, combine_fn: Callable[..., Any], reve
     return results if isinstance(input, tuple | list) else results[0]
 
 
-def _summand(input: Any, dtype: Any) -> tensor:
+def _summed(combine: Callable[[tensor], tensor], input: Any, dtype: Any) -> tensor:
+    """Triton's result type for a sum. Narrow floats are added in fp32, so that they are rounded only once."""
     input = to_tensor(input)
     if unwrap(dtype) is None and input.dtype.is_int() and input.dtype.bits < 32:
         dtype = t.integer(32, input.dtype.is_int_signed())
-    return input if unwrap(dtype) is None else cast(input, dtype)
+    input = input if unwrap(dtype) is None else cast(input, dtype)
+    return cast(combine(widened(input) if input.dtype.is_floating() else input), input.dtype)
 
 
 @method
 def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any = None) -> tensor:
-    return reduce(_summand(input, dtype), axis, add, keep_dims)
+    return _summed(lambda terms: reduce(terms, axis, add, keep_dims), input, dtype)
 
 
 def _without_bf16(input: Any) -> tensor:
@@ -80,7 +84,7 @@ def _without_bf16(input: Any) -> tensor:
 
 @method
 def cumsum(input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
-    return associative_scan(_summand(_without_bf16(input), dtype), axis, add, reverse)
+    return _summed(lambda terms: associative_scan(terms, axis, add, reverse), _without_bf16(input), dtype)
 
 
 @method

@@ -16,12 +16,13 @@ from .values import F, show, tensor, unwrap
 
 class SourceFunction:
     __name__: str
+    __iter__ = None  # or Python would iterate for ever through a subclass's `kernel[grid]`
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not inspect.isfunction(fn):
             raise TypeError(f"@jit takes a function defined with `def`, not {fn!r}")
         functools.update_wrapper(self, fn, updated=())
-        fn = inspect.unwrap(fn, stop=lambda wrapper: not inspect.isfunction(wrapper.__wrapped__))
+        fn = inspect.unwrap(fn, stop=lambda wrapper: not inspect.isfunction(vars(wrapper)["__wrapped__"]))
         self.fn, self.signature = fn, inspect.signature(fn)
         self.file = fn.__code__.co_filename
         self.in_library = (fn.__module__ or "").startswith(f"{__package__}.")

@@ -28,11 +28,11 @@ class tensor:
 
     @property
     def dtype(self) -> Any:
-        return self.handle.dtype
+        return self.handle.type.scalar
 
     @property
     def shape(self) -> Shape:
-        return self.handle.shape
+        return self.handle.type.shape
 
     @property
     def numel(self) -> int:
@@ -144,8 +144,9 @@ def _give_constexpr_its_operators() -> None:
         setattr(constexpr, f"__r{name}__", forward(getattr(operator, f"__{name}__"), constexpr, reflected=True))
     for name in "neg pos invert lt le gt ge eq ne getitem".split():
         setattr(constexpr, f"__{name}__", forward(getattr(operator, name), constexpr))
-    for name, apply in {"bool": bool, "int": int, "float": float, "index": operator.index, "iter": iter}.items():
-        setattr(constexpr, f"__{name}__", forward(apply, unwrap))
+    conversions: list[Any] = [bool, int, float, operator.index, iter]
+    for convert in conversions:
+        setattr(constexpr, f"__{convert.__name__}__", forward(convert, unwrap))
 
 
 _give_constexpr_its_operators()
@@ -162,6 +163,8 @@ def known(value: Any, what: str) -> Any:
 
 
 def known_int(value: Any, what: str) -> int:
+    if value.__class__ is int:
+        return value
     value = known(value, what)
     if not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {show(value)}")

@@ -129,8 +129,8 @@ class Expressions:
         return unwrap(owner[index])
 
     def on_Slice(self, node: ast.Slice) -> slice:
-        parts = (node.lower, node.upper, node.step)
-        return slice(*(part and known(self.visit(part), "a slice's bound") for part in parts))
+        parts = [part and self.visit(part) for part in (node.lower, node.upper, node.step)]
+        return slice(*[part if part is None else known_int(part, "a slice's bound") for part in parts])
 
     def items(self, nodes: list[ast.expr]) -> list[Any]:
         found: list[Any] = []
@@ -152,7 +152,7 @@ class Expressions:
             if not clauses:
                 found.append(self.visit(node.elt))
                 return
-            for item in unrolled(self.visit(clauses[0].iter)):
+            for item in self.tracer.unrolling(unrolled(self.visit(clauses[0].iter))):
                 self.bind(clauses[0].target, item)
                 if all(known(self.visit(test), "a comprehension's condition") for test in clauses[0].ifs):
                     expand(clauses[1:])
@@ -228,7 +228,8 @@ class Expressions:
         return functools.reduce(combine, tensors) if tensors else last
 
     def on_Call(self, node: ast.Call) -> Any:
-        callee, args, kwargs = self.visit(node.func), self.items(node.args), {}
+        callee, args = self.visit(node.func), self.items(node.args)
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             if not keyword.arg and not isinstance(value, dict):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,9 @@ from .dependencies import Dependencies, Dependency
 from .statements import Call
 
 MAX_CALL_DEPTH = 40
+MAX_CALLS = 10_000
 MAX_STEPS = 400_000  # syntax nodes visited and operations emitted, after inlining and unrolling
+_TOO_LARGE = f"unrolled and inlined, the kernel passes the limit of {MAX_STEPS} steps: use range() for long loops"
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,21 @@ class KernelTracer(Tracer):
         super().__init__(target, options)
         self.dependencies = Dependencies()
         self.parameters: list[Parameter] = []
-        self.depth = self.steps = 0
+        self.depth = self.calls = self.steps = 0
 
     def count_step(self) -> None:
         self.steps += 1
         if self.steps > MAX_STEPS:
-            raise ValueError(
-                f"unrolled and inlined, the kernel passes the limit of {MAX_STEPS} steps: use range() loops"
-            )
+            raise ValueError(_TOO_LARGE)
+
+    def unrolling(self, items: Sequence[Any]) -> Iterator[Any]:
+        """The items of an unrolled loop. One that is on course to pass the limit by far is refused without waiting."""
+        start = self.steps
+        for done, item in enumerate(items):
+            spent = self.steps - start
+            if spent > MAX_STEPS // 16 and spent * len(items) > 4 * MAX_STEPS * done:
+                raise ValueError(_TOO_LARGE)
+            yield item
 
     def append(self, op: Op) -> Op:
         self.steps += 2
@@ -52,7 +61,9 @@ class KernelTracer(Tracer):
     def inline(self, function: SourceFunction, arguments: Mapping[str, Any]) -> Any:
         if self.depth >= MAX_CALL_DEPTH:
             raise CompilationError(f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}", self.location)
-        self.depth += 1
+        if self.calls >= MAX_CALLS:
+            raise CompilationError(f"inlined, the kernel passes the limit of {MAX_CALLS} calls", self.location)
+        self.depth, self.calls = self.depth + 1, self.calls + (not function.in_library)
         result = Call(self, function, {name: unwrap(value) for name, value in arguments.items()}).result()
         self.depth -= 1
         return result

@@ -86,7 +86,7 @@ class Loops(Branches):
             self.run(node.body)
             self.settle(Exit.CONTINUE)
 
-        for item in unrolled(iterable):
+        for item in self.tracer.unrolling(unrolled(iterable)):
             self.unless_exited(functools.partial(iteration, item))
         self.settle(Exit.BREAK)
 

@@ -6,7 +6,7 @@ import ast
 import builtins
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...language import debugging, loops, math, operators
@@ -22,7 +22,7 @@ _LONGEST_SEQUENCE = 1 << 16
 def unrolled(iterable: Any) -> tuple[Any, ...]:
     if isinstance(iterable, loops.range):
         iterable = iterable.unrolled()
-    if not hasattr(iterable, "__iter__"):
+    if not isinstance(iterable, Iterable):
         raise TypeError(f"{show(iterable)} cannot be iterated over or unpacked")
     found = tuple(item for _, item in zip(range(loops.MAX_UNROLLED_TRIPS + 1), iterable))
     loops.check_unrolling(len(found))
@@ -62,12 +62,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.MatMult: operator.matmul},
     **{ast.Pow: _growing(operator.pow), ast.LShift: _growing(operator.lshift), ast.RShift: operator.rshift},
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
-    # As in Triton, negation subtracts from zero, so that `-0.0` is +0.
-    **{ast.USub: lambda x: 0 - x if is_number(x) else -x, ast.UAdd: operator.pos, ast.Invert: operator.invert},
     **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Is: operator.is_, ast.IsNot: operator.is_not},
-    **{ast.In: _is_in, ast.NotIn: lambda item, items: _not(_is_in(item, items)), ast.Not: _not},
+    **{ast.In: _is_in, ast.NotIn: lambda item, items: _not(_is_in(item, items))},
 }
+# As in Triton, negation subtracts from zero, so that `-0.0` is +0.
+_OPERATORS[ast.USub] = lambda x: 0 - x if is_number(x) else -x
+_OPERATORS |= {ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: _not}
 
 
 def operate(symbol: ast.AST, *operands: Any) -> Any:
@@ -123,7 +124,7 @@ BUILTINS: dict[str, Any] = {
 _CONVERSIONS = {int: t.int32, float: t.float32, bool: t.int1}
 
 
-def construct(kind: type, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def construct(kind: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Call a class. Python's sequences and iterators all come out as tuples."""
     if kind in (list, tuple, zip, enumerate, reversed):
         sequences = len(args) if kind is zip else 1

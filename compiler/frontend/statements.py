@@ -97,7 +97,7 @@ class Call(Loops):
         if isinstance(value, tensor) and (hint := value.handle.made_by("hint")):
             subject, block = hint.operands[0], self.tracer.block
             # Replacing a variable from an outer region would make this one carry it.
-            if subject in block.args or subject.op in reversed(block.ops):
+            if subject in block.args or any(op is subject.op for op in reversed(block.ops)):
                 for name, old in self.scope.items():
                     if isinstance(old, tensor) and old.handle is subject:
                         self.scope[name] = value

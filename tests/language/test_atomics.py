@@ -94,3 +94,19 @@ def test_a_spin_lock(tw_target):
     lock, total = (torch.zeros(size, dtype=torch.int32, device=tw_target.device) for size in (1, 256))
     add_under_a_lock[(8,)](lock, total)
     assert total.tolist() == [28] * 256 and lock.item() == 0
+
+
+@tw.jit
+def extremes_through_descriptors(values, low, high):
+    block = tl.make_tensor_descriptor(values, [4, 6], [8, 1], [1, 8]).load([tl.program_id(0), 0])
+    tl.make_tensor_descriptor(low, [1, 6], [8, 1], [1, 8]).atomic_min([0, 0], block)
+    tl.make_tensor_descriptor(high, [1, 6], [8, 1], [1, 8]).atomic_max([0, 0], block)
+
+
+def test_descriptors_have_min_and_max_of_16_bit_floats(tw_target):
+    torch.manual_seed(0)
+    values = torch.randn(4, 8, device=tw_target.device).bfloat16()
+    low, high = values.new_full((8,), 9), values.new_full((8,), -9)
+    extremes_through_descriptors[(4,)](values, low, high)
+    assert low.tolist() == [*values.amin(0)[:6].tolist(), 9, 9]
+    assert high.tolist() == [*values.amax(0)[:6].tolist(), -9, -9]

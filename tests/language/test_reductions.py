@@ -68,6 +68,16 @@ def test_narrow_types_widen_as_in_triton(check):
 
 
 @tw.jit
+def long_sums(half, brain):
+    return tl.sum(half), tl.sum(brain), tl.cumsum(half)[-1]
+
+
+def test_sums_of_narrow_floats_are_rounded_once(check):
+    x = torch.full((4096,), 3.0)
+    check(long_sums, [x.half(), x.bfloat16()], [x.sum().half(), x.sum().bfloat16(), x.sum().half()])
+
+
+@tw.jit
 def merge_ranges(low, high, count, other_low, other_high, other_count):
     if other_low < low:
         low = other_low

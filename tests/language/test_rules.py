@@ -1,5 +1,8 @@
 """Triton's rules for types and constants, which are settled before any back end runs."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -66,6 +69,7 @@ def test_what_a_dtype_knows():
     assert tl.uint8.int_signedness is tl.dtype.SIGNEDNESS.UNSIGNED and tl.block_type(tl.float16, [4, 8]).nbytes == 64
     assert [tl.str_to_ty(name) for name in ("*i32", "u8", "bf16", "i1")] == [tl.pi32_t, tl.uint8, tl.bfloat16, tl.int1]
     assert tl.core.get_int_dtype(16, signed=False) is tl.uint16 and tl.standard._log2(64) == 6
+    assert [dtype.kind().name for dtype in (tl.int1, tl.uint8, tl.float8e5)] == ["BOOLEAN", "INTEGRAL", "FLOATING"]
     assert tl.bfloat16.codegen_name() == "bfloat16"
 
 
@@ -87,3 +91,8 @@ def test_target_info(check, tw_target):
 def test_the_language_outside_a_kernel_says_so():
     with pytest.raises(RuntimeError, match="only inside a @tw.jit function"):
         tl.arange(0, 4)
+
+
+def test_the_manual_lists_every_name():
+    manual = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
+    assert set(tl.__all__) - set(re.findall(r"`(?:tl\.)?(\w+)", manual)) == set()

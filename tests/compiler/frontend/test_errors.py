@@ -74,6 +74,8 @@ def refusal(load, body):
         ("for i in tl.static_range(4000):\n    for j in tl.static_range(4000):\n        x += 1", "passes the limit"),
         ("doubling(x, 30)", "passes the limit"),
         ("forever(x)", "limit of 40"),
+        ("y = tuple(forever)", "cannot be iterated"),
+        ("y = 1 in forever", "not defined on 1 and the function forever"),
         ("y = 9**9**9", "too large"),
         ("y = [0] * 10**10", "too large"),
     ],

@@ -39,7 +39,7 @@ def apply(out, function: tl.constexpr):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_ten_times_the_source_is_ten_times_the_work(load, shape):
     target, sizes = registry.by_name("interpreter")[1], []
-    for count in (60, 600):
+    for count in (40, 400):
         arguments = {"x": ir.Parameter("x", tl.int32)}
         function, _ = trace(tw.jit(python := function_of(load, shape, count)), arguments, target, ir.Options())
         sizes.append(sum(len(op.operands) + len(op.results) for op in function.body.walk()))

@@ -101,7 +101,7 @@ def outcomes(load, seeds):
 
 
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
-@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 4000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 4000), marks=pytest.mark.slow)], ids=str)
 def test_every_failure_is_a_readable_compilation_error(load, seeds):
     refused = 0
     for seed, module, error in outcomes(load, seeds):

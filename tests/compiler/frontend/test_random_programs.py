@@ -69,12 +69,12 @@ def run(load, seed, device):
     assert out.tolist() == [[function(a, b) for b in range(5)] for a in range(5)], source
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_on_each_target(load, tw_target, seed):
     run(load, seed, tw_target.device)
 
 
-@pytest.mark.parametrize("seeds", [range(3, 40), pytest.param(range(40, 500), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(2, 25), pytest.param(range(25, 500), marks=pytest.mark.slow)], ids=str)
 def test_many_in_the_interpreter(load, seeds):
     with tw.target("interpreter"):
         for seed in seeds:

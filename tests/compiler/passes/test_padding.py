@@ -94,7 +94,7 @@ def result_of(function):
     return arrays["out"].tolist()
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 3000), marks=pytest.mark.slow)], ids=str)
 def test_padding_changes_no_result(seeds):
     for seed in seeds:
         function = traced(kernel, seed=seed)
