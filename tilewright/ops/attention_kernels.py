@@ -8,6 +8,7 @@ weight is one `exp2`. Each loop over the other sequence has two parts: tiles tha
 from __future__ import annotations
 
 import math
+from typing import no_type_check
 
 from .. import language as tl
 from ..runtime.jit import jit
@@ -23,6 +24,7 @@ def _head(x, z, head, WIDE: tl.constexpr):
 
 
 @jit
+@no_type_check
 def _addresses(x, i, length, D: tl.constexpr):
     PADDED: tl.constexpr = 16 if D <= 16 else 1 << (D - 1).bit_length()
     d = tl.arange(0, PADDED)[None, :]
@@ -79,6 +81,7 @@ def _key_ranges(top, Lk, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.const
 
 
 @jit
+@no_type_check
 def attention_forward(
     q, k, v, mask, out, lse, heads, group, Lq, Lk, scale: tl.float64, POSITIVE: tl.constexpr, CAUSAL: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
@@ -114,6 +117,7 @@ def attention_forward(
 
 
 @jit
+@no_type_check
 def attention_row_sums(out, upstream, sums, heads, Lq, DV: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr):
     """For each query, the mean over its weights of their gradients, which equals out . upstream."""
     z, head, top = _place(heads, Lq, OWN, False)
@@ -123,6 +127,7 @@ def attention_row_sums(out, upstream, sums, heads, Lq, DV: tl.constexpr, WIDE: t
 
 
 @jit
+@no_type_check
 def attention_backward_queries(
     q, k, v, mask, upstream, lse, sums, d_q, heads, group, Lq, Lk, scale: tl.float64, CAUSAL: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
@@ -150,6 +155,7 @@ def attention_backward_queries(
 
 
 @jit
+@no_type_check
 def attention_backward_keys(
     q, k, v, mask, upstream, lse, sums, d_k, d_v, heads, group, Lq, Lk, scale: tl.float64, CAUSAL: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
@@ -187,6 +193,7 @@ def attention_backward_keys(
 
 
 @jit
+@no_type_check
 def attention_group_sums(x, out, heads, group, Lk, D: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr):
     z, head, top = _place(heads, Lk, OWN, False)
     n = top + tl.arange(0, OWN)

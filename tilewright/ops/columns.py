@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import no_type_check
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ _ROWS, _COLUMNS = 64, 64
 
 
 @jit
+@no_type_check
 def column_sums(x, out, height, width, parts, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     part = tl.program_id(1).to(tl.int64)
     j = rows_of(tl.program_id(0), COLUMNS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, no_type_check
 
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from .tiles import as_rows, load_tile, rows_of, store_tile, widened
 
 
 @jit
+@no_type_check
 def swiglu_either_way(inputs, outputs, height, n, ROWS: tl.constexpr, BN: tl.constexpr):
     strips = tl.cdiv(n, BN)
     i, j = rows_of(tl.program_id(0) // strips, ROWS), rows_of(tl.program_id(0) % strips, BN)

@@ -8,7 +8,7 @@ p * sum(share) - share.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, no_type_check
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ def _class_weights(weight, j, n, dtype: tl.constexpr):
 
 
 @jit
+@no_type_check
 def cross_entropy_forward(
     x, labels, weight, statistics, out, height, n, ignored, smoothing: tl.float64, SMOOTH: tl.constexpr,
     ROWS: tl.constexpr, BN: tl.constexpr,
@@ -75,6 +76,7 @@ def cross_entropy_forward(
 
 
 @jit
+@no_type_check
 def cross_entropy_total(statistics, out, height, MEAN: tl.constexpr, BLOCK: tl.constexpr):
     losses = weights = tl.zeros((BLOCK,), statistics.dtype.element_ty)
     for start in range(0, height, BLOCK):
@@ -85,6 +87,7 @@ def cross_entropy_total(statistics, out, height, MEAN: tl.constexpr, BLOCK: tl.c
 
 
 @jit
+@no_type_check
 def cross_entropy_backward(
     upstream, x, labels, weight, statistics, out, height, n, ignored, smoothing: tl.float64, SMOOTH: tl.constexpr,
     REDUCTION: tl.constexpr, ROWS: tl.constexpr, BN: tl.constexpr,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, no_type_check
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ def _finish(out, normalised, weight, bias, i, j, height, n):
 
 
 @jit
+@no_type_check
 def norm_forward(
     x, weight, bias, out, statistics, height, n, eps: tl.float64, CENTRE: tl.constexpr, WHOLE: tl.constexpr,
     ROWS: tl.constexpr, BN: tl.constexpr,
@@ -78,6 +79,7 @@ def _normalised(x, statistics, i, j, height, n, CENTRE: tl.constexpr):
 
 
 @jit
+@no_type_check
 def norm_row_sums(
     upstream, x, weight, statistics, sums, height, n, CENTRE: tl.constexpr, ROWS: tl.constexpr, BN: tl.constexpr
 ):
@@ -94,6 +96,7 @@ def norm_row_sums(
 
 
 @jit
+@no_type_check
 def norm_backward(
     upstream, x, weight, statistics, sums, out, d_weight, d_bias, height, n, parts, CENTRE: tl.constexpr,
     ROWS: tl.constexpr, BN: tl.constexpr,

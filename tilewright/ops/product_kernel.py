@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, no_type_check
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ def _for_arithmetic(x):
 
 
 @jit
+@no_type_check
 def product(
     a, b, out, bias, extras, M, N, K, EPILOGUE: tl.constexpr, PICK: tl.constexpr, PRECISION: tl.constexpr,
     WIDE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, no_type_check
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ def _load_pairs(matrix, i, j, height, pairs, INTERLEAVED: tl.constexpr):
 
 
 @jit
+@no_type_check
 def rotate(
     tensors, heads, height, pairs, INTERLEAVED: tl.constexpr, SHARED: tl.constexpr, TRANSPOSED: tl.constexpr,
     WIDE: tl.constexpr, ROWS: tl.constexpr, BN: tl.constexpr,

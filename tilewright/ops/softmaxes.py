@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, no_type_check
 
 import torch
 from torch import Tensor
@@ -47,6 +47,7 @@ def _place(tensors, height, ROWS: tl.constexpr):
 
 
 @jit
+@no_type_check
 def softmax_forward(tensors, height, n, WIDE: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BN: tl.constexpr):
     (x, out), i = _place(tensors, height, ROWS)
     j = index(tl.arange(0, BN), WIDE)
@@ -65,6 +66,7 @@ def softmax_forward(tensors, height, n, WIDE: tl.constexpr, WHOLE: tl.constexpr,
 
 
 @jit
+@no_type_check
 def softmax_backward(tensors, height, n, WIDE: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BN: tl.constexpr):
     (upstream, result, out), i = _place(tensors, height, ROWS)
     j = index(tl.arange(0, BN), WIDE)

@@ -6,7 +6,7 @@ unless the kernel's `WIDE` is set; offsets to a matrix or to a row always have 6
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, no_type_check
 
 from torch import Tensor
 
@@ -69,6 +69,7 @@ def store_tile(matrix, tile, i, j, height, width):
 
 
 @jit
+@no_type_check
 def rows_of(program, ROWS: tl.constexpr):
     return program.to(tl.int64) * ROWS + tl.arange(0, ROWS)
 
