@@ -28,9 +28,15 @@ fuzz: $(VENV)/.installed-dev
 	$(PYTEST) --slow tests/fuzz $(ARGS)
 
 bench: $(VENV)/.installed-dev
+	$(RUN) benchmarks.cpu
+	$(RUN) benchmarks.latency
+ifeq ($(DRIVERS),nvidia)
 	mkdir -p build
-	$(RUN) benchmarks.gpu --json build/performance.json $(ARGS)
+	$(RUN) benchmarks.gpu --json build/performance.json
 	$(RUN) benchmarks.chart build/performance.json build/performance.svg
+	$(RUN) benchmarks.liger
+	$(RUN) benchmarks.training
+endif
 
 clean:
 	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache

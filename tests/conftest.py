@@ -13,11 +13,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.option.tw_targets is None:
-        from tilewright.backends.registry import target_names
-
-        families = ["interpreter", "cpu", "sm_90a", "gfx942", "bmg"]
-        config.option.tw_targets = ",".join(name for name in families if name in target_names())
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the controller's folder
         folder = tempfile.TemporaryDirectory(prefix="tilewright-cache-", ignore_cleanup_errors=True)
         patch = pytest.MonkeyPatch()

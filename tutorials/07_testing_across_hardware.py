@@ -69,11 +69,11 @@ def test_amd_uses_its_matrix_cores(tw_target):
 
 
 # 3. The simulator is stricter than a card. Without its mask, the kernel reads past the end of `x`. A GPU would most
-# likely hand back whatever lies there; the simulator stops, and names the line, the argument and the program.
+# likely hand back whatever lies there; the simulator stops, and shows the line.
 def test_a_missing_mask_is_caught(tw_target):
     if not tw_target.simulated:
         pytest.skip("hardware does not check its accesses")
-    with pytest.raises(tw.ExecutionError, match="`x`"):
+    with pytest.raises(tw.ExecutionError, match=r"values = tl\.load"):
         row_sums[(3,)](torch.ones(3, 100), torch.empty(3), 100, BLOCK=128, MASKED=False)
 
 

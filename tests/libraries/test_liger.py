@@ -17,12 +17,17 @@ def liger(alias):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_fp32(liger, tw_target, name):
-    check(CASES[name], liger, make_inputs(CASES[name], 6, 200, torch.float32, tw_target.device))
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_wide_rows_in_a_models_dtype(liger, tw_target, name):
+def test_on_hardware(liger, tw_target, name):
     if tw_target.simulated:
-        pytest.skip("wide rows are for real hardware")
-    check(CASES[name], liger, make_inputs(CASES[name], 70, 4096 + 64, CASES[name].dtype, tw_target.device))
+        pytest.skip("the simulators have a slow test of their own")
+    case = CASES[name]
+    check(case, liger, make_inputs(case, 6, 200, torch.float32, tw_target.device))
+    check(case, liger, make_inputs(case, 70, 4096 + 64, case.dtype, tw_target.device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_simulated(liger, tw_target, name):
+    if not tw_target.simulated:
+        pytest.skip("runs on hardware")
+    check(CASES[name], liger, make_inputs(CASES[name], 6, 200, torch.float32, tw_target.device))
