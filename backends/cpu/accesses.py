@@ -16,11 +16,13 @@ from .writer import FALSE, TRUE, VectorWriter, i64
 _ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
 
-def store(elements: Elements, op: Op) -> None:
+def store(elements: Elements, op: Op, bypass: Typed) -> None:
     """A store of a tile. It does the loads that feed it as it goes, unless it would overwrite what they have yet to
-    read: then the values wait in scratch until all are known."""
+    read: then the values wait in scratch until all are known.
+
+    If `bypass` is true, whole cache lines are written past the cache."""
     w, value = elements.w, op.operands[2]
-    sweep = Sweep(elements, value.shape, [value], op)
+    sweep = Sweep(elements, value.shape, [value], op, bypass=bypass)
 
     def direct(at: At) -> None:
         elements.store(op, at, lambda: elements.of(value, at))

@@ -53,11 +53,10 @@ class Product:
         prefetch = self.elements.prefetcher.for_dot(self.op, whole // widest * -(-rows // tallest(widest)))
         with w.each_index(tuple(batch)) as index:
             for start, stop, width in ((0, whole, widest), (whole, columns, columns - whole)):
-                if start == stop:
-                    continue
-                with w.count(start, self._stop(stop, self.extents.columns), width) as column:
-                    for first, last, height in _even_blocks(rows, tallest(width)):
-                        with w.count(first, self._stop(last, self.extents.rows), height) as row:
+                for first, last, height in _even_blocks(rows, tallest(width)) if width else ():
+                    # Rows go outside: a few rows of the left operand stay in the cache whatever their pitch.
+                    with w.count(first, self._stop(last, self.extents.rows), height) as row:
+                        with w.count(start, self._stop(stop, self.extents.columns), width) as column:
                             prefetch()
                             self._block(index, [w.add(row, n) for n in range(height)], column, width)
 

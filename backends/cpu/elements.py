@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from ...compiler.ir import Op, Value
 from ...compiler.ir.types import int1
 from ...compiler.llvm.writer import Typed
-from .indexing import At, is_view, through
+from .host import CACHE_LINE
+from .indexing import At, is_view, row_axis, through
 from .plan import Plan
 from .prefetch import Prefetcher
 from .scratch import Buffer, Scratch
-from .writer import VectorWriter
+from .writer import FALSE, VectorWriter
 
 
 class Elements:
@@ -91,6 +92,8 @@ class Elements:
         return conjunction(mask) if mask in self.plan.steps.indices else self.of(mask, at)
 
     def _load(self, op: Op, at: At) -> Typed:
+        if at.width is None:
+            return self.w.lane(self.of(op.result, At(at.index, row_axis(op.result.shape), 1)))
         w, mask, other = self.w, self._mask(op, at), op.operands[2]
         if mask is False:
             return self.of(other, at)
@@ -105,8 +108,13 @@ class Elements:
 
     def store(self, op: Op, at: At, value: Callable[[], Typed]) -> None:
         if (mask := self._mask(op, at)) is not False:
-            stored = value()
-            self._access(op, at, mask, lambda address, mask: self.w.store(stored, address, mask))
+            w, stored = self.w, value()
+            whole_lines = mask is True and (at.width or 1) * op.operands[2].dtype.itemsize >= CACHE_LINE
+            w.branch(
+                w.known.get((op, at, "bypass"), FALSE) if whole_lines else FALSE,
+                lambda: w.store_past_the_cache(stored, w.known[op, at]),
+                lambda: self._access(op, at, mask, lambda address, mask: w.store(stored, address, mask)),
+            )
 
     def _access(self, op: Op, at: At, mask: Typed | bool, access: Callable[[Typed, Typed | None], None]) -> None:
         w, lanes = self.w, mask if isinstance(mask, Typed) else None

@@ -8,9 +8,8 @@ from __future__ import annotations
 from ...compiler.ir import Block, Function, Op, Value
 from ...compiler.llvm.writer import Typed
 from .host import CACHE_LINE
-from .job import HELP, JOB, WORK, Job
+from .job import HELP, JOB, WORK, Job, spins
 from .loader import ENTRY
-from .program import spins
 from .writer import NULL, ZERO, VectorWriter, i32, i64
 
 _STACK_SCRATCH = 16 << 10  # bytes; more comes from the heap
@@ -68,6 +67,7 @@ def write_worker(w: VectorWriter, function: Function, program: str, scratch_byte
             ids = [w.convert("trunc", coordinate, "i32") for coordinate in ids]
             going = w.test("eq", job.get("failed"), 0)
             w.branch(going, lambda: w.call("void", program, scratch, history, JOB, *ids, *sizes, *arguments))
+        w.finish_stores()
         if scratch_bytes > _STACK_SCRATCH:
             w.call("void", "free", scratch)
         w.line("ret void")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...compiler.ir import Op
 from ...compiler.llvm.writer import Typed
 from .writer import NULL, Variable, VectorWriter, i32, i64
 
@@ -25,6 +26,17 @@ _FIELDS = (
 )
 _TRIPS_BETWEEN_NAPS, _NAP_MICROSECONDS = 1024, 50
 _NAPS_BEFORE_HELP = 64
+
+
+def signals(op: Op) -> bool:
+    return op.name in ("atomic", "atomic_cas") or op.name == "load" and bool(op.attrs.get("volatile"))
+
+
+def spins(op: Op) -> bool:
+    """Whether a loop does nothing but watch memory, and so is presumably waiting for another program."""
+    if op.name != "while" or any(inner.name in ("store", "dot", "for") for inner in op.walk()):
+        return False
+    return any(map(signals, op.walk()))
 
 
 class Job:

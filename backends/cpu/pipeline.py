@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...compiler.ir import Function, Op, Options, to_text, verify
+from ...compiler.ir import Function, Options, to_text, verify
 from ...compiler.ir.types import DType, float16
 from ...compiler.llvm.toolchain import binding, optimised_module, target_machine
 from ...compiler.llvm.writer import quoted, symbol
@@ -13,7 +13,6 @@ from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify
 from ..interface import Artifact
 from .entry import write_entry, write_worker
-from .extents import Extents, find_extents
 from .host import Processor
 from .loader import EXTERNALS
 from .program import ProgramWriter
@@ -21,7 +20,7 @@ from .reshaping import drop_hints, orient
 from .writer import VectorWriter
 
 
-def prepare(function: Function, processor: Processor) -> tuple[Function, dict[Op, Extents]]:
+def prepare(function: Function, processor: Processor) -> Function:
     def is_native(source: DType, to: DType, toward_zero: bool) -> bool:
         return float16 in (source, to) and processor.converts_fp16 and not toward_zero
 
@@ -29,9 +28,8 @@ def prepare(function: Function, processor: Processor) -> tuple[Function, dict[Op
     function = simplify(carry_offsets(function))  # so that pointers are index arithmetic, and never stored
     function = orient(function)  # vectors run along rows
     function = simplify(widen_narrow_floats(function, is_native))  # LLVM would call routines that may be missing
-    extents = find_extents(function)  # so that a dot skips what a ragged edge masks off
     verify(function)
-    return function, extents
+    return function
 
 
 def assemble(assembly: str, machine: Any) -> bytes:
@@ -42,8 +40,8 @@ def assemble(assembly: str, machine: Any) -> bytes:
 
 
 def compile_kernel(function: Function, options: Options, processor: Processor) -> Artifact:
-    (prepared, extents), w = prepare(function, processor), VectorWriter(options, processor)
-    program = ProgramWriter(w, prepared, extents)
+    prepared, w = prepare(function, processor), VectorWriter(options, processor)
+    program = ProgramWriter(w, prepared)
     program.write(symbol(function.name))
     write_worker(w, prepared, symbol(function.name), program.scratch.size, program.elements.prefetcher.words)
     write_entry(w, prepared)

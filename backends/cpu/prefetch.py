@@ -26,7 +26,7 @@ _LOOP_OVERHEAD = 3  # in the units of a loop's cost
 class _Stream:
     last: Variable  # the address of the first element
     jump: Variable
-    cursor: Variable  # the next address to ask for
+    cursor: Variable  # the next address to ask for, or 0
 
 
 @dataclass
@@ -95,9 +95,15 @@ class Prefetcher:
             w.set(stream.jump, jump)
             w.set(stream.cursor, w.binary("add", first, jump))
 
+    def stop(self, access: Op, condition: Typed) -> None:
+        """Ask for nothing until the access next runs."""
+        if access in self._streams:
+            cursor = self._streams[access].cursor
+            self.w.set(cursor, self.w.select(condition, ZERO, self.w.get(cursor)))
+
     def _fetch(self, address: Typed, offset: Typed | int) -> None:
         pointer = self.w.convert("inttoptr", self.w.binary("add", address, offset), "ptr")
-        self.w.call("void", "llvm.prefetch.p0", pointer, i32(0), i32(2), i32(1))  # data, to read, into the second level
+        self.w.call("void", "llvm.prefetch.p0", pointer, i32(0), i32(3), i32(1))  # to read, into every level, as data
 
     def for_loop(self, size: int, cost: int) -> Callable[[int], None]:
         """What a loop over `size` elements calls in each trip, with the number that the trip covers."""
@@ -111,6 +117,7 @@ class Prefetcher:
                 cursor, span = self._streams[op].cursor, width * _itemsize(op)
                 address = w.get(cursor)
                 advance = w.binary("lshr", w.add(w.mul(w.load("i64", Typed("ptr", name)), span), 255), 8)
+                advance = w.select(w.test("eq", address, 0), ZERO, advance)
                 for offset in range(0, span, CACHE_LINE):
                     w.branch(w.test("sgt", advance, offset), lambda a=address, n=offset: self._fetch(a, n))  # type: ignore[misc]
                 w.set(cursor, w.binary("add", address, advance))

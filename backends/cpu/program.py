@@ -11,18 +11,20 @@ from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ...compiler.ir.types import int64
 from ...compiler.llvm.writer import Typed
 from . import accesses, combining
+from ..reports import describe
+from .bypass import Bypass
 from .dot import Product
 from .elements import Elements
-from .extents import Extents
+from .extents import find_extents
 from .indexing import At, is_view
-from .job import JOB, Job
+from .job import JOB, Job, spins
 from .plan import Plan, has_formula
 from .prefetch import HISTORY
-from .reports import describe
 from .scratch import SCRATCH, Buffer
 from .sweep import copy, fill
 from .transpose import transpose
-from .writer import FALSE, ZERO, Variable, VectorWriter
+from .windows import Window, find_windows
+from .writer import FALSE, ZERO, Variable, VectorWriter, i64
 
 PROGRAM_IDS = [Typed("i32", f"%program.{axis}") for axis in "xyz"]
 GRID = [Typed("i32", f"%grid.{axis}") for axis in "xyz"]
@@ -30,26 +32,20 @@ GRID = [Typed("i32", f"%grid.{axis}") for axis in "xyz"]
 Home = Buffer | Variable  # of a value that control flow carries
 
 
-def spins(op: Op) -> bool:
-    """Whether a loop does nothing but watch memory, and so is presumably waiting for another program."""
-    inside = list(op.walk())
-    works = any(inner.name in ("store", "dot", "for") for inner in inside)
-    return (
-        op.name == "while" and not works and any(i.name.startswith("atomic") or i.attrs.get("volatile") for i in inside)
-    )
-
-
 class ProgramWriter:
-    def __init__(self, w: VectorWriter, function: Function, extents: dict[Op, Extents]) -> None:
-        self.w, self.function, self.extents, self.plan = w, function, extents, Plan(function)
+    def __init__(self, w: VectorWriter, function: Function) -> None:
+        self.extents, self.windows = find_extents(function), find_windows(function)
+        self.w, self.function, self.plan = w, function, Plan(function)
         self.elements = Elements(w, self.plan)
         self.scalars, self.buffers, self.scratch = self.elements.scalars, self.elements.buffers, self.elements.scratch
         self.job = Job(w)
+        self.bypass = Bypass(w, function, self.scalars)
         self.sites: list[dict[str, Any]] = []  # the prints and asserts, by number
         # Stored tiles wait here, so that neighbours of one shape and a reduction that follows them share one nest.
         self._pending: list[Value] = []
         self._needs_pending: set[Value] = set()
         self._borrowed: dict[Value, Buffer] = {}  # tiles that live in a loop's buffer
+        self._spares: dict[Value, Buffer] = {}  # where a window's tile is copied if it is not whole
 
     def write(self, name: str) -> None:
         w, args = self.w, self.function.body.args
@@ -88,7 +84,8 @@ class ProgramWriter:
 
     def _release(self, values: list[Value]) -> None:
         while values:
-            self.scratch.free(self.buffers.pop(values.pop()))
+            value = values.pop()
+            self.scratch.free(self._spares.pop(value, self.buffers.pop(value)))
 
     def _buffer_for(self, value: Value) -> Buffer:
         # A reshape of a dense buffer is a plain copy.
@@ -114,6 +111,8 @@ class ProgramWriter:
             self.scalars[op.result] = (PROGRAM_IDS if op.name == "program_id" else GRID)[op.attrs["axis"]]
         elif op.definition.elementwise and not op.result.shape:
             self.scalars[op.result] = w.elementwise(op, [self.scalars[value] for value in op.operands])
+        elif op in self.windows:
+            self._look_through(self.windows[op], op)
         elif has_formula(op) and op.results[0].shape:
             self._formula(op)
         elif op.name == "reduce":
@@ -126,6 +125,16 @@ class ProgramWriter:
                 results = [self._buffer_for(value) for value in op.results if value.shape]
                 self._run(op, results)
                 self.buffers.update(zip(op.results, results))
+
+    def _look_through(self, window: Window, load: Op) -> None:
+        w, whole = self.w, self.scalars[window.whole]
+        self._flush()
+        self.elements.prefetcher.note(load)
+        spare = self._spares[load.result] = self.scratch.take(load.result.type)
+        w.branch(w.negate(whole), lambda: fill(self.elements, [(spare, load.result)]))
+        base = w.select(whole, self.scalars[window.origin], spare.address(w, ()))
+        pitch = w.select(whole, self.scalars[window.pitch], i64(spare.strides[0]))
+        self.buffers[load.result] = Buffer(0, spare.dtype, spare.shape, (pitch, 1), base)
 
     def _formula(self, op: Op) -> None:
         aligned = op.definition.elementwise or op.name == "load"
@@ -156,7 +165,7 @@ class ProgramWriter:
         """An operation that has its own loops."""
         w, elements = self.w, self.elements
         if op.name == "store" and op.operands[0].shape:
-            accesses.store(elements, op)
+            accesses.store(elements, op, self.bypass.for_store(op, GRID))
         elif op.name in ACCESSES and results:
             accesses.one_by_one(elements, op, lambda at, found: results[0].write(w, at, found))
         elif op.name in ACCESSES:
@@ -194,7 +203,7 @@ class ProgramWriter:
 
     def _report(self, op: Op) -> None:
         w, site = self.w, len(self.sites)
-        self.sites.append(describe(op))
+        self.sites.append(describe(op, len(op.operands[0].shape) if op.operands else 0, op.operands))
         with w.each_index(op.operands[0].shape if op.operands else ()) as index:
             values = [self.elements.of(value, At(index)) for value in op.operands]
             if op.name == "print":

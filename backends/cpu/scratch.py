@@ -10,7 +10,7 @@ from ...compiler.ir.types import Shape, Type, int1
 from ...compiler.llvm.writer import Typed, vector_of
 from .host import CACHE_LINE
 from .indexing import At
-from .writer import ZERO, VectorWriter
+from .writer import ZERO, VectorWriter, i64, width_of
 
 SCRATCH = Typed("ptr", "%scratch")
 # Rows whose pitch is a multiple of this share few sets of the first-level cache, so walking a column evicts them.
@@ -23,10 +23,11 @@ def dense_strides(shape: Shape) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Buffer:
-    start: int  # bytes into the scratch
+    start: int  # in bytes
     dtype: Type
     shape: Shape
-    strides: tuple[int, ...]  # in elements
+    strides: tuple[int | Typed, ...]  # in elements
+    base: Typed = SCRATCH  # otherwise, and with a stride that is not an int, only for a window onto memory
 
     @property
     def is_dense(self) -> bool:
@@ -41,8 +42,8 @@ class Buffer:
 
     def half(self, which: int) -> Buffer:
         """The elements whose last index is `which`."""
-        start = self.start + which * self.strides[-1] * self.dtype.itemsize
-        return Buffer(start, self.dtype, self.shape[:-1], self.strides[:-1])
+        assert self.strides[-1] == 1
+        return Buffer(self.start + which * self.dtype.itemsize, self.dtype, self.shape[:-1], self.strides[:-1])
 
     def _held_as(self, w: VectorWriter) -> str:
         return "i8" if self.dtype is int1 else w.type(self.dtype)
@@ -51,13 +52,16 @@ class Buffer:
         offset = ZERO
         for coordinate, stride in zip(index, self.strides):
             offset = w.add(offset, w.mul(coordinate, stride))
-        return w.advance(w.advance(SCRATCH, "i8", self.start), self._held_as(w), offset)
+        return w.advance(w.advance(self.base, "i8", self.start), self._held_as(w), offset)
+
+    def _offsets(self, w: VectorWriter, positions: Typed, axis: int) -> Typed:
+        return w.binary("mul", positions, w.splat(i64(self.strides[axis]), width_of(positions)))
 
     def _addresses(self, w: VectorWriter, at: At) -> Typed:
         first = self.address(w, at.index)
         if at.axis is None or not at.width or at.width == 1 or self.strides[at.axis] == 1:
             return first
-        return w.advance(first, self._held_as(w), w.series("i64", at.width, self.strides[at.axis]))
+        return w.advance(first, self._held_as(w), self._offsets(w, w.series("i64", at.width), at.axis))
 
     def read(self, w: VectorWriter, at: At, addresses: Typed | None = None) -> Typed:
         type = vector_of(self._held_as(w), at.width)
@@ -72,9 +76,9 @@ class Buffer:
     def read_along(self, w: VectorWriter, at: At, axis: int, positions: Typed) -> Typed:
         """As `read`, but each lane's index along `axis` is given."""
         first = self.address(w, at.moved(axis, ZERO).index)
-        offsets = w.binary("mul", positions, w.splat(Typed("i64", str(self.strides[axis])), at.width))
+        offsets = self._offsets(w, positions, axis)
         if at.axis is not None and at.axis != axis and at.width:
-            offsets = w.binary("add", offsets, w.series("i64", at.width, self.strides[at.axis]))
+            offsets = w.binary("add", offsets, self._offsets(w, w.series("i64", at.width), at.axis))
         return self.read(w, at, w.advance(first, self._held_as(w), offsets))
 
     def write(self, w: VectorWriter, at: At, value: Typed) -> None:

@@ -15,6 +15,7 @@ from ...compiler.ir import Op, Value
 from ...compiler.ir.types import Shape, int1
 from ...compiler.llvm.writer import Typed
 from .elements import Elements
+from .host import CACHE_LINE
 from .indexing import At, is_view, row_axis, through
 from .plan import own_cost
 from .runs import Runs
@@ -27,7 +28,13 @@ _SHORT_ROW = 16  # vectors; such a row takes one path from end to end
 
 class Sweep:
     def __init__(
-        self, elements: Elements, shape: Shape, values: Sequence[Value], store: Op | None = None, unroll: bool = True
+        self,
+        elements: Elements,
+        shape: Shape,
+        values: Sequence[Value],
+        store: Op | None = None,
+        unroll: bool = True,
+        bypass: Typed = FALSE,
     ) -> None:
         """A nest that reads `values`, and may carry out `store`."""
         self.elements, self.w, self.steps = elements, elements.w, elements.plan.steps
@@ -36,7 +43,7 @@ class Sweep:
         self.ops = elements.cone([*values, *(store.operands[:2] if store else ())])
         self.loads = [op for op in self.ops if op.name == "load"]
         accesses = [*self.loads, *([store] if store else ())]
-        self._accesses, self._store = accesses, store
+        self._accesses, self._store, self._bypass = accesses, store, bypass
         self._masks = {op.operands[1]: self._steady_parts(op.operands[1]) for op in accesses}
         self._filled: list[Op] = []  # earlier loads, which hold `other` on the dead path
         if not accesses and self.size > _SHORT_ROW * self.w.lanes:
@@ -117,10 +124,16 @@ class Sweep:
     def _whole(self, row: At, body: Body, start: int | Typed, stop: int | Typed) -> None:
         w, origin = self.w, row.moved(self.axis, i64(start)).first
         starts = {op: self.elements.of(op.operands[0], origin) for op in self._amounts}
+        bypass = self._bypass if self._store and self._amounts.get(self._store) else FALSE
+        if self._store and bypass != FALSE:
+            misalignment = w.binary("and", w.convert("ptrtoint", starts[self._store], "i64"), CACHE_LINE - 1)
+            bypass = w.all_of([bypass, w.test("eq", misalignment, 0)])
+            self.elements.prefetcher.stop(self._store, bypass)
         prefetch = self.elements.prefetcher.for_loop(math.prod(self.shape), self._cost)
 
         def unmasked(at: At) -> None:
             prefetch(self.wide)
+            w.known[self._store, at, "bypass"] = bypass
             for parts in self._masks.values():
                 w.known.update({(part, at): w.constant(True, int1, at.width) for part in parts})
             for op, amount in self._amounts.items():

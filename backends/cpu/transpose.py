@@ -41,7 +41,7 @@ def _concatenated(w: VectorWriter, pieces: list[Typed]) -> Typed:
 
 def transpose(elements: Elements, target: Buffer, source: Buffer) -> None:
     w, shape, along = elements.w, target.shape, row_axis(target.shape)
-    across = min(range(len(shape)), key=lambda axis: (shape[axis] == 1, source.strides[axis]))
+    across = next((axis for axis, size in enumerate(shape) if size > 1 and source.strides[axis] == 1), along)
     width = math.gcd(shape[along], w.lanes)
     if across == along or width < _GROUP or shape[across] % _GROUP:
         copy(elements, target, source)

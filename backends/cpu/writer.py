@@ -11,7 +11,7 @@ from ...compiler.ir import Block, Op, Options
 from ...compiler.ir.types import Shape, int1
 from ...compiler.llvm.arithmetic import ArithmeticWriter
 from ...compiler.llvm.writer import Typed, mangled, vector_of
-from .host import Processor
+from .host import CACHE_LINE, Processor
 
 TRUE, FALSE = Typed("i1", "true"), Typed("i1", "false")
 NULL = Typed("ptr", "null")
@@ -176,8 +176,8 @@ class VectorWriter(ArithmeticWriter):
         one = self.pure(f"<1 x {scalar.type}>", f"insertelement <1 x {scalar.type}> poison, {scalar}, i64 0")
         return self.shuffle(one, one, [0] * width)
 
-    def series(self, element: str, width: int, step: int = 1) -> Typed:
-        return Typed(vector_of(element, width), f"<{', '.join(f'{element} {n * step}' for n in range(width))}>")
+    def series(self, element: str, width: int) -> Typed:
+        return Typed(vector_of(element, width), f"<{', '.join(f'{element} {n}' for n in range(width))}>")
 
     def shuffle(self, first: Typed, second: Typed, order: Iterable[int]) -> Typed:
         picks = [f"i32 {n}" for n in order]
@@ -213,6 +213,16 @@ class VectorWriter(ArithmeticWriter):
         kind = "store" if pointer.type == "ptr" else "scatter"
         name = f"llvm.masked.{kind}.{mangled(value.type)}.{mangled(pointer.type)}"
         self.call("void", name, value, pointer, mask or self.constant(True, int1, width_of(pointer)))
+
+    def store_past_the_cache(self, value: Typed, pointer: Typed) -> None:
+        """Whole cache lines, which are then not read first. `finish_stores` must come before another thread looks."""
+        self.declarations["!0"] = "!0 = !{i32 1}"
+        self.line(f"store {value}, {pointer}, align {CACHE_LINE}, !nontemporal !0")
+        self.assembly("void", "", "")  # or LLVM would merge it with the plain store on the other side of a branch
+
+    def finish_stores(self) -> None:
+        if "!0" in self.declarations:
+            self.call("void", "llvm.x86.sse.sfence")
 
     def apply(self, block: Block, args: Sequence[Typed]) -> list[Typed]:
         """A region of elementwise operations on scalars, such as a combiner, on scalars or on vectors."""

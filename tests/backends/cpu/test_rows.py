@@ -161,3 +161,31 @@ def test_the_dead_part_of_a_huge_tile_still_counts_in_reductions():
     assert out.tolist() == [*(x - x.sum() - dead).tolist(), x.sum() + 3 * dead, x.square().sum() + 9 * dead]
     small = centre.compile(x, out, n, 1 << 14, target="cpu")
     assert len(huge.asm["llvm"].splitlines()) <= len(small.asm["llvm"].splitlines())
+
+
+@tw.jit
+def pick(x, labels, out, n, SHAPE: tl.constexpr):
+    i = tl.reshape(tl.arange(0, SHAPE[0]), SHAPE)
+    label = tl.load(labels + i, mask=i < n)
+    tl.store(out + i, tl.load(x + label, mask=(i < n) & (label >= 0), other=-1), mask=i < n)
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (11,), (9, 1)])
+def test_loads_that_address_loads_in_rows_that_end_in_single_elements(shape):
+    x, labels, out = torch.arange(10, 30), torch.randint(-5, 20, shape[:1]), torch.zeros(shape[0], dtype=torch.int64)
+    pick[(1,)](x, labels, out, shape[0], shape)
+    assert torch.equal(out, torch.where(labels >= 0, labels + 10, -1))
+
+
+@tw.jit
+def double(x, out, n):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + i, tl.load(x + i, mask=i < n) * 2, mask=i < n)
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+def test_an_output_too_large_for_the_cache(offset):
+    n = 5_000_003
+    x, out = torch.rand(n), torch.zeros(n + 8)
+    double[(tw.cdiv(n, 1024),)](x, out[offset:], n)
+    assert torch.equal(out, torch.nn.functional.pad(x * 2, (offset, 8 - offset)))

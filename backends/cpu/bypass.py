@@ -1,0 +1,38 @@
+"""Decides when a store should go past the cache, which saves reading each line before overwriting it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from ...compiler.analysis.roots import UNKNOWN, RootAnalysis
+from ...compiler.ir import Function, Op, Value
+from ...compiler.llvm.writer import Typed
+from .indexing import row_axis
+from .job import signals
+from .writer import FALSE, VectorWriter
+
+_TOO_LARGE_TO_CACHE = 16 << 20  # bytes of output, which with as much input overflow a usual last-level cache
+_LONG_ROW = 1 << 10  # bytes
+
+
+class Bypass:
+    def __init__(self, w: VectorWriter, function: Function, scalars: Mapping[Value, Typed]) -> None:
+        self.w, self.args, self.scalars, self.roots = w, function.body.args, scalars, RootAnalysis(function)
+        ops = list(function.body.walk())
+        self.read = {root for op in ops if op.name == "load" for root in self.roots[op.operands[0]]}
+        # Such stores are ordered only at the end of a launch, which is too late if programs signal one another.
+        self.allowed = w.processor.is_x86 and not any(map(signals, ops))
+
+    def for_store(self, store: Op, grid: Sequence[Typed]) -> Typed:
+        """True for a large output. Not for one that is also an input, whose lines have been read anyway."""
+        w, (pointer, _, value) = self.w, store.operands
+        written, itemsize = self.roots[pointer], value.dtype.itemsize
+        if not self.allowed or value.shape[row_axis(value.shape)] * itemsize < _LONG_ROW:
+            return FALSE
+        if written & self.read or UNKNOWN in written | self.read:
+            return FALSE
+        programs = reduce(w.mul, (w.convert("zext", size, "i64") for size in grid))
+        large = w.test("sge", programs, -(-_TOO_LARGE_TO_CACHE // (value.type.numel * itemsize)))
+        pairs = [[self.scalars[self.args[n]] for n in (x, y)] for x in sorted(written) for y in sorted(self.read)]
+        return w.all_of([large, *(w.test("ne", *pair) for pair in pairs)])
