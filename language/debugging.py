@@ -48,7 +48,7 @@ def assume(cond: Any) -> None:
     truth(cond)
 
 
-def _hint(fact: str) -> Callable[[Any, Any], Any]:
+def _hint(name: str, fact: str) -> Callable[[Any, Any], Any]:
     def hint(input: Any, values: Any) -> Any:
         input, values = unwrap((input, values))
         if not isinstance(input, tensor):
@@ -61,7 +61,10 @@ def _hint(fact: str) -> Callable[[Any, Any], Any]:
         # Only the power of two in a size is of use; a run of 96 is three runs of 32.
         return tensor(tracer().op("hint", input.handle, fact=fact, values=tuple(size & -size or 1 for size in sizes)))
 
+    hint.__name__ = hint.__qualname__ = name
     return hint
 
 
-multiple_of, max_contiguous, max_constancy = map(_hint, ("divisibility", "contiguity", "constancy"))
+multiple_of = _hint("multiple_of", "divisibility")
+max_contiguous = _hint("max_contiguous", "contiguity")
+max_constancy = _hint("max_constancy", "constancy")

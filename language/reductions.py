@@ -124,27 +124,22 @@ def _extreme(choose: Callable[..., tensor], input: Any, axis: Any, with_index: A
     return cast(best, _without_bf16(input).dtype), first
 
 
-@method
-def max(
-    input: Any,
-    axis: int | None = None,
-    return_indices: bool = False,
-    return_indices_tie_break_left: bool = True,
-    keep_dims: bool = False,
-) -> Any:
-    """The largest element that is not NaN, and with `return_indices` the first place that holds it."""
-    return _extreme(maximum, input, axis, return_indices, keep_dims)
+def _extremum(name: str, choose: Callable[..., tensor]) -> Callable[..., Any]:
+    def extremum(
+        input: Any,
+        axis: int | None = None,
+        return_indices: bool = False,
+        return_indices_tie_break_left: bool = True,
+        keep_dims: bool = False,
+    ) -> Any:
+        """The best element that is not NaN, and with `return_indices` the first place that holds it."""
+        return _extreme(choose, input, axis, return_indices, keep_dims)
+
+    extremum.__name__ = extremum.__qualname__ = name
+    return method(extremum)
 
 
-@method
-def min(
-    input: Any,
-    axis: int | None = None,
-    return_indices: bool = False,
-    return_indices_tie_break_left: bool = True,
-    keep_dims: bool = False,
-) -> Any:
-    return _extreme(minimum, input, axis, return_indices, keep_dims)
+max, min = _extremum("max", maximum), _extremum("min", minimum)
 
 
 @method

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,9 +48,6 @@ class SourceFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return tracer().call(self, args, kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<jit function {self.__name__}>"

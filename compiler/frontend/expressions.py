@@ -6,6 +6,7 @@ import ast
 import builtins
 import enum
 import functools
+import inspect
 import numbers
 import types
 from collections.abc import Callable, Iterable
@@ -99,6 +100,10 @@ class Expressions:
         if value is _ABSENT:
             return self._borrowed_attribute(node, owner)
         self.tracer.dependencies.note_attribute(owner, name)
+        # A @jit function binds as a method only here: on the host, `self.kernel[grid](...)` must find the kernel.
+        if isinstance(value, SourceFunction) and not isinstance(owner, type):
+            if name not in getattr(owner, "__dict__", ()) and inspect.getattr_static(owner, name, None) is value:
+                return types.MethodType(value, owner)
         return unwrap(value)
 
     def _borrowed_attribute(self, node: ast.Attribute, owner: Any) -> Any:

@@ -127,3 +127,12 @@ def test_whatever_a_kernel_read_may_be_rebound(load):
         results += stored(module.kernel, size=1)
         setattr(owner, name, 2)
     assert results + stored(module.kernel, size=1) == [1111, 1112, 1122, 1222, 2222]
+
+
+def test_a_kernel_in_a_class_is_launched_through_an_instance():
+    class Layer:
+        @tw.jit
+        def kernel(out):
+            tl.store(out, 3)
+
+    assert stored(Layer().kernel, size=1) == [3]
