@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .evaluate.simulator import LaneProgram
-from .ir import Function, OutOfResources, Target, verify
+from .ir import Function, OutOfResources, Target, to_text, verify
 from .layout.registers import Team
 from .passes.allocate_shared import allocate_shared
 from .passes.barriers import place_barriers
@@ -13,7 +13,9 @@ from .passes.carried_offsets import carry_offsets
 from .passes.dead_code import remove_dead_code
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
 from .passes.padding import pad_to_powers_of_two
+from .passes.ragged_rows import widen_ragged_rows
 from .passes.simplify import simplify
+from .passes.tile_dots import tile_levels
 
 MOST_THREADS = 1024
 MOST_ELEMENTS_PER_THREAD = 2048  # registers are unrolled, so beyond this compiling would take minutes
@@ -27,12 +29,26 @@ def prepare(function: Function, team: Team) -> Function:
     largest = max((value.type.numel for op in function.body.walk() for value in op.results), default=0)
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")
-    return simplify(carry_offsets(function))
+    function = simplify(carry_offsets(function))
+    widened = widen_ragged_rows(function, team)
+    return function if widened is function else simplify(widened)
 
 
-def finish(lanes: Function, team: Team, target: Target, is_native: NativeCast) -> LaneProgram:
+def finish(lanes: Function, team: Team, target: Target, is_native: NativeCast, spare_bytes: int = 2048) -> LaneProgram:
     """From freshly lowered lane IR to what is simulated and printed."""
     lanes = remove_dead_code(widen_narrow_floats(lanes, is_native))
-    shared_bytes = allocate_shared(lanes, target.shared_memory_limit)
+    shared_bytes = allocate_shared(lanes, target.shared_memory_limit, spare_bytes)
     verify(place_barriers(lanes))
     return LaneProgram(lanes, team, shared_bytes)
+
+
+def stages(source: Function, planned: Function, code: LaneProgram) -> dict[str, str]:
+    """The first entries of a compiled kernel's `asm`."""
+    return {"block": to_text(source), "layouts": to_text(planned), "lanes": to_text(code.function)}
+
+
+def metadata(planned: Function, code: LaneProgram, symbol: str) -> dict[str, object]:
+    """What every driver needs to know of a kernel, and its largest dot."""
+    parameters = [parameter.type.name for parameter in planned.parameters]
+    launch = {"symbol": symbol, "threads": code.team.size, "shared": code.shared_bytes, "parameters": parameters}
+    return {**launch, **tile_levels(planned)}

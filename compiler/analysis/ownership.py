@@ -7,6 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from ..ir import Block, Function, Op, Value
+from ..ir.planned import ROW_ACCESSES
+from ..ir.types import int64
 from .axes import AxisAnalysis
 from .roots import UNKNOWN, RootAnalysis, Roots, may_share
 
@@ -56,7 +58,17 @@ class OwnershipAnalysis:
             for region in op.regions:
                 self._measure(region, depth + (op.name in ("for", "while")))
 
+    def _owned(self, kind: str, pointer: Value, tile: Value, contiguous: bool) -> Footprint:
+        terms = Counter(self._terms(pointer, tile.type.numel if contiguous else None))
+        if kind == "read" and tile.layout.copies:
+            return Footprint(kind, self.roots[pointer])
+        owners = (tile.layout, pointer.type, frozenset(terms.items()))
+        return Footprint(kind, self.roots[pointer], owners, max(self.depth[term] for term in terms))
+
     def footprint(self, op: Op) -> Footprint:
+        if op.name in ROW_ACCESSES:
+            own = self._owned("read" if op.name == "row.load" else "write", op.operands[1], op.operands[0], True)
+            return replace(own, depth=max(own.depth, self.depth[op.operands[3]]))
         pointer, observed = op.operands[0], any(self.users[result] for result in op.results)
         roots, kind = self.roots[pointer], "read" if op.name in ("load", "ring.fill") else "write"
         if op.attrs.get("order", "relaxed") != "relaxed" and (observed or pointer.type.numel == 1):
@@ -66,19 +78,17 @@ class OwnershipAnalysis:
             kind = "add"
         if not pointer.shape:
             return Footprint(kind, roots, None if kind == "read" else "the first thread")
-        if kind == "read" and (pointer.layout.copies or op.name == "ring.fill"):
+        if op.name == "ring.fill":
             return Footprint(kind, roots)
-        terms = Counter(self._terms(pointer, pointer))
-        owners = (pointer.layout, pointer.dtype, frozenset(terms.items()))
-        return Footprint(kind, roots, owners, max(self.depth[term] for term in terms))
+        contiguous = any(axis.contiguity == pointer.type.numel for axis in self.axes[pointer].axes)
+        return self._owned(kind, pointer, pointer, contiguous)
 
-    def _terms(self, value: Value, pointer: Value) -> list[Value]:
-        """The values that add up to `value`, but for those that move a contiguous tile by whole tiles."""
-        op, size = value.op, pointer.type.numel
+    def _terms(self, value: Value, period: int | None) -> list[Value]:
+        """The values that add up to `value`, but for those that move a contiguous tile by whole tiles of `period`."""
+        op = value.op
         if op and (op.name in ("offset", "add", "hint") or op.name == "broadcast" and not op.operands[0].shape):
-            return [term for operand in op.operands for term in self._terms(operand, pointer)]
-        if op and op.name == "cast" and op.operands[0].dtype.is_int_signed() and op.result.dtype.bits == 64:
-            return self._terms(op.operands[0], pointer)
-        contiguous = any(axis.contiguity == size for axis in self.axes[pointer].axes)
+            return [term for operand in op.operands for term in self._terms(operand, period)]
+        if op and op.name == "cast" and op.operands[0].dtype.is_int_signed() and op.result.dtype is int64:
+            return self._terms(op.operands[0], period)
         uniform = (not value.shape or value.constant is not None) and value.dtype.is_int()
-        return [] if contiguous and uniform and self.axes[value].common_divisor >= size else [value]
+        return [] if period and uniform and self.axes[value].common_divisor >= period else [value]

@@ -12,6 +12,13 @@ from .types import Type, int32
 define("convert", lambda op: [op.operands[0].type])
 
 
+# (values, origin, count, shift): a load (whose values are its `other`) or a store of `count` contiguous elements, where
+# element i is in place (i + shift) mod size. It is `aligned` if place 0 is known to have an aligned address.
+define("row.load", lambda op: [op.operands[0].type], effect=Effect.READ)
+define("row.store", declared_types, effect=Effect.WRITE)
+ROW_ACCESSES = ("row.load", "row.store")
+
+
 @dataclass(frozen=True, eq=False)
 class Ring:
     """A queue in shared memory with `stages` slots, each of which holds one tile of each of `types`."""

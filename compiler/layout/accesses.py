@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..analysis.axes import AxisAnalysis
 from ..ir import Op
+from ..ir.planned import ROW_ACCESSES
 from ..ir.types import Shape
 from .bits import axis_bits, log2
 from .registers import Layout, Team
@@ -55,7 +56,10 @@ class Access:
 
 
 def describe_access(op: Op, axes: AxisAnalysis) -> Access:
-    """For any operation whose first operands are a tile of pointers and its mask."""
+    """For a row, or any operation whose first operands are a tile of pointers and its mask."""
+    if op.name in ROW_ACCESSES:
+        shape, itemsize = op.operands[0].shape, op.operands[0].dtype.itemsize
+        return Access(shape, itemsize, 0, shape[0], WIDEST_ACCESS // itemsize, op.name == "row.store")
     pointer, mask = op.operands[:2]
     facts, itemsize, shape = axes[pointer], pointer.dtype.element_ty.itemsize, pointer.shape
     axis = max(range(len(shape)), key=lambda n: (facts.axes[n].contiguity, facts.axes[n].constancy < shape[n], n))

@@ -1,8 +1,8 @@
 """Chooses a layout for every tile that has to live somewhere.
 
-Tiles that must agree form a group. Dots pin their groups; from there, and then from the accesses to memory, layouts
-spread to neighbouring groups, the largest tiles first. Index arithmetic and broadcasts are *free*: they belong to no
-group, and are built in whichever layouts want them.
+Tiles that must agree form a group. Dots pin their groups, and so does an operation with the attribute `layout`; from
+there, and then from the accesses to memory, layouts spread to neighbouring groups, the largest tiles first. Index
+arithmetic and broadcasts are *free*: they belong to no group, and are built in whichever layouts want them.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from ..analysis.axes import AxisAnalysis
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
+from ..ir.planned import ROW_ACCESSES
 from ..ir.types import Shape
 from .accesses import Access, conversion_cost, describe_access
 from .hardware import Hardware
@@ -108,7 +109,7 @@ class LayoutChoice:
                 self._unite([operand, result], result.shape, team)
         elif tiles and not all(value in self.shared and not op.results for value in tiles):
             self._unite([op, *tiles, *(results if keeps_layout(op) else ())], tiles[0].shape, team)
-            if op.name in (*ACCESSES, "ring.fill"):
+            if op.name in (*ACCESSES, *ROW_ACCESSES, "ring.fill"):
                 self.accesses[op] = describe_access(op, self.axes)
         if op.results and op.results[0].shape and not op.attrs.get("passes_through"):
             self._unite(results, op.results[0].shape, team)
@@ -117,6 +118,9 @@ class LayoutChoice:
         dots = sorted((op for op in self._weight if op.name == "dot"), key=lambda op: -self._weight[op])
         for dot in dots:
             self._settle(self._groups[dot], dot_layout(dot, self._groups[dot].team))
+        for op in self._weight:
+            if "layout" in op.attrs:  # the back end has chosen it
+                self._settle(self._groups[op.results[0] if op.results else op], op.attrs["layout"])
         for dot in dots:
             if (mma := dot.attrs["mma"]) and mma.atom.a and self._comes_from_shared(dot.operands[0]):
                 self._suggest(dot.operands[0], mma.layout("a"), _FROM_USER)

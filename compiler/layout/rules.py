@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from ..ir import Op
 from ..ir.effects import ACCESSES
+from ..ir.planned import ROW_ACCESSES
 from .registers import Layout
 
 # Their results depend only on their operands, element by element, so they can be built again in any layout.
 MOVES = ("reshape", "permute", "hint")
-_SAME_THROUGHOUT = (*ACCESSES, "scan", "butterfly", "hint", "inline_asm", "print", "assert", "ring.fill")
+_SAME_THROUGHOUT = (*ACCESSES, *ROW_ACCESSES, "scan", "butterfly", "hint", "inline_asm", "print", "assert", "ring.fill")
 
 
 def keeps_layout(op: Op) -> bool:

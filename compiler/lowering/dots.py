@@ -9,12 +9,12 @@ from ..layout.bits import axis_bits, coordinate, powers_below, span
 from ..layout.mma import TiledMma
 from ..layout.registers import Layout
 from ..layout.shared import SharedLayout
-from .memory import GlobalMemory
+from .rows import Rows
 
 _FMAS_PER_TRIP = 256
 
 
-class Dots(GlobalMemory):
+class Dots(Rows):
     def dot_operand(self, op: Op, operand: str) -> Value:
         """Operand "a" or "b" in the registers that the instruction wants."""
         old, mma = op.operands["ab".index(operand)], op.attrs["mma"]

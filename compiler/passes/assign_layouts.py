@@ -74,6 +74,8 @@ class _Assigner(Rewriter):
         if op.name == "dot":
             layout = dot_layout(op, choice.team(op))
             return [self._dot_operand(op, "a"), self._dot_operand(op, "b"), layout], [layout]
+        if pinned := op.attrs.get("layout"):
+            return [pinned if value.shape else None for value in op.operands], [pinned] * len(homes)
         if op.name == "gather":
             source = op.operands[0]
             return [in_order(source.shape, powers_below(source.type.numel)), choice[op]], homes
@@ -164,7 +166,7 @@ class _Assigner(Rewriter):
             return {}
         access = self.choice.accesses[op]
         width, cause = access.width(layouts[0]), why_narrow(op, access, self.choice.axes)
-        text = f"{'load' if op.name == 'ring.fill' else op.name} moves {width * access.itemsize} bytes at a time"
+        text = f"{'load' if op.name == 'ring.fill' else op.name.removeprefix('row.')} moves {width * access.itemsize} bytes at a time"
         self.function.remark("access", f"{text}: {cause}" if cause else text, op.location)
         return {"axis": access.axis, "width": width}
 

@@ -1,0 +1,68 @@
+"""Rows that start and end anywhere move in vectors, and touch nothing outside themselves."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+GUARD = 99
+
+
+@tw.jit
+def weighted_rows(x, weight, out, sums, lengths, x_pitch, out_pitch, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    length = tl.load(lengths + row)
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, length, BLOCK):
+        j = start + tl.arange(0, BLOCK)
+        part = tl.load(x + row * x_pitch + j, mask=j < length, other=1).to(tl.float32)
+        total += part * (j % 5)
+        tl.store(out + row * out_pitch + j, part * tl.load(weight + j, mask=j < length), mask=j < length)
+    tl.store(sums + row, tl.sum(total))
+
+
+@pytest.mark.parametrize(
+    "source, result, x_pitch, out_pitch",
+    [
+        (torch.bfloat16, torch.bfloat16, 1101, 1103),
+        (torch.float16, torch.float32, 1101, 1104),
+        (torch.int8, torch.float16, 1104, 1101),
+    ],
+)
+def test_every_misalignment_and_length(tw_target, source, result, x_pitch, out_pitch):
+    block, lengths = 512, [0, 1, 3, 8, 9, 505, 511, 512, 513, 519, 1024, 1100]
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(-3, 4, (len(lengths), x_pitch), generator=generator).to(source)
+    weight = torch.randint(-3, 4, (max(lengths),), generator=generator).to(source)
+    out, sums = torch.full((len(lengths), out_pitch), GUARD).to(result), torch.zeros(len(lengths))
+    expected, expected_sums = out.clone(), []
+    for row, length in enumerate(lengths):
+        expected[row, :length] = x[row, :length].float() * weight[:length].float()
+        padded = torch.cat([x[row, :length].float(), torch.ones(-length % block)])
+        expected_sums.append((padded * (torch.arange(len(padded)) % 5)).sum().item())
+    tensors = [t.to(tw_target.device) for t in (x, weight, out, sums, torch.tensor(lengths, dtype=torch.int32))]
+    weighted_rows[(len(lengths),)](
+        *tensors, x_pitch, out_pitch, block, num_warps=1 if tw_target.subgroup_size > 16 else 2
+    )
+    assert torch.equal(tensors[2].cpu(), expected)
+    assert tensors[3].tolist() == expected_sums
+
+
+@tw.jit
+def running_totals(x, out, pitch, n, BLOCK: tl.constexpr):
+    at, inside = tl.program_id(0) * pitch + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < n
+    tl.store(out + at, tl.cumsum(tl.load(x + at, mask=inside)), mask=inside)
+
+
+def test_a_kernel_that_sees_the_order_is_not_rotated(tw_target):
+    x = torch.arange(3 * 777, dtype=torch.int32, device=tw_target.device).reshape(3, 777) % 7
+    out = torch.zeros_like(x)
+    running_totals[(3,)](x, out, 777, 777, 1024)
+    assert torch.equal(out, x.cumsum(1).int())
+
+
+def test_odd_rows_compile_to_16_byte_accesses():
+    types = [torch.bfloat16] * 3 + [torch.float32, torch.int32]
+    ptx = weighted_rows.compile(*types, 12345, 12345, 4096, target="sm_90a").asm["ptx"]
+    assert "ld.global.v4.b32" in ptx and "st.global.v4.b32" in ptx
