@@ -18,6 +18,7 @@ from ..compiler.ir import Function, Remark, Target
 from . import targets
 from .arguments import PLAIN_TENSORS
 from .build import COMPILING, Build
+from .options import OPTION_NAMES
 
 if TYPE_CHECKING:
     from .jit import JITFunction
@@ -125,14 +126,14 @@ class CompiledKernel:
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """Launch with the same target and options. Constexprs may be left out. Arguments of another kind than it was
         compiled for get their own specialisation, never this one's assumptions."""
-        names, options = self.kernel.arg_names, dataclasses.asdict(self.build.options)
+        names = self.kernel.arg_names
         at_run_time = [name for name in names if name not in self.constants]
 
         def launch(*args: Any, **kwargs: Any) -> CompiledKernel:
             if len(args) > len(names):
                 raise TypeError(f"{self.name} takes {len(names)} arguments, but {len(args)} were given")
             given = dict(zip(at_run_time if len(args) == len(at_run_time) else names, args))
-            settings = {name: value for name, value in options.items() if name not in names}
+            settings = {name: getattr(self.build.options, name) for name in OPTION_NAMES if name not in names}
             with targets.target(self.target.name):
                 return self.kernel[grid](**{**settings, **self.constants, **given, **kwargs})
 

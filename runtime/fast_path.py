@@ -15,16 +15,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import torch
+
 from ..backends.interface import Launch
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.ir import types as t
+from ..compiler.ir.target import COMPACT_BYTES
 from ..language.source import SourceFunction
 from . import targets
 from .arguments import DIVISORS, FLOAT32_OVERFLOW, PLAIN_TENSORS, KernelParam, Kind, passed, read
 from .compiled import CompiledKernel
 from .hooks import HOOKS
 from .options import checked_grid
-from .wrappers import TensorDescriptor, tensors_in
+from .wrappers import TensorDescriptor, storage_bytes, tensors_in
 
 # The chosen target. `os.environ.get` takes as long as all the rest of a small launch, so this reads its dictionary.
 TARGET_KEY = "$chosen() or $environment.get($VARIABLE)"
@@ -142,6 +145,11 @@ def make_dispatcher(
         statements, parts = _Reader(param, names).statements(param.name, str(param.num), value)
         lines += [f"  {statement}" for statement in statements]
         key += parts
+    if torch.version.hip:  # only AMD's targets `tell_compact_apart`, and nobody else should pay for asking
+        names["storage"] = storage_bytes
+        key += [
+            f"$type({p.name}) is $int or $storage({p.name}) <= {COMPACT_BYTES}" for p in params if not p.is_constexpr
+        ]
     key += [*options, "$tuple($other.items()) if $other else None", "$surplus", TARGET_KEY]
     by_name = [f"{p.name!r}: {p.name}" for p in params]
     positional = len(params) - keyword_only

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ import torch
 from ..backends import registry
 from ..backends.interface import Backend
 from ..compiler.ir import Options, Target
+from ..compiler.ir.target import COMPACT_BYTES
 from ..language.source import SourceFunction, constexpr_function
 from . import hooks, targets
 from .arguments import KernelParam, Kind, describe, is_symbolic, passed, read
@@ -23,7 +25,7 @@ from .launchable import KernelInterface
 from .options import OPTION_NAMES, checked_grid, parse_options
 from .specialisation import is_current, specialise
 from .survey import Survey
-from .wrappers import MockTensor, TensorWrapper, leaves, reinterpret, tensors_in
+from .wrappers import MockTensor, TensorWrapper, leaves, reinterpret, storage_bytes, tensors_in
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
 
@@ -97,10 +99,14 @@ class JITFunction(SourceFunction, KernelInterface):
         bound.apply_defaults()
         return bound.arguments, options
 
-    def _options(self, arguments: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
+    def _options(self, arguments: Mapping[str, Any], given: Mapping[str, Any], target: Target) -> Options:
         # A constexpr parameter with the name of an option is both, as in Triton.
         both = {p.name: arguments[p.name] for p in self.params if p.is_constexpr and p.name in OPTION_NAMES}
-        return parse_options(self.__name__, {"debug": self.debug, **both, **given}, self.arg_names)
+        options = parse_options(self.__name__, {"debug": self.debug, **both, **given}, self.arg_names)
+        if not target.tell_compact_apart:
+            return options
+        compact = (name for name, value in arguments.items() if storage_bytes(value) <= COMPACT_BYTES)
+        return dataclasses.replace(options, compact_arguments=tuple(compact))
 
     def _read(self, arguments: Mapping[str, Any]) -> tuple[list[Any], tuple[Kind, ...]]:
         pairs = [read(value, param) for value, param in zip(arguments.values(), self.params)]
@@ -126,7 +132,7 @@ class JITFunction(SourceFunction, KernelInterface):
             place = targets.target_for(targets.common_device(named_tensors(arguments)))
         else:
             place = registry.by_name(target)
-        return self._specialise(values, kinds, self._options(arguments, given), *place)
+        return self._specialise(values, kinds, self._options(arguments, given, place[1]), *place)
 
     def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
         return [arguments]
@@ -159,7 +165,7 @@ class JITFunction(SourceFunction, KernelInterface):
                 _check_pointer(self.arg_names[n], part, device == targets.HOST and backend.runs_on(target, device))
         limits = backend.grid_limits(target)
         grid = checked_grid(grid, limits)
-        compiled = self._specialise(values, kinds, self._options(arguments, given), backend, target)
+        compiled = self._specialise(values, kinds, self._options(arguments, given, target), backend, target)
 
         def proceed() -> None:
             compiled.build.artifact  # noqa: B018  (a simulated launch builds the real binary too)

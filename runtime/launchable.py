@@ -26,6 +26,8 @@ class KernelInterface:
     jit_function: Any  # the `@jit` function under all the decorators
     _launch: Callable[..., Any]  # (grid, *args, **kwargs)
 
+    __iter__ = None  # or Python would iterate for ever through `kernel[0]`, `kernel[1]`...
+
     def _enlist(self) -> None:
         self._handle = f"kernel {next(_SERIALS)}"
         KERNELS[self._handle] = self

@@ -15,7 +15,7 @@ from ..language.values import is_power_of_two, unwrap
 
 MAX_WARPS = 64
 MAX_STAGES = 64
-OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
+OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options) if field.name != "compact_arguments")
 # Tuning knobs of Triton's back ends, which change no result.
 IGNORED_OPTIONS = frozenset(
     "num_ctas cluster_dims launch_pdl launch_cooperative_grid ptx_version ptx_options ir_override extern_libs "

@@ -95,7 +95,7 @@ class Search:
         except (OutOfResources, CompilationError) as error:
             if not self.tuner._rules_out(error):
                 raise
-            self.failures.append(error)
+            self.failures.append(error.with_traceback(None))  # its frames would keep the trials' copies alive
             self.timings[config] = math.inf
             return None
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import NoReturn
 
-from .build import Build
+from .build import COMPILING, Build
 
 MAX_WORKERS = 16
 # A child that is silent for this long is taken to be stuck on a lock that another thread held at the fork.
@@ -42,13 +42,14 @@ def _serve(builds: Sequence[Build], parent: Connection) -> NoReturn:
 
 
 def _start(builds: Sequence[Build]) -> tuple[Connection, int]:
-    receiver, sender = Pipe(duplex=False)
-    with sender, warnings.catch_warnings():
+    with COMPILING, warnings.catch_warnings():  # one fork at a time, or a child would inherit another's pipe
         warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads: see PATIENCE_SECONDS
+        receiver, sender = Pipe(duplex=False)
         pid = os.fork()
         if pid == 0:
             receiver.close()
             _serve(builds, sender)
+        sender.close()
     return receiver, pid
 
 
@@ -60,7 +61,7 @@ def compile_in_parallel(builds: Sequence[Build], on_progress: Callable[[int, int
     owed: dict[Connection, list[Build]] = {}
     children: list[tuple[Connection, int]] = []
     try:
-        with contextlib.suppress(OSError):  # no memory, or no more processes
+        with contextlib.suppress(OSError, RuntimeError):  # no memory, no more processes, or a library forbids it now
             for first in range(count):
                 children.append(_start(missing[first::count]))
                 owed[children[-1][0]] = missing[first::count]

@@ -117,3 +117,10 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def storage_bytes(value: Any) -> int:
+    """The size of the largest storage behind an argument, or 0 if it has none."""
+    if isinstance(value, torch.Tensor):
+        return value.untyped_storage().nbytes()
+    return max(map(storage_bytes, tensors_in(value)), default=0)

@@ -192,6 +192,15 @@ def test_pointers_from_a_table(tw_target):
     assert out.tolist() == [5, 6]
 
 
+def test_a_kernel_may_be_an_attribute_of_a_class():
+    class Layer:
+        kernel = put
+
+    out = torch.zeros(1)
+    Layer().kernel[(1,)](out, 3.0)
+    assert out.item() == 3
+
+
 def test_parameters_may_have_any_name():
     @tw.jit
     def awkward(self, grid, type, int, num_warps: tl.constexpr, *, key):
@@ -329,6 +338,23 @@ def test_the_driver_describes_where_launches_go(tw_target):
     active = tw.runtime.driver.active
     assert active.get_active_torch_device().type == active.get_current_target().backend == tw_target.device.type
     assert active.utils.get_device_properties(active.get_current_device())["multiprocessor_count"] >= 1
+
+
+def test_the_debug_knob_turns_assertions_on(monkeypatch):
+    def refuse(out_ptr):
+        tl.device_assert(tl.load(out_ptr) > 0, "not positive")
+
+    monkeypatch.setenv("TILEWRIGHT_DEBUG", "")
+    with tw.target("interpreter"):
+        tw.jit(refuse)[(1,)](torch.zeros(1))
+        tw.knobs.runtime.debug = True
+        with pytest.raises(tw.ExecutionError, match="not positive"):
+            tw.jit(refuse)[(1,)](torch.zeros(1))
+
+
+def test_sizes():
+    assert [tw.next_power_of_2(n) for n in (0, 1, 2, 3, 1024, 1025, np.int64(5))] == [0, 1, 2, 4, 1024, 2048, 8]
+    assert [tw.cdiv(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
 
 
 @needs_cuda

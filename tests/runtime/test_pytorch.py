@@ -40,31 +40,29 @@ def product(kernel, x, y, factor=1.0, out=None):
     return out
 
 
-def square_with(kernel):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return product(kernel, x, x)
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, name):
+        ctx.save_for_backward(x)
+        ctx.name = name
+        return product(KERNELS[name], x, x)
 
-        @staticmethod
-        def backward(ctx, grad):
-            return product(kernel, grad.contiguous(), *ctx.saved_tensors, 2.0)
-
-    return Square
+    @staticmethod
+    def backward(ctx, grad):
+        return product(KERNELS[ctx.name], grad.contiguous(), *ctx.saved_tensors, 2.0), None
 
 
 def numbers(*shape):
     return torch.randint(-8, 8, shape, generator=torch.Generator().manual_seed(sum(shape))).float().to(DEVICE)
 
 
-@either_kernel
+@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_gradients_with_dynamic_shapes_and_one_graph(kernel, backend):
-    square, counter = square_with(kernel), CompileCounterWithBackend(backend)
+def test_gradients_with_dynamic_shapes_and_one_graph(name, backend):
+    counter = CompileCounterWithBackend(backend)
 
     def loss(x):
-        return square.apply(x + 1).sum()
+        return Square.apply(x + 1, name).sum()
 
     run = torch.compile(loss, fullgraph=True, dynamic=True, backend=counter) if backend else loss
     for size in (20, 33, 100):
@@ -144,6 +142,7 @@ def test_graph_breaks(where):
     assert torch.equal(torch.compile(run, backend="aot_eager")(numbers(20)), numbers(20) ** 4 + 1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older Dynamo cannot hand an object to a constant function")
 def test_any_object_may_be_a_constant():
     @dataclasses.dataclass(frozen=True)
     class Settings:
