@@ -4,49 +4,52 @@ from __future__ import annotations
 
 from ...compiler import gpu
 from ...compiler.evaluate.simulator import LaneProgram
-from ...compiler.ir import Function, Options, Target, to_text
+from ...compiler.ir import Function, Options, Target
 from ...compiler.layout.registers import Team
-from ...compiler.lowering import Lowering
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dot_operands import widen_dot_operands
-from ...compiler.passes.tile_dots import tile_dots, tile_levels
+from ...compiler.passes.tile_dots import tile_dots
 from ..interface import Artifact
 from . import ops, spirv  # noqa: F401 (importing ops defines them)
 from .atoms import XeHardware
+from .block_copies import use_block_copies
+from .block_plan import plan_block_copies
+from .lowering import XeLowering
 from .matrix_writer import MatrixWriter
 from .targets import SUBGROUP
 from .writer import converts_natively
+
+_DEFAULT_STAGES = 3
+_LARGE_FILE_SUBGROUPS = 32  # with 256 registers for each subgroup instead of 128, a core holds no more than this
 
 
 def lower(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
     hardware = XeHardware(Team(SUBGROUP, options.num_warps))
     function = widen_dot_operands(gpu.prepare(function, hardware.team), hardware)
-    function = tile_dots(function, hardware)
+    function = tile_dots(function, hardware)  # block copies are fitted to the layouts that this chooses
+    # Nothing simplifies after this, or it would merge the general path's addresses with the block copies'.
+    function = use_block_copies(function, plan_block_copies(function, hardware), options.num_stages or _DEFAULT_STAGES)
     function = assign_layouts(function, hardware)
-    lanes = Lowering(function, hardware).run()
+    lanes = XeLowering(function, hardware).run()
     return function, gpu.finish(lanes, hardware.team, target, converts_natively)
+
+
+def _build_options(code: LaneProgram) -> str:
+    """For the driver's compiler."""
+    names, chosen = {op.name for op in code.function.body.walk()}, []
+    if names & {"div_rn", "sqrt_rn"}:
+        chosen.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    if "xe.dpas" in names and code.team.subgroups <= _LARGE_FILE_SUBGROUPS:
+        chosen.append("-cl-intel-256-GRF-per-thread")
+    return " ".join(chosen)
 
 
 def compile_kernel(function: Function, target: Target, options: Options) -> Artifact:
     planned, code = lower(function, target, options)
     writer = MatrixWriter(code, options)
     llvm = writer.text()
-    binary = spirv.assemble(llvm)
-    asm = {
-        "block": to_text(function),
-        "layouts": to_text(planned),
-        "lanes": to_text(code.function),
-        "llir": llvm,
-        "spirv": spirv.listing(llvm),
-    }
-    metadata = {
-        "symbol": writer.symbol,
-        "num_warps": options.num_warps,
-        "threads": code.team.size,
-        "shared": code.shared_bytes,
-        "parameters": [parameter.type.name for parameter in function.parameters],
-        "build_options": "",
-        **tile_levels(planned),
-    }
+    binary, listing = spirv.translate(llvm)
+    asm = {**gpu.stages(function, planned, code), "llir": llvm, "spirv": listing}
+    metadata = {**gpu.metadata(planned, code, writer.symbol), "build_options": _build_options(code)}
     return Artifact(binary, asm, metadata, planned.remarks)

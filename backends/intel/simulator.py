@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...compiler.evaluate.simulator import Simulator
-from ...compiler.ir import Op
+from ...compiler.ir import ExecutionError, Op
 from ...compiler.ir.numbers import Array, decode
+from ...compiler.ir.types import integer
 
 _M, _N = 8, 16
 _TF32_BITS = np.uint32(0xFFFFE000)
@@ -24,3 +28,46 @@ class XeSimulator(Simulator):
         # Otherwise the matrix is dealt to the lanes in row-major order, so that a register holds one row or two.
         total = a.reshape(-1, _M, depth) @ b.reshape(-1, depth, _N) + c.reshape(-1, _M, _N)
         return (total if c.dtype.kind == "f" else total.astype("i8")).astype(c.dtype).reshape(c.shape)
+
+    def _block(self, op: Op, name: str, operands: Sequence[Array]) -> tuple[Array, Array, int]:
+        """The address of each element that a built-in moves, as (elements, lanes); which are inside the surface; and
+        their size. Anything that the specification leaves undefined is an error."""
+        base, width, height, pitch, x, y = (self.uniform(op, operand) for operand in operands)
+        kind, *numbers = re.fullmatch(r"(\w+)_(\d+)b_(\d+)r(\d+)x(\d)c", name).groups()  # type: ignore[union-attr]
+        bits, rows, columns, blocks = map(int, numbers)
+        size = bits // 8
+        rules = {
+            "its base is not a multiple of 64 bytes": base % 64 == 0,
+            "its width is not a multiple of 4 bytes, from 64 to 2**24": 64 <= width <= 2**24 and width % 4 == 0,
+            "its height is not from 1 to 2**24": 0 < height <= 2**24,
+            "its pitch is less than its width, or not a multiple of 16 bytes": pitch >= width and pitch % 16 == 0,
+            "its x is not a multiple of 4 bytes": x * size % 4 == 0,
+            "it is larger than any instruction": columns * blocks * size <= 64
+            and rows <= (8 if kind == "write" else 32),
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ExecutionError(f"this 2D block copy is undefined: {broken[0]}", op.location)
+        block, row, column = np.indices((blocks, rows, columns))
+        places = np.stack([y + row, (x + block * columns + column) * size])
+        if kind == "read_transpose":
+            places = places.swapaxes(2, 3)
+        # Row after row is dealt to the lanes, with neighbours in one lane if a row is longer than the subgroup.
+        together = max(1, places.shape[3] // self.lanes)
+        row, byte = places.reshape(2, -1, self.lanes, together).swapaxes(2, 3).reshape(2, -1, self.lanes)
+        inside = (0 <= row) & (row < height) & (0 <= byte) & (byte < width)
+        return (base + row * pitch + byte).astype("u8"), inside, size
+
+    def do_xe_block_read(self, op: Op, *operands: Array) -> Array:
+        # A transform packs a lane's consecutive rows into words, low bits first, which leaves its bytes in this order.
+        addresses, inside, size = self._block(op, op.attrs["atom"].name, operands)
+        loaded = self.memory.load(op, addresses, inside, np.zeros(1, f"i{size}"), integer(8 * size))
+        return self.do_repack(op, loaded)
+
+    def do_xe_block_write(self, op: Op, *operands: Array) -> None:
+        addresses, inside, _ = self._block(op, op.attrs["atom"].name, operands[:-1])
+        self.memory.store(op, addresses, inside, operands[-1], op.operands[-1].dtype)
+
+    def do_xe_block_prefetch(self, op: Op, *operands: Array) -> None:
+        """It reads too, so that a prefetch outside every tensor is found."""
+        addresses, inside, size = self._block(op, op.attrs["builtin"], operands)
+        self.memory.load(op, addresses, inside, np.zeros(1, f"i{size}"), integer(8 * size))

@@ -1,0 +1,164 @@
+"""Rewrites the planned accesses as 2D block copies, and keeps the general path for the tiles that cannot be.
+
+A loop whose loads can be tested at the top of a trip becomes two: the first runs on block copies, prefetching, for as
+long as the tiles are legal, and the second is the loop as written, for whatever trips are left. The first then has no
+branch in it, and none of the general path's registers. Any other access gets a branch of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from ...compiler.analysis.affine import AffineReader
+from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.ir import Block, Builder, Effect, Function, Op, Rewriter, Value
+from ...compiler.layout.rules import MOVES
+from ...compiler.passes.dead_code import needed_for, remove_dead_code
+from .block_atoms import BlockCopy
+from .surfaces import PITCH_ALIGNMENT, Surface, read_surface
+
+_INDEXING = ("constant", "arange", "broadcast", *MOVES)
+_MOST_STAGES = 8
+
+
+class _BlockCopier(Rewriter):
+    def __init__(self, function: Function, copies: Mapping[Op, BlockCopy], stages: int) -> None:
+        super().__init__(function)
+        self.copies, self.stages, self.axes = copies, stages, AxisAnalysis(function)
+        self.non_negative: set[Value] = set()
+        self.legal: dict[Op, bool] = {}  # for loads whose loop has decided: True in the first, False in the second
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.copies and self.legal.get(op, True):
+            return self._access(op)
+        if op.name == "for" and (loads := self._testable_loads(op)):
+            return self._two_loops(op, loads)
+        results = self.copy(op)
+        self.non_negative.update(new for old, new in zip(op.results, results) if self.axes[old].non_negative)
+        return results
+
+    def surface(self, op: Op) -> Surface | None:
+        surface = read_surface(AffineReader(self, self.non_negative.__contains__), *self.mapped(op.operands[:2]))
+        # Folding may have made constants of what the plan took to vary.
+        return surface if isinstance(surface, Surface) and surface.axis == self.copies[op].axis else None
+
+    @contextmanager
+    def own_mapping(self) -> Iterator[None]:
+        outer, self.mapping = self.mapping, dict(self.mapping)
+        yield
+        self.mapping = outer
+
+    def _rebuild(self, values: Iterable[Value], done: set[Value]) -> None:
+        """Build tiles of indices again here, so that they hold no registers while the block copies run."""
+        for value in values:
+            op = value.op
+            if value.shape and value not in done and op and (op.definition.elementwise or op.name in _INDEXING):
+                done.add(value)
+                self._rebuild(op.operands, done)
+                (self.mapping[value],) = self.visit(op)
+
+    def _access(self, op: Op) -> Sequence[Value]:
+        copy, surface = self.copies[op], self.surface(op)
+        if surface is None:
+            return self.copy(op)
+
+        def by_blocks() -> Sequence[Value]:
+            attrs, (_, mask, values) = {"copy": copy, "layout": copy.layout}, self.mapped(op.operands)
+            if op.name == "store":
+                return self.emit("xe.tile_store", *surface.operands, values, **attrs).results
+            tile = self.op("xe.tile_load", *surface.operands, type=values.type, **attrs)
+            return [tile if str(values.constant) in ("0", "0.0") else self.select(mask, tile, values)]
+
+        def as_written() -> Sequence[Value]:
+            with self.own_mapping():
+                self._rebuild(op.operands[:2], set())
+                # A conversion for the store's sake would be made before the branch, whichever way that goes.
+                pinned = {"layout": copy.layout} if op.name == "store" else {}
+                return self.emit(op.name, *self.mapped(op.operands), **op.attrs, **pinned).results
+
+        return by_blocks() if op in self.legal else self.branch(surface.legal, by_blocks, as_written)
+
+    def _addressing(self, loop: Op, loads: Sequence[Op]) -> tuple[list[Op], list[int]]:
+        """The part of the body that some loads' pointers and masks come from, and the carried values that it needs."""
+        (body,) = loop.regions
+        needed = needed_for(Block(ops=[loop]), [value for load in loads for value in load.operands[:2]])
+        return [op for op in body.ops if op in needed], [n for n, arg in enumerate(body.args[1:]) if arg in needed]
+
+    def _testable_loads(self, loop: Op) -> list[Op]:
+        """Only in the innermost loop that has copies, or a nest would double at each level."""
+        (body,) = loop.regions
+        if any(inner in self.copies for op in body.walk() if op.name in ("for", "while") for inner in op.walk()):
+            return []
+
+        def is_testable(load: Op) -> bool:
+            # One load that is likely to be misaligned would send the others down the general path with it.
+            form = AffineReader(Builder()).form(load.operands[0])
+            assert form
+            pitch = self.axes[form.strides[1 - self.copies[load].axis]]
+            aligned = pitch.common_divisor * load.result.dtype.itemsize >= PITCH_ALIGNMENT
+            addressing = self._addressing(loop, [load])[0]
+            return aligned and all(
+                op.effect is Effect.NONE and not op.regions and op.name != "dot" for op in addressing
+            )
+
+        return [op for op in body.ops if op.name == "load" and op in self.copies and is_testable(op)]
+
+    def _look(
+        self, loop: Op, loads: Sequence[Op], index: Value, state: Sequence[Value]
+    ) -> tuple[list[Surface | None], list[Value]]:
+        """The surfaces of trip `index`, given the carried values that addressing needs; and the next trip's."""
+        (body,), (addressing, carried) = loop.regions, self._addressing(loop, loads)
+        with self.own_mapping():
+            self.mapping |= {body.args[0]: index} | {body.args[n + 1]: value for n, value in zip(carried, state)}
+            self.copy_ops(addressing)
+            return [self.surface(load) for load in loads], [self[body.yields[n]] for n in carried]
+
+    def _prefetch(self, loop: Op, loads: Sequence[Op], index: Value, state: Sequence[Value]) -> list[Value]:
+        surfaces, following = self._look(loop, loads, index, state)
+        for load, surface in zip(loads, surfaces):
+            if surface:
+                self.location, shape = load.location, load.result.shape
+                size = shape[1 - surface.axis], shape[surface.axis] * load.result.dtype.itemsize
+                wanted = self.and_(surface.legal, self.lt(index, self[loop.operands[0]]))
+                self.branch(wanted, lambda: self.emit("xe.tile_prefetch", *surface.operands, size=size).results)  # noqa: B023
+        return following
+
+    def _two_loops(self, loop: Op, loads: list[Op]) -> Sequence[Value]:
+        (body,), (trips, *initial), carried = loop.regions, self.mapped(loop.operands), self._addressing(loop, loads)[1]
+        ahead = max(0, min(loop.attrs.get("num_stages", self.stages), _MOST_STAGES) - 1)
+        state = [initial[n] for n in carried]
+        for index in range(ahead):
+            state = self._prefetch(loop, loads, self.constant(index, trips.type), state)
+
+        def test(index: Value, *values: Value) -> list[Value]:
+            legal = self.lt(index, trips)
+            for surface in self._look(loop, loads, index, [values[n] for n in carried])[0]:
+                legal = self.and_(legal, surface.legal) if surface else legal
+            return [legal]
+
+        def block_trip(index: Value, *values: Value) -> list[Value]:
+            later = values[len(initial) :]
+            later = (*self._prefetch(loop, loads, self.add(index, ahead), later),) if ahead else later
+            return [self.add(index, 1), *self.inline(body, [index, *values[: len(initial)]]), *later]
+
+        self.legal |= dict.fromkeys(loads, True)
+        start = [self.constant(0, trips.type), *initial, *state]
+        regions = [self.region([value.type for value in start], build) for build in (test, block_trip)]
+        done, *values = self.emit("while", *start, regions=regions).results
+        self.legal |= dict.fromkeys(loads, False)
+        with self.own_mapping():
+            inside = body.defined()
+            used = [value for op in self._addressing(loop, loads)[0] for value in op.operands]
+            used += [value for load in loads for value in load.operands[:2]]
+            self._rebuild((value for value in used if value not in inside), set())
+
+            def general_trip(index: Value, *values: Value) -> list[Value]:
+                return self.inline(body, [self.add(done, index), *values])
+
+            return self.loop(self.sub(trips, done), values[: len(initial)], general_trip)
+
+
+def use_block_copies(function: Function, copies: Mapping[Op, BlockCopy], stages: int) -> Function:
+    """A loop prefetches `stages` - 1 trips ahead, unless it gives its own number."""
+    return remove_dead_code(_BlockCopier(function, copies, stages).run()) if copies else function
