@@ -113,7 +113,8 @@ class _Reader:
         return None
 
     def _parts(self, source: str, slot: str, first: Sequence[Any], more_key: list[str]) -> list[str]:
-        slots, key = [f"{slot}_{n}" for n in range(len(first))], []
+        slots = [f"{slot}_{n}" for n in range(len(first))]
+        key: list[str] = []
         lines = [f"{''.join(f'$x{inner}, ' for inner in slots)}= {source}"]
         for inner, item in zip(slots, first):
             statements, parts = self.statements(f"$x{inner}", inner, item)

@@ -10,8 +10,8 @@ from ...compiler.ir import Block, CompilationError, Function, Op, Value
 from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ...compiler.ir.types import int64
 from ...compiler.llvm.writer import Typed
-from . import accesses, combining
 from ..reports import describe
+from . import accesses, combining
 from .bypass import Bypass
 from .dot import Product
 from .elements import Elements
@@ -64,23 +64,22 @@ class ProgramWriter:
 
     def _block(self, block: Block, homes: Sequence[Home], first_trip: Typed = FALSE) -> None:
         """Runs a region and puts what it yields in `homes`."""
-        self.elements.prefetcher.enter(block, first_trip)
-        last_read: defaultdict[int, list[Value]] = defaultdict(list)
-        finished: list[Value] = []
-        for position, op in enumerate(block.ops):
+        with self.elements.prefetcher.inside(block, first_trip):
+            last_read: defaultdict[int, list[Value]] = defaultdict(list)
+            finished: list[Value] = []
+            for position, op in enumerate(block.ops):
+                with self.w.scope():
+                    self._operation(op)
+                for value in op.results:
+                    if value in self.plan.stored and value not in self._borrowed:
+                        last_read[max(position, self.plan.last_read(value, block))].append(value)
+                finished += last_read.pop(position, ())
+                if not self._pending:
+                    self._release(finished)
+            self._flush()
             with self.w.scope():
-                self._operation(op)
-            for value in op.results:
-                if value in self.plan.stored and value not in self._borrowed:
-                    last_read[max(position, self.plan.last_read(value, block))].append(value)
-            finished += last_read.pop(position, ())
-            if not self._pending:
-                self._release(finished)
-        self._flush()
-        with self.w.scope():
-            self._assign(homes, block.yields)
-        self._release(finished + last_read[len(block.ops)])
-        self.elements.prefetcher.leave()
+                self._assign(homes, block.yields)
+            self._release(finished + last_read[len(block.ops)])
 
     def _release(self, values: list[Value]) -> None:
         while values:

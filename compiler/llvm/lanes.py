@@ -255,6 +255,10 @@ class LaneWriter(ArithmeticWriter):
     def masked_store(self, op: Op, pointer: Typed, mask: Typed, values: Registers) -> None:
         self.when(mask, lambda: self.store_vector(pointer, values, op.operands[2].dtype))
 
+    def atomic_notes(self, op: Op) -> str:
+        """Metadata for an `atomicrmw`, each item after a comma."""
+        return ""
+
     def masked_atomic(self, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
         dtype, kind, scope = op.result.dtype, op.attrs.get("kind"), self.sync_scopes.get(op.attrs["scope"])
         (value,), ordering = values[-1], f'syncscope("{scope}") ' * bool(scope) + _ORDERINGS[op.attrs["order"]]
@@ -268,7 +272,7 @@ class LaneWriter(ArithmeticWriter):
                 return self.fields(pair, [value.type, "i1"])[:1]
             name = "fadd" if dtype.is_floating() else "u" * (kind in ("min", "max") and dtype.is_int_unsigned()) + kind
             operand = self.convert("bitcast", value, {"fp16": "half", "bf16": "bfloat"}.get(dtype.name, value.type))
-            old = self.effect(operand.type, f"atomicrmw {name} {pointer}, {operand} {ordering}")
+            old = self.effect(operand.type, f"atomicrmw {name} {pointer}, {operand} {ordering}{self.atomic_notes(op)}")
             return [self.convert("bitcast", old, value.type)]
 
         return self.when(mask, update, [self.constant(0, dtype)])

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ..ir import Block, Function, Op, OutOfResources
 from ..ir.lanes import Buffer
 
-# Reusing memory costs a barrier, so small buffers each keep their own, up to a total.
-_SMALL, _SMALL_TOTAL = 512, 2048
+# Reusing memory costs a barrier, so small buffers each keep their own, up to a total of `spare_bytes`.
+_SMALL = 512
 
 
 def touched_buffers(op: Op) -> tuple[Buffer, ...]:
@@ -61,12 +61,12 @@ def _place(lives: dict[Buffer, _Life], apart: set[Buffer]) -> int:
     return max((buffer.offset + buffer.size for buffer in placed), default=0)
 
 
-def allocate_shared(function: Function, limit: int) -> int:
+def allocate_shared(function: Function, limit: int, spare_bytes: int) -> int:
     """Sets each buffer's `offset`, and returns the bytes needed."""
     lives = _lifetimes(function)
     small = [buffer for buffer in lives if buffer.size <= _SMALL]
     totals = itertools.accumulate(buffer.size for buffer in small)
-    size = _place(lives, {buffer for buffer, total in zip(small, totals) if total <= _SMALL_TOTAL})
+    size = _place(lives, {buffer for buffer, total in zip(small, totals) if total <= spare_bytes})
     if size > limit and (size := _place(lives, set())) > limit:
         raise OutOfResources(size, limit, "shared memory")
     return size

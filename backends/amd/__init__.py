@@ -1,0 +1,65 @@
+"""AMD GPUs: MFMA on CDNA, and WMMA on RDNA in waves of 32 or 64."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ...compiler.evaluate.evaluator import Grid
+from ...compiler.ir import Function, Options, Target
+from ..interface import Artifact, Backend, Launch, Simulation
+from .targets import FAMILIES, TARGET_NAMES, AmdTarget, by_name
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _chip(device: torch.device) -> str | None:
+    import torch
+
+    if device.type != "cuda" or not torch.version.hip:
+        return None
+    return torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+
+
+class AmdBackend(Backend):
+    """Its methods import what they need, so that a launch from a warm cache does not load the compiler."""
+
+    target_names = TARGET_NAMES
+
+    def target(self, name: str) -> Target | None:
+        return by_name(name)
+
+    def device_target(self, device: torch.device) -> Target | None:
+        chip = _chip(device)
+        if chip is not None and chip not in FAMILIES:
+            raise ValueError(f"this GPU is {chip}, and the AMD GPUs that Tilewright drives are {', '.join(FAMILIES)}")
+        return None if chip is None else by_name(chip)
+
+    def runs_on(self, target: Target, device: torch.device) -> bool:
+        return isinstance(target, AmdTarget) and target.chip == _chip(device)
+
+    def grid_limits(self, target: Target) -> Grid:
+        return 2**31 - 1, 65535, 65535
+
+    def compile(self, function: Function, target: Target, options: Options) -> Artifact:
+        from .pipeline import compile_kernel
+
+        assert isinstance(target, AmdTarget)
+        return compile_kernel(function, target, options)
+
+    def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
+        from .driver import load
+
+        return load(artifact, device)
+
+    def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
+        from ...compiler.evaluate.simulator import Machine
+        from .pipeline import lower
+        from .simulator import SIMULATORS
+
+        assert isinstance(target, AmdTarget)
+        (_, code), simulator = lower(function, target, options), SIMULATORS[target.family.name]
+        return lambda grid, arguments, memory: Machine(code, grid, arguments, memory).run(simulator)
+
+
+BACKEND = AmdBackend()

@@ -1,0 +1,92 @@
+"""The way from block IR to a code object."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...compiler import gpu
+from ...compiler.evaluate.simulator import LaneProgram
+from ...compiler.ir import Function, Options
+from ...compiler.llvm.toolchain import optimised_module, target_machine
+from ...compiler.passes.assign_layouts import assign_layouts
+from ...compiler.passes.dot_operands import widen_dot_operands
+from ...compiler.passes.prefetch import prefetch_into_registers
+from ...compiler.passes.simplify import simplify
+from ...compiler.passes.tile_dots import tile_dots
+from ...compiler.passes.wrapped_indices import version_wrapped_indices
+from ..interface import Artifact
+from . import ops  # noqa: F401 (importing it defines them)
+from .arrangement import arrange_dots
+from .atoms import AmdHardware
+from .linker import link
+from .log_writer import KernelWriter
+from .lowering import AmdLowering
+from .staging import keep_invariants_in_registers, plan_fetches, swizzle_operands
+from .targets import AmdTarget
+from .writer import converts_natively
+
+DEFAULT_STAGES = 2
+
+
+def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
+    """The block IR with its layouts, and the lane IR."""
+    hardware = AmdHardware(target, options)
+    function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team)))
+    function = widen_dot_operands(function, hardware)
+    function = arrange_dots(tile_dots(function, hardware))  # arranging needs each subgroup's tile
+    function = plan_fetches(function, hardware)  # while each load still leads straight to its dot
+    function = simplify(prefetch_into_registers(function, hardware, options.num_stages or DEFAULT_STAGES))
+    function = keep_invariants_in_registers(assign_layouts(function, hardware))
+    function = swizzle_operands(function, hardware)  # last, when every reader of LDS is known
+    lanes = AmdLowering(function, hardware, options.compact_arguments).run()
+    # Tiles often fill a half or a quarter of LDS exactly, and then a few more bytes cost a resident program.
+    return function, gpu.finish(lanes, hardware.team, target, partial(converts_natively, target), spare_bytes=0)
+
+
+def machine_for(target: AmdTarget) -> Any:
+    features = f"+wavefrontsize{target.subgroup_size}" if target.is_rdna else ""
+    return target_machine("amdgcn-amd-amdhsa", target.chip, features, reloc="pic", codemodel="small")
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    writer: KernelWriter
+    llvm: str
+    module: Any
+    assembly: str
+
+    def figure(self, name: str) -> int:
+        """From the code object's metadata."""
+        return int(re.findall(rf"\.{name}: +(\d+)", self.assembly)[-1])
+
+
+def _attempt(code: LaneProgram, target: AmdTarget, options: Options, attributes: dict[str, str]) -> _Attempt:
+    writer, machine = KernelWriter(code, target, options, attributes), machine_for(target)
+    module = optimised_module(llvm := writer.text(), machine)
+    return _Attempt(writer, llvm, module, machine.emit_assembly(module.clone()))  # emitting changes a module
+
+
+def _generate(code: LaneProgram, target: AmdTarget, options: Options) -> _Attempt:
+    if waves := options.waves_per_eu:
+        waves = min(waves, 16 if target.is_rdna else 8)
+        return _attempt(code, target, options, {"amdgpu-waves-per-eu": f"{waves},{waves}"})
+    if target.is_rdna or code.team.subgroups > 4:
+        return _attempt(code, target, options, {})
+    # With room for two waves LLVM leaves the accumulation registers alone, and with them every copy to and fro.
+    shared = _attempt(code, target, options, {"amdgpu-waves-per-eu": "2"})
+    return _attempt(code, target, options, {}) if shared.figure("vgpr_spill_count") else shared
+
+
+def compile_kernel(function: Function, target: AmdTarget, options: Options) -> Artifact:
+    planned, code = lower(function, target, options)
+    made = _generate(code, target, options)
+    asm = gpu.stages(function, planned, code) | {"llir": made.llvm, "amdgcn": made.assembly}
+    metadata = gpu.metadata(planned, code, made.writer.symbol) | {
+        "n_regs": made.figure("vgpr_count"),
+        "n_spills": made.figure("vgpr_spill_count"),
+        "sites": made.writer.sites,
+    }
+    return Artifact(link(machine_for(target).emit_object(made.module)), asm, metadata, planned.remarks)

@@ -1,0 +1,153 @@
+"""AMD's instructions, written from the formulas in the ISA manuals and not from the compiler's own tables."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...compiler.evaluate.simulator import Simulator
+from ...compiler.ir import ExecutionError, Op
+from ...compiler.ir.numbers import Array, decode, storage
+from ...compiler.ir.types import DType
+
+
+def _numbers(elements: Array, dtype: DType, name: str) -> Array:
+    if name.endswith("xf32"):
+        elements = (elements.view("u4") & np.uint32(0xFFFFE000)).view("f4")
+    return decode(elements, dtype).astype("f8")
+
+
+class WaveSimulator(Simulator):
+    """What all chips share."""
+
+    @property
+    def lane(self) -> Array:
+        return np.arange(self.lanes)
+
+    def depths(self, item: Array, size: int, dtype: DType) -> Array:
+        """The k of each lane's elements of A or B. Their row of A, or column of B, is the lane modulo `size`."""
+        raise NotImplementedError
+
+    def rows(self, item: Array, size: int, dtype: DType) -> Array:
+        """The row of each lane's elements of C. Their column is the lane's number modulo `size`."""
+        raise NotImplementedError
+
+    def do_amd_mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
+        atom = op.attrs["atom"]
+        (size, _, depth), across = atom.shape, self.lane % atom.shape[0]
+        count, matrices = len(c) * self.lanes // size**2, []
+        for registers, dtype in zip((a, b), atom.dtypes):
+            numbers = _numbers(self.full(registers).reshape(count, -1, self.lanes), dtype, atom.name)
+            k, matrix = self.depths(np.arange(numbers.shape[1])[:, None], size, dtype), np.empty((count, size, depth))
+            matrix[:, across, k] = numbers
+            if not np.array_equal(matrix[:, across, k], numbers, equal_nan=True):
+                raise ExecutionError(f"{atom.name}: lanes that must hold copies of an operand differ", op.location)
+            matrices.append(matrix)
+        rows = self.rows(np.arange(len(c) // count)[:, None], size, atom.dtypes[2])
+        product = (matrices[0] @ matrices[1].transpose(0, 2, 1))[:, rows, across].reshape(-1, self.lanes)
+        return ((product if c.dtype.kind == "f" else product.astype("i8")) + c).astype(c.dtype)
+
+    def _in_buffer(self, op: Op, base: Array, size: Array, offsets: Array, count: int, itemsize: int) -> Array:
+        offsets = self.full(offsets).view("u4").astype("u8")
+        inside = offsets + np.uint64(count * itemsize) <= self.uniform(op, size)
+        return self.elements_at(op, np.uint64(self.uniform(op, base)) + offsets, inside, count, itemsize)
+
+    def do_amd_buffer_load(self, op: Op, base: Array, size: Array, offsets: Array) -> Array:
+        dtype = op.result.dtype
+        places = self._in_buffer(op, base, size, offsets, op.result.type.numel // len(offsets), dtype.itemsize)
+        return self.memory.load(op, *places, np.zeros((), storage(dtype)), dtype)
+
+    def do_amd_buffer_store(self, op: Op, base: Array, size: Array, offsets: Array, values: Array) -> None:
+        places = self._in_buffer(op, base, size, offsets, len(values) // len(offsets), values.itemsize)
+        self.memory.store(op, *places, values, op.operands[3].dtype)
+
+    def dpp_sources(self, control: int) -> Array | None:
+        """The lane that each lane reads, or -1 for none."""
+        lane = self.lane
+        if control <= 0xFF:  # quad_perm
+            return lane // 4 * 4 + (control >> 2 * (lane % 4) & 3)
+        if 0x121 <= control <= 0x12F:  # row_ror
+            return lane // 16 * 16 + (lane - control % 16) % 16
+        if control in (0x140, 0x141):  # row_mirror, row_half_mirror
+            width = 16 if control == 0x140 else 8
+            return lane // width * width + width - 1 - lane % width
+        return None
+
+    def do_amd_dpp(self, op: Op, values: Array) -> Array:
+        sources = self.dpp_sources(op.attrs["control"])
+        if sources is None:
+            raise ExecutionError(f"this chip has no DPP control {op.attrs['control']:#x}", op.location)
+        return np.where(sources < 0, np.int32(0), self.full(values)[..., sources])
+
+    def do_amd_swizzle(self, op: Op, values: Array) -> Array:
+        keep, set, flip = (op.attrs["control"] >> at & 31 for at in (0, 5, 10))
+        return self.full(values)[..., self.lane // 32 * 32 + ((self.lane & keep | set) ^ flip)]
+
+    def do_amd_readlane(self, op: Op, values: Array) -> Array:
+        return self.full(values)[..., [op.attrs["lane"]]]
+
+
+class CdnaSimulator(WaveSimulator):
+    def depths(self, item: Array, size: int, dtype: DType) -> Array:
+        return self.lane // size * len(item) + item
+
+    def rows(self, item: Array, size: int, dtype: DType) -> Array:
+        height = 1 if dtype.is_fp64() else 4  # consecutive rows stay in one lane
+        return item % height + height * (self.lane // size + 64 // size * (item // height))
+
+    def dpp_sources(self, control: int) -> Array | None:
+        if control == 0x142:  # row_bcast:15
+            return self.lane // 16 * 16 - 1
+        return np.where(self.lane < 32, -1, 31) if control == 0x143 else super().dpp_sources(control)
+
+    def do_amd_bpermute(self, op: Op, values: Array, address: Array) -> Array:
+        return self.full(values)[..., address // 4 % 64]
+
+
+class Cdna4Simulator(CdnaSimulator):
+    def do_amd_permlane_swap(self, op: Op, values: Array) -> Array:
+        """The odd groups of lanes in the first register change places with the even groups in the second."""
+        shape = (-1, 32 // op.attrs["distance"], 2, op.attrs["distance"])
+        first, second = (self.full(values).reshape(shape).copy() for _ in range(2))
+        first[:, :, 1], second[:, :, 0] = second[:, :, 0].copy(), first[:, :, 1].copy()
+        return (first, second)[op.attrs["result"]].reshape(-1, 64)
+
+    def do_amd_read_transposed(self, op: Op, addresses: Array) -> Array:
+        read = self.do_shared_load(op, addresses).reshape(-1, 4, 4, 16)  # instruction, element, group, lane
+        matrices = read.transpose(0, 2, 3, 1).reshape(-1, 4, 4, 16)  # instruction, group, row, column
+        return matrices.transpose(0, 2, 1, 3).reshape(-1, 64)
+
+
+class Rdna3Simulator(WaveSimulator):
+    def depths(self, item: Array, size: int, dtype: DType) -> Array:
+        return item + 0 * self.lane
+
+    def rows(self, item: Array, size: int, dtype: DType) -> Array:
+        return item * (self.lanes // 16) + self.lane // 16
+
+    def dpp_sources(self, control: int) -> Array | None:
+        return self.lane ^ control % 16 if 0x160 <= control <= 0x16F else super().dpp_sources(control)  # row_xmask
+
+    def do_amd_bpermute(self, op: Op, values: Array, address: Array) -> Array:
+        return self.full(values)[..., self.lane // 32 * 32 + address // 4 % 32]
+
+    def do_amd_permlanex16(self, op: Op, values: Array) -> Array:
+        return self.full(values).reshape(-1, 2, 16)[:, ::-1].reshape(-1, self.lanes)
+
+    def do_amd_permlane64(self, op: Op, values: Array) -> Array:
+        return np.roll(self.full(values), 32, -1)
+
+
+class Rdna4Simulator(Rdna3Simulator):
+    def depths(self, item: Array, size: int, dtype: DType) -> Array:
+        if dtype.bits == 8:
+            return self.rows(item, size, dtype)
+        return item // 4 * 8 + self.lane // 16 * 4 + item % 4
+
+    def rows(self, item: Array, size: int, dtype: DType) -> Array:
+        return self.lane // 16 % 2 * 8 + self.lane // 32 * 4 + item
+
+
+SIMULATORS: dict[str, type[WaveSimulator]] = {
+    **{"cdna2": CdnaSimulator, "cdna3": CdnaSimulator, "cdna4": Cdna4Simulator},
+    **{"rdna3": Rdna3Simulator, "rdna4": Rdna4Simulator},
+}
