@@ -51,7 +51,9 @@ def test_views(dtype, sweep_device, agree):
     agree(ops.linear, F.linear, sweep_device, make(3, 5, 8).transpose(0, 1), make(8, 6).T, make(12)[::2])
 
 
-@pytest.mark.parametrize("x, weight, bias", [((7,), (5, 7), (5,)), ((3, 7), (5, 7), ()), ((0, 7), (5, 7), (5,))])
+@pytest.mark.parametrize(
+    "x, weight, bias", [((7,), (5, 7), (5,)), ((3, 7), (5, 7), ()), ((3, 7), (5, 7), (3, 1)), ((0, 7), (5, 7), (5,))]
+)
 def test_linear_shapes(x, weight, bias, sweep_device, agree):
     agree(ops.linear, F.linear, sweep_device, randn(x), randn(weight), randn(bias))
     agree(ops.linear, F.linear, sweep_device, randn(x), randn(weight[1:]))

@@ -1,6 +1,9 @@
 """The operators as PyTorch sees them: registration, tracing, autocast and errors."""
 
 import inspect
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -213,6 +216,16 @@ def test_meta_tensors_and_lazy_negation_reach_the_dispatcher():
     assert ops.linear(X.to("meta"), X.to("meta")).shape == (3, 3)
     negated = torch.randn(3, 8, dtype=torch.complex64).conj().imag
     torch.testing.assert_close(ops.softmax(negated, 1), F.softmax(negated, 1))
+
+
+def test_the_manuals_examples_run(tmp_path):
+    blocks = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/operators.md").read_text(), re.DOTALL
+    )
+    assert len(blocks) == 2
+    for index, (block, leaf_name) in enumerate(zip(blocks, ["weight", "gate"])):
+        (script := tmp_path / f"example_{index}.py").write_text(block)
+        assert runpy.run_path(str(script))[leaf_name].grad.isfinite().all()
 
 
 def test_small_problems_get_small_tiles():

@@ -214,9 +214,14 @@ def linear(
     if input.ndim == 0 or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise ValueError(f"linear: input of shape {tuple(input.shape)} does not fit weight of {tuple(weight.shape)}")
     b = weight.t() if weight.ndim == 2 else weight[:, None]
+    shape = (*input.shape[:-1], *weight.shape[:-1])
     if bias is not None:
         allowed = (torch.int32,) if input.dtype == torch.int8 else (input.dtype,) if input.dtype in FLOATS else FLOATS
         check_dtypes("linear", allowed, bias=bias)
-        bias = broadcast("linear", "bias", bias.squeeze(0) if bias.ndim == 2 else bias, b.shape[1:])
-    shape = (*input.shape[:-1], *weight.shape[:-1])
+        if bias.ndim <= 1:
+            bias = broadcast("linear", "bias", bias, b.shape[1:])
+        elif epilogue is None and not epilogue_args:
+            bias, epilogue, epilogue_args = None, epilogues.residual, (broadcast("linear", "bias", bias, shape),)
+        else:
+            raise ValueError(f"linear: with an epilogue, bias must be a vector, not of shape {tuple(bias.shape)}")
     return _multiply("linear", input, b, bias, shape, out_dtype, epilogue, epilogue_args)
