@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import cProfile
+import gc
 import importlib
 import importlib.util
 import json
@@ -94,6 +95,7 @@ def _synchronise(device: str) -> None:
 def _first_launches(send: Send, compiler: Compiler, device: str, profile: bool) -> None:
     workload, seconds = Workload(compiler, device), {}
     for name in ("first", "add", "softmax", "matmul", "attention"):
+        gc.collect()  # a full collection over PyTorch's objects would cost more than a warm launch
         _synchronise(device)
         launch, start = getattr(workload, name), time.perf_counter()
         cProfile.runctx("launch()", {}, {"launch": launch}, sort="cumtime") if profile else launch()
