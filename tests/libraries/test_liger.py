@@ -1,5 +1,7 @@
 """Liger-Kernel, unedited and through the alias, against PyTorch: forward and backward."""
 
+import importlib.util
+
 import pytest
 import torch
 
@@ -9,8 +11,10 @@ from benchmarks.liger_cases import CASES, check, make_inputs
 
 @pytest.fixture(scope="module")
 def liger(alias):
-    functional = pytest.importorskip("liger_kernel.transformers.functional", exc_type=ModuleNotFoundError)
+    if not importlib.util.find_spec("liger_kernel"):
+        pytest.skip("Liger-Kernel is not installed")
     from liger_kernel.ops.utils import element_mul_kernel
+    from liger_kernel.transformers import functional
 
     assert isinstance(element_mul_kernel, tw.JITFunction)
     return functional

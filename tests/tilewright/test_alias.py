@@ -79,6 +79,16 @@ def model(x):
     return (x * triton.cdiv(7, 2)).relu().sum()
 
 torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), (x * 4).relu().sum())
+
+def broken_model(x):
+    for _ in range(2):
+        torch._dynamo.graph_break()
+        import triton
+    return x
+
+traced = torch._dynamo.utils.counters["frames"]["total"]
+torch.compile(broken_model, backend="eager")(x)
+assert torch._dynamo.utils.counters["frames"]["total"] == traced + 1, "the alias itself was traced"
 """
 
 AS_PYTORCH = """

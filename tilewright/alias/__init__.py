@@ -19,6 +19,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch._C._dynamo import eval_frame
+
 from .importers import asking_package
 from .modules import TRITON_VERSION, resolve
 
@@ -48,6 +50,10 @@ class _Alias:
         self._python_import_by_name = vars(importlib)["_bootstrap"]._gcd_import
 
     def install(self) -> None:
+        # After a graph break, torch.compile would set about tracing these as if they were part of the user's model.
+        skip = eval_frame._FrameAction.SKIP
+        for hook in self._import, self._import_by_name, self._find_spec, self.find_distributions:
+            eval_frame.set_code_exec_strategy(hook.__code__, eval_frame._FrameExecStrategy(skip, skip))
         self._ours("triton")
         vars(builtins)["__import__"] = self._import
         vars(importlib.util)["find_spec"] = self._find_spec
