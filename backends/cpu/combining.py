@@ -40,7 +40,7 @@ def reduce(elements: Elements, op: Op, also: Sequence[tuple[Buffer, Value]], res
     identity = _identity(combiner)
     across_rows = axis != row_axis(shape)
     values = [*(value for _, value in also), *op.operands]
-    sweep = Sweep(elements, shape, values, unroll=across_rows or identity is not None)
+    sweep = Sweep(elements, shape, values, unroll=across_rows or identity is not None, reduces=True)
 
     def operands(at: At) -> list[Typed]:
         for buffer, value in also:

@@ -41,7 +41,7 @@ def write_worker(w: VectorWriter, function: Function, program: str, scratch_byte
             scratch = w.on_stack(f"[{scratch_bytes} x i8]", CACHE_LINE)
         else:
             scratch = w.call("ptr", "aligned_alloc", i64(CACHE_LINE), i64(scratch_bytes))
-            w.return_if(w.test("eq", scratch, NULL))
+            w.branch(w.test("eq", scratch, NULL), w.leave)
         history = w.on_stack(f"[{history_words} x i64]")
         w.line(f"store [{history_words} x i64] zeroinitializer, {history}")
         arguments = [w.load(w.type(arg.dtype), job.field(n)) for n, arg in enumerate(function.body.args)]
@@ -85,19 +85,48 @@ def _argument(w: VectorWriter, number: int, like: Value | None = None) -> Typed:
     return w.convert("inttoptr" if like.dtype.is_ptr() else "trunc", bits, w.type(like.dtype)) if like else bits
 
 
+def _raise_if(w: VectorWriter, condition: Typed, returns: str, setter: str) -> None:
+    def fail() -> None:
+        w.call(returns, setter)
+        w.leave(NULL)
+
+    w.branch(condition, fail)
+
+
+def _together(w: VectorWriter, job: Job, threads: Typed) -> None:
+    job.set("threads", threads)
+    openmp = w.load("ptr", Typed("ptr", "@tilewright_openmp"))
+
+    def on_openmp_threads() -> None:
+        # Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
+        w.line(f"call void {openmp.name}({WORK}, {job.address}, {w.convert('trunc', threads, 'i32')}, {i32(0)})")
+
+    def on_new_threads() -> None:
+        handles, started = w.effect("ptr", f"alloca i64, {threads}"), w.variable(ZERO)
+        with w.count(1, w.least(threads, job.get("total"))):
+            handle = w.advance(handles, "i64", w.get(started))
+            running = w.test("eq", w.call("i32", "pthread_create", handle, NULL, WORK, job.address), 0)
+            w.set(started, w.add(w.get(started), w.convert("zext", running, "i64")))
+        w.call("void", WORK.name[1:], job.address)
+        with w.count(0, w.get(started)) as number:
+            w.call("i32", "pthread_join", w.load("i64", w.advance(handles, "i64", number)), NULL)
+
+    w.branch(w.test("ne", openmp, NULL), on_openmp_threads, on_new_threads)
+
+
 def write_entry(w: VectorWriter, function: Function) -> None:
     """launch(x, y, z, *arguments). Its `self` is the Python function that says how many threads to use."""
     args, ops = function.body.args, list(function.body.walk())
     team_size = Typed("ptr", "%team_size")
-    w.declarations["tilewright_spread"] = "@tilewright_spread = external global ptr"
+    w.declarations["tilewright_openmp"] = "@tilewright_openmp = external global ptr"
     with w.function("ptr", ENTRY, [team_size, "ptr %arguments", "i64 %count"]):
         miscounted = w.test("ne", Typed("i64", "%count"), 3 + len(args))
-        w.return_if(miscounted, lambda: w.call("i32", "PyErr_BadArgument") and NULL)
+        _raise_if(w, miscounted, "i32", "PyErr_BadArgument")
         job = Job(w, w.on_stack(f"[{Job.words(len(args))} x i64]", CACHE_LINE))
         grid = [_argument(w, axis) for axis in range(3)]
         for n, arg in enumerate(args):
             w.store(_argument(w, 3 + n, arg), job.field(n))
-        w.return_if(w.test("ne", w.call("ptr", "PyErr_Occurred"), NULL), lambda: NULL)
+        w.branch(w.test("ne", w.call("ptr", "PyErr_Occurred"), NULL), lambda: w.leave(NULL))
         total = w.mul(w.mul(grid[0], grid[1]), grid[2])
         launcher = (
             w.call("i64", "PyThread_get_thread_ident") if any(op.name in ("print", "assert") for op in ops) else ZERO
@@ -116,14 +145,9 @@ def write_entry(w: VectorWriter, function: Function) -> None:
         def alone() -> None:
             w.call("void", WORK.name[1:], job.address)
 
-        def together(threads: Typed) -> None:
-            job.set("threads", threads)
-            spread = w.load("ptr", Typed("ptr", "@tilewright_spread"))
-            w.line(f"call void {spread.name}({WORK}, {job.address}, {w.convert('trunc', threads, 'i32')}, {i32(0)})")
-
         def without_the_lock() -> None:
             boxed = w.call("ptr", "PyObject_CallNoArgs", team_size)
-            w.return_if(w.test("eq", boxed, NULL), lambda: NULL)
+            w.branch(w.test("eq", boxed, NULL), lambda: w.leave(NULL))
             threads = w.call("i64", "PyLong_AsUnsignedLongLongMask", boxed)
             w.call("void", "Py_DecRef", boxed)
             state = w.call("ptr", "PyEval_SaveThread")
@@ -131,7 +155,9 @@ def write_entry(w: VectorWriter, function: Function) -> None:
                 alone()  # so that lines come out in the order of the programs
             else:
                 w.branch(
-                    w.all_of([w.test("sgt", threads, 1), w.test("sgt", total, 1)]), lambda: together(threads), alone
+                    w.all_of([w.test("sgt", threads, 1), w.test("sgt", total, 1)]),
+                    lambda: _together(w, job, threads),
+                    alone,
                 )
             if any(map(spins, ops)):
                 job.await_helpers()
@@ -140,5 +166,5 @@ def write_entry(w: VectorWriter, function: Function) -> None:
         small = w.test("slt", total, -(-_WORTH_SHARING // (_work(function.body) + _WORK_PER_PROGRAM)))
         w.branch(small, alone, without_the_lock)
         # A thread that gets no scratch claims nothing.
-        w.return_if(w.test("slt", job.get("next"), total), lambda: w.call("ptr", "PyErr_NoMemory"))
+        _raise_if(w, w.test("slt", job.get("next"), total), "ptr", "PyErr_NoMemory")
         w.line(f"ret {w.call('ptr', 'Py_BuildValue', w.string(''))}")

@@ -118,7 +118,9 @@ class _Finder:
             made = work[-1].op
             if work[-1] in copies:
                 work.pop()
-            elif not made or not (made.definition.elementwise or made.name in ("constant", "program_id")):
+            elif not made or not (
+                made.definition.elementwise or made.name in ("constant", "program_id", "num_programs")
+            ):
                 raise _Unbounded
             elif missing := [operand for operand in made.operands if operand not in copies]:
                 work += missing

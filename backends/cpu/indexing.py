@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ...compiler.ir import Op
 from ...compiler.ir.types import Shape
@@ -10,7 +10,8 @@ from ...compiler.llvm.writer import Typed
 from .writer import ZERO
 
 
-class At(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class At:
     """`width` consecutive elements along `axis`, starting at `index`; or, with neither, one scalar."""
 
     index: tuple[Typed, ...] = ()
@@ -22,7 +23,7 @@ class At(NamedTuple):
         return At(self.index)
 
     def moved(self, axis: int, position: Typed) -> At:
-        return self._replace(index=(*self.index[:axis], position, *self.index[axis + 1 :]))
+        return At((*self.index[:axis], position, *self.index[axis + 1 :]), self.axis, self.width)
 
 
 def row_axis(shape: Shape) -> int:

@@ -71,8 +71,10 @@ class Job:
         w.call("void", "tilewright_report", self.get("launcher"), i64(site), words)
 
     def fail(self, site: int, program: Sequence[Typed]) -> None:
+        """Ends this program, and keeps more from starting."""
         self.report(site, program)
         self.set("failed", i64(1))
+        self.w.leave()
 
     def wait(self, trips: Variable) -> None:
         """Ends a trip of a loop that waits for another program. It gives up the processor now and then. If the wait
@@ -82,7 +84,7 @@ class Job:
         w.set(trips, made)
 
         def nap() -> None:
-            w.return_if(w.test("ne", self.get("failed"), 0))
+            w.branch(w.test("ne", self.get("failed"), 0), w.leave)
             w.call("i32", "usleep", i32(_NAP_MICROSECONDS))
             patience_spent = w.test("eq", w.binary("urem", made, _TRIPS_BETWEEN_NAPS * _NAPS_BEFORE_HELP), 0)
             w.branch(w.all_of([patience_spent, w.test("slt", self.get("next"), self.get("total"))]), start_helper)

@@ -12,7 +12,7 @@ import torch
 from ...compiler.llvm.toolchain import binding
 from ..interface import Artifact, Launch
 from .reports import Reporter
-from .threads import SPREAD
+from .threads import OPENMP
 
 ENTRY = "tilewright_launch"
 # All that a kernel's source may call. The Python functions are part of the stable ABI.
@@ -20,7 +20,7 @@ EXTERNALS = (
     *("PyErr_BadArgument", "PyErr_NoMemory", "PyErr_Occurred", "PyEval_RestoreThread", "PyEval_SaveThread"),
     *("PyFloat_AsDouble", "PyLong_AsUnsignedLongLongMask", "PyObject_CallNoArgs", "PyThread_get_thread_ident"),
     *("Py_BuildValue", "Py_DecRef", "aligned_alloc", "free", "pthread_create", "pthread_detach", "usleep"),
-    "tilewright_report",
+    *("pthread_join", "tilewright_report"),
 )
 _METH_FASTCALL = 0x80
 
@@ -43,7 +43,7 @@ def _linker() -> Any:
 
 def load(artifact: Artifact) -> Launch:
     library = binding().JITLibraryBuilder().add_object_img(artifact.binary).add_current_process().export_symbol(ENTRY)
-    library.import_symbol("tilewright_spread", ctypes.addressof(SPREAD))
+    library.import_symbol("tilewright_openmp", ctypes.addressof(OPENMP))
     reporter = Reporter(artifact.metadata["sites"]) if artifact.metadata["sites"] else None
     if reporter:
         library.import_symbol("tilewright_report", ctypes.cast(reporter.callback, ctypes.c_void_p).value)

@@ -12,6 +12,7 @@ from ...compiler.passes.carried_offsets import carry_offsets
 from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify
 from ..interface import Artifact
+from .accumulators import shrink_accumulators
 from .entry import write_entry, write_worker
 from .host import Processor
 from .loader import EXTERNALS
@@ -26,6 +27,7 @@ def prepare(function: Function, processor: Processor) -> Function:
 
     function = simplify(drop_hints(function))
     function = simplify(carry_offsets(function))  # so that pointers are index arithmetic, and never stored
+    function = shrink_accumulators(function)  # a tile in memory is dearer than a reduction
     function = orient(function)  # vectors run along rows
     function = simplify(widen_narrow_floats(function, is_native))  # LLVM would call routines that may be missing
     verify(function)

@@ -14,6 +14,7 @@ from ...compiler.ir import Block, Effect, Function, Op, Value
 from ...compiler.ir.effects import CONTROL_FLOW
 from .indexing import is_view, row_axis
 from .steps import Steps
+from .streams import find_streams
 
 # The cost of one element, in simple instructions.
 _COSTS = {"bitcast": 0, "div": 8, "div_rn": 8, "sqrt": 8, "sqrt_rn": 8}
@@ -34,7 +35,7 @@ class Reader:
 
 def own_cost(op: Op) -> int:
     if op.name in ("quot", "rem") and op.operands[1].constant is None:
-        return 64  # there is no vector instruction
+        return 64 if op.result.dtype.bits > 32 else 16
     return _COSTS.get(op.name, 1) if op.definition.elementwise or op.name == "load" else 0
 
 
@@ -48,6 +49,7 @@ def has_formula(op: Op) -> bool:
 class Plan:
     def __init__(self, function: Function) -> None:
         self.steps = Steps(function)
+        self.streams = find_streams(function, self.steps)
         self.stored: set[Value] = set()
         self.readers: defaultdict[Value, set[Reader]] = defaultdict(set)
         # For a dot in a loop: the loads since the last one, whose next tiles it prefetches.

@@ -208,7 +208,7 @@ class ProgramWriter:
             if op.name == "print":
                 self.job.report(site, [*PROGRAM_IDS, *index, *values])
             else:
-                w.return_if(w.negate(values[0]), lambda: self.job.fail(site, PROGRAM_IDS) or "void")
+                w.branch(w.negate(values[0]), lambda: self.job.fail(site, PROGRAM_IDS))
 
     def _home(self, value: Value) -> Home:
         return (

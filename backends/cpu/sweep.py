@@ -23,7 +23,8 @@ from .scratch import Buffer
 from .writer import FALSE, TRUE, ZERO, i64
 
 Body = Callable[[At], None]
-_SHORT_ROW = 16  # vectors; such a row takes one path from end to end
+_SHORT_ROW = 16  # vectors. Where such a row is merely copied, it takes one path from end to end.
+_COPY = 4  # the cost of a load and a conversion
 
 
 class Sweep:
@@ -34,6 +35,7 @@ class Sweep:
         values: Sequence[Value],
         store: Op | None = None,
         unroll: bool = True,
+        reduces: bool = False,
         bypass: Typed = FALSE,
     ) -> None:
         """A nest that reads `values`, and may carry out `store`."""
@@ -59,6 +61,7 @@ class Sweep:
         self.wide = self.narrow * (1 if gathers or not unroll else 4 if cost <= 32 else 2 if cost <= 96 else 1)
         while self._end % self.wide:
             self.wide //= 2
+        self._only_copies = cost <= _COPY and not store and not reduces
         self._has_paths = any(self._masks.values()) or any(steps[op].limited for op in self._amounts)  # type: ignore[union-attr]
 
     def _find_masks_in_scratch(self, values: Sequence[Value]) -> None:
@@ -110,7 +113,7 @@ class Sweep:
         w, general = self.w, general or body
         if not self._has_paths and whole_allowed == TRUE:
             self._whole(row, body, 0, self._end)
-        elif self._end == self.wide or self._end <= _SHORT_ROW * w.lanes and not self._store:
+        elif self._end == self.wide or self._end <= _SHORT_ROW * w.lanes and self._only_copies:
             self._short_row(row, body, general, whole_allowed)
         else:
             self._long_row(row, body, general, whole_allowed)
@@ -139,6 +142,7 @@ class Sweep:
             for op, amount in self._amounts.items():
                 moved = w.mul(w.binary("sub nsw", at.index[self.axis], i64(start)), amount)
                 w.known[op, at] = w.advance(starts[op], w.type(op.operands[2].dtype), moved)
+                self.elements.prefetcher.for_strip(op, w.known[op, at], self.wide)
             body(at)
 
         self._loop(row, unmasked, start, stop, self.wide)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from ...compiler.ir import Block, Op, Options
-from ...compiler.ir.types import Shape, int1
+from ...compiler.ir.types import Shape, float64, int1
 from ...compiler.llvm.arithmetic import ArithmeticWriter
 from ...compiler.llvm.writer import Typed, mangled, vector_of
 from .host import CACHE_LINE, Processor
@@ -74,10 +74,14 @@ class VectorWriter(ArithmeticWriter):
     def text(self) -> str:
         return "\n".join([*self.declarations.values(), ""])
 
-    def on_stack(self, type: str, alignment: int = 0) -> Typed:
+    def at_entry(self, instruction: str) -> Typed:
+        """A pointer that is computed before anything else in the function."""
         name = self.fresh()
-        self._slots.append(f"  {name} = alloca {type}" + f", align {alignment}" * bool(alignment))
+        self._slots.append(f"  {name} = {instruction}")
         return Typed("ptr", name)
+
+    def on_stack(self, type: str, alignment: int = 0) -> Typed:
+        return self.at_entry(f"alloca {type}" + f", align {alignment}" * bool(alignment))
 
     def variable(self, initial: Typed) -> Variable:
         variable = Variable(self.on_stack(initial.type).name, initial.type)
@@ -109,12 +113,10 @@ class VectorWriter(ArithmeticWriter):
         self.branch(condition, lambda: self.set(result, then()), lambda: self.set(result, otherwise()))
         return self.get(result)
 
-    def return_if(self, condition: Typed, value: Callable[[], object] = lambda: "void") -> None:
-        def leave() -> None:
-            self.line(f"ret {value()}")
-            self.start_block(self.fresh("unreached"))
-
-        self.branch(condition, leave)
+    def leave(self, returned: Typed | None = None) -> None:
+        """Return early."""
+        self.line(f"ret {returned or 'void'}")
+        self.start_block(self.fresh("unreached"))
 
     @contextmanager
     def repeat(self, test: Callable[[], Typed]) -> Iterator[None]:
@@ -233,6 +235,22 @@ class VectorWriter(ArithmeticWriter):
             else:
                 values[op.result] = self.elementwise(op, [values[value] for value in op.operands], width)
         return [values[value] for value in block.yields]
+
+    def integer_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
+        dtype = op.result.dtype
+        if (
+            op.name not in ("quot", "rem")
+            or (width or 1) == 1
+            or dtype.bits > 32
+            or op.operands[1].constant is not None
+        ):
+            return super().integer_operation(op, operands, width)
+        # Vector units do not divide integers, but a double holds such a quotient closely enough to truncate it exactly.
+        x, y = operands
+        y = self.select(self._would_trap(x, y, dtype, width), self.constant(1, dtype, width), y)
+        ratio = self.binary("fdiv", *(self.cast(value, dtype, float64, width) for value in (x, y)))
+        quotient = self.cast(ratio, float64, dtype, width)
+        return quotient if op.name == "quot" else self.binary("sub", x, self.binary("mul", quotient, y))
 
     def float_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
         if op.name in ("min", "max") and self.processor.is_x86:

@@ -81,3 +81,33 @@ def test_a_chain_longer_than_pythons_stack():
         expected = expected * 3 + n
     long_chain[(1,)](x)
     assert torch.equal(x, expected)
+
+
+@tw.jit
+def totals(x, out, n, BLOCK: tl.constexpr):
+    total, peak, kept = (
+        tl.full((2, BLOCK), 1, tl.int32),
+        tl.full((2, BLOCK), -50, tl.int32),
+        tl.zeros((2, BLOCK), tl.int32),
+    )
+    rows, mismatched, running = tl.arange(0, 2), kept, kept
+    for start in range(0, n, BLOCK):
+        j = start + tl.arange(0, BLOCK)[None, :]
+        part = tl.load(x + rows[:, None] * n + j, mask=j < n, other=0)
+        total, peak, mismatched = total + part, tl.maximum(part - 99, peak), mismatched + part
+        kept += part
+        running += kept
+    tl.store(out + rows, tl.sum(total, 1))
+    tl.store(out + 2 + rows, tl.max(peak, 1))
+    tl.store(out + 4 + rows, tl.max(mismatched, 1))
+    tl.store(out + 6 + rows, tl.sum(kept, 1) + tl.sum(running, 1))
+
+
+@pytest.mark.parametrize("n", [0, 592])
+def test_accumulators_that_are_only_reduced(n):
+    x, out = torch.randint(-60, 60, (2, n), dtype=torch.int32), torch.empty(4, 2, dtype=torch.int32)
+    totals[(1,)](x if n else out, out, n, 128)
+    parts = torch.nn.functional.pad(x, (0, -n % 128)).view(2, tw.cdiv(n, 128), 128)
+    peak = (x.amax(1) - 99).clamp(min=-50) if n else torch.tensor([-50, -50])
+    expected = [x.sum(1) + 128, peak, parts.sum(1).amax(1), x.sum(1) + parts.cumsum(1).sum((1, 2))]
+    assert out.tolist() == torch.stack(expected).tolist()

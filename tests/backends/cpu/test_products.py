@@ -81,3 +81,21 @@ def test_zero_times_infinity_is_not_skipped():
     b[15, 2] = torch.inf
     one_sided[(1,)](a, b, c, 3)
     assert c[:, 2].isnan().all() and (c[:, 3:] == 3).all()
+
+
+@tw.jit
+def overwritten(a, b, pitch, CLOBBER: tl.constexpr):
+    i = tl.arange(0, 16)
+    at = i[:, None] * pitch + i[None, :]
+    x, y = tl.load(a + at), tl.load(b + at)
+    if CLOBBER:
+        tl.store(a + at, 0.0)
+    tl.store(a + at, tl.dot(x, tl.trans(y)))
+
+
+@pytest.mark.parametrize("clobber", [False, True])
+def test_operands_that_are_read_where_they_lie_are_those_that_were_loaded(clobber):
+    a, b = torch.randint(-2, 3, (2, 16, 20)).float()
+    expected = a[:, :16] @ b[:, :16].T
+    overwritten[(1,)](a[15:], b[15:], -20, clobber)
+    assert torch.equal(a[:, :16], expected.flip(1))

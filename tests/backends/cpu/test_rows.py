@@ -189,3 +189,22 @@ def test_an_output_too_large_for_the_cache(offset):
     x, out = torch.rand(n), torch.zeros(n + 8)
     double[(tw.cdiv(n, 1024),)](x, out[offset:], n)
     assert torch.equal(out, torch.nn.functional.pad(x * 2, (offset, 8 - offset)))
+
+
+@tw.jit
+def divide(x, y, out):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(out + 2 * i, tl.load(x + i) // tl.load(y + i))
+    tl.store(out + 2 * i + 1, tl.load(x + i) % tl.load(y + i))
+
+
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i1"])
+def test_integer_division_is_exact_on_both_sides_of_a_multiple(dtype):
+    rng, limits, n = np.random.default_rng(0), np.iinfo(dtype), 1 << 16
+    y = rng.integers(limits.min, limits.max, n, endpoint=True) >> rng.integers(0, limits.bits, n)
+    y[(y == 0) | (y == -1)] = 3
+    x = rng.integers(limits.min, limits.max, n, endpoint=True)
+    x = (x - np.fmod(x, y) + rng.integers(-1, 2, n)).clip(limits.min, limits.max)
+    out = np.empty((n, 2), dtype)
+    divide[(n // 64,)](*map(torch.from_numpy, (x.astype(dtype), y.astype(dtype), out)))
+    np.testing.assert_array_equal(out, np.stack([(x - np.fmod(x, y)) // y, np.fmod(x, y)], 1))

@@ -1,0 +1,66 @@
+"""Turns `for ...: acc += x`, followed by `sum(acc)`, into a sum in each trip; and likewise for max and min.
+
+A GPU keeps such a tile in registers, and reducing it once saves shuffles. Here it would lie in memory, and be
+cleared, read and written in full even where the row is much shorter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...compiler.ir import Function, Op, Rewriter, Value
+
+_SHORTEST_ROW = 128  # below it, finishing a reduction in every trip costs more than the tile does
+
+
+class _Shrinker(Rewriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.users = function.body.users()
+        self.reductions: dict[Value, Op] = {}  # for each old value that an accumulator passes through
+
+    def _final_reduction(self, loop: Op, n: int) -> Op | None:
+        body, result = loop.regions[0], loop.results[n]
+        carried, final = body.args[1 + n], body.yields[n]
+        update = final.made_by("add", "max", "min")
+        if not update or (self.users[carried], self.users[final]) != ([update], [loop]) or len(self.users[result]) != 1:
+            return None
+        (reduction,) = self.users[result]
+        if reduction.name != "reduce" or len(reduction.operands) > 1 or update.attrs:
+            return None
+        (combiner,), along_rows = reduction.regions, reduction.attrs["axis"] == len(result.shape) - 1
+        combine = combiner.yields[0].made_by(update.name)
+        plain = combine is not None and set(combine.operands) == set(combiner.args)
+        return (
+            reduction
+            if plain and along_rows and result.shape[-1] >= _SHORTEST_ROW and result.dtype.bits >= 32
+            else None
+        )
+
+    def _reduced(self, value: Value, reduction: Op) -> Value:
+        is_sum = reduction.regions[0].yields[0].made_by("add")
+        if value.constant == 0 or value.constant is not None and not is_sum:
+            return self.constant(value.constant, reduction.result.type)
+        return self.copy(reduction, [value])[0]
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "for":
+            return self._loop(op)
+        if op.name == "reduce" and op.operands[0] in self.reductions:
+            return [self[op.operands[0]]]
+        if op.definition.elementwise and (reduction := self.reductions.get(op.result)):
+            carried, term = op.operands if op.operands[0] in self.reductions else op.operands[::-1]
+            return [self.op(op.name, self[carried], self._reduced(self[term], reduction))]
+        return self.copy(op)
+
+    def _loop(self, op: Op) -> Sequence[Value]:
+        (body,), operands = op.regions, self.mapped(op.operands)
+        for n, result in enumerate(op.results):
+            if reduction := self._final_reduction(op, n):
+                self.reductions.update(dict.fromkeys((body.args[1 + n], body.yields[n], result), reduction))
+                operands[1 + n] = self._reduced(operands[1 + n], reduction)
+        return self.loop(operands[0], operands[1:], lambda *args: self.inline(body, args), **op.attrs)
+
+
+def shrink_accumulators(function: Function) -> Function:
+    return _Shrinker(function).run()
