@@ -31,7 +31,10 @@ def test_on_hardware(liger, tw_target, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_simulated(liger, tw_target, name):
+def test_simulated(liger, tw_target, name, monkeypatch):
     if not tw_target.simulated:
         pytest.skip("runs on hardware")
+    if tw_target.vendor == "amd":
+        # Liger learns of AMD from PyTorch's build, and otherwise asks for 32 waves: too many when they are 64 wide.
+        monkeypatch.setattr(torch.version, "hip", "7.0")
     check(CASES[name], liger, make_inputs(CASES[name], 6, 200, torch.float32, tw_target.device))
