@@ -20,6 +20,8 @@ from typing import Any
 import torch
 
 import tilewright as tw
+from tilewright.backends import registry
+from tilewright.compiler.evaluate.banks import counting_bank_conflicts
 
 from .cases import Launch
 from .compilers import TILEWRIGHT, TRITON
@@ -71,6 +73,10 @@ def main_loop(assembly: str) -> list[str]:
     return max(candidates, key=lambda body: (sum("mfma" in line or "wmma" in line for line in body), -len(body)))
 
 
+def wave_size(target: str) -> int:
+    return registry.by_name(target)[1].subgroup_size
+
+
 def rows(target: str) -> Iterator[Row]:
     torch.manual_seed(0)
     for size in (16, 32) if target.startswith("gfx9") else (16,):
@@ -84,6 +90,7 @@ def rows(target: str) -> Iterator[Row]:
         q, k, v = torch.randn(3, 1, 128, 64).half()
         for spelling, causal in (("one_loop", True), ("two_loops", False)):
             out, meta = torch.empty_like(q), {"D": 64, "CAUSAL": causal, "BM": 128, "BN": 64, **options}
+            meta["num_warps"] = 256 // wave_size(target)  # with fewer threads, both compilers spill
             args = (q, k, v, out, 128 * 64, 64, 128, math.log2(math.e) / 8)
             expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal).float()
             yield Row(
@@ -96,11 +103,12 @@ def rows(target: str) -> Iterator[Row]:
         yield Row(f"softmax {str(dtype)[6:]} {width}", launch, out, x.float().softmax(1))
 
 
-def by_tilewright(row: Row, target: str) -> Any:
-    with tw.target(target):
+def by_tilewright(row: Row, target: str) -> tuple[Any, int]:
+    """The compiled kernel, and the cycles that the simulator loses to bank conflicts."""
+    with tw.target(target), counting_bank_conflicts() as conflicts:
         compiled = TILEWRIGHT.bind(row.launch)()
     torch.testing.assert_close(row.result.float(), row.expected, rtol=1e-2, atol=1e-2 * row.expected.std().item())
-    return compiled
+    return compiled, conflicts.total()
 
 
 def by_triton(row: Row, target: str) -> Any:
@@ -108,7 +116,7 @@ def by_triton(row: Row, target: str) -> Any:
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    chip = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+    chip = GPUTarget("hip", target, wave_size(target))
     device = SimpleNamespace(get_current_device=lambda: target, get_current_stream=lambda device: 0)
     driver.set_active(SimpleNamespace(**vars(device), get_current_target=lambda: chip))
     return TRITON._kernel(row.launch).warmup(*row.launch.args, grid=row.launch.grid, **row.launch.meta)
@@ -119,19 +127,21 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the target and the kernel")
     parser.add_argument("--keep", type=Path, help="a folder in which to leave both compilers' assembly")
     arguments, failures = parser.parse_args(), 0
-    print("| target | kernel | VGPRs | LDS bytes | instructions | spills | |\n|---|---|---|---|---|---|---|")
+    print("| target | kernel | VGPRs | LDS bytes | instructions | spills | conflicts | |\n" + "|---" * 8 + "|")
     for target in TARGETS:
         for row in rows(target):
             if not re.search(arguments.pattern, f"{target} {row.name}"):
                 continue
-            compiled = {"tilewright": by_tilewright(row, target), "triton": by_triton(row, target)}
+            own, conflicts = by_tilewright(row, target)
+            compiled = {"tilewright": own, "triton": by_triton(row, target)}
             for name, kernel in compiled.items() if arguments.keep else ():
                 (arguments.keep / f"{target} {row.name} {name}.s".replace(" ", "-")).write_text(kernel.asm["amdgcn"])
             ours, theirs = (vars(Figures.of(kernel)) for kernel in compiled.values())
             over = [name for name in ours if ours[name] > (name != "spills") * ALLOWED * theirs[name]]
+            over += ["conflicts"] * (conflicts > 0 and row.name.startswith("matmul"))
             failures += bool(over)
             cells = " | ".join(f"{ours[name]} / {theirs[name]}" for name in ours)
-            print(f"| {target} | {row.name} | {cells} | {'over: ' * bool(over)}{', '.join(over)} |", flush=True)
+            print(f"| {target} | {row.name} | {cells} | {conflicts} | {'over: ' * bool(over)}{', '.join(over)} |", flush=True)
     print(f"\nEach cell is Tilewright / Triton. {failures} rows spill or are over {ALLOWED} times Triton's figure.")
     return int(failures > 0)
 

@@ -20,7 +20,7 @@ _MAX_RANK = 5
 
 @jit
 def _update_by_swapping(pointers: Any, value: Any, pending: Any, combine: Any) -> None:
-    seen = memory.load(pointers, pending)
+    seen = memory.load(pointers, pending, volatile=True)  # so that threads which hold copies agree
     while reductions.max(pending):
         found = memory.compare_and_swap(pointers, pending, seen, combine(seen, value), "relaxed", None)
         pending &= found.to(t.int16, bitcast=True) != seen.to(t.int16, bitcast=True)

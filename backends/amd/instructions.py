@@ -41,6 +41,10 @@ class InstructionWriter(CommonWriter):
             results += self.elements(self._product(atom, left, right, self.vector(c)), c[0].type, len(c))
         return results
 
+    def write_amd_step(self, op: Op) -> None:
+        if self.schedule.in_order:
+            self.amdgcn("void", "sched.barrier", 0)
+
     def write_amd_read_transposed(self, op: Op, addresses: Registers) -> Registers:
         pointers = self.shared_pointers(op, addresses)
         loaded = (self.amdgcn("<4 x i16>", "ds.read.tr16.b64.v4i16", pointer, pure=False) for pointer in pointers)

@@ -8,6 +8,9 @@ from ...compiler.ir import Effect, declared_types, define
 define("amd.mma", lambda op: [op.operands[2].type], effect=Effect.READ)
 define("amd.read_transposed", declared_types, effect=Effect.READ)  # like shared.load, by ds_read_b64_tr_b16
 
+# Not an instruction: if registers run short, the scheduler may move nothing across it.
+define("amd.step", declared_types, effect=Effect.WRITE)
+
 # (base, size, offsets) and (base, size, offsets, values). Each byte offset serves an equal share of the values. One
 # that is not below `size` reads zeros, or writes nothing.
 define("amd.buffer_load", declared_types, effect=Effect.READ)

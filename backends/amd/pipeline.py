@@ -25,10 +25,11 @@ from .linker import link
 from .log_writer import KernelWriter
 from .lowering import AmdLowering
 from .staging import keep_invariants_in_registers, plan_fetches, swizzle_operands
-from .targets import AmdTarget
-from .writer import converts_natively
+from .targets import RDNA3, AmdTarget
+from .writer import Schedule, converts_natively
 
 DEFAULT_STAGES = 2
+_SIMDS = 4  # in a CDNA compute unit
 
 
 def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
@@ -48,6 +49,7 @@ def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Func
 
 def machine_for(target: AmdTarget) -> Any:
     features = f"+wavefrontsize{target.subgroup_size}" if target.is_rdna else ""
+    features += ",-real-true16" * (target.family is RDNA3)  # with half registers, LLVM packs them one at a time
     return target_machine("amdgcn-amd-amdhsa", target.chip, features, reloc="pic", codemodel="small")
 
 
@@ -63,21 +65,32 @@ class _Attempt:
         return int(re.findall(rf"\.{name}: +(\d+)", self.assembly)[-1])
 
 
-def _attempt(code: LaneProgram, target: AmdTarget, options: Options, attributes: dict[str, str]) -> _Attempt:
-    writer, machine = KernelWriter(code, target, options, attributes), machine_for(target)
+def _attempt(code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> _Attempt:
+    writer, machine = KernelWriter(code, target, options, schedule), machine_for(target)
     module = optimised_module(llvm := writer.text(), machine)
     return _Attempt(writer, llvm, module, machine.emit_assembly(module.clone()))  # emitting changes a module
 
 
+def _schedules(code: LaneProgram, target: AmdTarget, options: Options) -> list[Schedule]:
+    """Best first."""
+    waves: list[tuple[int, ...]] = [()]
+    has_dots = any(op.name == "amd.mma" for op in code.function.body.walk())
+    if options.waves_per_eu:
+        waves = [(min(options.waves_per_eu, 16 if target.is_rdna else 8),) * 2]
+    elif has_dots and not target.is_rdna and code.team.subgroups <= _SIMDS:
+        # With room for two waves LLVM leaves the accumulation registers alone, and with them every copy to and fro.
+        waves = [(2,), ()]
+    return [*map(Schedule, waves), *[Schedule(waves[-1], in_order=True)] * has_dots]
+
+
 def _generate(code: LaneProgram, target: AmdTarget, options: Options) -> _Attempt:
-    if waves := options.waves_per_eu:
-        waves = min(waves, 16 if target.is_rdna else 8)
-        return _attempt(code, target, options, {"amdgpu-waves-per-eu": f"{waves},{waves}"})
-    if target.is_rdna or code.team.subgroups > 4:
-        return _attempt(code, target, options, {})
-    # With room for two waves LLVM leaves the accumulation registers alone, and with them every copy to and fro.
-    shared = _attempt(code, target, options, {"amdgpu-waves-per-eu": "2"})
-    return _attempt(code, target, options, {}) if shared.figure("vgpr_spill_count") else shared
+    """The first schedule that spills nothing, or else the one that spills least."""
+    attempts = []
+    for schedule in _schedules(code, target, options):
+        attempts.append(_attempt(code, target, options, schedule))
+        if not attempts[-1].figure("vgpr_spill_count"):
+            break
+    return min(attempts, key=lambda attempt: attempt.figure("vgpr_spill_count"))
 
 
 def compile_kernel(function: Function, target: AmdTarget, options: Options) -> Artifact:

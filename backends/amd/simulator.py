@@ -16,6 +16,12 @@ def _numbers(elements: Array, dtype: DType, name: str) -> Array:
     return decode(elements, dtype).astype("f8")
 
 
+def _phases_of(*firsts: tuple[int, ...]) -> Array:
+    """A phase of the wave's first half is runs of four lanes, which start at these. The second half's are alike."""
+    half = (np.array(firsts)[..., None] + np.arange(4)).reshape(len(firsts), -1)
+    return np.concatenate([half, half + 32])
+
+
 class WaveSimulator(Simulator):
     """What all chips share."""
 
@@ -45,6 +51,9 @@ class WaveSimulator(Simulator):
         rows = self.rows(np.arange(len(c) // count)[:, None], size, atom.dtypes[2])
         product = (matrices[0] @ matrices[1].transpose(0, 2, 1))[:, rows, across].reshape(-1, self.lanes)
         return ((product if c.dtype.kind == "f" else product.astype("i8")) + c).astype(c.dtype)
+
+    def do_amd_step(self, op: Op) -> None:
+        pass
 
     def _in_buffer(self, op: Op, base: Array, size: Array, offsets: Array, count: int, itemsize: int) -> Array:
         offsets = self.full(offsets).view("u4").astype("u8")
@@ -102,8 +111,18 @@ class CdnaSimulator(WaveSimulator):
     def do_amd_bpermute(self, op: Op, values: Array, address: Array) -> Array:
         return self.full(values)[..., address // 4 % 64]
 
+    def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
+        if not reads or size < 16:
+            return super().bank_phases(size, reads)
+        return _phases_of((0, 20), (4, 16), (8, 28), (12, 24)), 32
+
 
 class Cdna4Simulator(CdnaSimulator):
+    def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
+        if not reads or size < 8:
+            return super().bank_phases(size, reads)
+        return self.lane.reshape(2, 32) if size == 8 else _phases_of((0, 12, 20, 24), (4, 8, 16, 28)), 64
+
     def do_amd_permlane_swap(self, op: Op, values: Array) -> Array:
         """The odd groups of lanes in the first register change places with the even groups in the second."""
         shape = (-1, 32 // op.attrs["distance"], 2, op.attrs["distance"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import CompilationError, Op, Options
@@ -23,6 +24,14 @@ _METADATA = [
 ]
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """What LLVM is told about trading registers for speed."""
+
+    waves: tuple[int, ...] = ()  # the least, and perhaps the most, that a SIMD should hold
+    in_order: bool = False  # whether a dot's steps stay apart, instead of all their reads moving to the front
+
+
 def converts_natively(target: AmdTarget, source: DType, to: DType, toward_zero: bool) -> bool:
     narrow = to if source is t.float32 else source
     available = narrow in (t.float16, t.bfloat16, *target.family.fp8)
@@ -32,18 +41,18 @@ def converts_natively(target: AmdTarget, source: DType, to: DType, toward_zero: 
 class CommonWriter(LaneWriter):
     sync_scopes = {"program": "workgroup", "device": "agent"}
 
-    def __init__(self, code: LaneProgram, target: AmdTarget, options: Options, attributes: dict[str, str]) -> None:
+    def __init__(self, code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> None:
         super().__init__(code.function, options, code.shared_bytes)
-        self.team, self.target = code.team, target
-        self.attributes = {"amdgpu-flat-work-group-size": f"{code.team.size},{code.team.size}", **attributes}
-        self.attributes["uniform-work-group-size"] = "true"
+        self.team, self.target, self.schedule = code.team, target, schedule
         self.extra_parameters: list[Typed] = []
         self.words: dict[tuple[Typed, ...], Typed] = {}
         self.lds_only = lds_only_barriers(code.function)
 
     def header(self, parameters: Sequence[Typed]) -> str:
         listed = ", ".join(map(str, [*parameters, *self.extra_parameters]))
-        attributes = " ".join(f'"{name}"="{value}"' for name, value in self.attributes.items())
+        attributes = f'"amdgpu-flat-work-group-size"="{self.team.size},{self.team.size}" "uniform-work-group-size"="true"'
+        if self.schedule.waves:
+            attributes += f' "amdgpu-waves-per-eu"="{",".join(map(str, self.schedule.waves))}"'
         return f"define protected amdgpu_kernel void @{self.symbol}({listed}) {attributes}"
 
     def footer(self) -> list[str]:

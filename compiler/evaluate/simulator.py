@@ -15,6 +15,7 @@ import numpy as np
 from ..ir import CompilationError, ExecutionError, Function, Op
 from ..ir.numbers import Array, from_python, storage
 from ..layout.registers import Team
+from .banks import CONFLICTS, WORD, lost_cycles
 from .evaluator import Evaluator, Grid
 from .interpreter import print_line, programs_of
 from .memory import Memory
@@ -188,16 +189,27 @@ class Simulator(Evaluator):
     def shared_addresses(self, op: Op, addresses: Array) -> Array:
         return self.full(addresses) + np.array(op.attrs.get("offsets", 0), "i4").reshape(-1, 1)
 
+    def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
+        """For an access of `size` bytes a lane: the lanes of each phase, and how many banks serve them."""
+        return np.arange(self.lanes).reshape(-1, min(self.lanes, 32 * WORD // max(size, WORD))), 32
+
+    def count_conflicts(self, op: Op, addresses: Array, size: int, reads: bool, live: Array | None = None) -> None:
+        if (counts := CONFLICTS.get()) is not None:
+            live = np.ones(self.lanes, bool) if live is None else live
+            counts[op] += lost_cycles(self.shared_addresses(op, addresses), live, size, *self.bank_phases(size, reads))
+
     def do_shared_base(self, op: Op) -> Array:
         return self.scalar(op.attrs["buffer"].offset, "i4")
 
     def do_shared_load(self, op: Op, addresses: Array) -> Array:
         dtype = storage(op.result.dtype)
         size = op.result.type.numel // len(addresses) * dtype.itemsize
+        self.count_conflicts(op, addresses, size, reads=True)
         return as_registers(self.shared.load(op, self.clock, self.shared_addresses(op, addresses), size), dtype)
 
     def do_shared_store(self, op: Op, addresses: Array, values: Array, mask: Array) -> None:
         live, data = self.full(mask), as_bytes(self.full(values), len(addresses))
+        self.count_conflicts(op, addresses, data.shape[-1], reads=False, live=live)
         self.shared.store(op, self.clock, self.shared_addresses(op, addresses)[:, live], data[:, live])
 
     def do_shared_add(self, op: Op, addresses: Array, values: Array, masks: Array) -> None:
