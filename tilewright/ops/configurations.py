@@ -96,7 +96,7 @@ def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: 
 def for_attention(machine: Machine, own: int, other: int, head: int, itemsize: int, held: int, masked: bool) -> Tiling:
     """A program keeps `held` tiles of its own rows (1 forward, 2 backward), and streams two of the other length."""
     if not machine.is_gpu:
-        return Tiling(_at_most(64, own, 1 if own == 1 else 16), _at_most(64 if held > 1 else 128, other, 16))
+        return Tiling(_at_most(128, own, 1 if own == 1 else 16), _at_most(64, other, 16))
     rows, step, lanes = 64, 32, 128
     if itemsize == 2 and head <= 128 and "wgmma" in machine.target.capabilities:
         rows, step, lanes = 128, 64 if held > 1 or masked else 128, 256

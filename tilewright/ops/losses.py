@@ -135,7 +135,7 @@ def _gradient(
 
 def _allocate(x: Tensor, labels: Any, weight: Any, ignored: int, smoothing: float, reduction: str, dtype: Any) -> Any:
     out = x.new_empty(x.shape[:1] if reduction == "none" else (), dtype=dtype)
-    return out, x.new_empty(5 * x.shape[0] + (reduction != "none"), dtype=accumulator_dtype(x.dtype))
+    return out, x.new_empty(5 * x.shape[0] + int(reduction != "none"), dtype=accumulator_dtype(x.dtype))
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..compiler.ir import CompilationError
-from ..language.source import SourceFunction
+from ..runtime.jit import JITFunction
+from ..runtime.launchable import KERNELS
 from . import epilogues
 from .arguments import FLOATS, accumulator_dtype, autocast, broadcast, check_dtypes, check_tensors, common_shape
 from .columns import sum_columns
@@ -21,11 +22,13 @@ _OPERANDS = (*FLOATS, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 _STORABLE = (*_OPERANDS, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
 
 # An operator's arguments cannot be functions, so an epilogue goes by name.
-_EPILOGUES: dict[str, SourceFunction] = {}
-_NAMES: dict[SourceFunction, str] = {}
+_EPILOGUES: dict[str, JITFunction] = {}
+_NAMES: dict[JITFunction, str] = {}
 
 
-def _name_of(epilogue: Any) -> str:
+def _name_of(handle: str) -> str:
+    """A name that holds in other processes too, from a function's handle, which Dynamo can guard on."""
+    epilogue: Any = KERNELS[handle]
     if epilogue not in _NAMES:
         name = f"{epilogue.fn.__module__}.{epilogue.fn.__qualname__}"
         if _EPILOGUES.setdefault(name, epilogue) is not epilogue:  # a closure, or a definition that was run again
@@ -38,7 +41,7 @@ def _name_of(epilogue: Any) -> str:
 # What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
 vars(_name_of)["_dynamo_marked_constant"] = True
 for _ready_made in filter(lambda item: hasattr(item, "gradient"), vars(epilogues).values()):
-    _name_of(_ready_made)
+    _name_of(_ready_made._handle)
 
 
 def _allocate(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, *_: Any) -> Tensor:
@@ -151,7 +154,7 @@ def _multiply(
         if args:
             raise ValueError(f"{operator}: epilogue_args were given without an epilogue")
         return _shaped(_product(a, b, bias, dtype), shape)
-    if not isinstance(epilogue, SourceFunction):
+    if not isinstance(epilogue, JITFunction):
         raise TypeError(f"{operator}: the epilogue must be a @tw.jit function, not {type(epilogue).__name__}")
     tensors, numbers, order = [], [], ""
     for position, arg in enumerate(args):
@@ -164,7 +167,8 @@ def _multiply(
         check_dtypes(operator, _STORABLE, **{name: arg})
         tensors.append(_shaped(broadcast(operator, name, arg, shape), (*a.shape[:-1], b.shape[-1])))
         order += "t"
-    return _shaped(_fused(a, b, bias, dtype, _name_of(epilogue), numbers, order, None, tensors), shape)
+    name = _name_of(epilogue._handle)
+    return _shaped(_fused(a, b, bias, dtype, name, numbers, order, None, tensors), shape)
 
 
 @public("matmul(Tensor input, Tensor other, *, ScalarType? out_dtype=None) -> Tensor")
