@@ -43,9 +43,13 @@ def debug_barrier() -> None:
     tracer().emit("barrier")
 
 
-def assume(cond: Any) -> None:
-    """Accepted for Triton's sake; the compiler draws nothing from it."""
-    truth(cond)
+def assume(cond: Any) -> tensor | None:
+    """A promise. The compiler makes use of `x >= 0` and `x > 0` on integers, and ignores the rest."""
+    test = truth(cond).handle.made_by("le", "lt")
+    if test is None or test.operands[0].constant != 0 or not test.operands[1].dtype.is_int_signed():
+        return None
+    subject = test.operands[1]
+    return tensor(tracer().op("hint", subject, fact="non_negative", values=(1,) * max(1, len(subject.shape))))
 
 
 def _hint(name: str, fact: str) -> Callable[[Any, Any], Any]:

@@ -98,9 +98,14 @@ def cast_each_to_each(*tiles):
     return [source.to(destination.dtype) for source in tiles for destination in tiles]
 
 
-def test_every_cast_between_the_ordinary_types(check):
+@pytest.mark.parametrize(
+    "names",
+    [["bool", "int8", "uint32", "int64", *FLOATS], pytest.param(["bool", *INTEGERS, *FLOATS], marks=pytest.mark.slow)],
+    ids=len,
+)
+def test_every_cast_between_the_ordinary_types(check, names):
     values = torch.tensor([0.0, 1.0, 2.5, 3.5, 0.4, 99.9, 127.0, 64.75])
-    tiles = [values.to(getattr(torch, name)) for name in ["bool", *INTEGERS, *FLOATS]]
+    tiles = [values.to(getattr(torch, name)) for name in names]
     check(cast_each_to_each, tiles, [source.to(other.dtype) for source in tiles for other in tiles], num_warps=1)
 
 

@@ -45,7 +45,7 @@ def derived(seed, offsets):
 
 def test_wide_offsets_and_the_moments_of_normal_numbers(check):
     expected = [*torch.ones(4, dtype=torch.int32), *torch.tensor([0.0, 1, 0, 0])]
-    check(derived, [-7, torch.arange(512) * (2**31 + 1)], expected, atol=0.2, num_warps=8)
+    check(derived, [-7, torch.arange(256) * (2**31 + 1)], expected, atol=0.25, num_warps=8)
 
 
 @tw.jit

@@ -132,8 +132,8 @@ def test_argmax_skips_nan(check):
 
 
 @tw.jit
-def signed_offsets(middle, out):
-    index = tl.arange(0, 1024)
+def signed_offsets(memory, out):
+    middle, index = memory + 512, tl.arange(0, 1024)
     quotient, remainder = (index - 512) // 16, (index - 512) % 16
     tl.store(out + index, tl.load(middle + quotient))
     tl.store(out + 1024 + index, tl.load(middle + remainder))
@@ -144,15 +144,15 @@ def signed_offsets(middle, out):
 def test_division_of_negative_offsets_truncates(tw_target):
     memory = torch.arange(1024, dtype=torch.int32, device=tw_target.device)
     out = torch.zeros(4, 1024, dtype=torch.int32, device=tw_target.device)
-    signed_offsets[(1,)](memory[512:], out)
+    signed_offsets[(1,)](memory, out)
     quotient, remainder = (memory - 512).div(16, rounding_mode="trunc"), (memory - 512).fmod(16)
     masked = [torch.where(mask, memory, -1) for mask in (quotient < 0, remainder >= 0)]
     assert torch.equal(out, torch.stack([quotient + 512, remainder + 512, *masked]))
 
 
 @tw.jit
-def narrow_offsets(middle, out):
-    index = tl.arange(0, 256)
+def narrow_offsets(memory, out):
+    middle, index = memory + 256, tl.arange(0, 256)
     tl.store(out + index, tl.load(middle + index.to(tl.uint8)))
     tl.store(out + 256 + index, tl.load(middle + index.to(tl.int8)))
     tl.store(out + 512 + index, tl.load(middle + (index.to(tl.uint8) + 130)))
@@ -162,7 +162,7 @@ def narrow_offsets(middle, out):
 def test_narrow_offsets_extend_by_their_own_sign(tw_target):
     memory, index = torch.arange(-256, 256, device=tw_target.device), torch.arange(256, device=tw_target.device)
     out = torch.zeros(4, 256, dtype=torch.int64, device=tw_target.device)
-    narrow_offsets[(1,)](memory[256:], out)
+    narrow_offsets[(1,)](memory, out)
     assert torch.equal(out, torch.stack([index, index.char().long(), (index + 130) % 256, -index]))
 
 
