@@ -225,7 +225,8 @@ def linear(
         if bias.ndim <= 1:
             bias = broadcast("linear", "bias", bias, b.shape[1:])
         elif epilogue is None and not epilogue_args:
-            bias, epilogue, epilogue_args = None, epilogues.residual, (broadcast("linear", "bias", bias, shape),)
+            epilogue, epilogue_args = epilogues.residual, (broadcast("linear", "bias", bias, shape),)
+            bias = None
         else:
             raise ValueError(f"linear: with an epilogue, bias must be a vector, not of shape {tuple(bias.shape)}")
     return _multiply("linear", input, b, bias, shape, out_dtype, epilogue, epilogue_args)
