@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all lint fuzz bench clean
+.PHONY: demo test test-all test-opencl lint fuzz bench clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -18,6 +18,16 @@ test: lint
 
 test-all: lint
 	$(PYTEST) --tw-targets=all --slow $(ARGS)
+
+# Intel's OpenCL runtime for CPUs (1.8 GB) executes the SPIR-V, through our launcher. It needs Debian's spirv-tools.
+OPENCL := build/opencl
+test-opencl: $(VENV)/.installed-dev $(OPENCL)/lib/libintelocl.so
+	OCL_ICD_FILENAMES=$(abspath $(OPENCL))/lib/libintelocl.so PYTHONPATH=$$(echo $(OPENCL)/lib/python*/site-packages) \
+	$(PYTEST) -p tests.backends.intel.on_opencl --tw-targets=bmg -k bmg $(or $(ARGS),tests/tutorials tests/language \
+		tests/backends/intel/test_products.py tests/backends/intel/test_driver.py)
+
+$(OPENCL)/lib/libintelocl.so: | $(VENV)/.installed-dev
+	$(INSTALL) --prefix $(OPENCL) dpctl==0.22.1 intel-opencl-rt==2026.2.1
 
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check

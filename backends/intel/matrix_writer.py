@@ -9,11 +9,11 @@ from ...compiler.ir import types as t
 from ...compiler.ir.types import Type
 from ...compiler.llvm.lanes import Registers, chunks
 from ...compiler.llvm.writer import Typed
+from .atomic_writer import AtomicWriter
 from .spirv import code_of
-from .writer import CommonWriter
 
 
-class MatrixWriter(CommonWriter):
+class MatrixWriter(AtomicWriter):
     def write_xe_dpas(self, op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
         atom, results = op.attrs["atom"], []
         count = len(c) // atom.shape[0]

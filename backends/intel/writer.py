@@ -15,15 +15,15 @@ from ...compiler.ir import CompilationError, Op, Options
 from ...compiler.ir import types as t
 from ...compiler.ir.types import DType, Type
 from ...compiler.llvm.lanes import LaneWriter, Registers
+from ...compiler.llvm.printing import printf_call
 from ...compiler.llvm.writer import Typed
 from .spirv import code_of, overloaded
 from .targets import SUBGROUP
 
 # From the SPIR-V specification: "Scope <id>" and "Memory Semantics <id>".
-_SCOPES = {"system": 0, "device": 1, "program": 2, "subgroup": 3}
-_ORDERS = {"relaxed": 0, "acquire": 0x2, "release": 0x4, "acq_rel": 0x8}
-_LOCAL_MEMORY, _GLOBAL_MEMORY = 0x100, 0x200
-_ATOMICS = {"add": "IAdd", "and": "And", "or": "Or", "xor": "Xor", "xchg": "Exchange", "min": "SMin", "max": "SMax"}
+SCOPES = {"system": 0, "device": 1, "program": 2, "subgroup": 3}
+ORDERS = {"relaxed": 0, "acquire": 0x2, "release": 0x4, "acq_rel": 0x8}
+LOCAL_MEMORY, GLOBAL_MEMORY = 0x100, 0x200
 _OPENCL_FUNCTIONS = {"min": "fmin", "max": "fmax", "rint": "rint", "exp2": "exp2", "log2": "log2", "rsqrt": "rsqrt"}
 _CONSTANT_MEMORY, _GENERIC = 2, "ptr addrspace(4)"
 
@@ -130,7 +130,7 @@ class CommonWriter(LaneWriter):
         return self._position("NumWorkgroups", op.attrs["axis"])
 
     def _shuffle(self, kind: str, values: Registers, operand: Typed) -> Registers:
-        name, scope = f"__spirv_GroupNonUniform{kind}", self.int32(_SCOPES["subgroup"])
+        name, scope = f"__spirv_GroupNonUniform{kind}", self.int32(SCOPES["subgroup"])
         return [self.builtin("i32", name, scope, value, operand, codes="iij") for value in values]
 
     def write_shuffle(self, op: Op, values: Registers, lane: Registers) -> Registers:
@@ -140,96 +140,18 @@ class CommonWriter(LaneWriter):
         return self._shuffle("ShuffleXor", values, self.int32(op.attrs["mask"]))
 
     def _barrier(self, scope: str, memory: int) -> None:
-        arguments = _SCOPES[scope], _SCOPES[scope], _ORDERS["acq_rel"] | memory
+        arguments = SCOPES[scope], SCOPES[scope], ORDERS["acq_rel"] | memory
         self.builtin("void", "__spirv_ControlBarrier", *map(self.int32, arguments))
 
     def write_barrier(self, op: Op) -> None:
-        self._barrier("program", _LOCAL_MEMORY | _GLOBAL_MEMORY)
+        self._barrier("program", LOCAL_MEMORY | GLOBAL_MEMORY)
 
     def write_subgroup_barrier(self, op: Op) -> None:
-        self._barrier("subgroup", _LOCAL_MEMORY)
-
-    def _atomic(self, name: str, pointer: Typed, scope: str, order: str, *values: Typed) -> Typed:
-        """A CompareExchange takes the new value, and then the expected one."""
-        local, code = pointer.type == self.shared_pointer, code_of(values[0].type)
-        orders = [order] + ["acquire" if order in ("acquire", "acq_rel") else "relaxed"] * (len(values) - 1)
-        semantics = [_ORDERS[order] and _ORDERS[order] | _LOCAL_MEMORY | _GLOBAL_MEMORY for order in orders]
-        settings = [self.int32(number) for number in (_SCOPES[scope], *semantics)]
-        codes = [f"PU3AS{3 if local else 1}{code}", *"i" * len(settings), *[code] * len(values)]
-        return self.builtin(values[0].type, f"__spirv_Atomic{name}", pointer, *settings, *values, codes=codes)
-
-    def masked_atomic(self, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
-        dtype, kind, operands = op.result.dtype, op.attrs.get("kind"), [value for (value,) in reversed(values)]
-        name = _ATOMICS[kind] if kind else "CompareExchange"
-        name = "FAddEXT" if kind == "add" and dtype.is_floating() else name
-        name = name.replace("SM", "UM") if dtype.is_int_unsigned() else name
-
-        def update() -> Registers:
-            if dtype.bits < 32:
-                return [self._narrow_atomic(op, pointer, *operands)]
-            return [self._atomic(name, self.pointer(pointer), op.attrs["scope"], op.attrs["order"], *operands)]
-
-        return self.when(mask, update, [self.constant(0, dtype)])
-
-    def _updated(self, op: Op, old: Typed, value: Typed, expected: Typed | None = None) -> Typed:
-        """What an atomic on a type narrower than 32 bits leaves in memory."""
-        dtype, kind = op.result.dtype, op.attrs.get("kind")
-        if expected:
-            return self.select(self.compare("icmp eq", old, expected), value, old)
-        if kind in ("min", "max"):
-            return self.intrinsic(f"{'s' if dtype.is_int_signed() else 'u'}{kind}", old, value)
-        if kind == "xchg" or not dtype.is_floating():
-            return value if kind == "xchg" else self.binary(str(kind), old, value)
-        if dtype is t.float16:
-            wide = (self.convert("fpext", self.convert("bitcast", x, "half"), "float") for x in (old, value))
-            return self.convert("bitcast", self.convert("fptrunc", self.binary("fadd", *wide), "half"), "i16")
-        wide = (
-            self.convert("bitcast", self.binary("shl", self.convert("zext", x, "i32"), 16), "float")
-            for x in (old, value)
-        )
-        bits = self.convert("bitcast", self.binary("fadd", *wide), "i32")
-        odd = self.binary("and", self.binary("lshr", bits, 16), 1)
-        nearest = self.binary("lshr", self.binary("add", self.binary("add", bits, 0x7FFF), odd), 16)
-        is_nan = self.compare("icmp ugt", self.binary("and", bits, 0x7FFFFFFF), self.int32(0x7F800000))
-        return self.convert("trunc", self.select(is_nan, self.int32(0x7FFF), nearest), "i16")
-
-    def _narrow_atomic(self, op: Op, address: Typed, *operands: Typed) -> Typed:
-        """Swaps the word that holds the element, until no other thread has changed it in between."""
-        word, type = self.binary("and", address, -4), operands[0].type
-        shift = self.binary("shl", self.binary("and", self.convert("trunc", address, "i32"), 3), 3)
-
-        def element(bits: Typed) -> Typed:
-            return self.convert("trunc", self.binary("lshr", bits, shift), type)
-
-        def attempt(carried: Registers) -> Registers:
-            guess, old = carried[0], element(carried[0])
-            change = self.convert("zext", self.binary("xor", old, self._updated(op, old, *operands)), "i32")
-            new = self.binary("xor", guess, self.binary("shl", change, shift))
-            seen = self._atomic("CompareExchange", self.pointer(word), op.attrs["scope"], op.attrs["order"], new, guess)
-            return [seen, self.compare("icmp ne", seen, guess)]
-
-        return element(self._loop([self.int32(0), Typed("i1", "true")], lambda carried: carried[1], attempt)[0])
-
-    def write_shared_add(self, op: Op, addresses: Registers, values: Registers, masks: Registers) -> None:
-        for pointer, value, mask in zip(self.shared_pointers(op, addresses), values, masks):
-            self.when(mask, lambda: self._atomic("IAdd", pointer, "program", "relaxed", value) and [])  # noqa: B023
+        self._barrier("subgroup", LOCAL_MEMORY)
 
     def write_print_lanes(self, op: Op, masks: Registers, *columns: Registers) -> None:
-        rank, program = op.attrs["rank"], [self._position("WorkgroupId", axis)[0] for axis in range(3)]
-        formats, arguments = [], [*columns[:rank]]
-        for value, registers in zip(op.operands[1 + rank :], columns[rank:]):
-            dtype = value.dtype
-            if op.attrs["hex"] or dtype.is_ptr():
-                formats.append(f"0x%0{2 * dtype.itemsize}lx")
-                bits = self.repacked(registers, dtype, t.integer(dtype.bits))
-                arguments.append([self.convert("zext", register, "i64") for register in bits])
-            else:
-                formats.append("%f" if dtype.is_floating() else "%ld" if dtype.is_int_signed() else "%lu")
-                arguments.append(
-                    [self.cast(r, dtype, t.float64 if dtype.is_floating() else t.int64) for r in registers]
-                )
-        head = f"pid (%d, %d, %d) idx ({', '.join(['%d'] * rank)})"
-        text = self.string(" ".join([head, op.attrs["prefix"].replace("%", "%%"), *formats]) + "\n", _CONSTANT_MEMORY)
+        form, arguments = printf_call(self, op, columns, long="l")
+        text, program = self.string(form, _CONSTANT_MEMORY), [self._position("WorkgroupId", n)[0] for n in range(3)]
         symbol = overloaded("__spirv_ocl_printf", ["PU3AS2Kc", "z"])
         self.declarations.setdefault(symbol, f"declare spir_func i32 @{symbol}({text.type}, ...)")
         for mask, *row in zip(masks, *arguments):

@@ -10,6 +10,7 @@ from ...compiler.ir import CompilationError, Op, Options
 from ...compiler.ir import types as t
 from ...compiler.ir.types import DType, Type
 from ...compiler.llvm.lanes import LaneWriter, Registers, chunks
+from ...compiler.llvm.printing import printf_call
 from ...compiler.llvm.writer import Typed
 from .targets import WARP, NvidiaTarget
 
@@ -191,21 +192,8 @@ class CommonWriter(LaneWriter):
         return self.convert("addrspacecast", self.string(text, address_space=1), "ptr")
 
     def write_print_lanes(self, op: Op, masks: Registers, *columns: Registers) -> None:
-        rank, program = op.attrs["rank"], [self.special_register(f"ctaid.{axis}")[0] for axis in "xyz"]
-        formats, arguments = [], [*columns[:rank]]
-        for value, registers in zip(op.operands[1 + rank :], columns[rank:]):
-            dtype = value.dtype
-            if op.attrs["hex"] or dtype.is_ptr():
-                formats.append(f"0x%0{2 * dtype.itemsize}llx")
-                bits = self.repacked(registers, dtype, t.integer(dtype.bits))
-                arguments.append([self.convert("zext", register, "i64") for register in bits])
-            else:
-                formats.append("%f" if dtype.is_floating() else "%lld" if dtype.is_int_signed() else "%llu")
-                arguments.append(
-                    [self.cast(r, dtype, t.float64 if dtype.is_floating() else t.int64) for r in registers]
-                )
-        head = f"pid (%d, %d, %d) idx ({', '.join(['%d'] * rank)})"
-        text = self.generic_string(" ".join([head, op.attrs["prefix"].replace("%", "%%"), *formats]) + "\n")
+        form, arguments = printf_call(self, op, columns, long="ll")
+        text, program = self.generic_string(form), [self.special_register(f"ctaid.{axis}")[0] for axis in "xyz"]
         record = f"{{{', '.join(['i32'] * 3 + [registers[0].type for registers in arguments])}}}"
         buffer = self.variable(record)
 

@@ -7,7 +7,6 @@ import re
 import subprocess
 import tempfile
 from functools import cache
-from itertools import product
 from pathlib import Path
 
 from tilewright.backends.intel import spirv
@@ -23,18 +22,40 @@ class Library(Writer):
 
     def builtin(self, symbol, *args):
         self.declarations[symbol] = f"declare spir_func i32 @{symbol}({', '.join(arg.type for arg in args)}) convergent"
-        return self.call("i32", symbol, *args, pure=True, flags="spir_func ")
+        return self.call("i32", symbol, *args, flags="spir_func ")
+
+    def repeat(self, count, carried, body):
+        """A real loop, since the runtime takes minutes over a matmul in which these are unrolled."""
+        self.line("br label %head")
+        self.start_block("head")
+        self.line("%n = phi i32 [0, %entry], [%following, %tail]")
+        self.line(f"%carried = phi {carried.type} [{carried.name}, %entry], [%result, %tail]")
+        result = body(Typed("i32", "%n"), Typed(carried.type, "%carried"))
+        self.line("br label %tail")
+        self.start_block("tail")
+        self.line(f"%result = freeze {result}")
+        self.line("%following = add i32 %n, 1")
+        self.line(f"br {self.pure('i1', f'icmp ult i32 %following, {count}')}, label %head, label %done, !llvm.loop !0")
+        self.start_block("done")
+        return result
+
+    def divmod(self, value, divisor):
+        return self.binary("udiv", value, divisor), self.binary("urem", value, divisor)
+
+    def moved(self, pointer, offset):
+        """By way of an integer, so that the parameter stays a pointer to bytes, as it is in the kernel's import."""
+        address = self.binary("add", self.convert("ptrtoint", pointer, "i64"), self.convert("sext", offset, "i64"))
+        return self.convert("inttoptr", address, pointer.type)
 
     def word(self, vector, index):
-        item = self.pure(vector.type[:-1].split()[-1], f"extractelement {vector}, i32 {index}")
+        item = self.pure(vector.type[:-1].split()[-1], f"extractelement {vector}, {index}")
         return self.convert("zext" if item.type == "i16" else "bitcast", item, "i32")
 
     def number(self, word, part, kind):
         """One of the elements that are packed in a word."""
+        word = self.binary("lshr", word, self.binary("mul", part, 8 if kind in ("i8", "u8") else 16))
         if kind in ("i8", "u8"):
-            byte = self.convert("trunc", self.binary("lshr", word, 8 * part), "i8")
-            return self.convert("sext" if kind == "i8" else "zext", byte, "i32")
-        word = self.binary("lshr", word, 16 * part)
+            return self.convert("sext" if kind == "i8" else "zext", self.convert("trunc", word, "i8"), "i32")
         if kind == "f16":
             return self.convert("fpext", self.convert("bitcast", self.convert("trunc", word, "i16"), "half"), "float")
         bits = self.binary("shl", word, 16) if kind == "bf16" else self.binary("and", word, -(1 << 13))
@@ -43,54 +64,48 @@ class Library(Writer):
     def dpas(self, name, a, b, c):
         a_kind, b_kind, depth = re.search(r"group_(\w+)_(\w+)_matrix_mad_k(\d+)", name).groups()
         depth, prefix, element = int(depth), "f" * ("float" in c.type), c.type[:-1].split()[-1]
-        for m in range(8):
-            total = self.effect(element, f"extractelement {c}, i32 {m}")
-            for k in range(depth):
-                index, lane, part = {8: (m // 2, m % 2 * 8 + k, 0), 16: (m, k, 0), 32: (m, k // 2, k % 2)}[depth]
-                word = self.builtin(
-                    "_Z30__spirv_GroupNonUniformShuffleiij", self.i32(3), self.word(a, index), self.i32(lane)
-                )
-                index, b_part = divmod(k, depth // 8)
-                factors = self.number(word, part, a_kind), self.number(self.word(b, index), b_part, b_kind)
-                total = self.binary(f"{prefix}add", total, self.binary(f"{prefix}mul", *factors))
-            c = self.effect(c.type, f"insertelement {c}, {total}, i32 {m}")
-        return c
+
+        def term(n, c):
+            m, k = self.divmod(n, depth)
+            word, a_part = self.divmod(n, 2 if depth == 32 else 1)
+            register, lane = self.divmod(word, LANES)
+            of_a = self.builtin("_Z30__spirv_GroupNonUniformShuffleiij", self.i32(3), self.word(a, register), lane)
+            register, b_part = self.divmod(k, depth // 8)
+            factors = self.number(of_a, a_part, a_kind), self.number(self.word(b, register), b_part, b_kind)
+            total = self.effect(element, f"extractelement {c}, {m}")
+            total = self.binary(f"{prefix}add", total, self.binary(f"{prefix}mul", *factors))
+            return self.effect(c.type, f"insertelement {c}, {total}, {m}")
+
+        return self.repeat(8 * depth, c, term)
 
     def block_copy(self, name, base, width, height, pitch, corner, array=None):
         kind, *numbers = re.search(r"block_(\w+?)_(\d+)b_(\d+)r(\d+)x(\d)c", name).groups()
         bits, rows, columns, blocks = map(int, numbers)
-        if kind == "prefetch":
-            return
-        lane, type, places = self.builtin("_Z22get_sub_group_local_idv"), f"i{bits}", []
-        for block, n in product(range(blocks), range(rows * columns // LANES)):
-            if kind == "read_transpose":
-                row, column = lane, self.i32(n)
-            elif columns == 8:
-                row, column = self.binary("add", self.binary("lshr", lane, 3), 2 * n), self.binary("and", lane, 7)
-            else:
-                each = columns // LANES
-                row, column = self.i32(n // each), self.binary("add", self.binary("mul", lane, each), n % each)
-            places.append((row, self.binary("add", column, block * columns)))
-        spare = self.effect("ptr", f"alloca {type}")  # stands in for memory outside the surface
-        self.line(f"store {type} 0, {spare}")
-        base, array, spare = (self.convert("ptrtoint", self.generic(p), "i64") for p in (base, array, spare))
-        for n, (row, column) in enumerate(places):
-            y = self.binary("add", row, self.word(corner, 1))
-            x = self.binary("mul", self.binary("add", column, self.word(corner, 0)), bits // 8)
-            inside = self.binary(
-                "and", *(self.pure("i1", f"icmp ult {p}, {q.name}") for p, q in ((x, width), (y, height)))
-            )
-            x, y, step = (self.convert("sext", value, "i64") for value in (x, y, pitch))
-            address = self.binary("add", base, self.binary("add", self.binary("mul", y, step), x))
-            ends = self.pure("i64", f"select {inside}, {address}, {spare}"), self.binary("add", array, n * bits // 8)
-            source, sink = (
-                self.effect("ptr addrspace(4)", f"inttoptr {end} to ptr addrspace(4)")
-                for end in ends[:: -1 if kind == "write" else 1]
-            )
-            self.line(f"store {self.effect(type, f'load {type}, {source}')}, {sink}")
+        type, each, together = f"i{bits}", rows * columns // LANES, max(1, columns // LANES)
 
-    def generic(self, pointer):
-        return self.convert("addrspacecast", pointer, "ptr addrspace(4)")
+        def move(n, unused):
+            block, within = self.divmod(n, each)
+            register, part = self.divmod(within, together)
+            place = self.binary("mul", self.binary("add", self.binary("mul", register, LANES), lane), together)
+            row, column = self.divmod(self.binary("add", place, part), columns)
+            row, column = (lane, within) if kind == "read_transpose" else (row, column)
+            y = self.binary("add", row, self.word(corner, self.i32(1)))
+            x = self.binary("add", self.binary("mul", block, columns), self.word(corner, self.i32(0)))
+            x = self.binary("mul", self.binary("add", x, column), bits // 8)
+            tests = (self.pure("i1", f"icmp ult {value}, {limit.name}") for value, limit in ((x, width), (y, height)))
+            offset = self.binary("add", self.binary("mul", y, pitch), x)
+            theirs, own = self.moved(base, offset), self.moved(array, self.binary("mul", n, bits // 8))
+            theirs = self.effect(base.type, f"select {self.binary('and', *tests)}, {theirs}, {outside}")
+            source, sink = (own, theirs) if kind == "write" else (theirs, own)
+            self.line(f"store {self.effect(type, f'load {type}, {source}')}, {sink}")
+            return unused
+
+        if kind != "prefetch":
+            lane = self.builtin("_Z27__spirv_GroupNonUniformIAddiii", self.i32(3), self.i32(2), self.i32(1))
+            # Stands in for memory outside the surface. The one that is read is never written, and so holds zero.
+            self.declarations["outside"] = "@outside = internal addrspace(1) global i32 0"
+            outside = self.moved(Typed(base.type, "@outside"), self.i32(0))
+            self.repeat(blocks * each, self.i32(0), move)
 
 
 @cache
@@ -99,7 +114,7 @@ def definition(returns, name, types):
     result = (library.dpas if "matrix_mad" in name else library.block_copy)(name, *parameters)
     library.line(f"ret {result or 'void'}")
     header = f"define spir_func {returns} @{name}({', '.join(map(str, parameters))}) convergent"
-    return spirv.translate(library.module(header))[0]
+    return spirv.translate(library.module(header, ["!0 = !{!0, !1}", '!1 = !{!"llvm.loop.unroll.disable"}']))[0]
 
 
 def linked(artifact):

@@ -28,8 +28,10 @@ def on_runtime(backend, function, target, options):
     artifact = backend.compile(function, target, options)
     subprocess.run(["spirv-val", "-"], input=artifact.binary, check=True)
     flags = [flag for flag in artifact.metadata["build_options"].split() if "GRF" not in flag]  # that one is for GPUs
+    binary = linked(artifact)
+    flags += ["-cl-opt-disable"] * (binary != artifact.binary)  # inlining the emulation takes the runtime minutes
     metadata = {**artifact.metadata, "build_options": " ".join(flags)}
-    launch = driver.load(replace(artifact, binary=linked(artifact), metadata=metadata), queue)
+    launch = driver.load(replace(artifact, binary=binary, metadata=metadata), queue)
 
     def run(grid, arguments, memory):
         launch(*grid, *arguments)
@@ -42,5 +44,6 @@ def on_runtime(backend, function, target, options):
 @pytest.fixture(autouse=True, scope="session")
 def runtime_in_place_of_the_simulator():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CL_CONFIG_CPU_O0_VECTORIZATION", "true")  # its sub-groups are vectors
         patch.setattr(IntelBackend, "simulator", on_runtime)
         yield

@@ -1,0 +1,29 @@
+"""What a `print_lanes` passes to a printf of the C kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir import Op
+from ..ir.types import float64, int64, integer
+from .lanes import LaneWriter, Registers
+
+
+def printf_call(writer: LaneWriter, op: Op, columns: Sequence[Registers], long: str) -> tuple[str, list[Registers]]:
+    """The format, and for each of its fields after the program's three numbers, a register for each line.
+
+    `long` is the length modifier of a 64-bit integer.
+    """
+    rank = op.attrs["rank"]
+    formats, arguments = [], [*columns[:rank]]
+    for value, registers in zip(op.operands[1 + rank :], columns[rank:]):
+        dtype = value.dtype
+        if op.attrs["hex"] or dtype.is_ptr():
+            formats.append(f"0x%0{2 * dtype.itemsize}{long}x")
+            bits = writer.repacked(registers, dtype, integer(dtype.bits))
+            arguments.append([writer.convert("zext", register, "i64") for register in bits])
+        else:
+            formats.append("%f" if dtype.is_floating() else f"%{long}d" if dtype.is_int_signed() else f"%{long}u")
+            arguments.append([writer.cast(r, dtype, float64 if dtype.is_floating() else int64) for r in registers])
+    head = f"pid (%d, %d, %d) idx ({', '.join(['%d'] * rank)})"
+    return " ".join([head, op.attrs["prefix"].replace("%", "%%"), *formats]) + "\n", arguments
