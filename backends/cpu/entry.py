@@ -8,14 +8,14 @@ from __future__ import annotations
 from ...compiler.ir import Block, Function, Op, Value
 from ...compiler.llvm.writer import Typed
 from .host import CACHE_LINE
-from .job import HELP, JOB, WORK, Job, spins
+from .job import HELP, JOB, WORK, Job, signals, spins
 from .loader import ENTRY
 from .writer import NULL, ZERO, VectorWriter, i32, i64
 
 _STACK_SCRATCH = 16 << 10  # bytes; more comes from the heap
 # Work is counted in elements, summed over operations. Below this, waking other threads costs more than it saves.
 _WORTH_SHARING = 1 << 18
-_WORK_PER_PROGRAM = 256
+_WORK_PER_PROGRAM, _WORK_PER_ATOMIC = 256, 64
 
 
 def _work(block: Block) -> int:
@@ -28,7 +28,7 @@ def _work(block: Block) -> int:
         if op.name == "if":
             return sum(map(_work, op.regions))
         size = max((value.type.numel for value in (*op.operands, *op.results)), default=0)
-        return size * {"dot": op.operands[0].shape[-1] if op.name == "dot" else 0, "atomic": 64}.get(op.name, 1)
+        return size * (op.operands[0].shape[-1] if op.name == "dot" else _WORK_PER_ATOMIC if signals(op) else 1)
 
     return sum(map(of, block.ops))
 
@@ -128,17 +128,9 @@ def write_entry(w: VectorWriter, function: Function) -> None:
             w.store(_argument(w, 3 + n, arg), job.field(n))
         w.branch(w.test("ne", w.call("ptr", "PyErr_Occurred"), NULL), lambda: w.leave(NULL))
         total = w.mul(w.mul(grid[0], grid[1]), grid[2])
-        launcher = (
-            w.call("i64", "PyThread_get_thread_ident") if any(op.name in ("print", "assert") for op in ops) else ZERO
-        )
-        fields = {
-            "next": ZERO,
-            "total": total,
-            "threads": i64(1),
-            "launcher": launcher,
-            "failed": ZERO,
-            "helpers": ZERO,
-        }
+        reports = any(op.name in ("print", "assert") for op in ops)
+        job.set("launcher", w.call("i64", "PyThread_get_thread_ident") if reports else ZERO)
+        fields = {"next": ZERO, "total": total, "threads": i64(1), "failed": ZERO, "helpers": ZERO}
         for name, value in (*fields.items(), *zip("xyz", grid)):
             job.set(name, value)
 

@@ -16,8 +16,8 @@ from .accumulators import shrink_accumulators
 from .entry import write_entry, write_worker
 from .host import Processor
 from .loader import EXTERNALS
+from .orientation import drop_hints, orient
 from .program import ProgramWriter
-from .reshaping import drop_hints, orient
 from .writer import VectorWriter
 
 

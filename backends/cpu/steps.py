@@ -68,7 +68,7 @@ class Steps:
         if len(steps) < len(op.operands):
             return None
         own = self._own(op, *(step.amount for step in steps)) if any(step.amount for step in steps) else Step(0)
-        if own is None or abs(own.amount) >= 1 << min(31, op.operands[0].dtype.bits - 1) and own.amount:
+        if own is None or abs(own.amount) >= 1 << min(31, op.result.dtype.bits - 1):
             return None
         steps.append(own)
         return Step(own.amount, any(step.limited for step in steps), any(step.guessed for step in steps))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...compiler.analysis.roots import RootAnalysis
+from ...compiler.analysis.roots import RootAnalysis, Roots
 from ...compiler.ir import Block, Function, Op, Value
 from .indexing import row_axis
 from .steps import Steps
@@ -56,7 +56,8 @@ def find_streams(function: Function, steps: Steps) -> Streams:
             for region in (region for op in passes for region in op.regions):
                 visit(region, set(region.args) or seeds)
             return
-        varying, first = _varying(block, set(seeds)), {}  # type: ignore[var-annotated]
+        varying = _varying(block, set(seeds))
+        first: dict[tuple[str, Roots], Op] = {}
         for outer in block.ops:
             for op in outer.walk():
                 if op in alone and row_bytes[op] in _ROW_BYTES and op.operands[0] in varying:

@@ -62,7 +62,8 @@ class Sweep:
         while self._end % self.wide:
             self.wide //= 2
         self._only_copies = cost <= _COPY and not store and not reduces
-        self._has_paths = any(self._masks.values()) or any(steps[op].limited for op in self._amounts)  # type: ignore[union-attr]
+        limited = any(step and step.limited and op in self._amounts for op, step in steps.items())
+        self._has_paths = limited or any(self._masks.values())
 
     def _find_masks_in_scratch(self, values: Sequence[Value]) -> None:
         """A row that was loaded under a mask, or selected by it, still has a dead part."""
@@ -71,12 +72,8 @@ class Sweep:
         self._filled = [op for op in loads if op.operands[2].constant is not None]
         masks = [op.operands[1] for op in self._filled] + [op.operands[0] for op in self.ops if op.name == "select"]
         for mask in masks:
-            if (
-                mask in self.elements.plan.masks
-                and mask in self.steps.without_data
-                and (parts := self._steady_parts(mask))
-            ):
-                self._masks[mask] = parts
+            if mask in self.elements.plan.masks and mask in self.steps.without_data and self._steady_parts(mask):
+                self._masks[mask] = self._steady_parts(mask)
         self._filled = [op for op in self._filled if op.operands[1] in self._masks]
 
     def widths(self) -> list[int]:
