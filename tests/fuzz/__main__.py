@@ -94,7 +94,7 @@ def main(arguments=None):
             TILEWRIGHT_CACHE_DIR=cache, TRITON_CACHE_DIR=cache, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1"
         )
         list(pool.map(work, [Worker(options.timeout) for _ in range(options.jobs)]))
-    for target in options.targets + options.rotate:
+    for target in dict.fromkeys(options.targets + options.rotate):
         print(
             f"{target}:",
             ", ".join(f"{count} {kind}" for (name, kind), count in sorted(counts.items()) if name == target),

@@ -1,5 +1,7 @@
 """From a seed to a kernel with its arguments."""
 
+from functools import partial
+
 from . import accesses, expressions, products, statements
 from .choices import Choices
 from .kernel import Kernel
@@ -16,6 +18,7 @@ def _general(k):
 
 
 KINDS = {"general": _general, "matmul": products.matmul, "attention": products.attention}
+KINDS["tall"] = partial(products.matmul, tall=True)
 _ROTATION = ["general", "matmul", "general", "attention", "general", "matmul", "general"]
 
 

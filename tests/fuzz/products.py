@@ -70,7 +70,7 @@ class Matrix:
         ends = [step * max(axis.length - 1, 0) for step, axis in zip(steps, (self.fixed, self.walked))]
         batches, batch = k.indices[0].high + 1, -(-sum(map(abs, ends)) // 16) * 16 + 16
         low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
-        batched = k.chance(25)
+        batched = k.chance(25) and batches < 100
         self.base = k.buffer(self.dtype, low, high + batch * (batches - 1) * batched, aligned=described).name
         self.base += f" + pid * {k.number(batch, 0)}" if batched else ""
         self.strides = ["1" if step == 1 else k.number(step, 0) for step in steps]
@@ -216,9 +216,10 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
         statements.body(k, 2)
 
 
-def matmul(k):
+def matmul(k, tall=False):
+    """If `tall`, it has more programs than a GPU runs at once, which only a real one has the speed to check."""
     dtype = dot_dtype(k)
-    rows = _axis(k, _block(k, 64, 64, 64, 128, 128, 16, 32), k.pick(1, 1, 2, 3))
+    rows = _axis(k, _block(k, 64, 64, 64, 128, 128, 16, 32), k.pick(1, 1, 2, 3) + 280 * tall)
     columns = _axis(k, _block(k, 64, 64, 32, 128, 128, 16, 256 if rows.block <= 128 else 64), k.pick(1, 1, 2))
     blocks = (32, 32, 64, 64, 128 if dtype != "float32" else 32, 32 if "8" in dtype else 16)
     depth = _axis(k, _block(k, *blocks), k.pick(2, 3, 4, 5, 6, 1, 0), from_memory=15)
@@ -226,7 +227,7 @@ def matmul(k):
         depth = Axis(depth.block, 256, "256")
     _limit_work(k, rows.block * columns.block)
     k.sizes, count = (rows.block, columns.block, 16), rows.tiles * columns.tiles
-    grid = k.pick("flat", "flat", "square", "persistent")
+    grid = k.pick("flat", "flat", "square", "flat" if tall else "persistent")
     k.start({"flat": (count,), "square": (rows.tiles, columns.tiles), "persistent": (k.pick(1, 2),)}[grid])
 
     def tile(number):
