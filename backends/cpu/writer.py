@@ -200,10 +200,28 @@ class VectorWriter(ArithmeticWriter):
         type = vector_of("ptr", width_of(count)) if count.type[0] == "<" else "ptr"
         return self.pure(type, f"getelementptr {element}, {pointer}, {count}")
 
+    def _halves(self, value: Typed, pointer: Typed, mask: Typed) -> list[tuple[Typed, Typed, Typed]]:
+        """A masked access in two, unless it fits a register. When LLVM 22 splits one itself and knows that half of the
+        mask is false, it reads that half with no mask at all."""
+        element, width = element_type(value.type), width_of(value)
+        bits = 64 if element == "ptr" or pointer.type != "ptr" else int(mangled(element)[1:])
+        if width * bits <= 8 * self.processor.vector_bytes:
+            return []
+
+        def half(of: Typed, start: int) -> Typed:
+            if of.type == "ptr":
+                return self.advance(of, element, start)
+            return self.shuffle(of, of, range(start, start + width // 2))
+
+        return [(half(value, start), half(pointer, start), half(mask, start)) for start in (0, width // 2)]
+
     def load(self, type: str, pointer: Typed, mask: Typed | None = None, other: Typed | None = None) -> Typed:
         """From consecutive addresses, or from a vector of them."""
         if mask is None and pointer.type == "ptr":
             return self.effect(type, f"load {type}, {pointer}, align 1")
+        if mask and other and (halves := self._halves(other, pointer, mask)):
+            low, high = (self.load(part.type, address, lanes, part) for part, address, lanes in halves)
+            return self.shuffle(low, high, range(width_of(mask)))
         name = f"llvm.masked.{'load' if pointer.type == 'ptr' else 'gather'}.{mangled(type)}.{mangled(pointer.type)}"
         mask = mask or self.constant(True, int1, width_of(pointer))
         return self.call(type, name, pointer, mask, other or Typed(type, "zeroinitializer"))
@@ -211,6 +229,10 @@ class VectorWriter(ArithmeticWriter):
     def store(self, value: Typed, pointer: Typed, mask: Typed | None = None) -> None:
         if mask is None and pointer.type == "ptr":
             self.line(f"store {value}, {pointer}, align 1")
+            return
+        if mask and (halves := self._halves(value, pointer, mask)):
+            for half in halves:
+                self.store(*half)
             return
         kind = "store" if pointer.type == "ptr" else "scatter"
         name = f"llvm.masked.{kind}.{mangled(value.type)}.{mangled(pointer.type)}"

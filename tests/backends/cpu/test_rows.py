@@ -208,3 +208,20 @@ def test_integer_division_is_exact_on_both_sides_of_a_multiple(dtype):
     out = np.empty((n, 2), dtype)
     divide[(n // 64,)](*map(torch.from_numpy, (x.astype(dtype), y.astype(dtype), out)))
     np.testing.assert_array_equal(out, np.stack([(x - np.fmod(x, y)) // y, np.fmod(x, y)], 1))
+
+
+@tw.jit
+def half_rows(x, rows, out):
+    i = tl.arange(0, 8)
+    row = tl.load(rows + i)[:, None]
+    values = tl.load(x + row * 8 + i[None, :], mask=(i[None, :] < 4) & (row < 6), other=0)
+    tl.store(out + i[:, None] * 8 + i[None, :], values)
+    tl.store(x + row * 8 + i[None, :], -1, mask=(i[None, :] >= 4) & (row < 6))
+
+
+def test_a_masked_access_of_two_registers_of_which_one_is_known_to_be_dead():
+    x, rows, out = torch.arange(1, 65).view(8, 8), torch.randperm(8).int(), torch.empty(8, 8, dtype=torch.int64)
+    read, written = x.clone(), x.clone()
+    read[6:], read[:, 4:], written[:6, 4:] = 0, 0, -1
+    half_rows[(1,)](x, rows, out)
+    assert torch.equal(out, read[rows]) and torch.equal(x, written)
