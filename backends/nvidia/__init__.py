@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir import Function, Options, Target
-from ..interface import Artifact, Backend, Launch, Simulation
+from ..interface import Artifact, Backend, Launch, Simulation, Stages
 from . import targets
 from .targets import TARGETS
 
@@ -52,12 +52,18 @@ class NvidiaBackend(Backend):
 
         return load(artifact, device, native=_architecture(device) == TARGETS[target.name].architecture)
 
+    def stages(self, function: Function, target: Target, options: Options) -> Stages:
+        from .pipeline import lower
+
+        lowered = lower(function, TARGETS[target.name], options)
+        return Stages.of_gpu(function, lowered.planned, lowered.code)
+
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         from .hopper_simulator import simulation
         from .pipeline import lower
 
         lowered = lower(function, TARGETS[target.name], options)
-        return simulation(lowered.code, lowered.maps, lowered.persistent)
+        return simulation(lowered.code, lowered.maps, lowered.persistent, lowered.cluster)
 
 
 BACKEND = NvidiaBackend()

@@ -17,7 +17,7 @@ from ...compiler.layout.mma import Fragment, MmaAtom, TiledMma, columns, rows
 from ...compiler.layout.registers import Team
 from ...compiler.layout.shared import BANK_ROW, CopyAtom, SharedLayout, lane_bits, register_bits, swizzled
 from .descriptors import derive_descriptor
-from .targets import WARPGROUP, NvidiaTarget
+from .targets import REGISTER_FILE, WARP, WARPGROUP, NvidiaTarget
 
 PTX_TYPES = {
     **{t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"},
@@ -72,6 +72,11 @@ def _matrix_copies(op: str) -> tuple[CopyAtom, ...]:
     return tuple(atoms)
 
 
+def widest_wgmma(registers: int) -> int:
+    """ptxas refuses an instruction whose accumulator leaves under 32 of the registers that a thread is launched with."""
+    return 1 << log2(max(8, 2 * (registers - 32)))
+
+
 def uses_wgmma(op: Op) -> bool:
     return op.name == "dot" and op.attrs["mma"] is not None and op.attrs["mma"].atom.op == "nv.wgmma"
 
@@ -80,8 +85,10 @@ class NvidiaHardware(Hardware):
     shared_loads = _matrix_copies("nv.ldmatrix")
     widest_swizzle = BANK_ROW
 
-    def __init__(self, team: Team, target: NvidiaTarget) -> None:
+    def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)
+        registers = min(most_registers or 255, REGISTER_FILE // (team.size + WARPGROUP * WARP))
+        self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(registers))
         self.target = target
         self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
 
@@ -95,7 +102,7 @@ class NvidiaHardware(Hardware):
         groups = self.team.subgroups // WARPGROUP
         if "wgmma" in self.target.capabilities and groups and m >= WGMMA_ROWS and n >= 8 and a is not t.float64:
             side_by_side = max(1, groups // (math.prod(batch) * m // WGMMA_ROWS))
-            return wgmma(a, b, c, min(WIDEST_WGMMA, max(8, n // side_by_side)))
+            return wgmma(a, b, c, min(self.widest_wgmma, max(8, n // side_by_side)))
         return mma_sync(a, b, c)
 
     def shared_layout(self, shape: Shape, itemsize: int, axis: int) -> SharedLayout:

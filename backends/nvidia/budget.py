@@ -9,19 +9,20 @@ from ...compiler.ir import Block, Function, OutOfResources
 from ...compiler.ir.planned import Ring
 from ...compiler.layout.registers import Team
 from ...compiler.lowering.rings import slot_sizes
-from .atoms import WGMMA_ROWS
+from .atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
 from .hopper_lowering import STAGING_SLOT
 from .overlap import registers_of
 from .roles import Fetch
-from .targets import WARP, WARPGROUP, NvidiaTarget
+from .targets import REGISTER_FILE, WARP, WARPGROUP
 
-_REGISTER_FILE, _MOST_REGISTERS, _REGISTER_STEP = 65536, 240, 8
+_MOST_REGISTERS, _REGISTER_STEP = 240, 8
 _RESERVED_SHARED = 1024  # the system's share of each resident program's shared memory
 _SMALL_BUFFERS = 1024  # left for mbarriers and reductions
 _DEEPEST_DEFAULT = 6
-_LEAN_PRODUCER, _BUSY_PRODUCER = 40, 104  # registers for one that only starts TMA, and one that computes addresses
-_BESIDE_TILES = 48  # registers that a consumer needs for all but its dots' tiles
-_CROWDED = 200  # registers of dots' results per thread, from which a kernel would spill
+# Registers for a producer that only starts TMA, at the least and with room to spare, and one that computes addresses.
+_LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
+_BESIDE_TILES = 32  # registers that a consumer needs for all but its dots' tiles
+_CROWDED = 176  # registers of dots' results per thread, from which a kernel would spill
 
 
 def tile_registers(block: Block, team: Team) -> int:
@@ -35,7 +36,7 @@ def tile_registers(block: Block, team: Team) -> int:
 def enough_warps(function: Function, warps: int) -> int:
     """`num_warps`, or two warpgroups where one could not hold the accumulators."""
     tall = all(op.result.shape[-2] >= 2 * WGMMA_ROWS for op in function.body.walk() if op.name == "dot")
-    crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED - _BESIDE_TILES // 2
+    crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED
     return 2 * warps if warps == WARPGROUP and tall and crowded else warps
 
 
@@ -46,21 +47,34 @@ class RegisterSplit:
     producer: int
 
 
-def split_registers(function: Function, team: Team, resident: int, busy_producer: bool) -> RegisterSplit | None:
-    """None if every thread can have all that it could use."""
+def _rounded(count: int) -> int:
+    return count // _REGISTER_STEP * _REGISTER_STEP
+
+
+def _at_launch(team: Team, resident: int) -> int:
+    return _rounded(REGISTER_FILE // (resident * (team.size + WARPGROUP * WARP)))
+
+
+def room_for_tiles(team: Team, resident: int) -> int:
+    """The registers that a consumer can give to its dots' tiles."""
     groups = team.subgroups // WARPGROUP
+    most = _rounded((_at_launch(team, resident) * (groups + 1) - _LEANEST_PRODUCER) // groups)
+    return min(_MOST_REGISTERS, most) - _BESIDE_TILES
 
-    def rounded(count: int) -> int:
-        return count // _REGISTER_STEP * _REGISTER_STEP
 
-    at_launch = rounded(_REGISTER_FILE // (resident * (groups + 1) * WARPGROUP * WARP))
-    if at_launch > _MOST_REGISTERS:
-        return None
+def split_registers(function: Function, team: Team, resident: int, busy_producer: bool) -> RegisterSplit | None:
+    """None if there is nothing to gain from moving registers."""
+    groups, at_launch = team.subgroups // WARPGROUP, _at_launch(team, resident)
     total = at_launch * (groups + 1)
-    spare = rounded(total - groups * (tile_registers(function.body, team) + _BESIDE_TILES))
-    producer = max(_LEAN_PRODUCER, min(spare, at_launch, _BUSY_PRODUCER if busy_producer else 0))
-    consumer = min(_MOST_REGISTERS, rounded((total - producer) // groups))
-    return RegisterSplit(at_launch, consumer, producer) if consumer > at_launch else None
+    spare = _rounded(total - groups * (tile_registers(function.body, team) + 2 * _BESIDE_TILES))
+    wanted = _BUSY_PRODUCER if busy_producer else _LEAN_PRODUCER
+    producer = min(at_launch, max(_LEAN_PRODUCER + 16 if busy_producer else _LEANEST_PRODUCER, min(spare, wanted)))
+    consumer = min(_MOST_REGISTERS, _rounded((total - producer) // groups))
+    return (
+        RegisterSplit(at_launch, consumer, min(at_launch, _rounded(total - groups * consumer)))
+        if consumer > at_launch
+        else None
+    )
 
 
 @dataclass(frozen=True)
@@ -71,22 +85,27 @@ class SharedPlan:
 
 
 def shared_plans(
-    fetches: Sequence[Fetch], team: Team, target: NvidiaTarget, stages: int | None, persistent: bool
+    function: Function, fetches: Sequence[Fetch], team: Team, limit: int, stages: int | None, persistent: bool
 ) -> Iterator[SharedPlan]:
     """From the best to the most frugal, for the caller to try until its other buffers fit too."""
     looped = {fetch.ring: sum(slot_sizes(fetch.ring)) for fetch in fetches if fetch.in_loop}
     once = {fetch.ring: sum(slot_sizes(fetch.ring)) for fetch in fetches if not fetch.in_loop}
-    slot, limit = team.subgroups * STAGING_SLOT, target.shared_memory_limit
+    per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * STAGING_SLOT
     if stages and max(looped.values()) * stages > limit:
         raise OutOfResources(max(looped.values()) * stages, limit, "shared memory")
-    # A lone warpgroup leaves the tensor cores idle between its dots, unless another program fills in.
-    for resident in (2, 1) if team.subgroups == WARPGROUP else (1,):
-        room = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED - _SMALL_BUFFERS - sum(once.values())
-        deepest = min(stages or _DEEPEST_DEFAULT, (room - slot) // sum(looped.values()))
-        for depth in range(deepest, 1 if resident == 1 else (stages or 3) - 1, -1):
-            left = room - depth * sum(looped.values())
-            ahead = persistent and left - sum(once.values()) >= 2 * slot  # fetch the next program's tiles early too
-            slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * sum(once.values()))
+    # Where warps compute between their dots, other programs must fill the gaps: that is worth more than deep rings.
+    computes = sum(op.name == "dot" for op in function.body.walk()) > 1
+    widest = max(op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op))
+    for resident in (3, 2, 1):
+        crowded = tile_registers(function.body, team) > room_for_tiles(team, resident)
+        if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
+            continue
+        room = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED - _SMALL_BUFFERS - fixed
+        shallowest = 2 if resident == 1 or computes else stages or _DEEPEST_DEFAULT // 2
+        for depth in range(min(stages or _DEEPEST_DEFAULT, (room - slot) // per_stage), shallowest - 1, -1):
+            left = room - depth * per_stage
+            ahead = persistent and left - fixed >= 2 * slot  # fetch the next program's tiles early too
+            slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * fixed)
             yield SharedPlan(dict.fromkeys(looped, depth) | dict.fromkeys(once, 1 + ahead), slots, resident)
             if ahead or slots > 1:
                 yield SharedPlan(dict.fromkeys(looped, depth) | dict.fromkeys(once, 1), 1, resident)

@@ -15,6 +15,7 @@ from ...compiler.layout.mma import MmaAtom
 from ...compiler.layout.shared import SharedLayout
 
 CHUNK = 16  # bytes; a descriptor counts addresses and strides in these
+ADDRESS_MASK = (1 << 18) - 1  # in a cluster, higher bits of an address say whose shared memory it is
 _CORE_ROWS = 8
 _LEADING_AT, _STRIDE_AT, _MODE_AT = 16, 32, 62
 

@@ -120,7 +120,10 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
         fields.append((format_of(type), f"bits_of({argument}, DType({type!r}))" if is_narrow_float(type) else argument))
     grid = "x, y, z"
     if metadata["persistent"]:
-        fields, grid = [*fields, *(("i", axis) for axis in "xyz")], "min(x * y * z, resident), 1, 1"
+        fields, grid = (
+            [*fields, *(("i", axis) for axis in "xyz")],
+            f"min(x * y * z + {metadata['cluster'] - 1}, resident) & -{metadata['cluster']}, 1, 1",
+        )
     fields += [(f"{MAP_BYTES}s", f"map{n}({pitch_source(description.pitch)})") for n, description in enumerate(maps)]
     layout = struct.Struct(_CONFIG + "".join(format for format, _ in fields))
     offsets = field_offsets([format for format, _ in fields], _CONFIG)

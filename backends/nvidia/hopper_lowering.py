@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from ...compiler.analysis.ownership import Footprint
 from ...compiler.ir import Function, Op, Value
@@ -31,8 +32,13 @@ class HopperLowering(NvidiaLowering):
         self.mbarriers: dict[Ring, tuple[Buffer, Value]] = {}
         self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
         self.roles = next((op for op in function.body.ops if op.name == "roles"), None)
-        fills = [op.operands[3].op for op in function.body.walk() if op.name == "ring.fill"]
-        self.filled_by_threads = {op.attrs["ring"] for op in fills if op}
+        self.cluster = self.roles.attrs["cluster"] if self.roles else 1
+        filled = [
+            op.operands[-1 if op.name == "ring.fill" else 0]
+            for op in function.body.walk()
+            if op.name in ("ring.fill", "ring.rows")
+        ]
+        self.filled_by_threads = {op.attrs["ring"] for tile in filled if (op := tile.made_by("ring.acquire"))}
 
     def first_lane(self) -> Value:
         return self.eq(self.and_(self.op("thread_id"), self.team.subgroup_size - 1), 0)
@@ -46,7 +52,8 @@ class HopperLowering(NvidiaLowering):
         if ring.between_roles and self.roles:
             buffer = Buffer(2 * ring.stages * MBARRIER_BYTES, sharing="none")
             self.mbarriers[ring] = buffer, self.op("shared.base", buffer=buffer)
-            for empty, count in zip((True, False), self.roles.attrs["subgroups"]):
+            consumers, producers = self.roles.attrs["subgroups"]
+            for empty, count in ((True, consumers * self.cluster), (False, producers)):
                 for slot in range(ring.stages):
                     self.emit(
                         "nv.mbarrier_init", self.eq(self.thread(), 0), self.mbarrier(ring, slot, empty), count=count
@@ -56,6 +63,8 @@ class HopperLowering(NvidiaLowering):
     def lower_roles(self, op: Op) -> None:
         self.emit("nv.proxy_fence")
         self.emit("barrier")
+        if self.cluster > 1:
+            self.emit("nv.cluster_barrier")
         super().lower_roles(op)
 
     def _wait(self, ring: Ring, slot: Value, empty: bool, parity: Value) -> None:
@@ -104,7 +113,21 @@ class HopperLowering(NvidiaLowering):
     def lower_ring_release(self, op: Op, base: Value) -> None:
         ring = op.attrs["ring"]
         self.emit("subgroup_barrier")
-        self._arrive(self.mbarrier(ring, self.advance(ring, "release")[0], empty=True))
+        empty = self.mbarrier(ring, self.advance(ring, "release")[0], empty=True)
+        if self.cluster == 1:
+            self._arrive(empty)
+            return
+        lane = self.and_(self.op("thread_id"), self.team.subgroup_size - 1)
+        self.emit("nv.mbarrier_arrive_at", self.lt(lane, self.cluster), empty, self.and_(lane, self.cluster - 1))
+
+    def _partner_wants(self, tile: Sequence[Value]) -> Value:
+        """Whether the neighbouring lane, which stands for the other program of the cluster, has the same tile."""
+        same = [
+            self.eq(v, self.op("take", self.shuffled("shuffle_xor", v, mask=1), indices=0))
+            for v in map(self.to_memory_type, tile)
+            if v.constant is None
+        ]
+        return reduce(self.and_, same)
 
     def _map(self, op: Op, itemsize: int, columns: int, rows: int) -> int:
         description = TensorMap(itemsize, columns, rows, columns * itemsize, op.attrs["pitch"])
@@ -132,13 +155,25 @@ class HopperLowering(NvidiaLowering):
         shape, itemsize, full = tile.layout.shape, tile.dtype.itemsize, self.filling[tile.buffer]
         along, down = axis_bits(shape, axis), axis_bits(shape, 1 - axis)
         swizzle = 1 << log2(tile.layout.offset(down[0]) * itemsize)
-        columns, rows = swizzle // itemsize, min(shape[1 - axis], LONGEST_SIDE)
+        columns, rows = swizzle // itemsize, min(shape[1 - axis] // self.cluster, LONGEST_SIDE)
         number, first = self._map(op, itemsize, columns, rows), self.eq(self.thread(), 0)
         self.emit("nv.mbarrier_expect", first, full, size=shape[0] * shape[1] * itemsize)
+        shared = self._partner_wants(operands[:3]) if self.cluster > 1 else first
         for index in span(along[log2(columns) :] + down[log2(rows) :]):
             box = self._box(op, number, operands[:-1], [coordinate(shape, n, index) for n in (axis, 1 - axis)])
             address = self.add(tile.address, unswizzled(tile.layout.offset(index) * itemsize, swizzle))
-            self.emit("nv.bulk_load", first, address, full, box, map=number, writes=(tile.buffer,))
+            senders = {False: first}
+            if self.cluster > 1:  # each program fetches half of a shared tile, for both
+                rank = self.and_(self.op("program_id", axis=0), 1)
+                own_half = self.eq(rank, int(bool(index & down[-1])))
+                senders = {
+                    False: self.and_(first, self.logical_not(shared)),
+                    True: self.and_(first, self.and_(shared, own_half)),
+                }
+            for multicast, sender in senders.items():
+                self.emit(
+                    "nv.bulk_load", sender, address, full, box, map=number, multicast=multicast, writes=(tile.buffer,)
+                )
 
     def lower_nv_staging_begin(self, op: Op) -> None:
         self.slots = op.attrs["slots"]

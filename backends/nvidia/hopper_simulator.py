@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ import numpy as np
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.evaluate.memory import Memory
 from ...compiler.evaluate.scheduler import Thread, Wait
+from ...compiler.evaluate.shared_memory import Clock, SharedMemory
 from ...compiler.evaluate.simulator import LaneProgram, Machine
 from ...compiler.ir import ExecutionError, Op
 from ...compiler.ir.numbers import Array, storage
@@ -42,13 +44,40 @@ class _Mbarrier:
             self.phase, self.pending = self.phase + 1, self.count
 
 
-class HopperSimulator(MatrixSimulator):
-    """`maps` are the kernel's tensor maps, each with its pitch."""
+@dataclass
+class _Launch:
+    """What a launch's subgroups share."""
 
-    def __init__(self, maps: Sequence[tuple[TensorMap, int]], *args: Any) -> None:
+    maps: Sequence[tuple[TensorMap, int]]  # each with its pitch
+    cluster: int
+    programs: dict[int, HopperSimulator] = field(default_factory=dict)  # a subgroup of each, by the program's number
+    at_cluster_barrier: Counter[int] = field(default_factory=Counter)
+
+
+class HopperSimulator(MatrixSimulator):
+    def __init__(self, launch: _Launch, *args: Any) -> None:
         super().__init__(*args)
-        self.maps, self.reading, self.writing = maps, Queue(), Queue()
+        self.launch, self.maps, self.reading, self.writing = launch, launch.maps, Queue(), Queue()
         self.mbarriers: dict[int, _Mbarrier] = self.state.other.setdefault("mbarriers", {})
+        if launch.cluster > 1:  # clocks then count the whole cluster's subgroups
+            own, everyone = len(self.role), len(self.role) * launch.cluster
+            if self.subgroup == 0:
+                self.state.shared = SharedMemory(self.shared.size, everyone)
+                self.state.other["fences"] = np.zeros(everyone, "i4")
+            self.shared, self.fences = self.state.shared, self.state.other["fences"]
+            self.clock = Clock(self.program[0] % launch.cluster * own + self.subgroup, everyone)
+            launch.programs[self.program[0]] = self
+
+    def _member(self, rank: int) -> HopperSimulator:
+        return self.launch.programs[self.program[0] - self.program[0] % self.launch.cluster + rank]
+
+    def do_nv_shared_address(self, op: Op, offset: Array) -> Array:
+        return super().do_nv_shared_address(op, offset) + np.int32(self.program[0] % self.launch.cluster << 24)
+
+    def do_nv_cluster_barrier(self, op: Op) -> Thread:
+        arrived, cluster = self.launch.at_cluster_barrier, self.program[0] // self.launch.cluster
+        arrived[cluster] += 1
+        yield Wait(lambda: arrived[cluster] == self.clock.known.size, "the cluster's barrier", op.location)
 
     def main(self, args: Sequence[Array]) -> Thread:
         yield from super().main(args)
@@ -71,21 +100,27 @@ class HopperSimulator(MatrixSimulator):
     def do_nv_mbarrier_expect(self, op: Op, mask: Array, address: Array) -> None:
         self._mbarrier(op, address).bytes_due += op.attrs["size"] * self._lanes(mask)
 
-    def do_nv_mbarrier_arrive(self, op: Op, mask: Array, address: Array) -> None:
-        barrier = self._mbarrier(op, address)
-        barrier.pending -= self._lanes(mask)
+    def _arrive(self, barrier: _Mbarrier, count: int) -> None:
+        barrier.pending -= count
         barrier.told = np.maximum(barrier.told, self.clock.release())
         barrier.settle()
 
+    def do_nv_mbarrier_arrive(self, op: Op, mask: Array, address: Array) -> None:
+        self._arrive(self._mbarrier(op, address), self._lanes(mask))
+
+    def do_nv_mbarrier_arrive_at(self, op: Op, mask: Array, address: Array, ranks: Array) -> None:
+        for rank in self.full(ranks)[self.full(mask)]:
+            self._arrive(self._member(int(rank))._mbarrier(op, address), 1)
+
     def do_nv_cp_async_arrive(self, op: Op, mask: Array, address: Array) -> None:
-        time = self.clock.known[self.subgroup]
-        finishers, self.copies.open.finishers = self.copies.open.finishers, []
+        known, own = self.clock.known, self.clock.subgroup
+        time, finishers, self.copies.open.finishers = known[own], self.copies.open.finishers, []
 
         def land() -> None:
-            now, self.clock.known[self.subgroup] = self.clock.known[self.subgroup], time
+            now, known[own] = known[own], time
             for finish in finishers:
                 finish()
-            self.clock.known[self.subgroup] = now
+            known[own] = now
 
         self._mbarrier(op, address).copies.append(land)
 
@@ -114,7 +149,7 @@ class HopperSimulator(MatrixSimulator):
         """For each element of a box: its address in global memory, whether it is in bounds, and its place in shared."""
         description, pitch = self.maps[op.attrs["map"]]
         itemsize, start = description.itemsize, self.uniform(op, address)
-        corner = [self.uniform(op, row) for row in coordinates]
+        corner = coordinates[:, 0].tolist()  # the first lane's, which is the one that starts copies
         pointers, inside = np.full((1, 1), _MAP_BASE, "u8"), np.ones((1, 1), bool)
         for axis, step in enumerate((itemsize, *description.strides(pitch))):
             index = (corner[axis] + np.arange(description.box[axis])).reshape((1, -1) if axis == 0 else (-1, 1))
@@ -127,17 +162,22 @@ class HopperSimulator(MatrixSimulator):
         return pointers, inside, chunks, integer(8 * itemsize, signed=False)
 
     def do_nv_bulk_load(self, op: Op, mask: Array, address: Array, full: Array, coordinates: Array) -> None:
-        if self._lanes(mask):
-            pointers, inside, chunks, dtype = self._box(op, address, coordinates)
-            data = self.memory.load(op, pointers, inside, storage(dtype).type(0), dtype).view("u1").reshape(-1, 16)
-            words, barrier = self.shared.begin_copy(op, self.clock, chunks, 16), self._mbarrier(op, full)
+        if not self._lanes(mask):
+            return
+        pointers, inside, chunks, dtype = self._box(op, address, coordinates)
+        data = self.memory.load(op, pointers, inside, storage(dtype).type(0), dtype).view("u1").reshape(-1, 16)
 
-            def land() -> None:
-                self.shared.land(self.clock, chunks, data, words)
-                self.shared.written_at[words] = 0  # the copy engine's writes need no proxy fence
+        def land(shared: SharedMemory, words: Array) -> None:
+            shared.land(self.clock, chunks, data, words)
+            shared.written_at[words] = 0  # the copy engine's writes need no proxy fence
 
-            barrier.copies.append(land)
+        for receiver in map(self._member, range(self.launch.cluster)) if op.attrs["multicast"] else [self]:
+            barrier = receiver._mbarrier(op, full)
+            barrier.copies.append(
+                partial(land, receiver.shared, receiver.shared.begin_copy(op, self.clock, chunks, 16))
+            )
             barrier.bytes_due -= data.size
+            barrier.settle()
 
     def do_nv_bulk_store(self, op: Op, mask: Array, address: Array, coordinates: Array) -> None:
         if self._lanes(mask):
@@ -154,12 +194,12 @@ class HopperSimulator(MatrixSimulator):
             self.writing.wait(op.attrs["pending"])
 
 
-def simulation(code: LaneProgram, maps: Sequence[TensorMap], persistent: bool) -> Simulation:
+def simulation(code: LaneProgram, maps: Sequence[TensorMap], persistent: bool, cluster: int) -> Simulation:
     def simulate(grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
         names = {f"a{n}": argument for n, argument in enumerate(arguments)}
-        pitched = [(description, eval(pitch_source(description.pitch), names)) for description in maps]
+        launch = _Launch([(description, eval(pitch_source(description.pitch), names)) for description in maps], cluster)
         if persistent:
-            grid, arguments = (min(math.prod(grid), _MULTIPROCESSORS), 1, 1), [*arguments, *grid]
-        Machine(code, grid, arguments, memory).run(partial(HopperSimulator, pitched))  # type: ignore[arg-type]
+            grid, arguments = (min(max(math.prod(grid), cluster), _MULTIPROCESSORS), 1, 1), [*arguments, *grid]
+        Machine(code, grid, arguments, memory).run(partial(HopperSimulator, launch))  # type: ignore[arg-type]
 
     return simulate

@@ -22,6 +22,8 @@ class HopperWriter(MatrixWriter):
         """ptxas honours setmaxnreg only where each role is one arm of a single branch."""
         (consumers, producers), registers = op.attrs["subgroups"], op.attrs.get("registers")
         self.warp = warp = self.write_subgroup_id(op)[0]
+        if op.attrs["cluster"] > 1:
+            self.attributes["nvvm.cluster_dim"] = f"{op.attrs['cluster']},1,1"
         if registers:
             self.attributes["nvvm.maxnreg"] = registers.at_launch
 
@@ -65,6 +67,14 @@ class HopperWriter(MatrixWriter):
     def write_nv_mbarrier_arrive(self, op: Op, mask: Registers, address: Registers) -> None:
         self._at(op, "mbarrier.arrive.shared::cta.b64 _, [$1]", mask, address)
 
+    def write_nv_mbarrier_arrive_at(self, op: Op, mask: Registers, address: Registers, rank: Registers) -> None:
+        own = self.write_nv_shared_address(op, address)
+        remote = self.ptx("mapa.shared::cluster.u32 $0, $1, $2;", *own, *rank, outputs=["i32"], pure=True)
+        self.ptx("@$0 mbarrier.arrive.shared::cluster.b64 _, [$1];", *mask, *remote)
+
+    def write_nv_cluster_barrier(self, op: Op) -> None:
+        self.ptx("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
     def write_nv_mbarrier_expect(self, op: Op, mask: Registers, address: Registers) -> None:
         self._at(op, f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {op.attrs['size']}", mask, address)
 
@@ -84,16 +94,11 @@ class HopperWriter(MatrixWriter):
         return [self.convert("ptrtoint", Typed(self.global_pointer, "@map_base"), "i64")]
 
     def write_nv_bulk_load(self, op: Op, mask: Registers, address: Registers, full: Registers, box: Registers) -> None:
-        text = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4, $5, $6}], [$7]"
-        self._at(
-            op,
-            text,
-            mask,
-            address,
-            Typed("ptr", f"%map{op.attrs['map']}"),
-            *box,
-            *self.write_nv_shared_address(op, full),
-        )
+        name = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = "[$1], [$2, {$3, $4, $5, $6}], [$7]"
+        text = f"{name}.multicast::cluster {operands}, $8" if op.attrs["multicast"] else f"{name} {operands}"
+        tensor_map, both = Typed("ptr", f"%map{op.attrs['map']}"), Typed("i16", "3")
+        self._at(op, text, mask, address, tensor_map, *box, *self.write_nv_shared_address(op, full), both)
 
     def write_nv_bulk_store(self, op: Op, mask: Registers, address: Registers, box: Registers) -> None:
         text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6}], [$1]"

@@ -12,7 +12,7 @@ from ...compiler.layout.mma import TiledMma
 from ...compiler.layout.shared import SharedLayout
 from ...compiler.lowering import Lowering
 from .atoms import NvidiaHardware, uses_wgmma
-from .descriptors import CHUNK, derive_descriptor
+from .descriptors import ADDRESS_MASK, CHUNK, derive_descriptor
 from .targets import WARPGROUP
 
 _NARROWEST_ASYNC_COPY = 4  # bytes
@@ -73,7 +73,8 @@ class NvidiaLowering(Lowering):
             return lambda start: self.fragments(mma, operand, registers, [start]), None, False
         descriptor = derive_descriptor(old.layout, mma.atom, operand)
         assert descriptor
-        word = self.add(self.shr(self.op("nv.shared_address", self[old]), log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
+        address = self.and_(self.op("nv.shared_address", self[old]), ADDRESS_MASK)
+        word = self.add(self.shr(address, log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
         for position, bit in enumerate(mma.subgroup_bits(operand), log2(WARPGROUP)):
             # Going by the subgroup's number rather than the thread's lets ptxas keep descriptors in uniform registers.
             chosen = self.and_(self.shr(self.op("subgroup_id"), position), 1)

@@ -48,8 +48,10 @@ _statement("nv.turns_begin", "nv.turn_wait", "nv.turn_pass")
 _statement("nv.mbarrier_init", "nv.mbarrier_arrive")  # init has `count`
 _statement("nv.mbarrier_expect")  # `size` more bytes
 _statement("nv.cp_async_arrive")  # holds the phase open until this thread's cp.async copies have landed
-_statement("nv.bulk_load")  # (mask, address, mbarrier, coordinates), through tensor map number `map`
+_statement("nv.bulk_load")  # (mask, address, mbarrier, coordinates), by map number `map`; `multicast`
 _statement("nv.bulk_store")  # (mask, address, coordinates), committed as a group of its own
+_statement("nv.mbarrier_arrive_at")  # (mask, address, rank): in that program of the cluster
+_statement("nv.cluster_barrier")
 _statement("nv.mbarrier_wait")  # (address, parity): until the phase of that parity is over
 _statement("nv.bulk_wait")  # until at most `pending` stores are still reading, or if `complete` still writing
 define("nv.map_base", lambda op: [int64])  # the address that every tensor map starts from

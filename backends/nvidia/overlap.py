@@ -15,8 +15,6 @@ from .descriptors import derive_descriptor
 from .roles import real_users
 from .targets import WARPGROUP
 
-_MOST_TILE_REGISTERS = 176  # per thread, leaving the rest of 232 for addresses and row statistics
-
 
 def registers_of(values: Sequence[Value], team: Team) -> int:
     return sum(value.type.numel * value.dtype.itemsize // 4 // team.size for value in values)
@@ -55,7 +53,10 @@ def _leading(block: Block) -> list[Op]:
     straight = itertools.takewhile(lambda op: not (op.regions and _is_busy(op)), block.ops)
     for dot in filter(uses_wgmma, straight):
         ops = _sources(dot, block)
-        if all(op is dot or op.name in ("ring.wait", "permute") for op in ops) and dot.operands[2] not in block.args:
+        if (
+            all(op is dot or op.name in ("ring.wait", "permute", "constant") for op in ops)
+            and dot.operands[2] not in block.args
+        ):
             found.update(dict.fromkeys(ops))
     return list(found)
 
@@ -64,8 +65,9 @@ class _Rotator(Rewriter):
     """In a loop such as attention's, where a last dot accumulates what is computed from the first ones, moves that last
     dot to the next trip, right behind the first ones. The computation then runs while it does."""
 
-    def __init__(self, function: Function, team: Team) -> None:
+    def __init__(self, function: Function, team: Team, most_registers: int) -> None:
         super().__init__(function)
+        self.most_registers = most_registers
         self.team, self.users, self.takes_turns = team, function.body.users(), False
 
     def _trailing(self, loop: Op) -> list[Op]:
@@ -80,7 +82,7 @@ class _Rotator(Rewriter):
             return []
         if any(real_users(tile, users) != [last] for tile in slot.results):
             return []
-        if registers_of([last.operands[0], *(dot.result for dot in dots)], self.team) > _MOST_TILE_REGISTERS:
+        if registers_of([last.operands[0], *(dot.result for dot in dots)], self.team) > self.most_registers:
             return []
         views = _sources(last.operands[1].op, body)
         return [op for op in body.ops if op in views or op is last or op.attrs.get("ring") is slot.attrs["ring"]]
@@ -140,8 +142,9 @@ class _Rotator(Rewriter):
         return self.branch(self.lt(0, trips), run, lambda: initial)
 
 
-def rotate_loops(function: Function, team: Team) -> Function:
-    rotator = _Rotator(function, team)
+def rotate_loops(function: Function, team: Team, most_registers: int) -> Function:
+    """`most_registers` is what each thread can spare for the tiles that are then alive together."""
+    rotator = _Rotator(function, team, most_registers)
     function = rotator.run()
     if rotator.takes_turns:
         next(op for op in function.body.ops if op.name == "roles").regions[0].ops.insert(

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from ...compiler import gpu
 from ...compiler.evaluate.simulator import LaneProgram
-from ...compiler.ir import CompilationError, Function, InvalidIR, Options, OutOfResources, to_text
+from ...compiler.ir import CompilationError, Function, InvalidIR, Options, OutOfResources
 from ...compiler.layout.registers import Team
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
+from ...compiler.passes.dead_code import remove_dead_code
 from ...compiler.passes.dot_operands import widen_dot_operands
+from ...compiler.passes.fills import shape_fills
 from ...compiler.passes.pipeline import pipeline_loops
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
@@ -20,9 +22,11 @@ from ...compiler.passes.whole_tiles import skip_true_masks
 from ..interface import Artifact
 from . import assembler, ops  # noqa: F401 (importing ops defines them)
 from .atoms import NvidiaHardware
-from .budget import SharedPlan, enough_warps, shared_plans, split_registers
+from .budget import SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
+from .clusters import CLUSTER, pairing_pays
 from .hopper_lowering import HopperLowering
 from .hopper_writer import HopperWriter
+from .occupancy import with_one_more_resident
 from .overlap import drop_turns_around_barriers, place_waits, rotate_loops
 from .promotion import promote_fills, promote_stores
 from .roles import Fetch, find_fetches, specialise_warps
@@ -40,44 +44,56 @@ class Lowered:
     code: LaneProgram
     maps: list[TensorMap]
     persistent: bool
+    cluster: int
 
 
 def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered:
     function = gpu.prepare(function, Team(WARP, options.num_warps))
     warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
-    hardware = NvidiaHardware(Team(WARP, warps), target)
+    hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     # Dots come first: what follows asks which loads feed which instruction.
     function = tile_dots(widen_dot_operands(function, hardware), hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
     if fetches := find_fetches(function, hardware) if may_specialise else []:
         order, remarks = ProgramOrder(function), list(function.remarks)
         asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
-        for plan in shared_plans(
-            fetches, hardware.team, target, max(asked, default=options.num_stages), order.persistent
-        ):
+        stages, limit = max(asked, default=options.num_stages), target.shared_memory_limit
+        for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
             try:
-                return _specialised(function, hardware, fetches, order, plan)
+                return _specialised(function, hardware, options, fetches, order, plan)
             except OutOfResources:
                 function.remarks[:] = remarks
     function = simplify(pipeline_loops(function, hardware, options.num_stages or _DEFAULT_STAGES))
-    return _finished(skip_true_masks(function), hardware, hardware.team, persistent=False)
+    function = simplify(skip_true_masks(shape_fills(function, hardware.team.size), options.enable_fp_fusion))
+    return _finished(function, hardware, hardware.team, persistent=False)
 
 
 def _specialised(
-    function: Function, hardware: NvidiaHardware, fetches: list[Fetch], order: ProgramOrder, plan: SharedPlan
+    function: Function,
+    hardware: NvidiaHardware,
+    options: Options,
+    fetches: list[Fetch],
+    order: ProgramOrder,
+    plan: SharedPlan,
 ) -> Lowered:
     team = hardware.team
     for fetch in fetches:
+        text = f"fetched by producer warps, in {plan.stages[fetch.ring]} stages"
         for load in fetch.loads:
-            function.remark(
-                "pipeline", f"fetched by producer warps, in {plan.stages[fetch.ring]} stages", load.location
-            )
-    function = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
-    # Rotation copies a loop's body, so it goes before the passes that put branches in it.
-    function = simplify(rotate_loops(function, team))
-    promote_fills(function)
+            function.remark("pipeline", text, load.location)
+
+    def with_roles(order: ProgramOrder) -> Function:
+        split = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
+        # Rotation copies a loop's body, so it goes before the passes that put branches in it.
+        split = simplify(rotate_loops(split, team, room_for_tiles(team, plan.resident)))
+        promote_fills(split)
+        return remove_dead_code(split)
+
+    alone = with_roles(order)
+    paired = order.persistent and plan.resident == 1 and pairing_pays(alone)
+    function = with_roles(ProgramOrder(function, CLUSTER)) if paired else alone
     promote_stores(function, plan.staging_slots)
-    function = simplify(skip_true_masks(function))
+    function = simplify(skip_true_masks(shape_fills(function, WARPGROUP * WARP), options.enable_fp_fusion))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
     busy, roles = any(op.name == "ring.fill" for op in function.body.walk()), function.body.ops[-1]
     roles.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)
@@ -92,7 +108,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     lowering = HopperLowering(function, hardware)
     code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
     drop_turns_around_barriers(code.function)
-    return Lowered(function, code, lowering.maps, persistent)
+    return Lowered(function, code, lowering.maps, persistent, lowering.cluster)
 
 
 def compile_kernel(function: Function, target: NvidiaTarget, options: Options) -> Artifact:
@@ -109,23 +125,16 @@ def compile_kernel(function: Function, target: NvidiaTarget, options: Options) -
         if users := [op for op in function.body.walk() if op.name == "inline_asm"]:
             raise CompilationError(f"ptxas rejects the kernel's inline assembly:\n{error}", users[0].location) from None
         raise InvalidIR(str(error)) from None
+    if not options.maxnreg and not tile_levels(planned):
+        ptx, assembled = with_one_more_resident(ptx, assembled, writer.symbol, code, target)
     for warning in assembled.warnings():
         planned.remark("ptxas", warning, function.location)
-    asm = {
-        "block": to_text(function),
-        "layouts": to_text(planned),
-        "lanes": to_text(code.function),
-        "llir": llvm,
-        "ptx": ptx,
-    }
     metadata = {
-        "symbol": writer.symbol,
-        "threads": code.team.size,
-        "shared": code.shared_bytes,
-        "parameters": [parameter.type.name for parameter in function.parameters],
+        **gpu.metadata(replace(planned, parameters=function.parameters), code, writer.symbol),
         "persistent": lowered.persistent,
+        "cluster": lowered.cluster,
         "tensor_maps": [asdict(description) for description in lowered.maps],
-        **tile_levels(planned),
         **assembled.figures(writer.symbol),
     }
+    asm = {**gpu.stages(function, planned, code), "llir": llvm, "ptx": ptx}
     return Artifact(assembled.binary, asm, metadata, planned.remarks)

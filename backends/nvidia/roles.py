@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from ...compiler.analysis.axes import AxisAnalysis
 from ...compiler.analysis.roots import RootAnalysis, may_share
 from ...compiler.ir import Block, Effect, Function, Op, Rewriter, Value
+from ...compiler.ir.effects import ACCESSES
 from ...compiler.ir.planned import Ring
 from ...compiler.passes.dead_code import needed_for
 from ...compiler.passes.pipeline import dots_fed_by, orders_memory, ring_for
@@ -91,12 +92,15 @@ class _Role(Rewriter):
         self.grid: dict[tuple[str, int], Value] = {}
 
     def build(self, handles: dict[Ring, Value]) -> Block:
-        def program(grid: dict[tuple[str, int], Value]) -> None:
-            self.grid = grid
+        self.handles = handles
+        return self.region([], self.programs)
+
+    def programs(self, partner: Value | None = None) -> None:
+        def program(grid: dict[tuple[str, int], Value], real: Value) -> None:
+            self.grid, self.real = grid, real
             self.copy_ops(self.function.body.ops)
 
-        self.handles = handles
-        return self.region([], lambda: self.order.for_each_program(self, program))
+        self.order.for_each_program(self, program, partner)
 
     def on_ring(self, name: str, ring: Ring) -> list[Value]:
         return self.emit(name, self.handles[ring], ring=ring).results
@@ -106,6 +110,14 @@ class _Role(Rewriter):
 
 
 class _Producer(_Role):
+    def programs(self, partner: Value | None = None) -> None:
+        paired = self.order.in_step > 1
+        super().programs(self.and_(self.op("thread_id"), 1) if paired else None)
+        # The partner's releases arrive in this program's shared memory, which must last until the last of them.
+        for ring in self.handles if paired else ():
+            for _ in range(ring.stages):
+                self.on_ring("ring.acquire", ring)
+
     def visit(self, op: Op) -> Sequence[Value]:
         fetch = self.fetch_of.get(op)
         if fetch and op is fetch.loads[-1]:
@@ -119,6 +131,12 @@ class _Producer(_Role):
 
 
 class _Consumer(_Role):
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name in ACCESSES and op.name != "load":
+            pointer, mask, *values = self.mapped(op.operands)
+            return self.copy(op, [pointer, self.and_(mask, self.real), *values])
+        return super().visit(op)
+
     def copy_ops(self, ops: Sequence[Op]) -> None:  # type: ignore[override]
         """Waits for a slot just before it is first needed, and releases it after its last use."""
         users, first, last = self.function.body.users(), defaultdict(list), defaultdict(list)
@@ -154,5 +172,5 @@ def specialise_warps(
     top.location, top.block.args = function.location, [*function.body.args, *order.extra_arguments]
     handles = {ring: top.op("ring.new", ring=ring) for ring in rings.values()}
     regions = [role(function, fetches, order).build(handles) for role in (_Consumer, _Producer)]
-    top.emit("roles", regions=regions, subgroups=(consumers, WARPGROUP))
+    top.emit("roles", regions=regions, subgroups=(consumers, WARPGROUP), cluster=order.in_step)
     return replace(function, parameters=[*function.parameters, *order.extra_parameters], body=top.block)

@@ -179,7 +179,7 @@ class MatrixSimulator(Simulator):
 
         def finish() -> None:
             shared.held[words] -= 1
-            shared.read_at[self.subgroup, words] = self.clock.known[self.subgroup]
+            shared.read_at[self.clock.subgroup, words] = self.clock.known[self.clock.subgroup]
 
         queue.open.finishers.append(finish)
 

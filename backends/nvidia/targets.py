@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ...compiler.ir import Target
 
 WARP = 32
+REGISTER_FILE = 65536  # on a multiprocessor
 WARPGROUP = 4  # warps that issue a wgmma together
 
 

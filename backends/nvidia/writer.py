@@ -37,6 +37,7 @@ def operand_list(first: int, count: int) -> str:
 
 class CommonWriter(LaneWriter):
     sync_scopes = {"program": "block", "device": "device"}
+    line_emission = "DebugDirectivesOnly"  # ptxas builds the table from `.loc`
 
     def __init__(self, code: LaneProgram, target: NvidiaTarget, options: Options) -> None:
         super().__init__(code.function, options, code.shared_bytes)
@@ -88,6 +89,9 @@ class CommonWriter(LaneWriter):
 
     def write_shuffle_xor(self, op: Op, values: Registers) -> Registers:
         return [self._shuffle("bfly", value, self.int32(op.attrs["mask"])) for value in values]
+
+    def write_pinned(self, op: Op, value: Registers) -> Registers:
+        return self.ptx("", updated=value)
 
     def write_barrier(self, op: Op) -> None:
         self.ptx(self.barrier)

@@ -130,6 +130,8 @@ class AxisAnalysis:
             return self._make(result, [Axis(sizes[0], _ANY if sizes[0] == result.shape[0] else sizes[0])], True)
         if op.name in ("program_id", "num_programs"):
             return self._make(result, [Axis()], True)
+        if op.name == "hint" and op.attrs["fact"] == "non_negative":
+            return replace(operands[0], non_negative=True)
         if op.name in ("broadcast", "reshape", "permute", "hint"):
             return replace(operands[0], axes=tuple(_moved_axes(op, operands[0])))
         if not (op.definition.elementwise or op.name == "load" and not op.attrs.get("volatile")):

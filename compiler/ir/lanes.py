@@ -80,6 +80,9 @@ def _fold_repack(b: Builder, op: Op) -> Value | None:
 
 define("repack", _infer_repack, fold=_fold_repack)  # the same bits as registers of type `to`, low bits first
 
+# Its scalar operand, as if it were new here. What is computed from it stays out of the registers of enclosing loops.
+define("pinned", lambda op: [op.operands[0].type], evaluate=lambda op, value: value, effect=Effect.READ)
+
 # Of int32 registers: (values, lane) gives that lane's values; (values) with `mask` gives those of lane ^ mask.
 define("shuffle", lambda op: [op.operands[0].type], effect=Effect.READ)
 define("shuffle_xor", lambda op: [op.operands[0].type], effect=Effect.READ)

@@ -5,17 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .core import Effect, declared_types, define
+from .core import Effect, Op, declared_types, define
 from .types import Type, int32
 
 # Its operand in the result's layout, which may be in shared memory. `reason` says why it is needed.
 define("convert", lambda op: [op.operands[0].type])
 
 
-# (values, origin, count, shift): a load (whose values are its `other`) or a store of `count` contiguous elements, where
+# (values, origin, count, shift): a load (whose values, all equal, are its `other`) or a store of `count` contiguous elements, where
 # element i is in place (i + shift) mod size. It is `aligned` if place 0 is known to have an aligned address.
 define("row.load", lambda op: [op.operands[0].type], effect=Effect.READ)
 define("row.store", declared_types, effect=Effect.WRITE)
+define("row.indices", lambda op: [int32.with_shape((op.attrs["size"],))])  # (shift): the element in each place
 ROW_ACCESSES = ("row.load", "row.store")
 
 
@@ -32,11 +33,18 @@ class Ring:
         return f"ring({self.stages} x {', '.join(map(str, self.types))})"
 
 
+def _infer_rows(op: Op) -> list[Type]:
+    tile, axis = op.operands[0], op.attrs["axis"]
+    return [tile.type.with_shape((*tile.shape[:axis], op.attrs["count"], *tile.shape[axis + 1 :]))]
+
+
 # The producer acquires a slot, fills each of its tiles and commits it; the consumer waits for it and releases it.
 # Each of them goes through the slots in order. The operand is the result of `ring.new`, and all have the attribute `ring`.
 define("ring.new", lambda op: [int32], effect=Effect.WRITE)
 define("ring.acquire", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
 define("ring.fill", declared_types, effect=Effect.WRITE)  # (pointer, mask, other, acquired tile): a load, into the slot
+# (acquired tile, start): `count` of its rows, which run across `axis`. A fill that is `at_once` ends before the commit.
+define("ring.rows", _infer_rows)
 define("ring.commit", declared_types, effect=Effect.WRITE)
 # When producer and consumer are the same threads, `pending` is the number of later commits, which need not have landed,
 # and waiting also releases the slot before.

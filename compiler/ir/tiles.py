@@ -161,10 +161,15 @@ def _dot(op: Op, a: Array, b: Array, c: Array) -> Array:
 define("dot", _infer_dot, evaluate=_dot)
 
 
+def _if_constant(value: Value) -> Value | None:
+    return None if value.constant is None else value
+
+
 def _infer_hint(op: Op) -> list[Type]:
     require(len(op.attrs["values"]) == max(1, len(op.operands[0].shape)), op, "one value per axis")
     return [op.operands[0].type]
 
 
-# Its operand, with the author's promise of a `fact` ("divisibility", "contiguity" or "constancy") along each axis.
-define("hint", _infer_hint, evaluate=lambda op, x: x)
+# Its operand, with the author's promise of a `fact` ("divisibility", "contiguity" or "constancy") along each axis,
+# or that it is "non_negative".
+define("hint", _infer_hint, evaluate=lambda op, x: x, fold=lambda b, op: _if_constant(op.operands[0]))

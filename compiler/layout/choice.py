@@ -91,7 +91,9 @@ class LayoutChoice:
                 self.shared.update(zip(op.results, op.attrs["ring"].layouts))
             elif op.name == "permute" and tiles[0] in self.shared:
                 self.shared[op.result] = self.shared[tiles[0]].permuted(op.attrs["order"])
-            elif op.name in ("constant", "arange", "broadcast") or self._is_cheap(op, tiles):
+            elif op.name == "ring.rows":
+                self.shared[op.result] = self.shared[tiles[0]].with_axes(op.result.shape, range(2))
+            elif op.name in ("constant", "arange", "row.indices", "broadcast") or self._is_cheap(op, tiles):
                 self.free.add(op.result)
             else:
                 self._collect_placed(op, tiles, team)

@@ -43,8 +43,11 @@ class SharedLayout:
         return next((n for n in range(len(self.shape)) if first and first[0] in axis_bits(self.shape, n)), -1)
 
     def permuted(self, order: Sequence[int]) -> SharedLayout:
-        shape = tuple(self.shape[axis] for axis in order)
-        source = {now: was for was, now in moved_bits(self.shape, shape, order).items()}
+        return self.with_axes(tuple(self.shape[axis] for axis in order), order)
+
+    def with_axes(self, shape: Shape, sources: Sequence[int]) -> SharedLayout:
+        """The layout of a view whose axis n is this one's axis `sources[n]`, perhaps shortened."""
+        source = {now: was for was, now in moved_bits(self.shape, shape, sources).items()}
         return SharedLayout(shape, tuple(self.offset(source[bit]) for bit in powers_below(math.prod(shape))))
 
     def __repr__(self) -> str:

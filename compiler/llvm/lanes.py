@@ -8,6 +8,7 @@ from typing import Any
 from ..ir import Block, CompilationError, Function, Op, Options, Value
 from ..ir.types import Type, int32, integer
 from .arithmetic import ArithmeticWriter
+from .line_table import LineTable
 from .writer import Typed, symbol, vector_of
 
 Registers = list[Typed]
@@ -30,12 +31,15 @@ class LaneWriter(ArithmeticWriter):
     global_pointer = "ptr addrspace(1)"
     shared_pointer = "ptr addrspace(3)"
     sync_scopes: dict[str, str] = {}  # LLVM's names for "program", "device" and "system", where it has one
+    line_emission: str | None = None  # see LineTable; None leaves the binary without line information
 
     def __init__(self, function: Function, options: Options, shared_bytes: int) -> None:
         super().__init__(options)
         self.function, self.shared_bytes, self.symbol = function, shared_bytes, symbol(function.name)
         self.values: dict[Value, Registers] = {}
         self.variables: list[str] = []
+        emission, kernel = self.line_emission, function.location
+        self.line_table = LineTable(self.symbol, kernel, emission) if emission and kernel else None
 
     def header(self, parameters: Sequence[Typed]) -> str:
         """The `define` line, without its brace."""
@@ -56,14 +60,20 @@ class LaneWriter(ArithmeticWriter):
         self.write(self.function.body)
         self.line("ret void")
         self.lines[:0] = self.variables
-        return self.module(self.header(parameters), self.footer())
+        header, footer = self.header(parameters), self.footer()
+        if self.line_table:
+            header, footer = f"{header} !dbg {self.line_table.function}", [*footer, *self.line_table.metadata()]
+        return self.module(header, footer)
 
     def write(self, block: Block) -> list[Registers]:
+        outer = self.attachment
         for op in block.ops:
+            self.attachment = self.line_table.attachment(op.location) if self.line_table and op.location else outer
             operands = [self.values[value] for value in op.operands]
             method = getattr(self, f"write_{op.name.replace('.', '_')}", None)
             results = method(op, *operands) if method else self.each(op, *operands)
             self.values.update(zip(op.results, [results] if len(op.results) == 1 and not op.regions else results or ()))
+        self.attachment = outer
         return [self.values[value] for value in block.yields]
 
     def each(self, op: Op, *operands: Registers) -> Registers:
@@ -139,6 +149,9 @@ class LaneWriter(ArithmeticWriter):
 
     def write_repack(self, op: Op, registers: Registers) -> Registers:
         return self.repacked(registers, op.operands[0].dtype, op.result.dtype)
+
+    def write_pinned(self, op: Op, value: Registers) -> Registers:
+        return value
 
     def write_cell_new(self, op: Op, initial: Registers) -> Registers:
         cell = [self.variable("i32")]

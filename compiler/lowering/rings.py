@@ -6,10 +6,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..ir import Function, Op, Value
 from ..ir.lanes import Buffer
 from ..ir.planned import Ring
+from ..layout.bits import stride
 from ..layout.hardware import Hardware
 from .dots import Dots
 from .shared import TILE_ALIGNMENT
@@ -65,7 +67,17 @@ class Rings(Dots):
 
     def lower_ring_fill(self, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
         values, tile = self.loaded(op, pointers, masks, other), self.shared_tile(op.operands[3])
-        self.ring_of(op.operands[3]).at_commit.append(lambda: self.write(tile, values, op.operands[0].layout))
+        write = partial(self.write, tile, values, op.operands[0].layout)
+        if op.attrs.get("at_once"):
+            write()
+        else:
+            self.ring_of(op.operands[3]).at_commit.append(write)
+
+    def lower_ring_rows(self, op: Op, address: Value, start: Value) -> Value:
+        whole, count = op.operands[0], op.attrs["count"]
+        self.buffers[op.result] = self.buffers[whole]
+        pitch = whole.layout.offset(count * stride(whole.shape, op.attrs["axis"])) * whole.dtype.itemsize // count
+        return self.add(address, self.mul(start, pitch))
 
     def lower_ring_commit(self, op: Op, base: Value) -> None:
         waiting = self.rings[op.attrs["ring"]].at_commit

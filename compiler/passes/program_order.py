@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..ir import Builder, Function, Op, Parameter, Value
-from ..ir.types import int32
+from ..ir.types import int1, int32
 from .dead_code import needed_for
 
 Grid = dict[tuple[str, int], Value]  # what each `program_id` and `num_programs` becomes, by name and axis
@@ -29,7 +29,9 @@ class ProgramOrder:
     over a share of them, and the real grid arrives in three more arguments. Otherwise the hardware deals them out, and
     is given the longest first."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, in_step: int = 1) -> None:
+        """Each `in_step` persistent workgroups make equally many trips, if need be with a program that is not real."""
+        self.in_step = in_step
         ops, users = list(function.body.walk()), function.body.users()
         independent = not any(
             op.attrs.get("volatile")
@@ -52,23 +54,29 @@ class ProgramOrder:
     def _sources(value: Value, function: Function) -> list[Op]:
         return [item for item in needed_for(function.body, [value], control=False) if isinstance(item, Op)]
 
-    def for_each_program(self, b: Builder, body: Callable[[Grid], None]) -> None:
-        def real(name: str, axis: int) -> Value:
+    def for_each_program(self, b: Builder, body: Callable[[Grid, Value], None], partner: Value | None = None) -> None:
+        """`body` takes the program's place in the grid, and whether it is a real one. Where `partner` is 1, it gets
+        those of the other workgroup of a pair."""
+
+        def own(name: str, axis: int) -> Value:
             return b.op(name, axis=axis)
 
-        def run(ids: list[Value], sizes: list[Value]) -> None:
+        def run(ids: list[Value], sizes: list[Value], real: Value) -> None:
             names = {"program_id": ids, "num_programs": sizes}
-            body({(name, axis): values[axis] for name, values in names.items() for axis in range(3)})
+            body({(name, axis): values[axis] for name, values in names.items() for axis in range(3)}, real)
 
+        real = b.constant(True, int1)
         if not self.persistent:
-            ids, sizes = ([real(name, axis) for axis in range(3)] for name in ("program_id", "num_programs"))
-            backwards = [b.max(b.sub(b.sub(size, 1), own), 0) for own, size in zip(ids, sizes)]
-            return run([pair[flip] for *pair, flip in zip(ids, backwards, self.reversed)], sizes)
-        (x, y, z), first, step = self.extra_arguments, real("program_id", 0), real("num_programs", 0)
+            ids, sizes = ([own(name, axis) for axis in range(3)] for name in ("program_id", "num_programs"))
+            backwards = [b.max(b.sub(b.sub(size, 1), number), 0) for number, size in zip(ids, sizes)]
+            return run([pair[flip] for *pair, flip in zip(ids, backwards, self.reversed)], sizes, real)
+        (x, y, z), first, step = self.extra_arguments, own("program_id", 0), own("num_programs", 0)
+        last = b.sub(b.mul(b.mul(x, y), z), 1)
 
         def trip(index: Value) -> None:
-            number = b.add(first, b.mul(index, step))
-            run([b.rem(number, x), b.rem(b.quot(number, x), y), b.quot(b.quot(number, x), y)], [x, y, z])
+            number, exists = b.add(b.xor(first, partner or 0), b.mul(index, step)), real
+            if self.in_step > 1:
+                number, exists = b.max(b.min(number, last), 0), b.le(number, last)
+            run([b.rem(number, x), b.rem(b.quot(number, x), y), b.quot(b.quot(number, x), y)], [x, y, z], exists)
 
-        remaining = b.sub(b.mul(b.mul(x, y), z), first)
-        b.loop(b.add(b.quot(b.sub(remaining, 1), step), 1), [], trip, over_programs=True)
+        b.loop(b.add(b.quot(b.sub(last, b.and_(first, -self.in_step)), step), 1), [], trip, over_programs=True)

@@ -28,6 +28,8 @@ def _row(b: Builder, op: Op, axes: AxisAnalysis) -> tuple[Value, Value] | None:
     if op.name not in ("load", "store") or len(op.operands[0].shape) != 1 or op.attrs.get("volatile"):
         return None
     reader = AffineReader(b, lambda value: axes[value].non_negative)
+    if op.name == "load" and axes[op.operands[2]].axes[0].constancy < op.operands[2].shape[0]:
+        return None
     form, box = reader.form(op.operands[0]), reader.box(op.operands[1])
     if not form or not box or form.conditions or box.conditions or form.strides[0].constant != 1:
         return None
@@ -100,7 +102,7 @@ class _Rotator(Rewriter):
             operands = [self.rebuilt(operand) for operand in op.operands]
             new = operands[0] if op.name == "hint" and value.shape else self.op(op.name, *operands, **op.attrs)
             if op.name == "arange" and self.shift:
-                new = self.and_(self.sub(new, self.shift), op.attrs["size"] - 1)
+                new = self.op("row.indices", self.shift, **op.attrs)
             self.built[value] = new
         return self.built[value]
 
