@@ -28,6 +28,12 @@ from .compilers import TILEWRIGHT, TRITON
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 ALLOWED = 1.1  # times Triton's figure
+_PRODUCTS = (
+    ("whole_tiles.unmasked", "nn", 32),
+    ("matmul.advanced", "nn", 32),
+    ("matmul.advanced", "nt", 64),
+    ("matmul.wrapped", "nn", 64),
+)
 
 
 @dataclass(frozen=True)
@@ -82,11 +88,12 @@ def rows(target: str) -> Iterator[Row]:
     for size in (16, 32) if target.startswith("gfx9") else (16,):
         options = {"num_warps": 4, "num_stages": 2, "matrix_instr_nonkdim": size}
         a, b = torch.randn(2, 128, 128).half()
-        for spelling, order, depth in (("advanced", "nn", 32), ("advanced", "nt", 64), ("wrapped", "nn", 64)):
+        for kernel, order, depth in _PRODUCTS:
             c, right = torch.empty_like(a), b.T if order == "nt" else b
             args = (a, right, c, 128, 128, 128, *a.stride(), *right.stride(), 128)
-            launch = Launch(f"matmul.{spelling}", (1,), args, {"BM": 128, "BN": 128, "BK": depth, **options})
-            yield Row(f"matmul {spelling} {order} 128x128x{depth} mma{size}", launch, c, a.float() @ right.float())
+            launch = Launch(kernel, (1,), args, {"BM": 128, "BN": 128, "BK": depth, **options})
+            name = f"matmul {kernel.partition('.')[2]} {order} 128x128x{depth} mma{size}"
+            yield Row(name, launch, c, a.float() @ right.float())
         q, k, v = torch.randn(3, 1, 128, 64).half()
         for spelling, causal in (("one_loop", True), ("two_loops", False)):
             out, meta = torch.empty_like(q), {"D": 64, "CAUSAL": causal, "BM": 128, "BN": 64, **options}
@@ -141,7 +148,10 @@ def main() -> int:
             over += ["conflicts"] * (conflicts > 0 and row.name.startswith("matmul"))
             failures += bool(over)
             cells = " | ".join(f"{ours[name]} / {theirs[name]}" for name in ours)
-            print(f"| {target} | {row.name} | {cells} | {conflicts} | {'over: ' * bool(over)}{', '.join(over)} |", flush=True)
+            print(
+                f"| {target} | {row.name} | {cells} | {conflicts} | {'over: ' * bool(over)}{', '.join(over)} |",
+                flush=True,
+            )
     print(f"\nEach cell is Tilewright / Triton. {failures} rows spill or are over {ALLOWED} times Triton's figure.")
     return int(failures > 0)
 

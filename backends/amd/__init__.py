@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir import Function, Options, Target
-from ..interface import Artifact, Backend, Launch, Simulation
+from ..interface import Artifact, Backend, Launch, Simulation, Stages
 from .targets import FAMILIES, TARGET_NAMES, AmdTarget, by_name
 
 if TYPE_CHECKING:
@@ -51,6 +51,16 @@ class AmdBackend(Backend):
         from .driver import load
 
         return load(artifact, device)
+
+    def stages(self, function: Function, target: Target, options: Options) -> Stages:
+        from dataclasses import astuple
+
+        from .banks import phase_of
+        from .pipeline import lower
+
+        assert isinstance(target, AmdTarget)
+        planned, code = lower(function, target, options)
+        return Stages.of_gpu(function, planned, code, bank_phase=lambda *access: astuple(phase_of(target, *access)))
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         from ...compiler.evaluate.simulator import Machine

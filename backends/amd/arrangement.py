@@ -49,11 +49,12 @@ def _arranged(mma: TiledMma, run_of_c: int) -> MmaAtom:
     )
 
 
-def _run_of_c(dots: Sequence[Op], users: Mapping[Value, Sequence[Op]]) -> int:
+def _run_of_c(dots: Sequence[Op], stores: Sequence[Op], users: Mapping[Value, Sequence[Op]]) -> int:
     """The neighbours that a lane should hold: 16 bytes of them, for the dot or else the store that takes them."""
     uses = [use for dot in dots for use in computed_from(dot.result, users)]
     sizes = [value.dtype.itemsize for value, user in uses if user.name == "dot" and value is user.operands[0]]
-    return WIDEST_ACCESS // min(sizes, default=max(2, *(dot.operands[0].dtype.itemsize for dot in dots)))
+    sizes = sizes or [op.operands[2].dtype.itemsize for op in stores if op.operands[2].shape == dots[0].result.shape]
+    return WIDEST_ACCESS // min(sizes, default=dots[0].result.dtype.itemsize)
 
 
 def arrange_dots(function: Function) -> Function:
@@ -62,8 +63,9 @@ def arrange_dots(function: Function) -> Function:
     for op in function.body.walk():
         if op.name == "dot" and op.attrs["mma"]:
             alike.setdefault(op.result.shape, []).append(op)
+    stores = [op for op in function.body.walk() if op.name in ("store", "atomic")]
     for dots in alike.values():  # results of one shape tend to be combined, so they get one arrangement
-        run = _run_of_c(dots, users)
+        run = _run_of_c(dots, stores, users)
         for dot in dots:
             dot.attrs["mma"] = replace(dot.attrs["mma"], atom=_arranged(dot.attrs["mma"], run))
     return function

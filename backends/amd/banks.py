@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import xor
 
 from ...compiler.ir.types import Shape
 from ...compiler.layout.bits import image, log2, powers_below, span
@@ -12,6 +15,8 @@ from ...compiler.layout.shared import Copy, SharedLayout
 from .targets import CDNA4, AmdTarget
 
 _BANK = 4  # bytes
+_MOST_TRIES = 1000
+_Served = tuple[int, list[int]]  # the elements in a row of banks, and the indices that one phase asks for
 
 
 @dataclass(frozen=True)
@@ -39,42 +44,55 @@ def _independent(vectors: Iterable[int]) -> list[int]:
     return basis
 
 
+def _spread(bits: Sequence[int], place: dict[int, int], choices: Sequence[int], phases: Sequence[_Served]) -> bool:
+    """Gives each of `bits` a place among `choices` such that no phase has a conflict, if that can be done."""
+    tries = itertools.count()
+
+    def is_free() -> bool:
+        known = sum(place)
+        for row, steps in phases:
+            reached = [step for step in steps if not step & ~known]
+            banks = {reduce(xor, (at for bit, at in place.items() if bit & step), 0) % row for step in reached}
+            if len(banks) < len(reached):
+                return False
+        return True
+
+    def extend(left: Sequence[int]) -> bool:
+        for choice in choices if left else ():
+            place[left[0]] = choice
+            if next(tries) < _MOST_TRIES and is_free() and extend(left[1:]):
+                return True
+            del place[left[0]]
+        return not left
+
+    return extend(bits)
+
+
 def swizzle(
     target: AmdTarget, shape: Shape, vector: Sequence[int], writer: Copy, readers: Sequence[Copy]
-) -> SharedLayout:
-    """A layout that keeps the bits of `vector` together, and spreads the lanes of each phase over the banks."""
-    itemsize, bits = writer.atom.itemsize, [bit for bit in powers_below(math.prod(shape)) if bit not in vector]
-    place, groups = {bit: 1 << n for n, bit in enumerate(vector)}, []
+) -> SharedLayout | None:
+    """A layout that keeps the bits of `vector` together, and in which these copies have no conflicts."""
+    itemsize, size = writer.atom.itemsize, math.prod(shape)
+    in_word, phases = sum(vector[: log2(max(1, _BANK // itemsize))]), []  # one bank serves these together
     for copy in (*readers, writer):
         phase = phase_of(target, copy is not writer, itemsize << len(copy.atom.row))
-        # Neighbours within one bank's word are served together.
-        in_word = sum(vector[: log2(max(1, _BANK // itemsize))])
         steps = _independent(image(copy.addresses, lanes) & ~in_word for lanes in phase.lanes)
-        groups.append((phase.row // itemsize, steps))
-    row = min(max(size for size, _ in groups), math.prod(shape))
-
-    def conflicts(known: dict[int, int]) -> int:
-        offsets, total = [known.get(bit, 0) for bit in powers_below(math.prod(shape))], 0
-        for size, steps in groups:
-            banks = [image(offsets, step) % size for step in span(steps) if not step & ~sum(known)]
-            total += len(banks) // len(set(banks))
-        return total
-
-    # Each bit takes the first place in the row that causes no conflict. One that takes 0 only ever adds a constant to
-    # an address, which costs no register.
+        phases.append((phase.row // itemsize, span(steps)))
+    row, bits = min(size, max(row for row, _ in phases)), [bit for bit in powers_below(size) if bit not in vector]
+    place = {bit: 1 << n for n, bit in enumerate(vector)}
+    # A bit whose place in the row is 0 only ever adds a constant to an address, which costs no register.
     choices = sorted(range(0, row, 1 << len(vector)), key=int.bit_count)
-    involved = [bit for _, steps in groups for step in steps for bit in bits if bit & step]
-    for bit in dict.fromkeys(involved):
-        place[bit] = min(choices, key=lambda choice: conflicts(place | {bit: choice}))  # noqa: B023
+    involved = dict.fromkeys(bit for _, steps in phases for step in steps for bit in bits if bit & step)
+    if not _spread(list(involved), place, choices, phases):
+        return None
     # Bits whose places are independent fill the row; every other bit also moves to another row.
-    taken = [*powers_below(1 << len(vector))]
-    rest = []
+    taken, rest = powers_below(1 << len(vector)), []
     for bit in sorted(bits, key=lambda bit: bit in place):
         if place.setdefault(bit, 0) in span(taken):
             rest.append(bit)
         else:
             taken.append(place[bit])
     unused = _independent([*taken, *powers_below(row)])[len(taken) :]
-    for bit, step in zip(rest, [*unused, *powers_below(math.prod(shape))[log2(row) :]], strict=True):
+    for bit, step in zip(rest, [*unused, *powers_below(size)[log2(row) :]], strict=True):
         place[bit] ^= step
-    return SharedLayout(shape, tuple(place[bit] for bit in powers_below(math.prod(shape))))
+    return SharedLayout(shape, tuple(place[bit] for bit in powers_below(size)))

@@ -20,6 +20,7 @@ _PERMISSIONS = {_ALLOC: 4, _ALLOC | _EXECUTE: 5, _ALLOC | _WRITE: 6}  # of the s
 _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 4, 5, 6, 10, 11
 # R_AMDGPU_REL32, REL64, REL32_LO and REL32_HI: the bytes written, and the bits by which the distance is shifted.
 _RELATIVE = {4: (4, 0), 5: (8, 0), 10: (4, 0), 11: (4, 32)}
+_ADDRESSES = {3: 8, 6: 4}  # R_AMDGPU_ABS64 and ABS32, which only the line tables have: the bytes written
 
 
 @dataclass(eq=False)
@@ -69,6 +70,10 @@ def _place(sections: list[_Section], start: int) -> None:
 def _relocate(table: _Section, sections: list[_Section], symbols: list[_Symbol]) -> None:
     section = sections[table.info]
     for offset, kind, index, addend in _RELOCATION.iter_unpack(table.data):
+        if kind in _ADDRESSES and not section.flags:
+            size = _ADDRESSES[kind]
+            section.data[offset : offset + size] = (symbols[index].value + addend).to_bytes(size, "little")
+            continue
         if kind not in _RELATIVE or not symbols[index].section:
             raise InvalidIR(f"the object has a relocation of type {kind} that linking cannot resolve")
         (size, shift), distance = _RELATIVE[kind], symbols[index].value + addend - section.address - offset
@@ -98,15 +103,18 @@ def link(relocatable: bytes) -> bytes:
     loaded = [section for section in (visible, hashes, names, *old, dynamic) if section.flags & _ALLOC]
     segments = [[section for section in loaded if section.flags == flags] for flags in _PERMISSIONS]
     titles = _Section(b".shstrtab", _STRTAB, 0, bytearray())
+    tables = [section for section in old if section.name.startswith(b".debug_")]
     # The loader looks kernels up in .symtab, not in .dynsym.
-    new = [*(section for segment in segments for section in segment), table, table.link, titles]
+    new = [*(section for segment in segments for section in segment), *tables, table, table.link, titles]
     titles.data += b"\0" + b"".join(section.name + b"\0" for section in new)
     _place(new, _HEADER.size + (len(segments) + 2) * _SEGMENT.size)
 
     for n, symbol in enumerate(symbols):
         if 0 < symbol.section < _ABSOLUTE:
             home = old[symbol.section]
-            symbols[n] = replace(symbol, section=new.index(home) + 1, value=home.address + symbol.value)
+            symbols[n] = replace(
+                symbol, section=new.index(home) + 1, value=home.address * bool(home.flags) + symbol.value
+            )
     for section in old:
         if section.type == _RELA and old[section.info] in new:
             _relocate(section, old, symbols)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from ...compiler.analysis.axes import AxisAnalysis
 from ...compiler.ir import Block, Function, Op, Value
 from ...compiler.layout.accesses import describe_access
-from ...compiler.layout.bits import axis_bits, log2
+from ...compiler.layout.bits import axis_bits, log2, moved_bits
 from ...compiler.layout.registers import Layout
-from ...compiler.layout.shared import BANK_ROW, WIDEST_ACCESS, Copy, SharedLayout, best_copy
+from ...compiler.layout.shared import BANK_ROW, WIDEST_ACCESS, Copy, SharedLayout, best_copy, swizzled
 from ...compiler.passes.tile_dots import computed_from
 from .atoms import AmdHardware
 from .banks import swizzle
@@ -51,9 +52,23 @@ def plan_fetches(function: Function, hardware: AmdHardware) -> Function:
     return function
 
 
-def _matrix_operand(op: Op, value: Value) -> Iterator[Layout]:
-    if op.name == "dot" and op.attrs["mma"]:
-        yield from (op.attrs["mma"].layout(name) for name, operand in zip("ab", op.operands) if operand is value)
+@dataclass(frozen=True)
+class _Read:
+    layout: Layout
+    bits: tuple[int, ...]  # its registers, those that should share an instruction first
+
+    def permuted(self, order: Sequence[int]) -> _Read:
+        layout = self.layout.permuted(order)
+        return _Read(layout, tuple(map(moved_bits(self.layout.shape, layout.shape, order).__getitem__, self.bits)))
+
+
+def _reads(op: Op, tile: Value) -> Iterator[_Read]:
+    if op.name == "convert":
+        yield _Read(op.result.layout, op.result.layout.registers)
+    for name, operand in zip("ab", op.operands if op.name == "dot" and op.attrs["mma"] else ()):
+        if operand is tile:
+            layout, own = op.attrs["mma"].layout(name), op.attrs["mma"].fragment_bits(name)
+            yield _Read(layout, tuple(dict.fromkeys((*own, *layout.registers))))
 
 
 def keep_invariants_in_registers(function: Function) -> Function:
@@ -87,21 +102,29 @@ def _views(tile: Value, users: Users) -> Iterator[tuple[Value, tuple[int, ...]]]
         work += [(user.result, tuple(view[1][axis] for axis in user.attrs["order"])) for user in permutes]
 
 
-def _best_layout(tile: Value, source: Layout, targets: Sequence[Layout], hardware: AmdHardware) -> SharedLayout:
+def _best_layout(tile: Value, source: Layout, targets: Sequence[_Read], hardware: AmdHardware) -> SharedLayout:
     itemsize = tile.dtype.itemsize
 
     def copies(vector: Sequence[int]) -> list[Copy]:
         write = best_copy("shared.store", source, vector, itemsize, (), source.registers)
-        reads = (best_copy("shared.load", t, vector, itemsize, hardware.shared_loads, t.registers) for t in targets)
+        reads = (best_copy("shared.load", t.layout, vector, itemsize, hardware.shared_loads, t.bits) for t in targets)
         return [write, *reads]
 
     def instructions(vector: Sequence[int]) -> int:
-        return sum(layout.count >> len(copy.registers) for layout, copy in zip((source, *targets), copies(vector)))
+        layouts = (source, *(target.layout for target in targets))
+        return sum(layout.count >> len(copy.registers) for layout, copy in zip(layouts, copies(vector)))
 
     widths = range(log2(WIDEST_ACCESS // itemsize) + 1)
-    vector = min((axis_bits(tile.shape, axis)[:width] for width in widths for axis in (-1, -2)), key=instructions)
-    write, *reads = copies(vector)
-    return swizzle(hardware.target, tile.shape, vector, write, reads)
+    vectors = sorted(
+        {axis_bits(tile.shape, axis)[:width]: 0 for width in widths for axis in (-1, -2)}, key=instructions
+    )
+    for vector in vectors:
+        write, *reads = copies(vector)
+        # Up to here, narrower instructions cost less than conflicts would.
+        if instructions(vector) < 2 * instructions(vectors[0]):
+            if layout := swizzle(hardware.target, tile.shape, vector, write, reads):
+                return layout
+    return swizzled(tile.shape, itemsize, -1 if set(vectors[0]) <= set(axis_bits(tile.shape, -1)) else -2)
 
 
 def swizzle_operands(function: Function, hardware: AmdHardware) -> Function:
@@ -112,9 +135,8 @@ def swizzle_operands(function: Function, hardware: AmdHardware) -> Function:
             continue
         views, targets = list(_views(op.result, users)), []
         for view, order in views:
-            for user in users[view]:
-                layouts = [user.result.layout] if user.name == "convert" else _matrix_operand(user, view)
-                targets += [layout.permuted([order.index(axis) for axis in range(len(order))]) for layout in layouts]
+            back = [order.index(axis) for axis in range(len(order))]
+            targets += [read.permuted(back) for user in users[view] for read in _reads(user, view)]
         if targets and not any(user.name == "gather" for view, _ in views for user in users[view]):
             best = _best_layout(op.result, op.operands[0].layout, list(dict.fromkeys(targets)), hardware)
             for view, order in views:

@@ -40,6 +40,7 @@ def converts_natively(target: AmdTarget, source: DType, to: DType, toward_zero: 
 
 class CommonWriter(LaneWriter):
     sync_scopes = {"program": "workgroup", "device": "agent"}
+    line_emission = "LineTablesOnly"
 
     def __init__(self, code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> None:
         super().__init__(code.function, options, code.shared_bytes)
@@ -50,7 +51,9 @@ class CommonWriter(LaneWriter):
 
     def header(self, parameters: Sequence[Typed]) -> str:
         listed = ", ".join(map(str, [*parameters, *self.extra_parameters]))
-        attributes = f'"amdgpu-flat-work-group-size"="{self.team.size},{self.team.size}" "uniform-work-group-size"="true"'
+        attributes = (
+            f'"amdgpu-flat-work-group-size"="{self.team.size},{self.team.size}" "uniform-work-group-size"="true"'
+        )
         if self.schedule.waves:
             attributes += f' "amdgpu-waves-per-eu"="{",".join(map(str, self.schedule.waves))}"'
         return f"define protected amdgpu_kernel void @{self.symbol}({listed}) {attributes}"
