@@ -14,6 +14,8 @@ from ..compiler.ir import Function, Options, Remark, Target
 if TYPE_CHECKING:
     import torch
 
+    from ..compiler.evaluate.simulator import LaneProgram
+
 # launch(x, y, z, *arguments): the grid, which is never empty, then a Python number for each of the function's
 # parameters (an address for a pointer). It runs on PyTorch's current stream, and may be called from any thread.
 Launch = Callable[..., None]
@@ -34,6 +36,25 @@ class Artifact:
     # What `load` needs, and figures for people, such as "shared" (bytes) and "num_warps". It must survive JSON.
     metadata: dict[str, Any] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
+
+
+def _common_banks(reads: bool, size: int) -> tuple[int, Sequence[int]]:
+    """32 banks of 4 bytes, which serve as many neighbouring lanes at a time as could fill them."""
+    return 128, [1 << n for n in range((128 // max(size, 4)).bit_length() - 1)]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A compilation's IR as objects, for `explain`."""
+
+    functions: dict[str, Function]  # under their names in `Artifact.asm`
+    code: LaneProgram | None = None
+    # (whether it reads, bytes a lane) -> the bytes in all banks of shared memory, and a basis of the lanes served at once
+    bank_phase: Callable[[bool, int], tuple[int, Sequence[int]]] = _common_banks
+
+    @staticmethod
+    def of_gpu(source: Function, planned: Function, code: LaneProgram, **rest: Any) -> Stages:
+        return Stages({"block": source, "layouts": planned, "lanes": code.function}, code, **rest)
 
 
 class Backend(abc.ABC):
@@ -60,6 +81,10 @@ class Backend(abc.ABC):
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation | None:
         """How to run this target's code on host memory, or None if `load` runs it there natively."""
         return None
+
+    def stages(self, function: Function, target: Target, options: Options) -> Stages:
+        """What `compile` goes through. Override it to have `explain` draw layouts and count bank conflicts."""
+        return Stages({"block": function})
 
     def runs_on(self, target: Target, device: torch.device) -> bool:
         """Whether a device can run this target's code. Override it where a device also runs older targets' code."""

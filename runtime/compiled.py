@@ -13,6 +13,7 @@ import torch
 from ..backends.interface import Launch, Simulation
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.evaluate.memory import Buffer, Memory
+from ..compiler.evaluate.views import View
 from ..compiler.frontend import Dependency
 from ..compiler.ir import Function, Remark, Target
 from . import targets
@@ -33,7 +34,8 @@ class Metadata(types.SimpleNamespace):
 
 def _buffer(name: str, tensor: torch.Tensor) -> Buffer:
     storage = tensor.untyped_storage()
-    return Buffer(name, storage.data_ptr(), storage.nbytes())
+    view = View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.element_size())
+    return Buffer(name, storage.data_ptr(), storage.nbytes(), view)
 
 
 def _live_buffers() -> Iterator[Buffer]:
@@ -121,7 +123,12 @@ class CompiledKernel:
             raise ValueError(
                 f"the target {self.target.name} has no simulator: launch on tensors that are on its device"
             )
-        self._simulation(grid, numbers, Memory([_buffer(name, tensor) for name, tensor in tensors], _live_buffers))
+        memory = Memory([_buffer(name, tensor) for name, tensor in tensors], _live_buffers)
+        if self.target.name != "interpreter":  # which checks as it runs
+            from ..compiler.evaluate.checker import rehearse
+
+            rehearse(self.function, grid, numbers, memory)
+        self._simulation(grid, numbers, memory)
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
         """Launch with the same target and options. Constexprs may be left out. Arguments of another kind than it was

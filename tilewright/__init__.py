@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import knobs, language, ops, runtime, testing, tools  # noqa: F401
     from .alias import alias_triton  # noqa: F401
+    from .compiler.evaluate.checks import checking  # noqa: F401
     from .compiler.ir import CompilationError, ExecutionError, OutOfResources  # noqa: F401
+    from .explanation import explain  # noqa: F401
     from .language.source import constexpr_function  # noqa: F401
     from .runtime import Config, JITFunction, KernelInterface, autotune, heuristics, reinterpret  # noqa: F401
     from .runtime.driver import set_allocator  # noqa: F401
@@ -23,7 +25,9 @@ __version__ = "0.1.0"
 _SUBMODULES = ("backends", "compiler", "knobs", "language", "ops", "runtime", "testing", "tools")
 _NAMES_BY_MODULE = {
     ".alias": "alias_triton",
+    ".compiler.evaluate.checks": "checking",
     ".compiler.ir": "CompilationError ExecutionError OutOfResources",
+    ".explanation": "explain",
     ".language.source": "constexpr_function",
     ".runtime": "Config InterpreterError JITFunction KernelInterface MockTensor TensorWrapper",
     ".runtime.autotuner": "autotune heuristics",

@@ -8,7 +8,9 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import sys
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from . import __version__
@@ -89,7 +91,49 @@ def _add_cache(subcommands: Any) -> None:
     parser.set_defaults(run=_cache)
 
 
-_SUBCOMMANDS = (_add_targets, _add_cache)
+def _explain(arguments: argparse.Namespace) -> int:
+    from .explanation import Explanation
+
+    try:
+        if not arguments.script.is_file():
+            raise ValueError(f"there is no script {arguments.script}")
+        page = None if arguments.html is None else Path(arguments.html or f"{arguments.script.stem}.html").absolute()
+        if page and (page.suffix == ".py" or page.resolve() == arguments.script.resolve()):
+            raise ValueError(f"--html would overwrite {page}")
+        if page and (page.is_dir() or not page.parent.is_dir()):
+            raise ValueError(f"--html takes a file in a folder that exists, not {page}")
+        explanation = Explanation(arguments.target)
+    except ValueError as error:
+        print(f"tilewright: {error}", file=sys.stderr)
+        return 2
+    status = 0
+    try:
+        explanation.run_script(arguments.script, arguments.arguments)
+    except (Exception, SystemExit) as error:
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_code.co_filename != str(arguments.script):
+            trace = trace.tb_next
+        traceback.print_exception(type(error), error, trace)
+        print("tilewright: the script failed, so only what it launched until then is explained", file=sys.stderr)
+        status = 1
+    print(explanation)
+    if page:
+        explanation.html(page)
+        print(f"\nwrote {page}")
+    return status
+
+
+def _add_explain(subcommands: Any) -> None:
+    summary = "run a script, and show what the compiler made of each kernel that it launches"
+    parser = subcommands.add_parser("explain", help=summary, description=summary)
+    parser.add_argument("script", type=Path)
+    parser.add_argument("--target", help="by default, the one that the kernels run on; no device is needed")
+    parser.add_argument("--html", nargs="?", const="", metavar="FILE", help="also write a page, by default SCRIPT.html")
+    parser.add_argument("--args", dest="arguments", nargs=argparse.REMAINDER, default=[], help="the script's own")
+    parser.set_defaults(run=_explain)
+
+
+_SUBCOMMANDS = (_add_targets, _add_explain, _add_cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ...compiler.ir import Function, Options, Target
-from ..interface import Artifact, Backend, Launch, Simulation
+from ..interface import Artifact, Backend, Launch, Simulation, Stages
 from .targets import SUBGROUP, TARGETS
 
 if TYPE_CHECKING:
@@ -42,6 +42,11 @@ class IntelBackend(Backend):
         from .driver import current_queue, load
 
         return load(artifact, lambda: current_queue(device))
+
+    def stages(self, function: Function, target: Target, options: Options) -> Stages:
+        from .pipeline import lower
+
+        return Stages.of_gpu(function, *lower(function, target, options))
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         from ...compiler.evaluate.simulator import Machine

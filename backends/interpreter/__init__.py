@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...compiler.evaluate.interpreter import interpret
 from ...compiler.ir import Function, Options, Target, to_text, verify
 from ..interface import Artifact, Backend, Launch, Simulation
 
@@ -32,7 +31,9 @@ class InterpreterBackend(Backend):
         raise ValueError(f"the interpreter runs on CPU tensors, not on {device}")
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
-        return partial(interpret, function)
+        from ...compiler.evaluate.checker import check
+
+        return partial(check, function)
 
 
 BACKEND = InterpreterBackend()

@@ -4,28 +4,45 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..ir import Block, Op, Value
+from ..ir.core import Effect
 from ..ir.numbers import Array
 from .memory import Memory
 from .scheduler import Thread, Wait
 
 Grid = tuple[int, int, int]
-_Step = tuple[Op, Callable[..., Any], bool, bool]
+Step = tuple[Op, Callable[..., Any], bool, bool]
+
+
+@lru_cache(maxsize=64)
+def _steering(loop: Op) -> list[int]:
+    """Which of a `while` loop's carried values bear on what its next trip does. A mere count of the trips does not."""
+    (test, body), needed = loop.regions, set[Value]()
+    inside = [op for region in loop.regions for op in region.walk()]
+    work = [*test.yields, *(v for op in inside if op.definition.effect is not Effect.NONE for v in op.operands)]
+    work += [value for op in inside for region in op.regions for value in region.yields]
+    following = {arg: value for region in loop.regions for arg, value in zip(region.args, body.yields)}
+    while work:
+        if (value := work.pop()) not in needed:
+            needed.add(value)
+            work += [following[value]] if value in following else value.op.operands if value.op else []
+    return [n for n, args in enumerate(zip(test.args, body.args)) if needed.intersection(args)]
 
 
 class Evaluator:
     """One thread of control. The method `do_<name>` (dots become underscores) runs an operation; where there is none,
     the operation's own NumPy meaning does. A method that may wait is a generator."""
 
-    def __init__(self, memory: Memory, grid: Grid, program: Grid, plans: dict[Block, list[_Step]]) -> None:
+    def __init__(self, memory: Memory, grid: Grid, program: Grid, plans: dict[Block, list[Step]]) -> None:
         self.memory, self.grid, self.program, self.plans = memory, grid, program, plans
         self.values: dict[Value, Array] = {}
 
-    def _step(self, op: Op) -> _Step:
+    def step(self, op: Op) -> Step:
         method = getattr(type(self), f"do_{op.name.replace('.', '_')}", None)
         if method is None and op.definition.evaluate is None:
             raise NotImplementedError(f"{type(self).__name__} cannot run {op.name}")
@@ -35,7 +52,7 @@ class Evaluator:
         values = self.values
         values.update(zip(block.args, args))
         if block not in self.plans:
-            self.plans[block] = [self._step(op) for op in block.ops]
+            self.plans[block] = [self.step(op) for op in block.ops]
         for op, function, is_method, waits in self.plans[block]:
             operands = [values[value] for value in op.operands]
             result = function(self, op, *operands) if is_method else function(op, *operands)
@@ -71,16 +88,20 @@ class Evaluator:
 
     def do_while(self, op: Op, *initial: Array) -> Thread:
         (test, body), carried = op.regions, list(initial)
+        steering = _steering(op)
         while True:
             before, version = carried, self.memory.version
             (condition,) = yield from self.run(test, carried)
             if not self.uniform(op, condition):
                 return carried
             carried = yield from self.run(body, carried)
-            unchanged = all(old.tobytes() == new.tobytes() for old, new in zip(before, carried))
+            unchanged = all(before[n].tobytes() == carried[n].tobytes() for n in steering)
             yield from self.end_of_trip(op, unchanged, version)
 
     def end_of_trip(self, op: Op, unchanged: bool, version: int) -> Thread:
         """A trip that changed nothing will repeat until another program writes."""
         memory = self.memory
-        yield Wait(lambda: memory.version != version, "a loop spins on memory", op.location) if unchanged else None
+        yield Wait(lambda: memory.version != version, self.spinning(), op.location) if unchanged else None
+
+    def spinning(self) -> str:
+        return f"program {self.program} spins on memory"

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..ir import ExecutionError, Op
 from ..ir.numbers import Array, decode, encode, held_as_bits, storage
 from ..ir.types import DType, Type
+from .views import View
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,20 @@ class Buffer:
     name: str
     address: int
     size: int
+    view: View | None = None  # the tensor, where it may not be the whole of this storage
+    _elements: dict[np.dtype, tuple[Array, int]] = field(default_factory=dict, compare=False, repr=False)
 
-    @cached_property
-    def bytes(self) -> Array:
-        return np.frombuffer((ctypes.c_ubyte * self.size).from_address(self.address), "u1")
+    @property
+    def tensor(self) -> View:
+        return self.view or View(self.address, (self.size,), (1,), 1)
 
-    def view(self, dtype: np.dtype) -> tuple[Array, int]:
+    def elements(self, dtype: np.dtype) -> tuple[Array, int]:
         """The aligned elements of this buffer, and the address of the first."""
-        skip = -self.address % dtype.itemsize
-        return self.bytes[skip : skip + (self.size - skip) // dtype.itemsize * dtype.itemsize].view(
-            dtype
-        ), self.address + skip
+        if dtype not in self._elements:
+            first = self.address + -self.address % dtype.itemsize
+            size = (self.address + self.size - first) // dtype.itemsize * dtype.itemsize
+            self._elements[dtype] = np.frombuffer((ctypes.c_ubyte * size).from_address(first), dtype), first
+        return self._elements[dtype]
 
 
 _UPDATES = {
@@ -44,20 +48,20 @@ class Memory:
     def __init__(self, buffers: Iterable[Buffer], find_others: Callable[[], Iterable[Buffer]] = tuple) -> None:
         self.buffers, self.find_others = list(buffers), find_others
         self.version = 0  # changes whenever the contents may have, so that a spinning program knows when to look again
+        self._overwritten: list[tuple[Array, Array, Array]] | None = None
 
-    def _places(self, op: Op, addresses: Array, dtype: np.dtype) -> Iterable[tuple[Array, Array, Array]]:
-        """For each buffer touched: its elements, which of the addresses fall in it, and their indices."""
-        if (addresses & np.uint64(dtype.itemsize - 1)).any():
-            raise ExecutionError(f"{op.name} at an address that is not a multiple of {dtype.itemsize}", op.location)
-        remaining = np.arange(addresses.size)
-        while remaining.size:
-            elements, base = self._buffer_at(op, int(addresses[remaining[0]]), dtype.itemsize).view(dtype)
-            index = (addresses[remaining] - np.uint64(base)) // np.uint64(dtype.itemsize)
-            inside = index < elements.size
-            yield elements, remaining[inside], index[inside]
-            remaining = remaining[~inside]
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """What is written inside is put back afterwards."""
+        self._overwritten = []
+        try:
+            yield
+        finally:
+            for elements, index, old in reversed(self._overwritten):
+                elements[index] = old
+            self._overwritten = None
 
-    def _buffer_at(self, op: Op, address: int, size: int) -> Buffer:
+    def _buffer_at(self, address: int, size: int) -> Buffer | None:
         for buffer in self.buffers:
             if buffer.address <= address <= buffer.address + buffer.size - size:
                 return buffer
@@ -65,23 +69,55 @@ class Memory:
             if buffer.address <= address <= buffer.address + buffer.size - size:
                 self.buffers.append(buffer)
                 return buffer
-        raise ExecutionError(f"{op.name} at address {address:#x}, which is outside every tensor", op.location)
+        return None
+
+    def reaches(self, addresses: Array, size: int) -> Array:
+        """Whether each address is in some tensor's storage. It stops looking at the first that is not."""
+        inside = np.zeros(addresses.size, bool)
+        while not inside.all() and (buffer := self._buffer_at(int(addresses[inside.argmin()]), size)):
+            inside |= addresses - np.uint64(buffer.address) <= buffer.size - size
+        return inside
+
+    def _places(self, op: Op, addresses: Array, dtype: np.dtype) -> Iterator[tuple[Array, Array, Array]]:
+        """For each buffer touched: its elements, which of the addresses fall in it, and their indices."""
+        if int(np.bitwise_or.reduce(addresses)) % dtype.itemsize:
+            raise ExecutionError(f"{op.name} at an address that is not a multiple of {dtype.itemsize}", op.location)
+        which, shift = None, np.uint64(dtype.itemsize.bit_length() - 1)
+        while addresses.size:
+            if not (buffer := self._buffer_at(first := int(addresses[0]), dtype.itemsize)):
+                raise ExecutionError(f"{op.name} at address {first:#x}, which is outside every tensor", op.location)
+            elements, base = buffer.elements(dtype)
+            index = (addresses - np.uint64(base)) >> shift
+            if index.max() < elements.size:
+                yield elements, slice(None) if which is None else which, index.view("i8")
+                return
+            inside, which = index < elements.size, np.arange(index.size) if which is None else which
+            yield elements, which[inside], index[inside].view("i8")
+            addresses, which = addresses[~inside], which[~inside]
+
+    def _read(self, op: Op, addresses: Array, dtype: np.dtype) -> Array:
+        loaded = np.empty(addresses.size, dtype)
+        for elements, which, index in self._places(op, addresses, dtype):
+            loaded[which] = elements.take(index)
+        return loaded
 
     def load(self, op: Op, addresses: Array, mask: Array, other: Array, scalar: Type) -> Array:
+        if np.all(mask) and np.broadcast(addresses, mask, other).shape == addresses.shape:
+            return self._read(op, addresses.ravel(), storage(scalar)).reshape(addresses.shape)
         addresses, mask, other = np.broadcast_arrays(addresses, mask, other)
-        result, live = other.copy(), addresses[mask]
-        loaded = np.empty(live.size, storage(scalar))
-        for elements, which, index in self._places(op, live, loaded.dtype):
-            loaded[which] = elements[index]
-        result[mask] = loaded
+        result = other.copy()
+        result[mask] = self._read(op, addresses[mask], storage(scalar))
         return result
 
     def store(self, op: Op, addresses: Array, mask: Array, values: Array, scalar: Type) -> None:
         addresses, mask, values = np.broadcast_arrays(addresses, mask, values)
         live = values[mask]
         for elements, which, index in self._places(op, addresses[mask], storage(scalar)):
-            self.version += elements[index].tobytes() != live[which].tobytes()
+            old = elements.take(index)
             elements[index] = live[which]
+            self.version += old.tobytes() != elements.take(index).tobytes()
+            if self._overwritten is not None:
+                self._overwritten.append((elements, index, old))
 
     def update(self, op: Op, addresses: Array, mask: Array, *operands: Array) -> Array:
         """An `atomic` or an `atomic_cas`. Elements that share an address take their turns in order."""

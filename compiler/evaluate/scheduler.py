@@ -42,7 +42,8 @@ def run_programs(programs: Iterable[list[Thread]], seed: int = 0, resident: int 
                     return
             if not ready:
                 waits = [wait for wait in running.values() if wait]
-                reasons = "; ".join(dict.fromkeys(wait.reason for wait in waits))
+                distinct = list(dict.fromkeys(wait.reason for wait in waits))
+                reasons = "; ".join(distinct[:4]) + f"; and {len(distinct) - 4} more" * (len(distinct) > 4)
                 raise ExecutionError(f"deadlock: everything is waiting ({reasons})", waits[0].location)
             thread = choose(ready)
             try:

@@ -55,6 +55,7 @@ class Writer:
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}  # everything at the module's top level, by name
         self.label = "entry"
+        self.attachment = ""  # metadata for the instructions being written: see line_table.py
         self._count = 0
         self._numbered: list[dict[str, str]] = [{}]
 
@@ -76,7 +77,7 @@ class Writer:
         return f"{prefix}{self._count}"
 
     def line(self, instruction: str) -> None:
-        self.lines.append(f"  {instruction}")
+        self.lines.append(f"  {instruction}{self.attachment}")
 
     def effect(self, type: str, instruction: str) -> Typed:
         """An instruction that is written every time."""

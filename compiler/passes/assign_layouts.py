@@ -17,6 +17,7 @@ from ..layout.shared import SharedLayout, in_order
 from .dead_code import remove_dead_code
 
 AnyLayout = Layout | SharedLayout | None  # None for a scalar
+_SPOKEN = {"for": "loop", "while": "loop", "if": "branch", "ring.fill": "load", "row.load": "load", "row.store": "store"}
 
 
 class _Assigner(Rewriter):
@@ -117,7 +118,7 @@ class _Assigner(Rewriter):
             return value
         if isinstance(layout, SharedLayout) and isinstance(value.layout, SharedLayout):
             value = self._convert(value, self._in_registers(value, value.layout), user)
-        reason = f"{value.type} moves from {value.layout} to {layout}, which `{user.name}` needs"
+        reason = _why_converted(value, layout, user)
         if user.location and self.location and user.location.user.line != self.location.user.line:
             reason += f" on line {user.location.user.line}"
         self.function.remark("conversion", reason, self.location)
@@ -166,9 +167,24 @@ class _Assigner(Rewriter):
             return {}
         access = self.choice.accesses[op]
         width, cause = access.width(layouts[0]), why_narrow(op, access, self.choice.axes)
+        if width < access.widest:
+            own = f"each lane holds runs of only {width}"
+            small = layouts[0].count == width
+            cause = f"{own}; a larger tile or fewer warps would give it more" if small else f"{own}, to suit the tile's users"
         text = f"{'load' if op.name == 'ring.fill' else op.name.removeprefix('row.')} moves {width * access.itemsize} bytes at a time"
         self.function.remark("access", f"{text}: {cause}" if cause else text, op.location)
         return {"axis": access.axis, "width": width}
+
+
+def _why_converted(value: Value, layout: AnyLayout, user: Op) -> str:
+    name = _SPOKEN.get(user.name, user.name)
+    if isinstance(layout, SharedLayout):
+        return f"{value.type} is written to shared memory, from where it is read by the {name}"
+    if isinstance(value.layout, SharedLayout):
+        return f"{value.type} is read from shared memory into registers, for the {name}"
+    assert layout
+    route = "lanes" if value.layout.subgroups == layout.subgroups else "subgroups, through shared memory"
+    return f"{value.type} moves between {route}, because another layout suits the {name}"
 
 
 def assign_layouts(function: Function, hardware: Hardware) -> Function:

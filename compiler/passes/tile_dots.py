@@ -34,9 +34,17 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
         atom, shape, depth = hardware.mma_atom(dot), dot.result.shape, dot.operands[0].shape[-1]
         whole_rows = dot in by_rows or atom is not None and atom.b is None
         dot.attrs["mma"] = mma = atom and tile_mma(atom, shape, depth, hardware.team, whole_rows)
-        text = repr(mma) if mma else f"FMA: no matrix instruction takes {dot.operands[0].type} here"
-        function.remark("dot", text, dot.location)
+        function.remark("dot", _in_words(dot), dot.location)
     return function
+
+
+def _in_words(dot: Op) -> str:
+    if (mma := dot.attrs["mma"]) is None:
+        cause = f"this target has no matrix instruction for {dot.operands[0].type} times {dot.operands[1].type}"
+        return f"scalar FMA, which is slow: {cause}; try 16-bit operands (or tf32), at least 16 along each side"
+    levels = (mma.workgroup_tile, mma.subgroup_tile, mma.mma_shape)
+    whole, own, atom = ("x".join(map(str, level)) for level in levels)
+    return f"atom {mma.atom.name}; workgroup tile {whole}, subgroup tile {own}, MMA shape {atom}"
 
 
 def tile_levels(function: Function) -> dict[str, object]:

@@ -1,0 +1,51 @@
+"""The text of each stage of a compilation, with the line of source that each of its lines came from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from ..compiler.ir import Function, Location
+from ..compiler.ir.printer import numbered_lines
+from ..compiler.llvm.line_table import plain_path
+
+Line = tuple[str, int]  # a file, and a line in it
+Listing = list[tuple[str, Line | None]]
+
+
+def line_of(location: Location) -> Line:
+    return location.user.file, location.user.line
+
+
+def _llvm(text: str, paths: Mapping[str, str]) -> Iterator[tuple[str, Line | None]]:
+    files = dict(re.findall(r'^(!\d+) = !DIFile\(filename: "([^"]*)"', text, re.M))
+    scopes = dict(re.findall(r"^(!\d+) = !DILexicalBlockFile\(scope: !\d+, file: (!\d+)", text, re.M))
+    found = re.findall(r"^(!\d+) = !DILocation\(line: (\d+), scope: (!\d+)", text, re.M)
+    places = {node: (paths.get(files[scopes[scope]], ""), int(line)) for node, line, scope in found}
+    for line in text.splitlines():
+        instruction, _, node = line.rpartition(", !dbg ")
+        yield (instruction, places[node]) if node in places else (line, None)
+
+
+def _assembly(text: str, paths: Mapping[str, str]) -> Iterator[tuple[str, Line | None]]:
+    declared = re.findall(r'^\s*\.file\s+(\d+) (?:"([^"]*)" )?"([^"]*)"', text, re.M)
+    files = {number: paths.get(f"{folder}/{name}" if folder else name, "") for number, folder, name in declared}
+    place = None
+    for line in text.splitlines():
+        if directive := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
+            place = files.get(directive[1], ""), int(directive[2])
+        else:
+            place = None if re.match(r"}|\s*\.section", line) else place
+            yield line, place
+
+
+def listings_of(
+    asm: Mapping[str, str], functions: Mapping[str, Function], files: Collection[str]
+) -> dict[str, Listing]:
+    paths, listings = {plain_path(file): file for file in files}, dict[str, Listing]()
+    for stage, text in asm.items():
+        if stage in functions:
+            listings[stage] = [(line, at and line_of(at)) for line, at in numbered_lines(functions[stage])]
+        else:
+            listings[stage] = list((_llvm if "!DILocation" in text else _assembly)(text, paths))
+    return listings

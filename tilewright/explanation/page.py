@@ -1,0 +1,120 @@
+"""An explanation as HTML, with no script and nothing to fetch. Every text from outside this file is escaped here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from html import escape
+from itertools import groupby
+
+from . import pictures
+from .listings import Line
+from .report import KernelReport
+from .text import NOTHING
+
+_STYLE = """
+.tw { font: 14px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1240px; padding: 8px 20px; }
+.tw h2 { margin: 28px 0 8px; border-bottom: 2px solid #1c2330; }
+.tw h3 { margin: 20px 0 6px; font-size: 16px; }
+.tw a { color: #1558b0; text-decoration: none; }
+.tw dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 18px; }
+.tw dt, .tw .file, .tw .hint { color: #5b6575; }
+.tw dd { margin: 0; }
+.tw .file { margin: 14px 0 2px; overflow-wrap: anywhere; }
+.tw .row { display: flex; gap: 12px; scroll-margin: 30vh; }
+.tw .row:hover { background: #f3f5f9; }
+.tw .row:target, .tw figure:target { background: #fff3bf; }
+.tw .at { flex: 0 0 44px; text-align: right; color: #7a8494; font: 12px/19px monospace; }
+.tw a.at { color: #1558b0; }
+.tw .row pre { flex: 1; min-width: 0; margin: 0; padding: 0; font: 12.5px/19px monospace; white-space: pre-wrap;
+  overflow-wrap: anywhere; background: none; color: inherit; }
+.tw .links { font-size: 11px; line-height: 19px; opacity: .45; }
+.tw .row:hover .links, .tw .row:target .links { opacity: 1; }
+.tw .notes { margin: 2px 0 8px 88px; padding: 4px 10px; background: #eef4fc; border-left: 3px solid #1558b0;
+  gap: 1px 12px; grid-template-columns: 84px 1fr; font-size: 13px; }
+.tw .notes dt { font-weight: 600; color: #1558b0; }
+.tw figure { margin: 0 0 18px; }
+.tw .pictures { display: flex; gap: 20px; align-items: flex-start; overflow-x: auto; margin-top: 4px; }
+.tw svg { flex: none; }
+.tw svg:first-child { margin-top: 15px; }
+.tw rect { stroke: #fff; stroke-width: 1; }
+.tw svg text { font: 10px sans-serif; text-anchor: middle; dominant-baseline: central; pointer-events: none; }
+.tw svg .axis { fill: #7a8494; }
+.tw summary { cursor: pointer; padding: 3px 0; }
+.tw details .row { border-top: 1px solid #eef0f4; }
+"""
+
+
+class _Section:
+    """One kernel's part of the page."""
+
+    def __init__(self, report: KernelReport) -> None:
+        self.report, self.id = report, f"k{report.compiled.hash[:10]}"
+        self.anchors = {
+            (excerpt.file, number): f"{self.id}-source{n}-{number}"
+            for n, excerpt in enumerate(report.excerpts)
+            for number in excerpt.lines
+        }
+        self.first: dict[Line | None, dict[str, str]] = {}  # the anchor of a line's first appearance in each stage
+
+    def _link(self, line: Line | None, text: str, style: str = "") -> str:
+        if line not in self.anchors:
+            return f'<span class="{style}">{text * (not style)}</span>'
+        return f'<a class="{style}" href="#{self.anchors[line]}">{text}</a>'
+
+    def _stages(self) -> Iterator[str]:
+        yield '<h3>Stages</h3><p class="hint">A number in the margin leads to that line of the source.</p>'
+        for n, (stage, listing) in enumerate(self.report.listings.items()):
+            yield f"<details><summary>{escape(stage)} ({len(listing):,} lines)</summary>"
+            for position, (line, run) in enumerate(groupby(listing, key=lambda pair: pair[1])):
+                anchor, text = f"{self.id}-stage{n}-{position}", escape("\n".join(text for text, _ in run))
+                self.first.setdefault(line, {}).setdefault(stage, anchor)
+                margin = self._link(line, str(line and line[1]), "at")
+                yield f'<div class="row" id="{anchor}">{margin}<pre>{text}</pre></div>'
+            yield "</details>"
+
+    def _source(self) -> Iterator[str]:
+        report = self.report
+        for excerpt in report.excerpts:
+            yield f'<p class="file"><b>{escape(excerpt.function)}</b> in {escape(excerpt.file)}</p>'
+            for number, source in excerpt.lines.items():
+                line = excerpt.file, number
+                links = " ".join(f'<a href="#{to}">{escape(name)}</a>' for name, to in self.first.get(line, {}).items())
+                yield f'<div class="row" id="{self.anchors[line]}"><span class="at">{number}</span>'
+                yield f'<pre>{escape(source)}</pre><span class="links">{links}</span></div>'
+                notes = [(escape(note.topic), escape(note.text)) for note in report.notes.get(line, ())]
+                drawn = [
+                    f'<a href="#{self.id}-layout{n}">{escape(", ".join(uses[line]))}</a>'
+                    for n, uses in enumerate(report.layouts.values())
+                    if line in uses
+                ]
+                if notes := notes + [("pictures", " · ".join(drawn))] * bool(drawn):
+                    yield f'<dl class="notes">{"".join(f"<dt>{a}</dt><dd>{b}</dd>" for a, b in notes)}</dl>'
+
+    def _layouts(self) -> Iterator[str]:
+        if self.report.layouts:
+            yield '<h3>Layouts</h3><p class="hint">Left: the whole tile, numbered and coloured by subgroup. Right: the '
+            yield "lane that holds each element, with lane 0 darker. Point at a cell for its register.</p>"
+        for n, (layout, uses) in enumerate(self.report.layouts.items()):
+            named = (f"{escape(', '.join(roles))} on {self._link(at, f'line {at[1]}')}" for at, roles in uses.items())
+            yield f'<figure id="{self.id}-layout{n}"><figcaption><b>{"; ".join(named)}</b><br>'
+            yield f'{pictures.caption(layout)}</figcaption><div class="pictures">'
+            yield f"{pictures.subgroups_picture(layout)}{pictures.lanes_picture(layout)}</div></figure>"
+
+    def html(self) -> str:
+        stages = list(self._stages())  # first, since the source links to what they anchor
+        figures = (f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in self.report.summary().items())
+        head = f'<h2 id="{self.id}">{escape(self.report.title)}</h2><dl>{"".join(figures)}</dl>'
+        return "\n".join([head, *self._source(), *self._layouts(), *stages])
+
+
+def fragment(reports: Sequence[KernelReport]) -> str:
+    sections = [_Section(report) for report in reports]
+    contents = " · ".join(f'<a href="#{section.id}">{escape(section.report.title)}</a>' for section in sections)
+    body = f"<nav>{contents}</nav>" * (len(sections) > 1) + "\n".join(section.html() for section in sections)
+    return f'<style>{_STYLE}</style><div class="tw tex2jax_ignore mathjax_ignore">{body or NOTHING}</div>'
+
+
+def document(reports: Sequence[KernelReport]) -> str:
+    title = escape(", ".join(dict.fromkeys(report.title for report in reports)) or "Tilewright")
+    head = f'<head><meta charset="utf-8"><title>{title}</title></head>'
+    return f'<!DOCTYPE html>\n<html lang="en">{head}<body>{fragment(reports)}</body></html>\n'

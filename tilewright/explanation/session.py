@@ -1,0 +1,114 @@
+"""Watches launches, compiles each kernel for the target that is to be explained, and lets the launch go ahead."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ..backends import registry
+from ..compiler.ir import CompilationError, OutOfResources
+from ..runtime import hooks, targets
+from ..runtime.compiled import CompiledKernel
+from ..runtime.launchable import KernelInterface
+from . import page, text
+from .report import KernelReport, report_on
+
+
+class Explanation:
+    """Prints as text, and shows in a notebook as the page. As a context manager it gathers the launches inside."""
+
+    def __init__(self, target: str | None = None) -> None:
+        self.target = registry.by_name(target)[1].name if target else None
+        self.kernels: list[KernelReport] = []
+        self._by_hash: dict[str, KernelReport] = {}
+        self._stack = ExitStack()
+
+    def add(self, compiled: CompiledKernel) -> KernelReport:
+        if compiled.hash not in self._by_hash:
+            self.kernels.append(self._by_hash.setdefault(compiled.hash, report_on(compiled)))
+        return self._by_hash[compiled.hash]
+
+    def __enter__(self) -> Explanation:
+        # Code that asks which target it is on should hear of this one; but a GPU's tensors can only run their own.
+        device = targets.default_device()
+        if self.target:
+            backend, target = registry.by_name(self.target)
+            if device == targets.HOST or backend.runs_on(target, device):
+                self._stack.enter_context(targets.target(self.target))
+        self._stack.enter_context(hooks.intercept(self._launch))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _launch(self, launch: hooks.PendingLaunch, proceed: Callable[[], None]) -> None:
+        compiled, settings = launch.compiled, {**launch.arguments, **launch.options}
+        if self.target not in (None, compiled.target.name):
+            compiled = launch.kernel.compile(**settings, target=self.target)
+        self.add(compiled).grids.append(launch.grid)
+        if not launch.compiled.is_simulated_on(launch.device):
+            return proceed()
+        try:
+            with targets.target("cpu"):  # the same results as the simulator's, thousands of times sooner
+                launch.kernel[launch.grid](**settings)
+        except (CompilationError, OutOfResources) as error:
+            reason = str(error).partition("\n")[0]
+            print(f"tilewright: simulating {compiled.name}, since it cannot run on the CPU: {reason}", file=sys.stderr)
+            proceed()
+
+    def run_script(self, path: str | os.PathLike[str], arguments: Sequence[str] = ()) -> None:
+        """As `python path arguments` would."""
+        argv, search = sys.argv, list(sys.path)
+        sys.argv = [os.fspath(path), *arguments]
+        sys.path.insert(0, str(Path(path).resolve().parent))
+        try:
+            with self:
+                runpy.run_path(os.fspath(path), run_name="__main__")
+        except SystemExit as exit:
+            if exit.code:
+                raise
+        finally:
+            sys.argv, sys.path[:] = argv, search
+
+    def html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page, which is also written to `path` if that is given."""
+        document = page.document(self.kernels)
+        if path is not None:
+            Path(path).write_text(document, "utf-8", "backslashreplace")
+        return document
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self.kernels)
+
+    def __repr__(self) -> str:
+        return text.render(self.kernels)
+
+
+def explain(subject: Any = None, /, *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
+    """Explain kernels for `target`, which by default is the one that they run on. It needs no device.
+
+    `subject` is a script's path, or a function, which is run with the arguments; or a kernel, which is only compiled
+    for them; or a compiled kernel. With none, `with tw.explain() as explanation:` takes the launches inside.
+    """
+    explanation = Explanation(target)
+    if isinstance(subject, CompiledKernel):
+        if explanation.target not in (None, subject.target.name):
+            raise ValueError(f"{subject!r} cannot be explained for {target}: pass the kernel and its arguments")
+        explanation.add(subject)
+    elif isinstance(subject, KernelInterface):
+        explanation.add(subject.compile(*args, target=target, **kwargs))
+    elif isinstance(subject, str | os.PathLike):
+        if kwargs:
+            raise TypeError(f"a script takes no keyword arguments, but was given {', '.join(kwargs)}")
+        explanation.run_script(subject, [str(argument) for argument in args])
+    elif callable(subject):
+        with explanation:
+            subject(*args, **kwargs)
+    elif subject is not None:
+        raise TypeError(f"explain takes a script's path, a function or a kernel, not a {type(subject).__name__}")
+    return explanation
