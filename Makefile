@@ -20,11 +20,12 @@ test-all: lint
 	$(PYTEST) --tw-targets=all --slow $(ARGS)
 
 # Intel's OpenCL runtime for CPUs (1.8 GB) executes the SPIR-V, through our launcher. It needs Debian's spirv-tools.
+# A failed assertion ends the process there, so that test is left out.
 OPENCL := build/opencl
 test-opencl: $(VENV)/.installed-dev $(OPENCL)/lib/libintelocl.so
 	OCL_ICD_FILENAMES=$(abspath $(OPENCL))/lib/libintelocl.so PYTHONPATH=$$(echo $(OPENCL)/lib/python*/site-packages) \
-	$(PYTEST) -p tests.backends.intel.on_opencl --tw-targets=bmg -k bmg $(or $(ARGS),tests/tutorials tests/language \
-		tests/backends/intel/test_products.py tests/backends/intel/test_driver.py)
+	$(PYTEST) -p tests.backends.intel.on_opencl --tw-targets=bmg -k 'bmg and not failed_assertion' \
+		$(or $(ARGS),tests/tutorials tests/language $(addprefix tests/backends/intel/test_,products.py driver.py))
 
 $(OPENCL)/lib/libintelocl.so: | $(VENV)/.installed-dev
 	$(INSTALL) --prefix $(OPENCL) dpctl==0.22.1 intel-opencl-rt==2026.2.1

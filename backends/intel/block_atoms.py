@@ -15,7 +15,8 @@ from ...compiler.layout.mma import Fragment, Step, columns, rows
 from ...compiler.layout.registers import Layout
 
 WORD = 4  # bytes; a block starts at a multiple of this within its row
-_HEIGHTS = (1, 2, 4, 8, 16, 32)
+_READ_HEIGHTS = (8, 16, 32)  # lower ones exist, but the hardware pads some of them; the surface cuts these short
+_WRITE_HEIGHTS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,13 @@ def _transposing(itemsize: int) -> BlockAtom:
 
 
 def _table() -> Iterator[BlockAtom]:
-    for height, blocks in product(_HEIGHTS, (1, 2)):
-        yield from (_plain("read", 1, height, 32, blocks), _plain("read", 2, height, 16, blocks))
-        yield from [_plain("read", 4, height, 8, blocks)] if height > 1 else []
-    yield from (_plain("read", 4, height, 16) for height in _HEIGHTS)
+    for height, blocks in product(_READ_HEIGHTS, (1, 2)):
+        yield from (_plain("read", itemsize, height, 32 // itemsize, blocks) for itemsize in (1, 2, 4))
+    yield from (_plain("read", 4, height, 16) for height in _READ_HEIGHTS)
     yield from (_plain("read_transform", 1, 32, 16, blocks) for blocks in (1, 2, 4))
     yield from (_plain("read_transform", 2, height, 16, blocks) for height, blocks in product((16, 32), (1, 2)))
     yield from map(_transposing, (1, 2, 4))
-    yield from (_plain("write", itemsize, height, 16) for itemsize, height in product((1, 2, 4), _HEIGHTS[:4]))
+    yield from (_plain("write", itemsize, height, 16) for itemsize, height in product((1, 2, 4), _WRITE_HEIGHTS))
 
 
 ATOMS = tuple(_table())

@@ -64,18 +64,18 @@ class _BlockCopier(Rewriter):
             return self.copy(op)
 
         def by_blocks() -> Sequence[Value]:
-            attrs, (_, mask, values) = {"copy": copy, "layout": copy.layout}, self.mapped(op.operands)
+            _, mask, values = self.mapped(op.operands)
             if op.name == "store":
-                return self.emit("xe.tile_store", *surface.operands, values, **attrs).results
-            tile = self.op("xe.tile_load", *surface.operands, type=values.type, **attrs)
+                return self.emit("xe.tile_store", *surface.operands, values, copy=copy, layout=copy.layout).results
+            tile = self.op("xe.tile_load", *surface.operands, type=values.type, copy=copy, layout=copy.layout)
             return [tile if str(values.constant) in ("0", "0.0") else self.select(mask, tile, values)]
 
         def as_written() -> Sequence[Value]:
             with self.own_mapping():
                 self._rebuild(op.operands[:2], set())
                 # A conversion for the store's sake would be made before the branch, whichever way that goes.
-                pinned = {"layout": copy.layout} if op.name == "store" else {}
-                return self.emit(op.name, *self.mapped(op.operands), **op.attrs, **pinned).results
+                attrs = {**op.attrs, "layout": copy.layout} if op.name == "store" else op.attrs
+                return self.emit(op.name, *self.mapped(op.operands), **attrs).results
 
         return by_blocks() if op in self.legal else self.branch(surface.legal, by_blocks, as_written)
 

@@ -54,8 +54,8 @@ def plan_block_copies(function: Function, hardware: Hardware) -> dict[Op, BlockC
 
 def _copy_for(op: Op, layout: Layout, is_b: bool) -> BlockCopy | str:
     pointer, mask, values = op.operands
-    if len(pointer.shape) != 2 or op.attrs.get("volatile"):
-        return "it is volatile" if op.attrs.get("volatile") else "the tile does not have two axes"
+    if op.attrs.get("volatile"):
+        return "it is volatile"
     surface = read_surface(AffineReader(Builder()), pointer, mask)
     if isinstance(surface, str):
         return surface

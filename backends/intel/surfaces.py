@@ -26,20 +26,12 @@ class Surface:
 
 
 def read_surface(reader: AffineReader, pointer: Value, mask: Value) -> Surface | str:
-    """For a tile with two axes. A string says why there is no surface."""
-    b, form, box, itemsize = reader.b, reader.form(pointer), reader.box(mask), pointer.dtype.element_ty.itemsize
-    if form is None:
-        return "its addresses are not a base plus indices times strides, as with gathered rows"
-    if box is None:
-        return "its mask is not a bound on each axis"
-    axis = next((axis for axis in (1, 0) if form.strides[axis].constant == 1), None)
-    if axis is None:
-        return "neither axis has a stride of 1"
-    pitch, length, height = (
-        b.mul(form.strides[1 - axis], itemsize),
-        b.mul(box.counts[axis], itemsize),
-        box.counts[1 - axis],
-    )
+    """A string says why there is none."""
+    if isinstance(matrix := reader.matrix(pointer, mask), str):
+        return matrix
+    b, (form, box, axis), itemsize = reader.b, matrix, pointer.dtype.element_ty.itemsize
+    pitch, height = b.mul(form.strides[1 - axis], itemsize), box.counts[1 - axis]
+    length = b.mul(box.counts[axis], itemsize)
     if pitch.constant is not None and (pitch.constant % PITCH_ALIGNMENT or not LINE <= pitch.constant <= _WIDEST):
         return f"the stride between rows is not a multiple of {PITCH_ALIGNMENT} bytes, from {LINE} to {_WIDEST}"
     left = b.and_(b.cast(b.bitcast(form.origin, int64), int32), LINE - 1)

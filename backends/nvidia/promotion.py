@@ -35,16 +35,9 @@ class _Promoter(Builder):
         """An access as TMA sees it, or why it cannot."""
         (pointer, mask, other), itemsize = op.operands[:3], op.operands[0].dtype.element_ty.itemsize
         reader = AffineReader(self, lambda value: self.axes[value].non_negative)
-        form, box = reader.form(pointer), reader.box(mask)
-        if len(pointer.shape) != 2:
-            return "the tile does not have two axes"
-        if form is None:
-            return "its addresses are not a base plus indices times strides, as with gathered rows"
-        if box is None:
-            return "its mask is not a bound on each axis"
-        axis = next((axis for axis in (1, 0) if form.strides[axis].constant == 1), None)
-        if axis is None:
-            return "neither axis has a stride of 1"
+        if isinstance(matrix := reader.matrix(pointer, mask), str):
+            return matrix
+        form, box, axis = matrix
         if pointer.shape[axis] * itemsize < WIDEST_ACCESS or pointer.shape[1 - axis] < _FEWEST_ROWS:
             return f"TMA wants at least {_FEWEST_ROWS} rows of {WIDEST_ACCESS} bytes"
         pitch = form.strides[1 - axis]

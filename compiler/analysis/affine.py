@@ -53,6 +53,17 @@ class AffineReader:
         whole = [self.b.eq(count, size) for count, size in zip(box.counts, mask.shape)]
         return self.all_of([box.alive, *box.conditions, *whole])
 
+    def matrix(self, pointer: Value, mask: Value) -> tuple[Affine, Box, int] | str:
+        """An access as a rectangle with bounds, and the axis along which it is contiguous; or why it is not one."""
+        if len(pointer.shape) != 2:
+            return "the tile does not have two axes"
+        if (form := self.form(pointer)) is None:
+            return "its addresses are not a base plus indices times strides, as with gathered rows"
+        if (box := self.box(mask)) is None:
+            return "its mask is not a bound on each axis"
+        axis = next((axis for axis in (1, 0) if form.strides[axis].constant == 1), None)
+        return "neither axis has a stride of 1" if axis is None else (form, box, axis)
+
     def form(self, value: Value) -> Affine | None:
         if not value.shape:
             return Affine(value, ())
