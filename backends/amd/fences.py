@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...compiler.analysis.ownership import Footprint
 from ...compiler.ir import Function, Op
 
 
@@ -16,7 +17,7 @@ def lds_only_barriers(function: Function) -> set[Op]:
             looped.update(inside)
             first |= dict.fromkeys(inside, first[loop])
             last |= dict.fromkeys(inside, first[loop] + len(inside) - 1)
-    earliest, latest = {}, {}
+    earliest, latest = dict[Footprint, int](), dict[Footprint, int]()
     for op in ops:
         if footprint := op.attrs.get("footprint"):
             footprint = footprint.after_trip(1) if op in looped else footprint

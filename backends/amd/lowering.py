@@ -26,6 +26,12 @@ class AmdLowering(CrossLane):
     def lower_barrier(self, op: Op) -> None:
         self.emit("barrier", explicit=True)
 
+    def lower_convert(self, op: Op, values: Value) -> Value:
+        result = super().lower_convert(op, values)
+        if isinstance(op.result.layout, SharedLayout):
+            self.emit("amd.step")  # the next trip's loads can then have these registers
+        return result
+
     def _slice(self, op: Op, operand: str, starts: Sequence[int], outer: int) -> Value:
         """The fragments that start at these indices, which all agree in the bits `outer`."""
         old, mma = op.operands["ab".index(operand)], op.attrs["mma"]

@@ -29,7 +29,6 @@ from .targets import RDNA3, AmdTarget
 from .writer import Schedule, converts_natively
 
 DEFAULT_STAGES = 2
-_SIMDS = 4  # in a CDNA compute unit
 
 
 def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
@@ -71,26 +70,14 @@ def _attempt(code: LaneProgram, target: AmdTarget, options: Options, schedule: S
     return _Attempt(writer, llvm, module, machine.emit_assembly(module.clone()))  # emitting changes a module
 
 
-def _schedules(code: LaneProgram, target: AmdTarget, options: Options) -> list[Schedule]:
-    """Best first."""
-    waves: list[tuple[int, ...]] = [()]
-    has_dots = any(op.name == "amd.mma" for op in code.function.body.walk())
-    if options.waves_per_eu:
-        waves = [(min(options.waves_per_eu, 16 if target.is_rdna else 8),) * 2]
-    elif has_dots and not target.is_rdna and code.team.subgroups <= _SIMDS:
-        # With room for two waves LLVM leaves the accumulation registers alone, and with them every copy to and fro.
-        waves = [(2,), ()]
-    return [*map(Schedule, waves), *[Schedule(waves[-1], in_order=True)] * has_dots]
-
-
 def _generate(code: LaneProgram, target: AmdTarget, options: Options) -> _Attempt:
-    """The first schedule that spills nothing, or else the one that spills least."""
-    attempts = []
-    for schedule in _schedules(code, target, options):
-        attempts.append(_attempt(code, target, options, schedule))
-        if not attempts[-1].figure("vgpr_spill_count"):
-            break
-    return min(attempts, key=lambda attempt: attempt.figure("vgpr_spill_count"))
+    """LLVM schedules freely, unless that spills and a dot's steps in order spill less."""
+    waves = min(options.waves_per_eu, 16 if target.is_rdna else 8)
+    free = _attempt(code, target, options, Schedule(waves))
+    if not free.figure("vgpr_spill_count") or not any(op.name == "amd.mma" for op in code.function.body.walk()):
+        return free
+    in_order = _attempt(code, target, options, Schedule(waves, in_order=True))
+    return min(free, in_order, key=lambda attempt: attempt.figure("vgpr_spill_count"))
 
 
 def compile_kernel(function: Function, target: AmdTarget, options: Options) -> Artifact:

@@ -55,7 +55,9 @@ class WaveSimulator(Simulator):
     def do_amd_step(self, op: Op) -> None:
         pass
 
-    def _in_buffer(self, op: Op, base: Array, size: Array, offsets: Array, count: int, itemsize: int) -> Array:
+    def _in_buffer(
+        self, op: Op, base: Array, size: Array, offsets: Array, count: int, itemsize: int
+    ) -> tuple[Array, Array]:
         offsets = self.full(offsets).view("u4").astype("u8")
         inside = offsets + np.uint64(count * itemsize) <= self.uniform(op, size)
         return self.elements_at(op, np.uint64(self.uniform(op, base)) + offsets, inside, count, itemsize)

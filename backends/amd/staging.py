@@ -40,6 +40,9 @@ def plan_fetches(function: Function, hardware: AmdHardware) -> Function:
             continue
         (k_axis, itemsize), access, shape = found, describe_access(op, axes), op.result.shape
         if access.axis == k_axis or any(atom.itemsize == itemsize for atom in hardware.shared_loads):
+            # Through a transposition, the dot's own layout would otherwise spread back to the load.
+            if not access.axis == k_axis == len(shape) - 1:
+                op.attrs["layout"] = access.coalesced(team)
             continue
         own = max(1, math.prod(shape) // team.size)
         width = min(access.widest, max(1, own // max(1, 4 // itemsize)))

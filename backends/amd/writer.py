@@ -28,7 +28,7 @@ _METADATA = [
 class Schedule:
     """What LLVM is told about trading registers for speed."""
 
-    waves: tuple[int, ...] = ()  # the least, and perhaps the most, that a SIMD should hold
+    waves: int = 0  # that a SIMD should hold, or 0 for any number
     in_order: bool = False  # whether a dot's steps stay apart, instead of all their reads moving to the front
 
 
@@ -46,7 +46,7 @@ class CommonWriter(LaneWriter):
         super().__init__(code.function, options, code.shared_bytes)
         self.team, self.target, self.schedule = code.team, target, schedule
         self.extra_parameters: list[Typed] = []
-        self.words: dict[tuple[Typed, ...], Typed] = {}
+        self.origins: dict[Typed, tuple[Typed, int]] = {}  # a word, and a byte of it
         self.lds_only = lds_only_barriers(code.function)
 
     def header(self, parameters: Sequence[Typed]) -> str:
@@ -55,7 +55,7 @@ class CommonWriter(LaneWriter):
             f'"amdgpu-flat-work-group-size"="{self.team.size},{self.team.size}" "uniform-work-group-size"="true"'
         )
         if self.schedule.waves:
-            attributes += f' "amdgpu-waves-per-eu"="{",".join(map(str, self.schedule.waves))}"'
+            attributes += f' "amdgpu-waves-per-eu"="{self.schedule.waves},{self.schedule.waves}"'
         return f"define protected amdgpu_kernel void @{self.symbol}({listed}) {attributes}"
 
     def footer(self) -> list[str]:
@@ -117,15 +117,34 @@ class CommonWriter(LaneWriter):
         return self.binary("fmul", self.binary("fmul", x, scale), reciprocal)
 
     def repacked(self, registers: Registers, source: Type, to: Type) -> Registers:
-        """Narrow registers that came out of one word go back as that word. LLVM would move their bytes one by one."""
-        if source.bits < to.bits == 32:
+        """Remembers the word that each narrow register came out of. LLVM would move their bytes one by one."""
+        if source.bits < to.bits == 32 and all(register in self.origins for register in registers):
             groups = chunks(registers, len(registers) * source.bits // 32)
-            if all(tuple(group) in self.words for group in groups):
-                return [self.convert("bitcast", self.words[tuple(group)], self.type(to)) for group in groups]
+            return [self.convert("bitcast", self._gathered(group), self.type(to)) for group in groups]
         results = super().repacked(registers, source, to)
         if to.bits < source.bits == 32:
-            self.words.update(zip(map(tuple, chunks(results, len(registers))), registers))
+            for word, parts in zip(registers, chunks(results, len(registers))):
+                self.origins.update((part, (word, n * to.itemsize)) for n, part in enumerate(parts))
         return results
+
+    def _gathered(self, parts: Registers) -> Typed:
+        """One word from two or four narrow registers."""
+
+        def picked(low: Typed, high: Typed, *places: int) -> Typed:
+            """Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`."""
+            low, high = (self.convert("bitcast", word, "i32") for word in (low, high))
+            return self.amdgcn("i32", "perm", high, low, int.from_bytes(bytes(places), "little"))
+
+        words, at = zip(*(self.origins[part] for part in parts))
+        if len(set(words)) == 1 and at == tuple(range(0, 4, 4 // len(parts))):
+            return words[0]
+        if len(parts) == 2:
+            return picked(words[0], words[1], at[0], at[0] + 1, at[1] + 4, at[1] + 5)
+        # Halves first: in a transposition, each of these two serves the next word as well.
+        low, high = (
+            picked(words[n], words[n + 1], at[n] & 2, at[n] | 1, at[n + 1] & 2 | 4, at[n + 1] | 5) for n in (0, 2)
+        )
+        return picked(low, high, *(2 * n + place % 2 for n, place in enumerate(at)))
 
     def write_cast(self, op: Op, values: Registers) -> Registers:
         """Narrow floats convert two at a time."""
@@ -141,7 +160,7 @@ class CommonWriter(LaneWriter):
             elif to.is_fp8():
                 clamped = [self._saturated(value, to) for value in pair]
                 word = self.amdgcn("i32", f"cvt.pk.{self._fp8_name(to)}.f32", *clamped, 0, False)
-                converted += self.elements(word, "i8", 4)[:2]
+                converted += self.repacked([word], t.int32, to)[:2]
             else:
                 word = self.convert("bitcast", self.narrow_cast(op, self.vector(pair), 2), "i32")
                 converted += self.repacked([word], t.int32, to)
