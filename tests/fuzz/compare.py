@@ -30,7 +30,7 @@ class Verdict:
 
 
 def _origin(buffer):
-    return -(buffer.low // 64) * 64 + buffer.skew
+    return buffer.lead + buffer.skew
 
 
 def _filled(buffer, random):
@@ -45,7 +45,7 @@ def run(case, target, device="cpu"):
     native = target in ("cuda", "triton")
     device, random = "cuda" if native else device, np.random.default_rng(case.seed)
     buffers = {name: _filled(value, random).to(device) for name, value in case.arguments if isinstance(value, Buffer)}
-    arguments = [buffers[name][_origin(value) :] if name in buffers else value for name, value in case.arguments]
+    arguments = [buffers[name][value.skew :] if name in buffers else value for name, value in case.arguments]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case.py")
         path.write_text(case.source("triton" if target == "triton" else "tilewright"))

@@ -65,6 +65,11 @@ class Buffer:
     values: tuple = (-DATA_BOUND, DATA_BOUND)  # the range of the random data
     written: bool = False
 
+    @property
+    def lead(self):
+        """How far the kernel moves the pointer first, so that negative offsets stay inside the tensor."""
+        return -(self.low // 64) * 64
+
 
 @dataclass(frozen=True)
 class Case:
@@ -91,7 +96,7 @@ class Kernel:
     def __init__(self, choices, portable):
         self.choices, self.portable = choices, portable
         self.pick, self.chance, self.between = choices.pick, choices.chance, choices.between
-        self.lines, self.arguments, self.names = [], [], 0
+        self.moves, self.lines, self.arguments, self.names = [], [], [], 0
         self.options = {"num_warps": self.pick(4, 4, 4, 8, 8, 1, 2, 16)}
         if stages := self.pick(None, None, 1, 2, 3, 4, 5):
             self.options["num_stages"] = stages
@@ -145,6 +150,8 @@ class Kernel:
         skew = self.pick(0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 8)
         buffer = Buffer(self.name("p"), dtype, min(low, 0), max(high, 0), 0 if aligned else skew, **rest)
         self.arguments.append((buffer.name, buffer))
+        if buffer.lead:
+            self.moves.append(f"    {buffer.name} += {buffer.lead}")
         return buffer
 
     def number(self, value, from_memory=10):
@@ -174,7 +181,9 @@ class Kernel:
         return self.pick(*common * 3, "bfloat16", "bfloat16", "int8", "int64", "int16", "uint8", "uint32", "float64")
 
     def case(self):
-        return Case(self.choices.seed, "\n".join(self.lines), tuple(self.arguments), self.grid, self.options)
+        return Case(
+            self.choices.seed, "\n".join(self.moves + self.lines), tuple(self.arguments), self.grid, self.options
+        )
 
 
 def result(text, shape, dtype, bound):

@@ -39,6 +39,11 @@ def _block(k, *sizes):
     return k.pick(*sizes, *([] if k.portable else [k.pick(48, 80, 96)]))
 
 
+def _is_small(k):
+    """Whether there are few enough programs for each to have a buffer of its own."""
+    return k.indices[0].high < 100
+
+
 class Matrix:
     """A tensor with a `fixed` axis, on which a program has one tile from `start`, and a `walked` one."""
 
@@ -70,7 +75,7 @@ class Matrix:
         ends = [step * max(axis.length - 1, 0) for step, axis in zip(steps, (self.fixed, self.walked))]
         batches, batch = k.indices[0].high + 1, -(-sum(map(abs, ends)) // 16) * 16 + 16
         low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
-        batched = k.chance(25) and batches < 100
+        batched = k.chance(25) and _is_small(k)
         self.base = k.buffer(self.dtype, low, high + batch * (batches - 1) * batched, aligned=described).name
         self.base += f" + pid * {k.number(batch, 0)}" if batched else ""
         self.strides = ["1" if step == 1 else k.number(step, 0) for step in steps]
@@ -198,7 +203,7 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
                     k.say(line)
             else:
                 k.say(line)
-        if extra == "stored":
+        if extra == "stored" and _is_small(k):
             accesses.store(k, Tile(accs[0], shape, total, 24 * depth.block * depth.tiles + 2))
         for matrix in (a, *rights):
             matrix.advance()
@@ -210,7 +215,7 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
         loaded = f"tl.load({bias} + {line}, mask={line} < {columns.size}, other=0)"
         c = Tile(f"tl.maximum({c} + {loaded}[None, :], 0)", shape, total, c.bound + DATA_BOUND)
     _write(k, c, rows, row_start, columns, column_start)
-    if k.chance(20) and k.fits(shape) or sums:
+    if (k.chance(20) and k.fits(shape) or sums) and _is_small(k):
         k.tiles += [c] * k.fits(shape)
         k.unused.discard(c)
         statements.body(k, 2)
