@@ -59,7 +59,7 @@ def wgmma(a: DType, b: DType, c: DType, n: int) -> MmaAtom:
 
 
 def _matrix_copies(op: str) -> tuple[CopyAtom, ...]:
-    """ldmatrix and stmatrix move one, two or four 8 × 8 matrices of 16 bits, and eight lanes address each one's rows."""
+    """ldmatrix and stmatrix move up to four 8 × 8 matrices of 16 bits; eight lanes address each one's rows."""
     atoms = []
     for extra in (2, 1, 0):
         for itemsize in (1, 2, 4):
@@ -73,7 +73,7 @@ def _matrix_copies(op: str) -> tuple[CopyAtom, ...]:
 
 
 def widest_wgmma(registers: int) -> int:
-    """ptxas refuses an instruction whose accumulator leaves under 32 of the registers that a thread is launched with."""
+    """ptxas refuses an accumulator that leaves under 32 of the registers that a thread is launched with."""
     return 1 << log2(max(8, 2 * (registers - 32)))
 
 

@@ -10,8 +10,8 @@ from ...compiler.ir.planned import Ring
 from ...compiler.layout.registers import Team
 from ...compiler.lowering.rings import slot_sizes
 from .atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
+from .dot_queries import registers_of
 from .hopper_lowering import STAGING_SLOT
-from .overlap import registers_of
 from .roles import Fetch
 from .targets import REGISTER_FILE, WARP, WARPGROUP
 

@@ -1,9 +1,10 @@
 """Derives a wgmma matrix descriptor from an operand's layout in shared memory.
 
 The tensor cores read an operand as *core matrices* of 8 rows. A row is `swizzle` bytes (16, 32, 64 or 128) of the
-contiguous axis, and a core matrix's rows follow each other. Two strides lead from one core matrix to the next, one along
-each axis. Last, the hardware XORs the bits of the address from 7 up into those from 4 up, as many as a row has chunks of
-16 bytes. (PTX ISA manual, "Shared Memory Matrix Layout" and "Matrix Descriptor Format".)
+contiguous axis, and a core matrix's rows follow each other. Two strides lead from one core matrix to the next, one
+along each axis. Last, the hardware XORs the bits of the address from 7 up into those from 4 up, as many as it takes to
+number a row's chunks of 16 bytes. (PTX ISA manual, "Shared Memory Matrix Layout" and
+"Matrix Descriptor Format".)
 """
 
 from __future__ import annotations

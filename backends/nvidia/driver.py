@@ -64,12 +64,13 @@ def _launch_kernel() -> Callable[..., int]:
     return function
 
 
-def _encoder(description: TensorMap, base: int) -> Callable[[int], bytes]:
+def _encoder(description: TensorMap, base: int, index: int) -> Callable[[int], bytes]:
     api = _api()
     element = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * description.itemsize}")
     swizzle = f"{description.swizzle}B" if description.swizzle > 16 else "NONE"
 
     @lru_cache(maxsize=64)
+    @_current(index)
     def encode(pitch: int) -> bytes:
         encoded = _call(
             "cuTensorMapEncodeTiled",
@@ -89,7 +90,7 @@ def _encoder(description: TensorMap, base: int) -> Callable[[int], bytes]:
 
 
 def load(artifact: Artifact, device: torch.device, native: bool) -> Launch:
-    """A cubin needs its own architecture and a driver as new as its assembler; otherwise the driver compiles the PTX."""
+    """A cubin needs its own architecture and a driver as new as its assembler; failing that, the PTX is loaded."""
     api, metadata = _api(), artifact.metadata
     index = torch.cuda.current_device() if device.index is None else device.index
     attribute, threads, shared = api.CUfunction_attribute, metadata["threads"], metadata["shared"]
@@ -107,7 +108,7 @@ def load(artifact: Artifact, device: torch.device, native: bool) -> Launch:
             names["resident"] = max(1, resident) * torch.cuda.get_device_properties(index).multi_processor_count
         maps = [TensorMap(**fields) for fields in metadata["tensor_maps"]]
         base = int(_call("cuModuleGetGlobal", module, b"map_base")) if maps else 0
-    names |= {f"map{n}": _encoder(description, base) for n, description in enumerate(maps)}
+    names |= {f"map{n}": _encoder(description, base, index) for n, description in enumerate(maps)}
     launch = _launcher(metadata, maps, int(function), index, names)
     launch.n_regs, launch.n_spills = registers, local_bytes // 4
     return launch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from ...compiler.analysis.ownership import Footprint
 from ...compiler.ir import Function, Op, Value
@@ -138,8 +139,8 @@ class HopperLowering(NvidiaLowering):
     def _box(self, op: Op, number: int, tile: Sequence[Value], start: Sequence[Value | int]) -> Value:
         """The coordinates of the box at `start` (column, row) of a tile (origin, columns, rows, pitch)."""
         description, (origin, *counts, pitch) = self.maps[number], tile
-        address, skips = self.bitcast(origin, int64), []
-        for count, first, size, step in zip(counts, start, description.box, (1, pitch)):
+        address, skips = self.bitcast(origin, int64), list[Value]()
+        for count, first, size, step in zip(counts, start, description.box, (self.constant(1, int64), pitch)):
             whole = count.constant is not None and count.constant >= op.attrs["sizes"][len(skips)]
             skips.append(
                 self.constant(0) if whole else self.sub(size, self.max(self.min(self.sub(count, first), size), 0))
@@ -219,7 +220,7 @@ class HopperLowering(NvidiaLowering):
             self.emit("nv.proxy_fence")
             self.emit("subgroup_barrier")
             start = [self.add(at, coordinate(shape, n, index)) for at, n in zip(corner, (axis, 1 - axis))]
-            attrs = {"footprint": footprint} if count == 0 else {}
+            attrs: dict[str, Any] = {"footprint": footprint} if count == 0 else {}
             self.emit(
                 "nv.bulk_store",
                 sender,

@@ -66,7 +66,7 @@ class NvidiaLowering(Lowering):
             self.emit("nv.proxy_fence")
 
     def _wgmma_operand(self, op: Op, operand: str) -> tuple[Callable[[int], Value], int | None, bool]:
-        """What an instruction that starts at an index takes; its descriptor's high word; and whether it is transposed."""
+        """What an instruction that starts at an index takes; its descriptor's high word; whether it is transposed."""
         old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
         if not isinstance(old.layout, SharedLayout):
             registers = self.op("nv.wgmma_fence", self[old], passes_through=1, operands_only=True)

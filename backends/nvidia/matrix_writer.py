@@ -7,10 +7,11 @@ from ...compiler.ir import types as t
 from ...compiler.ir.types import Type
 from ...compiler.llvm.lanes import Registers, chunks
 from ...compiler.llvm.writer import Typed
-from .writer import CommonWriter, operand_list
+from .inline_assembly import AssemblyWriter
+from .writer import operand_list
 
 
-class MatrixWriter(CommonWriter):
+class MatrixWriter(AssemblyWriter):
     def hardware_addresses(self, op: Op, addresses: Registers) -> list[tuple[Typed, str]]:
         """For each access, its register and the text of the constant that PTX adds to it."""
         offsets = op.attrs.get("offsets") or [0] * len(addresses)
@@ -33,8 +34,8 @@ class MatrixWriter(CommonWriter):
         a, b = self._as_words(a, atom.dtypes[0]), self._as_words(b, atom.dtypes[1])
         for left, right, total in zip(*(chunks(registers, count) for registers in (a, b, c))):
             d, first = operand_list(0, len(total)), len(total)
-            text = f"{atom.name} {d}, {operand_list(first, len(left))}, {operand_list(first + len(left), len(right))}, {d};"
-            results += self.ptx(text, *left, *right, updated=total)
+            factors = f"{operand_list(first, len(left))}, {operand_list(first + len(left), len(right))}"
+            results += self.ptx(f"{atom.name} {d}, {factors}, {d};", *left, *right, updated=total)
         return results
 
     def _matrices(self, op: Op, count: int) -> str:

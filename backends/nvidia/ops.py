@@ -36,7 +36,7 @@ _statement("nv.wgmma_commit")
 define("nv.wgmma_fence", _passed_through, effect=Effect.WRITE)
 define("nv.wgmma_wait", _passed_through, effect=Effect.WRITE)
 
-# TMA, in the block dialect. The tile is `origin + row × pitch + column` up to the two counts, with columns along `axis`.
+# TMA, in the block dialect. The tile is `origin + row × pitch + column` up to two counts; columns run along `axis`.
 _statement("nv.tma_load")  # (origin, columns, rows, pitch, acquired tile)
 _statement("nv.tma_store")  # (values, origin, columns, rows, pitch)
 # Around all of a role's TMA stores: each warp gets `slots` boxes of shared memory to stage them in.
@@ -44,7 +44,7 @@ _statement("nv.staging_begin", "nv.staging_end")
 # In both dialects: two warpgroups take turns between these, so that one's softmax runs under the other's dots.
 _statement("nv.turns_begin", "nv.turn_wait", "nv.turn_pass")
 
-# TMA and mbarriers, in the lane dialect. The first operand is a scalar mask, and the second an address in shared memory.
+# TMA and mbarriers, in the lane dialect. The first operand is a scalar mask, the second an address in shared memory.
 _statement("nv.mbarrier_init", "nv.mbarrier_arrive")  # init has `count`
 _statement("nv.mbarrier_expect")  # `size` more bytes
 _statement("nv.cp_async_arrive")  # holds the phase open until this thread's cp.async copies have landed

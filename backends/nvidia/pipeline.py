@@ -27,11 +27,12 @@ from .clusters import CLUSTER, pairing_pays
 from .hopper_lowering import HopperLowering
 from .hopper_writer import HopperWriter
 from .occupancy import with_one_more_resident
-from .overlap import drop_turns_around_barriers, place_waits, rotate_loops
 from .promotion import promote_fills, promote_stores
 from .roles import Fetch, find_fetches, specialise_warps
+from .rotation import drop_turns_around_barriers, rotate_loops
 from .targets import WARP, WARPGROUP, NvidiaTarget
 from .tensor_maps import TensorMap
+from .waits import place_waits
 from .writer import EXTERNALS, converts_natively
 
 _DEFAULT_STAGES = 3

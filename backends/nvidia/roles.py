@@ -1,7 +1,7 @@
 """Warp specialisation: a producer warpgroup fetches the dots' tiles into rings, and the other warps consume them.
 
-Both roles run a copy of the whole kernel. The producer's keeps only what the fetches need, so it runs ahead across loops,
-and in a persistent grid across programs.
+Both roles run a copy of the whole kernel. The producer's keeps only what the fetches need, so it runs ahead across
+loops, and in a persistent grid across programs.
 """
 
 from __future__ import annotations

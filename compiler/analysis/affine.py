@@ -100,8 +100,8 @@ class AffineReader:
             return None
         if op.name in ("rem", "min", "max"):
             return self._unclamped(op, origin, forms, conditions)
-        strides = self._strides(op, forms)
-        return None if strides is None else Affine(origin, tuple(strides), conditions)
+        steps = self._strides(op, forms)
+        return None if steps is None else Affine(origin, tuple(steps), conditions)
 
     def _strides(self, op: Op, forms: list[Affine]) -> Sequence[Value] | None:
         b, first, last = self.b, forms[0], forms[-1]
@@ -149,7 +149,7 @@ class AffineReader:
         if not mask.shape:
             return Box((), mask)
         if op is None or op.name == "constant":
-            return op and Box(sizes, b.constant(mask.constant, int1))
+            return Box(sizes, b.constant(mask.constant, int1)) if op else None
         if op.name in _MOVES:
             inner = self.box(op.operands[0])
             if inner is None or (counts := _moved(op, inner.counts, b.constant(0))) is None:
@@ -161,14 +161,14 @@ class AffineReader:
             left, right = map(self.box, op.operands)
             if left is None or right is None:
                 return None
-            counts = tuple(_smaller(b, *pair, size) for *pair, size in zip(left.counts, right.counts, mask.shape))
+            counts = tuple(_smaller(b, *axis) for axis in zip(left.counts, right.counts, mask.shape))
             return Box(counts, b.and_(left.alive, right.alive), (*left.conditions, *right.conditions))
         if op.name in ("lt", "le") and op.operands[0].dtype.is_int_signed():
             low, high = op.operands
             if op.name == "le" and low.constant is not None and low.constant <= 0 and self.is_non_negative(high):
                 return Box(sizes, true)
             left_form, right_form = self.form(low), self.form(high)
-            return left_form and right_form and self._below(op, left_form, right_form, sizes)
+            return self._below(op, left_form, right_form, sizes) if left_form and right_form else None
         form = self.form(mask)
         return Box(sizes, form.origin, form.conditions) if form and form.is_uniform else None
 

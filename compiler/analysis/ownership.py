@@ -72,7 +72,7 @@ class OwnershipAnalysis:
         pointer, observed = op.operands[0], any(self.users[result] for result in op.results)
         roots, kind = self.roots[pointer], "read" if op.name in ("load", "ring.fill") else "write"
         if op.attrs.get("order", "relaxed") != "relaxed" and (observed or pointer.type.numel == 1):
-            # A lock or a flag speaks for the whole program, so everything before it must be done, and nothing after begun.
+            # A lock or a flag speaks for the whole program, so all before it must be done, and nothing after begun.
             return Footprint("write", frozenset({UNKNOWN}))
         if op.attrs.get("kind") == "add" and not observed:
             kind = "add"

@@ -26,6 +26,8 @@ class RootAnalysis:
         return self.roots.get(pointer, frozenset())
 
     def written_by(self, op: Op) -> Roots:
+        if op.name == "row.store":
+            return self[op.operands[1]]
         if op.name == "inline_asm" and op.attrs.get("volatile"):
             # Assembly reaches memory through the pointers that it is given, or through 64-bit integers.
             addresses = [value for value in op.operands if value.dtype.bits == 64 and not value.dtype.is_floating()]

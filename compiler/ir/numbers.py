@@ -56,7 +56,7 @@ def _values(dtype: DType) -> Array:
 
 def decode(array: Array, dtype: DType) -> Array:
     """The numbers that `array` stands for, in a type that NumPy can compute with."""
-    return _values(dtype)[array] if held_as_bits(dtype) else array
+    return _values(dtype).take(array) if held_as_bits(dtype) else array
 
 
 def encode(numbers: Array, dtype: DType, toward_zero: bool = False) -> Array:
@@ -67,6 +67,9 @@ def encode(numbers: Array, dtype: DType, toward_zero: bool = False) -> Array:
         if toward_zero:
             return np.where(np.abs(rounded) > np.abs(numbers), np.nextafter(rounded, rounded.dtype.type(0)), rounded)
         return rounded
+    if dtype is bfloat16 and numbers.dtype == "f4" and not toward_zero:  # the common case, many times sooner
+        bits = numbers.view("u4").astype("u8")
+        return np.where(np.isnan(numbers), nan_code(dtype), (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("u2")
     top = largest_code(dtype) + (dtype is bfloat16)  # only bf16 overflows, to the code after its largest
     grid, size = _magnitudes(dtype)[: top + 1], np.abs(numbers.astype("f8"))
     code = np.searchsorted(grid, size, side="right") - 1

@@ -12,8 +12,8 @@ from .types import Type, int32
 define("convert", lambda op: [op.operands[0].type])
 
 
-# (values, origin, count, shift): a load (whose values, all equal, are its `other`) or a store of `count` contiguous elements, where
-# element i is in place (i + shift) mod size. It is `aligned` if place 0 is known to have an aligned address.
+# (values, origin, count, shift): a load (whose values, all equal, are its `other`) or a store of `count` contiguous
+# elements, with element i in place (i + shift) mod size. It is `aligned` if place 0 is known to be.
 define("row.load", lambda op: [op.operands[0].type], effect=Effect.READ)
 define("row.store", declared_types, effect=Effect.WRITE)
 define("row.indices", lambda op: [int32.with_shape((op.attrs["size"],))])  # (shift): the element in each place
@@ -39,7 +39,7 @@ def _infer_rows(op: Op) -> list[Type]:
 
 
 # The producer acquires a slot, fills each of its tiles and commits it; the consumer waits for it and releases it.
-# Each of them goes through the slots in order. The operand is the result of `ring.new`, and all have the attribute `ring`.
+# Each of them goes through the slots in order. The operand is the result of `ring.new`; all have the attribute `ring`.
 define("ring.new", lambda op: [int32], effect=Effect.WRITE)
 define("ring.acquire", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
 define("ring.fill", declared_types, effect=Effect.WRITE)  # (pointer, mask, other, acquired tile): a load, into the slot

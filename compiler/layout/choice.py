@@ -137,7 +137,7 @@ class LayoutChoice:
                     self._settle(group, layout or self._best_for_memory(group))
 
     def _comes_from_shared(self, value: Value) -> bool:
-        """Whether a value's group reads nothing from global memory, so that no layout is cheaper for it than another."""
+        """Whether a value's group reads nothing from global memory, so that any layout suits it."""
         return value not in self._groups or not any(member in self.accesses for member in self._groups[value].members)
 
     def _push(self, group: _Group, layout: Layout | None, priority: int) -> None:
@@ -189,7 +189,10 @@ class LayoutChoice:
 
     def access_layout(self, op: Op) -> Layout:
         """An access works in its group's layout, unless one of its own pays for the conversion."""
-        return self._access_cost(self.accesses[op], self[op], self._groups[op].team)[1]
+        access, layout, team = self.accesses[op], self[op], self.team(op)
+        if op.name in ROW_ACCESSES:
+            return layout if layout == team.coalesced(layout.shape, 0, layout.run(0)) else access.coalesced(team)
+        return self._access_cost(access, layout, team)[1]
 
     def team(self, op: Op) -> Team:
         return self._groups[op].team

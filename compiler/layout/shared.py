@@ -31,7 +31,7 @@ class SharedLayout:
         return 1 << max(self.offsets, default=0).bit_length()
 
     def adjacent(self) -> tuple[int, ...]:
-        """The index bits that step to the next element, the one after that, and so on, while no swizzle disturbs them."""
+        """The index bits that step 1, 2, 4, ... elements on, for as long as no swizzle disturbs them."""
         found: list[int] = []
         while sum(bool(offset & (step := 1 << len(found))) for offset in self.offsets) == 1 and step in self.offsets:
             found.append(1 << self.offsets.index(step))

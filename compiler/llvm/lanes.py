@@ -71,8 +71,9 @@ class LaneWriter(ArithmeticWriter):
             self.attachment = self.line_table.attachment(op.location) if self.line_table and op.location else outer
             operands = [self.values[value] for value in op.operands]
             method = getattr(self, f"write_{op.name.replace('.', '_')}", None)
-            results = method(op, *operands) if method else self.each(op, *operands)
-            self.values.update(zip(op.results, [results] if len(op.results) == 1 and not op.regions else results or ()))
+            results: Any = method(op, *operands) if method else self.each(op, *operands)
+            listed: Any = [results] if len(op.results) == 1 and not op.regions else results or ()
+            self.values.update(zip(op.results, listed))
         self.attachment = outer
         return [self.values[value] for value in block.yields]
 

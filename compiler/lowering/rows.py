@@ -40,6 +40,11 @@ class _Row:
         return span(self.layout.registers[log2(self.width) :])
 
     @property
+    def near_starts(self) -> list[int]:
+        """Those that can be within a vector of where the row begins."""
+        return [start for start in self.starts if start < 2 * WIDEST_ACCESS]
+
+    @property
     def stores(self) -> bool:
         return self.op.name == "row.store"
 
@@ -59,10 +64,11 @@ class Rows(GlobalMemory):
     def _vectors(self, row: _Row, back: Value | int, length: int) -> tuple[Value, Value]:
         """For each vector, a pointer `back` elements before it, and whether `length` elements from there are live."""
         own, last = self.sub(self.thread_image(row.layout.threads), row.shift), self.sub(row.count, length)
-        # Only a thread's first vector can wrap; the others are constant distances from one pointer.
-        first, own = self.sub(self.and_(own, row.layout.shape[0] - 1), back), self.sub(own, back)
-        heads, masks = [self.offset(row.origin, first)], [self.and_(self.le(0, first), self.le(first, last))]
-        if rest := row.starts[1:]:
+        near = self.sub(self.and_(self.add(own, self.literal(row.near_starts)), row.layout.shape[0] - 1), back)
+        heads, masks = [self.offset(row.origin, near)], [self.and_(self.le(0, near), self.le(near, last))]
+        # The other vectors cannot wrap, so they are constant distances from one pointer.
+        if rest := row.starts[len(row.near_starts) :]:
+            own = self.sub(own, back)
             heads.append(self.offset(self.offset(row.origin, own), self.literal(rest)))
             masks.append(self.le(self.literal(rest), self.sub(last, own)))
         return self.concatenate(heads), self.concatenate(masks)
@@ -101,7 +107,7 @@ class Rows(GlobalMemory):
     def _edge(self, row: _Row, values: Value, place: Value, needed: Value, among_first: bool) -> Value:
         """Move the vector that `place` is in."""
         layout, width, dtype = row.layout, row.width, values.dtype
-        starts, word = row.starts[: 1 if among_first else None], integer(min(8 * _WORD, width * dtype.bits))
+        starts, word = row.near_starts if among_first else row.starts, integer(min(8 * _WORD, width * dtype.bits))
 
         def move() -> list[Value]:
             start = self.and_(self.op("pinned", place), layout.shape[0] - width)

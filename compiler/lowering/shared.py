@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 from ..ir import Function, Op, Value
 from ..ir.lanes import Buffer
@@ -91,7 +92,7 @@ class SharedMemory(Registers):
         copy, starts, indices = self._plan_copy(True, tile, layout, layout.registers if bits is None else bits)
         addresses, offsets = self.shared_addresses(tile, copy.addresses + layout.subgroups, (start ^ n for n in starts))
         ordered = self.take(self.to_memory_type(values), layout.find(start ^ index for index in indices))
-        attrs = {"offsets": offsets, "writes": (tile.buffer,), **dict(copy.atom.attrs)}
+        attrs: dict[str, Any] = {"offsets": offsets, "writes": (tile.buffer,), **dict(copy.atom.attrs)}
         self.emit(copy.atom.op, addresses, ordered, self.constant(True, int1), **attrs)
 
     def read(

@@ -17,7 +17,14 @@ from ..layout.shared import SharedLayout, in_order
 from .dead_code import remove_dead_code
 
 AnyLayout = Layout | SharedLayout | None  # None for a scalar
-_SPOKEN = {"for": "loop", "while": "loop", "if": "branch", "ring.fill": "load", "row.load": "load", "row.store": "store"}
+_SPOKEN = {
+    "for": "loop",
+    "while": "loop",
+    "if": "branch",
+    "ring.fill": "load",
+    "row.load": "load",
+    "row.store": "store",
+}
 
 
 class _Assigner(Rewriter):
@@ -93,7 +100,7 @@ class _Assigner(Rewriter):
         return operands, [home and (forward(op, layout) or home) for home in homes]
 
     def _dot_operand(self, dot: Op, operand: str) -> AnyLayout:
-        """In registers if it is there already in the right threads; otherwise it passes through shared memory anyway."""
+        """In registers if it is in the right subgroups already; otherwise it passes through shared memory anyway."""
         value, mma, hardware = dot.operands["ab".index(operand)], dot.attrs["mma"], self.hardware
         home, rank = self.home(value), len(value.shape)
         in_registers = mma.layout(operand) if mma and getattr(mma.atom, operand) else None
@@ -169,9 +176,9 @@ class _Assigner(Rewriter):
         width, cause = access.width(layouts[0]), why_narrow(op, access, self.choice.axes)
         if width < access.widest:
             own = f"each lane holds runs of only {width}"
-            small = layouts[0].count == width
-            cause = f"{own}; a larger tile or fewer warps would give it more" if small else f"{own}, to suit the tile's users"
-        text = f"{'load' if op.name == 'ring.fill' else op.name.removeprefix('row.')} moves {width * access.itemsize} bytes at a time"
+            small = "; a larger tile or fewer warps would give it more"
+            cause = own + (small if layouts[0].count == width else ", to suit the tile's users")
+        text = f"{_SPOKEN.get(op.name, op.name)} moves {width * access.itemsize} bytes at a time"
         self.function.remark("access", f"{text}: {cause}" if cause else text, op.location)
         return {"axis": access.axis, "width": width}
 

@@ -33,7 +33,7 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
     for dot in dots:
         atom, shape, depth = hardware.mma_atom(dot), dot.result.shape, dot.operands[0].shape[-1]
         whole_rows = dot in by_rows or atom is not None and atom.b is None
-        dot.attrs["mma"] = mma = atom and tile_mma(atom, shape, depth, hardware.team, whole_rows)
+        dot.attrs["mma"] = atom and tile_mma(atom, shape, depth, hardware.team, whole_rows)
         function.remark("dot", _in_words(dot), dot.location)
     return function
 

@@ -60,7 +60,7 @@ class _Skipper(Rewriter):
 
     def _scores(self, last: Op) -> Value:
         """The tile whose maximum is taken: walks back through its masks and its one scale."""
-        steps, tests, scale, tile = [], [], None, last.result
+        steps, tests, scale, tile = list[Op](), list[Value](), None, last.result
         while (op := tile.op) and op.definition.elementwise and (op is last or len(self.users[tile]) == 1):
             masking = op.operands[-1].made_by("select") if op.name == "add" else None
             if op.name == "select" and (whole := self.whole(op.operands[0])):

@@ -13,7 +13,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Which of its own operators PyTorch widens under autocast differs by device and by release, so ask it.
 _WIDENED = frozenset(
     (operator, device.lower())
-    for operator in ("softmax.int", "layer_norm", "rms_norm", "cross_entropy_loss")
+    for operator in ("softmax.int", "layer_norm", "rms_norm", "nll_loss")
     for device in ("CPU", "CUDA", "XPU")
     if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device}")
 )

@@ -206,6 +206,6 @@ def cross_entropy(
         raise ValueError(f"cross_entropy: there must be fewer than 2**31 classes, not {n}")
     if weight is not None and weight.shape != (n,):
         raise ValueError(f"cross_entropy: weight has shape {tuple(weight.shape)}, but there are {n} classes")
-    options = (ignore_index, label_smoothing, reduction, result_dtype("cross_entropy_loss", input))
+    options = (ignore_index, label_smoothing, reduction, result_dtype("nll_loss", input))
     loss, _ = _cross_entropy(logits.reshape(height, n), target.reshape(height), weight, *options)
     return loss.view(target.shape) if reduction == "none" else loss
