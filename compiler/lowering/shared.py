@@ -43,7 +43,8 @@ class SharedMemory(Registers):
 
     def allocate(self, layout: SharedLayout, dtype: Type, sharing: str = "program") -> SharedTile:
         size = layout.size * in_memory(dtype).itemsize
-        buffer = Buffer(size, min(size, TILE_ALIGNMENT), sharing)
+        # Two buffers never share a 4-byte word, which is the unit in which the simulator looks for races.
+        buffer = Buffer(size, max(4, min(size, TILE_ALIGNMENT)), sharing)
         return SharedTile(buffer, self.op("shared.base", buffer=buffer), layout, dtype)
 
     def to_memory_type(self, values: Value) -> Value:
