@@ -123,9 +123,13 @@ def promote_stores(function: Function, slots: int) -> None:
     roots, ops = RootAnalysis(function), list(function.body.walk())
     consumer = next(op for op in ops if op.name == "roles").regions[0]
     accesses = [op for op in consumer.walk() if op.name in ACCESSES]
+    loops = [op for op in consumer.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
+    in_loops = {op for loop in loops for op in loop.walk()}
 
     def obstacle(store: Op) -> str | None:
-        others = [op for op in accesses if op is not store]
+        # A load that comes before it, and is not repeated, has a barrier between it and the store.
+        done = [] if store in in_loops else [op for op in accesses[: accesses.index(store)] if op.name == "load"]
+        others = [op for op in accesses if op is not store and op not in done]
         if not slots:
             return "no shared memory is left to stage it in"
         if not _is_accumulator(store.operands[2], set()):

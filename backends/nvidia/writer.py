@@ -158,8 +158,23 @@ class CommonWriter(LaneWriter):
             f"@$1 st.global{self._cache_hints(op)}{suffix} [$0], {operand_list(2, len(words))};", pointer, mask, *words
         )
 
+    def write_global_atomic(self, op: Op, *operands: Registers) -> Registers:
+        """An ordered atomic has a fence of its own. For a whole tile, one on either side does the same."""
+        order, fence = op.attrs["order"], f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};"
+        self.fenced_atomics = len(operands[0]) > 1
+        if self.fenced_atomics and order in ("release", "acq_rel"):
+            self.ptx(fence)
+        old = super().write_global_atomic(op, *operands)
+        if self.fenced_atomics and order in ("acquire", "acq_rel") and self.users[op.result]:
+            self.ptx(fence)
+        return old
+
     def masked_atomic(self, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
-        dtype, kind, order = op.result.dtype, op.attrs.get("kind", "cas"), op.attrs["order"]
+        dtype, kind, order = (
+            op.result.dtype,
+            op.attrs.get("kind", "cas"),
+            "relaxed" if self.fenced_atomics else op.attrs["order"],
+        )
         if dtype is t.bfloat16 and self.target.architecture < 90:
             return super().masked_atomic(op, pointer, mask, *values)
         operands = [self._words(registers, dtype)[0] for registers in values]

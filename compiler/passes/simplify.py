@@ -104,6 +104,20 @@ class Simplifier(Rewriter):
         return [fixed.get(old, new) for old, new in zip(op.results, results)]
 
 
+def _is_bias(tile: Value) -> bool:
+    """A constant, or a mask written as a choice of constants: as an accumulator it would only hold the dot up."""
+    op = tile.made_by("broadcast", "select")
+    return tile.constant is not None or op is not None and all(map(_is_bias, op.operands[op.name == "select" :]))
+
+
+def _fills_where_true(chosen: Value, other: Value) -> bool:
+    return (
+        chosen.dtype.is_floating()
+        and chosen.constant is not None
+        and (other.constant is None or other.constant == 0 != chosen.constant)
+    )
+
+
 class _BlockSimplifier(Simplifier):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
@@ -122,11 +136,31 @@ class _BlockSimplifier(Simplifier):
             for product, addend in (op.operands, op.operands[::-1]):
                 dot = self[product].made_by("dot")
                 if dot and dot.operands[2].constant == 0 and len(self.users[product]) == 1:
-                    if self.depth[dot.result] == len(self.scopes) - 1 and self[addend].constant is None:
+                    if self.depth[dot.result] == len(self.scopes) - 1 and not _is_bias(self[addend]):
                         return [self.op("dot", *dot.operands[:2], self[addend], **dot.attrs)]
         return super().visit(op)
 
+    def _negated(self, mask: Value) -> Value | None:
+        """`not mask`, if comparisons turned around can say it."""
+        op = mask.op
+        if op and op.name in ("lt", "le") and op.operands[0].dtype.is_int():
+            return self.op("le" if op.name == "lt" else "lt", *op.operands[::-1])
+        if op and op.name == "xor" and op.operands[1].constant is True:
+            return op.operands[0]
+        if op is None or op.name not in ("broadcast", "reshape", "or"):
+            return None
+        parts = [part for part in map(self._negated, op.operands) if part]
+        return (
+            self.op("and" if op.name == "or" else op.name, *parts, **op.attrs)
+            if len(parts) == len(op.operands)
+            else None
+        )
+
     def op(self, name: str, *operands: Value, **attrs: Any) -> Value:
+        if name == "select" and operands[0].shape and _fills_where_true(*operands[1:]):
+            # Other passes look for tiles that are whole, so the fill belongs on the false side.
+            if mask := self._negated(operands[0]):
+                operands = (mask, operands[2], operands[1])
         made = [value.made_by("broadcast", "constant") for value in operands]
         if operands and all(made) and operands[0].shape and DEFINITIONS[name].elementwise:
             sources = [op.operands[0] for op in made if op and op.operands]

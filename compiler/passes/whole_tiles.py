@@ -21,6 +21,16 @@ def _scalar_in(tile: Value) -> Value | float | None:
     return spread.operands[0] if spread and not spread.operands[0].shape else tile.constant
 
 
+def _added_mask(op: Op) -> tuple[Value, list[Op]] | None:
+    """For `x + where(mask, 0, fill)`: x, and the operations from the sum down to the `where`."""
+    for tile, bias in (op.operands, op.operands[::-1]) if op.name == "add" else ():
+        spread = bias.made_by("broadcast")
+        choice = (spread.operands[0] if spread else bias).made_by("select")
+        if choice and choice.operands[1].constant == 0:
+            return tile, [spread, choice] if spread else [choice]
+    return None
+
+
 def _is_maximum(op: Op) -> bool:
     return op.name == "reduce" and [inner.name for inner in op.regions[0].ops] == ["max"] and len(op.results) == 1
 
@@ -62,12 +72,12 @@ class _Skipper(Rewriter):
         """The tile whose maximum is taken: walks back through its masks and its one scale."""
         steps, tests, scale, tile = list[Op](), list[Value](), None, last.result
         while (op := tile.op) and op.definition.elementwise and (op is last or len(self.users[tile]) == 1):
-            masking = op.operands[-1].made_by("select") if op.name == "add" else None
             if op.name == "select" and (whole := self.whole(op.operands[0])):
                 tests, tile = [*tests, whole], op.operands[1]
-            elif masking and masking.operands[1].constant == 0 and (whole := self.whole(masking.operands[0])):
-                steps.append(op)
-                tests, tile, op = [*tests, whole], op.operands[0], masking
+            elif (added := _added_mask(op)) and (whole := self.whole(added[1][-1].operands[0])):
+                tests, tile = [*tests, whole], added[0]
+                steps += [op, *added[1][:-1]]
+                op = added[1][-1]
             elif op.name == "mul" and scale is None and self.may_fuse and not op.attrs and (pair := self._factor(op)):
                 tile, scale = pair
                 tests.append(self.lt(0, scale))
@@ -78,9 +88,11 @@ class _Skipper(Rewriter):
             return self.copy(last)[0]
 
         def as_written() -> list[Value]:
+            outer, self.mapping = self.mapping, dict(self.mapping)
             for step in reversed(steps):
                 self.mapping[step.result] = self.copy(step)[0]
-            return [self[last.result], *([self.constant(1, tile.dtype)] if scale else [])]
+            written, self.mapping = self[last.result], outer
+            return [written, *([self.constant(1, tile.dtype)] if scale else [])]
 
         plain = [self[tile], *([scale] if scale else [])]
         chosen, *factor = self.branch(AffineReader(self).all_of(tests), lambda: plain, as_written)
