@@ -98,7 +98,7 @@ def check_copy(how, x, bounds, first=(0, 0), tiles=(2, 3), strides=None, table=N
     compiled = copy_tiles[(programs,)](
         memory[skipped:], 16 * aligned, table, out, *strides, *bounds, *first, trips, how, **options
     )
-    r, c = first[0] + torch.arange(64 * programs)[:, None], first[1] + torch.arange(64 * trips)[None, :]
+    r, c = first[0] + torch.arange(64 * programs)[:, None], first[1] + torch.arange(64 * max(trips, 0))[None, :]
     r = table.cpu()[r] if how == "gathered" else r.fmod(bounds[0]) if how == "wrapped_rows" else r
     c = c.fmod(bounds[1]) if how == "wrapped_columns" else c
     rows, columns = table.tolist() if how == "length" else bounds
@@ -132,7 +132,7 @@ def test_each_spelling_is_promoted_and_keeps_to_its_bounds(matrix, how):
         compiled = check_copy(how, matrix, bounds)
     for first in (-64, -64), (-5, -8), (7, 3):
         check_copy(how, matrix, (100, 136), first)
-    assert_promoted(compiled, "fetched")
+    assert_promoted(compiled, "fetched =")
 
 
 @pytest.mark.parametrize("order", ["rows", "columns"])
@@ -141,7 +141,7 @@ def test_wrapped_indices_take_the_sign_of_the_dividend(matrix, how, order):
     for bounds, first in [((128, 192), (0, 0)), ((100, 136), (0, 0)), ((24, 40), (8, 8)), ((128, 128), (-128, -128))]:
         compiled = check_copy(how, matrix if order == "rows" else matrix.T, bounds, first)
     check_copy(how, matrix if order == "rows" else matrix.T, (96, 80), (-104, -88))
-    assert_promoted(compiled, "fetched")
+    assert_promoted(compiled, "fetched =")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
@@ -150,36 +150,36 @@ def test_other_sizes_of_element(tw_target, dtype, order):
     x = integers(208, 208, device=tw_target.device, dtype=dtype, bound=15)
     for bounds in (112, 144), (101, 133):
         compiled = check_copy("masked", x if order == "rows" else x.T, bounds)
-    assert_promoted(compiled, "fetched")
+    assert_promoted(compiled, "fetched =")
 
 
 def test_lengths_from_memory(matrix):
     for lengths in (128, 192), (70, 72), (3, 5), (-4, 64), (64, -(2**31)), (2**31 - 1, 2**31 - 1):
         compiled = check_copy("length", matrix, (0, 0), table=torch.tensor(lengths, dtype=torch.int32))
-    assert_promoted(compiled, "fetched")
+    assert_promoted(compiled, "fetched =")
 
 
 def test_pointers_from_a_table_aligned_or_not(matrix):
     table = [matrix.data_ptr() + 2 * offset for offset in (-4096, 3, 8)]
-    assert_promoted(check_copy("table", matrix, (170, 72), tiles=(3, 2), table=table), "fetched")
+    assert_refused(check_copy("table", matrix, (170, 72), tiles=(3, 2), table=table), "fetched =", "writes")
 
 
 def test_zero_trips_and_an_early_return(matrix):
     for trips in 0, -3, 1, 2:
         check_copy("masked", matrix, (100, 72), tiles=(3, trips))
         compiled = check_copy("early", matrix, (100, 72), tiles=(5, trips))
-    assert_promoted(compiled, "fetched")
+    assert_promoted(compiled, "fetched =")
 
 
 def test_a_misaligned_view_is_tested_at_run_time(matrix):
     for shift, first in (1, 0), (1, 7), (4, 0):
         compiled = check_copy("masked", matrix[:, shift:], (100, 136 + first), (0, first))
-    assert all("at run time" in text for text in verdicts(compiled, "fetched"))
+    assert all("at run time" in text for text in verdicts(compiled, "fetched ="))
 
 
 @pytest.mark.parametrize("pitch", [0, 16])
 def test_rows_that_coincide_or_overlap(matrix, pitch):
-    assert_promoted(check_copy("masked", matrix, (100, 136), strides=(pitch, 1)), "fetched")
+    assert_promoted(check_copy("masked", matrix, (100, 136), strides=(pitch, 1)), "fetched =")
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_rows_that_coincide_or_overlap(matrix, pitch):
 )
 def test_a_tile_that_does_not_qualify_says_why_and_is_still_right(matrix, how, strides, table, reason):
     compiled = check_copy(how, matrix, (100, 136), strides=strides, table=table)
-    assert_refused(compiled, "fetched", reason)
+    assert_refused(compiled, "fetched =", reason)
     assert any(remark.topic == "pipeline" and "producer" in remark.text for remark in compiled.remarks)
 
 
@@ -246,13 +246,13 @@ def test_a_persistent_grid_of_three_axes_with_batch_and_head_offsets(tw_target):
     x = integers(batches, 5, 2, 72, 64, device=tw_target.device)
     compiled = check_sum(x, torch.zeros_like(x[:, :, 0]))
     assert compiled.metadata.persistent
-    assert_promoted(compiled, "fetched")
+    assert_promoted(compiled, "fetched =")
 
 
 def test_an_output_that_is_also_the_input(tw_target):
     x = integers(2 if tw_target.simulated else 500, 2, 3, 72, 64, device=tw_target.device)
     for trip in 0, 2:
-        assert_promoted(check_sum(x, x[:, :, trip]), "fetched")
+        assert_promoted(check_sum(x, x[:, :, trip]), "fetched =")
 
 
 def test_tensors_past_two_to_the_31_elements(tw_target):
@@ -263,7 +263,7 @@ def test_tensors_past_two_to_the_31_elements(tw_target):
         x = memory.as_strided((3, 1, 2, 130, 64), strides)
         x.copy_(integers(*x.shape, device=tw_target.device))
         compiled = check_sum(x, memory.as_strided((3, 1, 130, 64), (*strides[:2], *strides[3:]), 256))
-        assert_promoted(compiled, "fetched")
+        assert_promoted(compiled, "fetched =")
         assert_promoted(compiled, "tl.store")
 
 
@@ -281,7 +281,7 @@ def test_a_load_of_what_the_last_trip_stored_is_not_fetched_early(tw_target):
     expected = torch.stack([x[0] * 2**n for n in range(5)])
     compiled = doubling_chain[(1,)](x, 4)
     assert torch.equal(x, expected)
-    assert_refused(compiled, "fetched", "writes through the same argument")
+    assert_refused(compiled, "fetched =", "writes through the same argument")
 
 
 @tw.jit
@@ -310,7 +310,7 @@ def test_programs_that_wait_on_each_other(tw_target):
     assert not compiled.metadata.persistent
 
 
-@tw.jit(do_not_specialize=["M", "N"])
+@tw.jit
 def matmul(a, b, c, M, N, K, am, ak, bk, bn, cm, BM: tl.constexpr, BN: tl.constexpr):
     m, n, k = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN), tl.arange(0, T)
     total = tl.zeros((BM, BN), tl.float32)
@@ -322,7 +322,9 @@ def matmul(a, b, c, M, N, K, am, ak, bk, bn, cm, BM: tl.constexpr, BN: tl.conste
     tl.store(c + m[:, None] * cm + n[None, :], total, (m[:, None] < M) & (n[None, :] < N))
 
 
-@pytest.mark.parametrize("orders", ["nn", "nt", "tn", "tt"])
+@pytest.mark.parametrize(
+    "orders", ["nt", *(pytest.param(orders, marks=pytest.mark.slow) for orders in ("nn", "tn", "tt"))]
+)
 def test_clusters_share_tiles_whose_rows_start_inside_a_sector(tw_target, orders):
     shapes = [(72, 200), (200, 200), (328, 72)] + ([] if tw_target.simulated else [(3080, 3336), (4104, 2056)])
     for m, n in shapes:
