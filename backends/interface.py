@@ -14,7 +14,7 @@ from ..compiler.ir import Function, Options, Remark, Target
 if TYPE_CHECKING:
     import torch
 
-    from ..compiler.evaluate.simulator import LaneProgram
+    from ..compiler.evaluate.simulator import LaneProgram, Simulator
 
 # launch(x, y, z, *arguments): the grid, which is never empty, then a Python number for each of the function's
 # parameters (an address for a pointer). It runs on PyTorch's current stream, and may be called from any thread.
@@ -38,19 +38,13 @@ class Artifact:
     remarks: list[Remark] = field(default_factory=list)
 
 
-def _common_banks(reads: bool, size: int) -> tuple[int, Sequence[int]]:
-    """32 banks of 4 bytes, which serve as many neighbouring lanes at a time as could fill them."""
-    return 128, [1 << n for n in range((128 // max(size, 4)).bit_length() - 1)]
-
-
 @dataclass(frozen=True)
 class Stages:
     """A compilation's IR as objects, for `explain`."""
 
     functions: dict[str, Function]  # under their names in `Artifact.asm`
     code: LaneProgram | None = None
-    # (whether it reads, bytes a lane) -> the bytes in all banks of shared memory, and a basis of the lanes served at once
-    bank_phase: Callable[[bool, int], tuple[int, Sequence[int]]] = _common_banks
+    simulator: type[Simulator] | None = None  # if its banks of shared memory are not the usual ones
 
     @staticmethod
     def of_gpu(source: Function, planned: Function, code: LaneProgram, **rest: Any) -> Stages:

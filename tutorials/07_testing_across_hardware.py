@@ -73,7 +73,7 @@ def test_amd_uses_its_matrix_cores(tw_target):
 def test_a_missing_mask_is_caught(tw_target):
     if not tw_target.simulated:
         pytest.skip("hardware does not check its accesses")
-    with pytest.raises(tw.ExecutionError, match=r"values = tl\.load"):
+    with pytest.raises(tw.ExecutionError, match=r"(?s)element 300 of `x`.*values = tl\.load"):
         row_sums[(3,)](torch.ones(3, 100), torch.empty(3), 100, BLOCK=128, MASKED=False)
 
 

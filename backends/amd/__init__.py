@@ -53,14 +53,11 @@ class AmdBackend(Backend):
         return load(artifact, device)
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
-        from dataclasses import astuple
-
-        from .banks import phase_of
         from .pipeline import lower
+        from .simulator import SIMULATORS
 
         assert isinstance(target, AmdTarget)
-        planned, code = lower(function, target, options)
-        return Stages.of_gpu(function, planned, code, bank_phase=lambda *access: astuple(phase_of(target, *access)))
+        return Stages.of_gpu(function, *lower(function, target, options), simulator=SIMULATORS[target.family.name])
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         from ...compiler.evaluate.simulator import Machine

@@ -48,17 +48,25 @@ class Evaluator:
             raise NotImplementedError(f"{type(self).__name__} cannot run {op.name}")
         return op, method or op.definition.evaluate, method is not None, inspect.isgeneratorfunction(method)  # type: ignore[return-value]
 
+    def plan(self, block: Block) -> list[Step]:
+        return [self.step(op) for op in block.ops]
+
+    def compute(self, op: Op, operands: Sequence[Array]) -> Array:
+        """One operation that does not wait."""
+        _, function, is_method, _ = self.step(op)
+        return function(self, op, *operands) if is_method else function(op, *operands)
+
     def run(self, block: Block, args: Sequence[Array]) -> Thread:
-        values = self.values
+        values, value_of = self.values, self.values.__getitem__
         values.update(zip(block.args, args))
         if block not in self.plans:
-            self.plans[block] = [self.step(op) for op in block.ops]
+            self.plans[block] = self.plan(block)
         for op, function, is_method, waits in self.plans[block]:
-            operands = [values[value] for value in op.operands]
+            operands = map(value_of, op.operands)
             result = function(self, op, *operands) if is_method else function(op, *operands)
             if waits:
                 result = yield from result
-            if isinstance(result, tuple | list):
+            if isinstance(result, (tuple, list)):
                 values.update(zip(op.results, result))
             elif op.results:
                 values[op.results[0]] = result

@@ -45,25 +45,25 @@ class SharedMemory:
         """The words that accesses of `size` bytes cover. They must be aligned and in bounds."""
         if addresses.size and (addresses.min() < 0 or addresses.max() + size > self.size):
             raise self._fail(op, "out of bounds")
-        if (addresses & (size - 1)).any():
+        if np.bitwise_or.reduce(addresses, None) & (size - 1):
             raise self._fail(op, f"not aligned to {size} bytes")
-        first = addresses.ravel() // _WORD
+        first = addresses.ravel().astype(np.intp) >> 2  # NumPy indexes fastest with its own width of integer
         return first if size <= _WORD else (first[:, None] + np.arange(size // _WORD)).ravel()
 
     def _unseen_writes(self, op: Op, clock: Clock, words: Array) -> Array:
-        writer = self.writer[words]
+        writer = self.writer.take(words)
         if (writer == _IN_FLIGHT).any():
             raise self._fail(op, "an asynchronous copy to it has not been waited for")
-        return (writer >= 0) & (self.written_at[words] > clock.known[writer])
+        return (writer >= 0) & (self.written_at.take(words) > clock.known.take(writer, mode="clip"))
 
     def note_read(self, op: Op, clock: Clock, words: Array) -> None:
         if self._unseen_writes(op, clock, words).any():
             raise self._fail(op, "race: it reads what another subgroup wrote, with no barrier between")
-        self.read_at[clock.subgroup, words] = clock.known[clock.subgroup]
+        self.read_at[clock.subgroup][words] = clock.known[clock.subgroup]
 
     def check_write(self, op: Op, clock: Clock, words: Array) -> Array:
         """Returns which of the words another subgroup has written, unseen."""
-        if (self.read_at[:, words] > clock.known[:, None]).any():
+        if (self.read_at.take(words, 1) > clock.known[:, None]).any():
             raise self._fail(op, "race: it overwrites what another subgroup read, with no barrier between")
         if self.held[words].any():
             raise self._fail(op, "it overwrites what an asynchronous read has not finished with")
@@ -75,7 +75,7 @@ class SharedMemory:
     def load(self, op: Op, clock: Clock, addresses: Array, size: int) -> Array:
         """For each address, `size` bytes along a new last axis."""
         self.note_read(op, clock, self.words(op, addresses, size))
-        return self.units(size)[addresses // size][..., None].view("u1")
+        return self.units(size).take(addresses // size)[..., None].view("u1")
 
     def store(self, op: Op, clock: Clock, addresses: Array, data: Array) -> None:
         """`data` has each address's bytes along its last axis."""
@@ -91,7 +91,7 @@ class SharedMemory:
     def begin_copy(self, op: Op, clock: Clock, addresses: Array, size: int) -> Array:
         """Start an asynchronous write. Until `land` is given the words that this returns, nobody may touch them."""
         words = self.words(op, addresses, size)
-        if (self.read_at[:, words] > clock.known[:, None]).any() or self.held[words].any():
+        if (self.read_at.take(words, 1) > clock.known[:, None]).any() or self.held[words].any():
             raise self._fail(op, "race: it overwrites what may still be being read")
         self.writer[words] = _IN_FLIGHT
         return words

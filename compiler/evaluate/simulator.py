@@ -8,19 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..ir import CompilationError, ExecutionError, Function, Op
+from ..ir import Block, CompilationError, ExecutionError, Function, Op, Value
 from ..ir.numbers import Array, from_python, storage
 from ..layout.registers import Team
 from .banks import CONFLICTS, WORD, lost_cycles
-from .evaluator import Evaluator, Grid
+from .evaluator import Evaluator, Grid, Step
 from .interpreter import print_line, programs_of
 from .memory import Memory
 from .scheduler import Thread, Wait, run_programs
 from .shared_memory import Clock, SharedMemory
+
+_REGISTER_MOVES = ("constant", "literal", "broadcast", "take", "repack", "thread_id", "subgroup_id", "shared.base")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,16 @@ def as_registers(data: Array, dtype: np.dtype) -> Array:
     return np.ascontiguousarray(data).view(dtype).transpose(0, 2, 1).reshape(-1, data.shape[1])
 
 
+def is_arithmetic(op: Op) -> bool:
+    """Whether its result follows from its operands and the thread's number alone."""
+    return op.definition.elementwise and op.definition.evaluate is not None or op.name in _REGISTER_MOVES
+
+
+@lru_cache(maxsize=64)
+def _has_barrier(loop: Op) -> bool:
+    return any(op.name == "barrier" for op in loop.walk())
+
+
 class Simulator(Evaluator):
     """One subgroup."""
 
@@ -72,11 +85,23 @@ class Simulator(Evaluator):
         self.role = range(team.subgroups)  # the subgroups that a barrier concerns
 
     def main(self, args: Sequence[Array]) -> Thread:
-        yield from self.run(self.machine.code.function.body, args)
+        body, fixed = self.machine.code.function.body, self.machine.fixed
+        # Much of lane IR is addressing that is the same in every program and on every trip, so it is done once.
+        if self.subgroup not in fixed:
+            known = fixed[self.subgroup] = dict(zip(body.args, args))
+            for op in body.walk():
+                if is_arithmetic(op) and all(value in known for value in op.operands):
+                    known[op.result] = self.compute(op, [known[value] for value in op.operands])
+        self.values.update(fixed[self.subgroup])
+        yield from self.run(body, args)
+
+    def plan(self, block: Block) -> list[Step]:
+        fixed = self.machine.fixed[self.subgroup]
+        return [self.step(op) for op in block.ops if not (op.results and op.results[0] in fixed)]
 
     def full(self, array: Array) -> Array:
         """With a real axis of lanes."""
-        return array if array.shape[-1] == self.lanes else np.repeat(array, self.lanes, -1)
+        return array if array.shape[-1] == self.lanes else array.repeat(self.lanes, -1)
 
     def scalar(self, value: int, dtype: Any) -> Array:
         return np.array([value], dtype)
@@ -93,14 +118,12 @@ class Simulator(Evaluator):
         return np.array(op.attrs["values"], storage(op.result.dtype))[:, None]
 
     def do_broadcast(self, op: Op, value: Array) -> Array:
-        return np.repeat(value.reshape(1, -1), op.result.type.numel, 0)
+        return value.reshape(1, -1).repeat(op.result.type.numel, 0)
 
     def do_take(self, op: Op, *operands: Array) -> Array:
-        parts = [operand if len(operands) == 1 else self.full(operand) for operand in operands]
-        registers = (
-            np.concatenate([np.atleast_2d(part) for part in parts]) if len(parts) > 1 else np.atleast_2d(parts[0])
-        )
-        return registers.take(op.attrs["indices"], 0)
+        if len(operands) > 1:
+            operands = (np.concatenate([self.full(part).reshape(-1, self.lanes) for part in operands]),)
+        return operands[0].reshape(-1, operands[0].shape[-1]).take(op.attrs["indices"], 0)
 
     def do_repack(self, op: Op, registers: Array) -> Array:
         return as_registers(as_bytes(np.atleast_2d(registers), 1), storage(op.result.dtype))
@@ -156,7 +179,7 @@ class Simulator(Evaluator):
         # Subgroups meet inside a loop that spins, so one may sleep only if all of them saw the same memory.
         votes = self.state.other.setdefault((op, self.role), {})
         votes[self.subgroup] = (unchanged, version)
-        if not any(inner.name == "barrier" for inner in op.walk()):
+        if not _has_barrier(op):
             yield from super().end_of_trip(op, unchanged, version)
             return
         told = self.clock.known.copy()
@@ -239,6 +262,7 @@ class Machine:
     def __init__(self, code: LaneProgram, grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
         self.code, self.grid, self.arguments, self.memory = code, grid, arguments, memory
         self.plans: dict[Any, Any] = {}
+        self.fixed: dict[int, dict[Value, Array]] = {}  # by subgroup
 
     def run(self, simulator: type[Simulator], seed: int = 0) -> None:
         code = self.code
