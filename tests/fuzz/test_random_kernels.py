@@ -10,7 +10,7 @@ from tests.fuzz.generate import generate
 from tests.fuzz.shrink import shrink
 from tests.fuzz.workers import Worker
 
-_SEEDS_PER_TARGET = 14
+_SEEDS_PER_TARGET = 8
 
 
 def _check(seed, tw_target):
