@@ -33,11 +33,16 @@ class Fetch:
 
 def _can_run_ahead(function: Function, load: Op, candidates: set[Op], roots: RootAnalysis) -> str | None:
     """What keeps the producer from doing a load by itself, if anything."""
+    # Consumers leave a loop only once its tiles have landed, so what they write after it cannot reach those. The loads
+    # that addresses come from have no such order, since each role does them for itself.
+    tops = function.body.ops
+    end = next((n + 1 for n, top in enumerate(tops) if top.regions and load in top.walk()), len(tops))
+    meanwhile = frozenset().union(*(roots.written_by(op) for top in tops[:end] for op in top.walk()))
     for op in needed_for(function.body, [load]):
         if not isinstance(op, Op) or op.regions:
             continue
-        if op.name == "load" and may_share(roots[op.operands[0]], roots.written):
-            return "the kernel also writes through the same argument"
+        if op.name == "load" and may_share(roots[op.operands[0]], meanwhile if op is load else roots.written):
+            return "the kernel also writes through the same argument, or a pointer from a table may point anywhere"
         if op.name == "dot" or op.effect is Effect.WRITE or op in candidates and op is not load:
             return "whether or where it reads depends on the kernel's own results"
     return None

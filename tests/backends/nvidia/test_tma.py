@@ -159,7 +159,7 @@ def test_lengths_from_memory(matrix):
     assert_promoted(compiled, "fetched =")
 
 
-def test_pointers_from_a_table_aligned_or_not(matrix):
+def test_a_pointer_from_a_table_might_read_what_its_loop_stores(matrix):
     table = [matrix.data_ptr() + 2 * offset for offset in (-4096, 3, 8)]
     assert_refused(check_copy("table", matrix, (170, 72), tiles=(3, 2), table=table), "fetched =", "writes")
 
@@ -208,10 +208,13 @@ def test_one_stage_turns_tma_off(matrix):
 
 @tw.jit(do_not_specialize=["rows", "columns"])
 def sum_tiles(x, out, rows, columns, trips, x_batch, x_head, x_trip, x_row, out_batch, out_head, down, across):
-    """out[b, h] is the sum of x[b, h, t] over t."""
+    """out[b, h] is the sum of x[b, h, t] over t. `x` may be a table of the batches' addresses."""
     head, batch, i = tl.program_id(1), tl.program_id(2).to(tl.int64), tl.arange(0, T)
     r = (tl.program_id(0) * T + i).to(tl.int64)
-    x += batch * x_batch + head * x_head
+    if out is None:
+        out = x
+    x = tl.load(x + batch).to(tl.pointer_type(tl.bfloat16)) if x.dtype.element_ty == tl.int64 else x + batch * x_batch
+    x += head * x_head
     mask, total = (r[:, None] < rows) & (i[None, :] < columns), tl.zeros((T, T), tl.float32)
     for t in range(trips):
         fetched = tl.load(x + t * x_trip + r[:, None] * x_row + i[None, :], mask, 0.0)
@@ -253,6 +256,23 @@ def test_an_output_that_is_also_the_input(tw_target):
     x = integers(2 if tw_target.simulated else 500, 2, 3, 72, 64, device=tw_target.device)
     for trip in 0, 2:
         assert_promoted(check_sum(x, x[:, :, trip]), "fetched =")
+
+
+def test_a_result_written_through_the_argument_that_the_loop_read(tw_target):
+    x = integers(2 if tw_target.simulated else 500, 2, 3, 72, 64, device=tw_target.device)
+    expected = x.float().sum(2).bfloat16()
+    compiled = sum_tiles[(2, 2, len(x))](x, None, 72, 64, 3, *x.stride()[:4], *x[:, :, 0].stride())
+    assert torch.equal(x[:, :, 0], expected)
+    assert_promoted(compiled, "fetched =")
+
+
+def test_pointers_from_a_table_aligned_or_not(tw_target):
+    memory, size = integers(3 * 2 * 72 * 64, device=tw_target.device), 2 * 72 * 64
+    batches = [memory[start : start + size].view(2, 72, 64) for start in (size, 3, 8)]
+    table, out = torch.tensor([x.data_ptr() for x in batches], device=memory.device), memory.new_zeros(3, 1, 72, 64)
+    compiled = sum_tiles[(2, 1, 3)](table, out, 72, 64, 2, 0, 0, 72 * 64, 64, *out.stride())
+    assert torch.equal(out[:, 0], torch.stack(batches).sum(1))
+    assert_promoted(compiled, "fetched =")
 
 
 def test_tensors_past_two_to_the_31_elements(tw_target):
