@@ -1,0 +1,47 @@
+"""Attention on Hopper, whose loop is rotated and whose masks and scale are skipped where they can be."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.backends.nvidia.kernels import attention
+
+pytestmark = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+RARER = [(4, True), (8, False), (16, False), (16, True)]
+
+
+def check(device, queries, keys, scale, warps, causal):
+    # With a small head, two programs of eight warps share a multiprocessor, and have no registers to rotate with.
+    generator, rows, head = torch.Generator().manual_seed(keys), 16 * warps, 128 if warps == 8 else 64
+    q, k, v = (torch.randn(n, head, generator=generator).half().to(device) for n in (queries, keys + 1, keys + 1))
+    out = torch.full_like(q, math.nan)
+    grid = (tw.cdiv(queries, rows),)
+    compiled = attention[grid](q, k, v, out, scale, queries, keys, rows, 64, head, causal, num_warps=warps)
+    scores = q.double() @ k[:keys].double().T * scale * math.log(2)
+    if causal:
+        scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -math.inf)
+    torch.testing.assert_close(out.double(), scores.softmax(1) @ v[:keys].double(), atol=4e-3, rtol=4e-3)
+    return compiled
+
+
+@pytest.mark.parametrize(
+    "warps, causal",
+    [(4, False), (8, True), *(pytest.param(*case, marks=pytest.mark.slow) for case in RARER)],
+)
+def test_any_number_of_trips_and_any_scale(tw_target, warps, causal):
+    queries = 16 * warps + 5 if tw_target.simulated else 40_001
+    # With a scale of -8, taking the maximum before scaling would overflow.
+    for keys, scale in (0, 0.2), (1, 0.2), (64, 0.2), (128, -8.0), (70, 0.0), (300, 0.2):
+        compiled = check(tw_target.device, queries, keys, scale, warps, causal)
+    if warps < 16:  # sixteen have too few registers to hold two trips' tiles
+        assert len(re.findall(r"wgmma\.commit_group", compiled.asm["ptx"])) == 4  # a dot before, two in, one after
+    assert ("nv.turn_wait" in compiled.asm["lanes"]) == (warps == 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warps", [4, 8])
+def test_many_programs_take_turns(tw_target, warps):
+    check(tw_target.device, 5 * 16 * warps, 200, 0.2, warps, causal=False)

@@ -1,0 +1,53 @@
+"""simplify and carry_offsets keep the interpreter's results, and do their jobs."""
+
+import numpy as np
+import pytest
+
+from tests.compiler.analysis.random_indices import ANY, SHAPE, Indices, values_of
+from tilewright.compiler.ir import to_text, verify
+from tilewright.compiler.passes.carried_offsets import carry_offsets
+from tilewright.compiler.passes.simplify import simplify
+
+
+def keep(b, *tiles):
+    """Uses the tiles in a branch that never runs, so that they are computed and stay alive."""
+    b.branch(b.eq(b.numbers[0], 0), lambda: b.emit("print", *tiles, prefix="", hex=False).results)
+
+
+def kept(function, arguments):
+    values = values_of(function, arguments)
+    (use,) = (op for op in function.body.walk() if op.name == "print")
+    return [values[value] for value in use.operands]
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(200, 4000, 200))])
+def test_results_are_kept(first):
+    for seed in range(first, first + 200):
+        b = Indices(seed, (*ANY, "loop", "loop", "branch"))
+        pointers = b.offset(b.broadcast(b.pointer, SHAPE), b.tile(seed % 3))
+
+        def advance(index, tile, b=b):
+            moved = b.offset(tile, b.random.choice([b.scalar(), index, b.tile(0)]))
+            return b.branch(b.lt(index, b.scalar()), lambda: [b.offset(moved, b.scalar())], lambda: [moved])
+
+        keep(b, b.tile(1 + seed % 4), b.mask(seed % 3), *b.loop(b.rem(b.scalar(), 4), [pointers], advance))
+        simple = simplify(b.function)
+        carried = carry_offsets(simple)
+        stages = [simple, carried, simplify(carried)]
+        for arguments in b.arguments(), b.arguments():
+            expected = kept(b.function, arguments)
+            for stage in stages:
+                verify(stage)
+                same = all(map(np.array_equal, kept(stage, arguments), expected))
+                assert same, f"seed {seed}\n{to_text(b.function)}\n{to_text(stage)}"
+
+
+def test_a_tile_that_moves_as_one_is_carried_as_a_scalar_and_its_step_is_hoisted():
+    b = Indices(0)
+    start, (trips, pitch, *_) = b.offset(b.broadcast(b.pointer, SHAPE), b.indices(SHAPE, 1)), b.numbers
+    keep(b, *b.loop(trips, [start], lambda _, tile: [b.offset(tile, b.add(b.mul(pitch, 3), b.mul(3, pitch)))]))
+    function = simplify(carry_offsets(simplify(b.function)))
+    (loop,) = (op for op in function.body.walk() if op.name == "for")
+    assert [result.shape for result in loop.results] == [()]
+    assert [op.name for op in loop.regions[0].ops] == ["add"]
+    assert sum(op.name == "mul" for op in function.body.walk()) == 1
