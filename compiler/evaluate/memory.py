@@ -32,11 +32,12 @@ class Buffer:
         if dtype not in self._elements:
             first = self.address + -self.address % dtype.itemsize
             size = (self.address + self.size - first) // dtype.itemsize * dtype.itemsize
-            self._elements[dtype] = np.frombuffer((ctypes.c_ubyte * size).from_address(first), dtype), first
+            raw = memoryview((ctypes.c_ubyte * size).from_address(first))
+            self._elements[dtype] = np.frombuffer(raw, dtype), first
         return self._elements[dtype]
 
 
-_UPDATES = {
+_UPDATES: dict[str, Callable[[Array, Array], Array]] = {
     **{"add": np.add, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
     **{"min": np.minimum, "max": np.maximum, "xchg": lambda old, new: new},
 }

@@ -60,8 +60,8 @@ class RaceDetector:
         number = self._number(program)
         clock, order = self._clock(number), op.attrs.get("order", "acquire") if _is_atomic(op) else None
         if order in ("acquire", "acq_rel"):
-            found = (self.released.get(address) for address in addresses.tolist())
-            for told in {id(told): told for told in found if told is not None}.values():
+            found = [self.released[address] for address in addresses.tolist() if address in self.released]
+            for told in {id(told): told for told in found}.values():
                 np.maximum(clock, told, out=clock)
         self.events.append(Event(op, program, number, int(clock[number])))
         places = (addresses.view("i8")[:, None] + np.arange(size)).ravel()

@@ -26,7 +26,7 @@ class View:
     @cached_property
     def _levels(self) -> list[tuple[int, int]]:
         """For each axis that leaves gaps, outermost first: its stride, and the bytes in use within one step of it."""
-        levels, used = [], self.itemsize
+        levels, used = list[tuple[int, int]](), self.itemsize
         for stride, size in sorted((s * self.itemsize, n) for s, n in zip(self.strides, self.shape) if s and n > 1):
             if stride < used:  # windows that overlap: only the span is checked
                 return []

@@ -45,7 +45,7 @@ def listings_of(
     paths, listings = {plain_path(file): file for file in files}, dict[str, Listing]()
     for stage, text in asm.items():
         if stage in functions:
-            listings[stage] = [(line, at and line_of(at)) for line, at in numbered_lines(functions[stage])]
+            listings[stage] = [(line, line_of(at) if at else None) for line, at in numbered_lines(functions[stage])]
         else:
             listings[stage] = list((_llvm if "!DILocation" in text else _assembly)(text, paths))
     return listings

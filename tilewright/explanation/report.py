@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ..backends.interface import Stages
 from ..compiler.evaluate.evaluator import Grid
-from ..compiler.ir import Function, Location, Remark
+from ..compiler.ir import Function, Location, Parameter, Remark
 from ..compiler.layout.registers import Layout
 from ..runtime.build import COMPILING
 from ..runtime.compiled import CompiledKernel
@@ -55,8 +55,14 @@ class KernelReport:
         return ({"launches": launches} if grids else {}) | self.figures
 
 
+def _promised(parameter: Parameter) -> str:
+    """With what the kernel is specialised on."""
+    return f"{parameter.name}: {parameter.type}" + f" (x{parameter.divisor})" * (parameter.divisor > 1)
+
+
 def _figures(compiled: CompiledKernel, stages: Stages, conflicts: int) -> Iterator[tuple[str, str]]:
     known, target = compiled.metadata._asdict(), compiled.target
+    yield "arguments", ", ".join(map(_promised, compiled.function.parameters)) or "none"
     if compiled.constants:
         named = ((name, getattr(value, "__name__", value)) for name, value in compiled.constants.items())
         yield "constants", ", ".join(f"{name}={value}" for name, value in named)

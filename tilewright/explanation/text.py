@@ -13,7 +13,8 @@ _WIDTH = 120
 
 def _lines(report: KernelReport) -> Iterator[str]:
     yield f"{report.title}\n{'=' * len(report.title)}"
-    yield from (f"{name:16}{value}" for name, value in report.summary().items())
+    for name, value in report.summary().items():
+        yield textwrap.fill(value, _WIDTH, initial_indent=f"{name:16}", subsequent_indent=" " * 16)
     for excerpt in report.excerpts:
         yield f"\n{excerpt.file}, in {excerpt.function}"
         for number, source in excerpt.lines.items():
