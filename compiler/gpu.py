@@ -36,7 +36,7 @@ def prepare(function: Function, team: Team) -> Function:
 
 def finish(lanes: Function, team: Team, target: Target, is_native: NativeCast, spare_bytes: int = 2048) -> LaneProgram:
     """From freshly lowered lane IR to what is simulated and printed."""
-    lanes = remove_dead_code(widen_narrow_floats(lanes, is_native))
+    lanes = remove_dead_code(widen_narrow_floats(lanes, is_native, target.narrow_arithmetic))
     shared_bytes = allocate_shared(lanes, target.shared_memory_limit, spare_bytes)
     verify(place_barriers(lanes))
     return LaneProgram(lanes, team, shared_bytes)

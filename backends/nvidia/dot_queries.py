@@ -48,9 +48,6 @@ def leading_dots(block: Block) -> list[Op]:
     straight = itertools.takewhile(lambda op: not (op.regions and is_busy(op)), block.ops)
     for dot in filter(uses_wgmma, straight):
         ops = with_sources(dot, block)
-        if (
-            all(op is dot or op.name in ("ring.wait", "permute", "constant") for op in ops)
-            and dot.operands[2] not in block.args
-        ):
+        if all(op is dot or op.name in ("ring.wait", "permute", "constant") for op in ops):
             found.update(dict.fromkeys(ops))
     return list(found)

@@ -26,6 +26,8 @@ class _Rotator(Rewriter):
         (body,), users = loop.regions, self.users
         dots = [op for op in body.walk() if op.name == "dot"]
         leading = [op for op in leading_dots(body) if op.name == "dot"]
+        if any(dot.operands[2] in body.args for dot in leading):
+            return []
         if not leading or dots[:-1] != leading or dots[-1] not in body.ops or not uses_wgmma(last := dots[-1]):
             return []
         slot = slot_of(last.operands[1])

@@ -18,15 +18,17 @@ class NvidiaTarget(Target):
 
 
 def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) -> NvidiaTarget:
+    architecture = int(name[3:].rstrip("a"))
     return NvidiaTarget(
         name,
         "nvidia",
         WARP,
         frozenset({"mma", "tf32", *capabilities}),
         native_math=frozenset({"exp2", "log2", "rsqrt", "sin", "cos", "tanh"}),
+        narrow_arithmetic=frozenset({"fp16", "bf16"} if architecture >= 90 else {"fp16"}),
         default_dot_precision="tf32",
         shared_memory_limit=shared_kib * 1024,
-        architecture=int(name[3:].rstrip("a")),
+        architecture=architecture,
         ptx_version=ptx_version,
     )
 

@@ -107,6 +107,17 @@ class CommonWriter(LaneWriter):
             return self.intrinsic(f"{op.name}num", *operands)
         return super().float_operation(op, operands, width)
 
+    def each(self, op: Op, *operands: Registers) -> Registers:
+        """16-bit floats compute two at a time. Each step rounds, exactly as it would by way of fp32."""
+        if op.name not in ("add", "sub", "mul") or op.result.dtype not in _PAIRED:
+            return super().each(op, *operands)
+        dtype, count = op.result.dtype, len(operands[0])
+        pairs = zip(*(self.repacked(registers * (1 + count % 2), dtype, t.int32) for registers in operands))
+        text = f"{op.name}.rn.{_PAIRED[dtype]} $0, $1, $2;"
+        return self.repacked([self.ptx(text, *pair, outputs=["i32"], pure=True)[0] for pair in pairs], t.int32, dtype)[
+            :count
+        ]
+
     def write_cast(self, op: Op, values: Registers) -> Registers:
         """Narrow floats convert two at a time."""
         source, to, count = op.operands[0].dtype, op.result.dtype, len(values)

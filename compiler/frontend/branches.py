@@ -52,6 +52,10 @@ class _Arm:
     flow: Flow
 
 
+def _can_hold(dtype: Any, number: Any) -> bool:
+    return bool(dtype.is_floating() or dtype.is_int() and isinstance(number, int) and dtype.holds(number))
+
+
 class Branches(Expressions):
     flow = Flow()
 
@@ -166,7 +170,7 @@ class Branches(Expressions):
             for side, arm in enumerate(arms):
                 with self.tracer.inside(arm.block):
                     value, other = values[side], values[1 - side]
-                    adopts = is_number(value) and isinstance(other, tensor) and other.dtype.is_floating()
+                    adopts = is_number(value) and isinstance(other, tensor) and _can_hold(other.dtype, value)
                     values[side] = stretch(convert(value, other.dtype), other.shape) if adopts else at_run_time(value)
         if differing := mismatch(*values):
             problem = f"is {' on one path and '.join(map(describe, differing))} on the other"

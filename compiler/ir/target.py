@@ -16,6 +16,7 @@ class Target:
     capabilities: frozenset[str] = frozenset()
     # The fp32 primitives (exp2, log2, rsqrt, sin, cos, tanh) that are instructions here; the library supplies the rest.
     native_math: frozenset[str] = frozenset()
+    narrow_arithmetic: frozenset[str] = frozenset()  # the 16-bit floats that it adds and multiplies without widening
     default_dot_precision: str = "ieee"
     shared_memory_limit: int = 0
     tell_compact_apart: bool = False  # whether code is specialised on which arguments are compact

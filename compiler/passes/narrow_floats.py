@@ -3,7 +3,7 @@ target has no instruction for it. It works on either dialect."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..ir import Builder, Function, Op, Rewriter, Value
 from ..ir.numbers import largest_code, nan_code
@@ -68,9 +68,9 @@ NativeCast = Callable[[DType, DType, bool], bool]
 
 
 class _Widener(Rewriter):
-    def __init__(self, function: Function, is_native: NativeCast) -> None:
+    def __init__(self, function: Function, is_native: NativeCast, computed: Collection[str]) -> None:
         super().__init__(function)
-        self.is_native = is_native
+        self.is_native, self.computed = is_native, computed
 
     def convert(self, value: Value, to: DType, toward_zero: bool = False) -> Value:
         if value.dtype is to or value.constant is not None or self.is_native(value.dtype, to, toward_zero):
@@ -78,6 +78,8 @@ class _Widener(Rewriter):
         return widen(self, value) if to is float32 else narrow(self, value, to, toward_zero)
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op.name in ("add", "sub", "mul") and op.result.dtype.name in self.computed:
+            return self.copy(op)
         if op.definition.elementwise and op.name not in ("select", "bitcast"):
             operands, to = self.mapped(op.operands), op.result.dtype
             if is_narrow(operands[0].dtype):
@@ -96,5 +98,6 @@ class _Widener(Rewriter):
         return self.bitcast(self.sub(self.bitcast(nearest, uint32), self.cast(grew, uint32)), float32)
 
 
-def widen_narrow_floats(function: Function, is_native: NativeCast) -> Function:
-    return _Widener(function, is_native).run()
+def widen_narrow_floats(function: Function, is_native: NativeCast, computed: Collection[str] = ()) -> Function:
+    """`computed` names the narrow types that the target adds, subtracts and multiplies as they are."""
+    return _Widener(function, is_native, computed).run()

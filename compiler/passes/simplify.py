@@ -10,6 +10,7 @@ from ..ir import Block, Effect, Function, Op, Rewriter, Value
 from ..ir.core import DEFINITIONS
 from ..ir.effects import CONTROL_FLOW, carried_groups
 from ..ir.elementwise import COMMUTATIVE
+from ..ir.types import int32, int64
 from .dead_code import remove_dead_code
 
 
@@ -156,7 +157,18 @@ class _BlockSimplifier(Simplifier):
             else None
         )
 
+    def _narrow_equality(self, name: str, wide: Value, uniform: Value) -> Value | None:
+        """Compares int32 indices with one int64, such as a label, without widening each of them."""
+        cast, spread = wide.made_by("cast"), uniform.made_by("broadcast")
+        if not cast or not spread or spread.operands[0].shape or (cast.operands[0].dtype, wide.dtype) != (int32, int64):
+            return None
+        low = self.cast(spread.operands[0], int32)
+        fits = self.op(name, self.cast(low, int64), spread.operands[0])
+        return self.apply("and" if name == "eq" else "or", self.apply(name, cast.operands[0], low), fits)
+
     def op(self, name: str, *operands: Value, **attrs: Any) -> Value:
+        if name in ("eq", "ne") and (narrow := self._narrow_equality(name, *operands)):
+            return narrow
         if name == "select" and operands[0].shape and _fills_where_true(*operands[1:]):
             # Other passes look for tiles that are whole, so the fill belongs on the false side.
             if mask := self._negated(operands[0]):
