@@ -11,16 +11,27 @@ from ...compiler.ir import Function, Op, Value
 from ...compiler.ir.lanes import Buffer
 from ...compiler.ir.planned import Ring
 from ...compiler.ir.types import int32, int64, uint64
-from ...compiler.layout.bits import axis_bits, coordinate, log2, span
+from ...compiler.layout.bits import axis_bits, coordinate, log2, powers_below, span
+from ...compiler.layout.registers import Layout
 from ...compiler.layout.shared import BANK_ROW, SharedLayout, swizzled
 from ...compiler.lowering.shared import TILE_ALIGNMENT, SharedTile
 from .atoms import NvidiaHardware
 from .descriptors import unswizzled
 from .lowering import NvidiaLowering
-from .tensor_maps import HIGH_BITS, LONGEST_SIDE, LOW_BITS, TensorMap
+from .tensor_maps import ALIGNMENT, HIGH_BITS, LONGEST_SIDE, LOW_BITS, TensorMap
 
 MBARRIER_BYTES = 8
 STAGING_SLOT = 16 * BANK_ROW  # a warp's rows of an accumulator, as wide as the widest swizzle
+
+
+def _own_box(layout: Layout, axis: int, itemsize: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The index bits, along `axis` and across it, of the largest box that one warp holds and a staging slot takes."""
+
+    def own(bits: tuple[int, ...], most: int) -> tuple[int, ...]:
+        return bits[: next((n for n, bit in enumerate(bits) if bit in layout.subgroups), len(bits))][: log2(most)]
+
+    along = own(axis_bits(layout.shape, axis), BANK_ROW // itemsize)
+    return along, own(axis_bits(layout.shape, 1 - axis), STAGING_SLOT // itemsize >> len(along))
 
 
 class HopperLowering(NvidiaLowering):
@@ -187,13 +198,13 @@ class HopperLowering(NvidiaLowering):
     def lower_nv_tma_store(self, op: Op, values: Value, *where: Value) -> None:
         """Each warp stages and stores its own boxes, so that no warp waits for another."""
         layout, axis, dtype = op.operands[0].layout, op.attrs["axis"], op.operands[0].dtype
-        shape = layout.shape
-
-        def own(bits: tuple[int, ...], most: int) -> tuple[int, ...]:
-            return bits[: next((n for n, bit in enumerate(bits) if bit in layout.subgroups), len(bits))][: log2(most)]
-
-        along = own(axis_bits(shape, axis), BANK_ROW // dtype.itemsize)
-        down = own(axis_bits(shape, 1 - axis), STAGING_SLOT // dtype.itemsize >> len(along))
+        shape, (along, down) = layout.shape, _own_box(layout, axis, dtype.itemsize)
+        if dtype.itemsize << len(along) < ALIGNMENT or not {*along, *down, 0}.issuperset(layout.lanes):
+            # A warp's rows are too short for TMA, or its lanes lie in several boxes.
+            box = [*axis_bits(shape, axis)[: log2(BANK_ROW // dtype.itemsize)], *axis_bits(shape, 1 - axis)[:3]]
+            rest = [bit for bit in reversed(powers_below(shape[0] * shape[1])) if bit not in box]
+            given, layout = layout, self.team.layout(shape, box[-log2(self.team.subgroup_size) :], rest)
+            values, (along, down) = self.converted(values, given, layout), _own_box(layout, axis, dtype.itemsize)
         box_layout = swizzled((1 << len(down), 1 << len(along)), dtype.itemsize, 1)
         offsets = dict(zip((*along, *down), box_layout.offsets))
         staged = SharedLayout(shape, tuple(offsets.get(1 << n, 0) for n in range(log2(shape[0] * shape[1]))))

@@ -155,7 +155,7 @@ class HopperSimulator(MatrixSimulator):
             index = (corner[axis] + np.arange(description.box[axis])).reshape((1, -1) if axis == 0 else (-1, 1))
             pointers = pointers + index.astype("u8") * np.uint64(step)
             inside = inside & (index >= 0) & (index < description.extents[axis])
-        if start % 128 or int(pointers[0, 0]) % 16 or pitch * itemsize % 16:
+        if start % 128 or int(pointers[0, 0]) % 16 or pitch * itemsize % 16 or description.columns * itemsize % 16:
             raise ExecutionError(f"{op.name} with a misaligned box", op.location)
         places = start + SHARED_WINDOW + np.arange(0, pointers.size * itemsize, 16)
         chunks = swizzled_address(places, description.swizzle) - SHARED_WINDOW

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -56,15 +57,28 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
     function = tile_dots(widen_dot_operands(function, hardware), hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
     if fetches := find_fetches(function, hardware) if may_specialise else []:
-        order, remarks = ProgramOrder(function), list(function.remarks)
+        order = ProgramOrder(function)
         asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
         stages, limit = max(asked, default=options.num_stages), target.shared_memory_limit
         for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
-            try:
-                return _specialised(function, hardware, options, fetches, order, plan)
-            except OutOfResources:
-                function.remarks[:] = remarks
-    function = simplify(pipeline_loops(function, hardware, options.num_stages or _DEFAULT_STAGES))
+            with suppress(OutOfResources):
+                return _specialised(_forked(function), hardware, options, fetches, order, plan)
+    # Kernels tuned for Triton count on a ring with one slot fewer than their stages.
+    deepest = options.num_stages or _DEFAULT_STAGES
+    *depths, shallowest = range(deepest, max(0, deepest - 2 if options.num_stages else 0), -1)
+    for depth in depths:
+        with suppress(OutOfResources):
+            return _cooperative(_forked(function), hardware, options, depth)
+    return _cooperative(function, hardware, options, shallowest)
+
+
+def _forked(function: Function) -> Function:
+    """For an attempt that may fail, and should then leave no remarks."""
+    return replace(function, remarks=list(function.remarks))
+
+
+def _cooperative(function: Function, hardware: NvidiaHardware, options: Options, stages: int) -> Lowered:
+    function = simplify(pipeline_loops(function, hardware, stages))
     function = simplify(skip_true_masks(shape_fills(function, hardware.team.size), options.enable_fp_fusion))
     return _finished(function, hardware, hardware.team, persistent=False)
 

@@ -93,6 +93,7 @@ class _Role(Rewriter):
     def __init__(self, function: Function, fetches: Sequence[Fetch], order: ProgramOrder) -> None:
         super().__init__(function)
         self.fetch_of, self.order = {load: fetch for fetch in fetches for load in fetch.loads}, order
+        self.users = function.body.users()
         self.handles: dict[Ring, Value] = {}
         self.grid: dict[tuple[str, int], Value] = {}
 
@@ -144,7 +145,7 @@ class _Consumer(_Role):
 
     def copy_ops(self, ops: Sequence[Op]) -> None:  # type: ignore[override]
         """Waits for a slot just before it is first needed, and releases it after its last use."""
-        users, first, last = self.function.body.users(), defaultdict(list), defaultdict(list)
+        users, first, last = self.users, defaultdict(list), defaultdict(list)
         owner = {inner: op for op in ops for inner in op.walk()}
         for fetch in dict.fromkeys(self.fetch_of[op] for op in ops if op in self.fetch_of):
             readers = [user for load in fetch.loads for user in real_users(load.result, users)]
