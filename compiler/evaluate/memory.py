@@ -103,7 +103,7 @@ class Memory:
         return loaded
 
     def load(self, op: Op, addresses: Array, mask: Array, other: Array, scalar: Type) -> Array:
-        if np.all(mask) and np.broadcast(addresses, mask, other).shape == addresses.shape:
+        if np.asarray(mask).all() and np.broadcast(addresses, mask, other).shape == addresses.shape:
             return self._read(op, addresses.ravel(), storage(scalar)).reshape(addresses.shape)
         addresses, mask, other = np.broadcast_arrays(addresses, mask, other)
         result = other.copy()

@@ -6,6 +6,8 @@ know of the last write to its bytes, and a write of every read since.
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from ..ir import ExecutionError, Op
@@ -13,6 +15,11 @@ from ..ir.numbers import Array
 
 _WORD = 4  # races are tracked by word; two subgroups may write different bytes of one
 _NOBODY, _IN_FLIGHT = -1, -2
+
+
+@cache
+def _unit(size: int) -> np.dtype:
+    return np.dtype(f"V{size}")
 
 
 class Clock:
@@ -37,6 +44,8 @@ class SharedMemory:
         self.writer, self.written_at = np.full(words, _NOBODY, "i4"), np.zeros(words, "i4")
         self.read_at = np.zeros((subgroups, words), "i4")
         self.held = np.zeros(words, "i4")  # by how many asynchronous reads
+        # A subgroup that knows of everyone's last write needs no check word by word, unless copies are asynchronous.
+        self.last_write, self.has_copies = np.zeros(subgroups, "i4"), False
 
     def _fail(self, op: Op, problem: str) -> ExecutionError:
         return ExecutionError(f"{op.name} on shared memory: {problem}", op.location)
@@ -48,9 +57,11 @@ class SharedMemory:
         if np.bitwise_or.reduce(addresses, None) & (size - 1):
             raise self._fail(op, f"not aligned to {size} bytes")
         first = addresses.ravel().astype(np.intp) >> 2  # NumPy indexes fastest with its own width of integer
-        return first if size <= _WORD else (first[:, None] + np.arange(size // _WORD)).ravel()
+        return first if size <= _WORD else (np.arange(size // _WORD)[:, None] + first).ravel()
 
     def _unseen_writes(self, op: Op, clock: Clock, words: Array) -> Array:
+        if not self.has_copies and (self.last_write <= clock.known).all():
+            return np.zeros(words.shape, bool)
         writer = self.writer.take(words)
         if (writer == _IN_FLIGHT).any():
             raise self._fail(op, "an asynchronous copy to it has not been waited for")
@@ -70,12 +81,12 @@ class SharedMemory:
         return self._unseen_writes(op, clock, words)
 
     def units(self, size: int) -> Array:
-        return self.bytes.view(f"V{size}")
+        return self.bytes.view(_unit(size))
 
     def load(self, op: Op, clock: Clock, addresses: Array, size: int) -> Array:
         """For each address, `size` bytes along a new last axis."""
         self.note_read(op, clock, self.words(op, addresses, size))
-        return self.units(size).take(addresses // size)[..., None].view("u1")
+        return self.units(size).take(addresses >> size.bit_length() - 1)[..., None].view("u1")
 
     def store(self, op: Op, clock: Clock, addresses: Array, data: Array) -> None:
         """`data` has each address's bytes along its last axis."""
@@ -93,10 +104,14 @@ class SharedMemory:
         words = self.words(op, addresses, size)
         if (self.read_at.take(words, 1) > clock.known[:, None]).any() or self.held[words].any():
             raise self._fail(op, "race: it overwrites what may still be being read")
-        self.writer[words] = _IN_FLIGHT
+        self.writer[words], self.has_copies = _IN_FLIGHT, True
         return words
 
     def land(self, clock: Clock, addresses: Array, data: Array, words: Array) -> None:
         size = data.shape[-1]
-        self.units(size)[addresses // size] = np.ascontiguousarray(data).view(f"V{size}")[..., 0]
-        self.writer[words], self.written_at[words] = clock.subgroup, clock.known[clock.subgroup]
+        self.units(size)[addresses // size] = np.ascontiguousarray(data).view(_unit(size))[..., 0]
+        self.note_write(clock, words)
+
+    def note_write(self, clock: Clock, words: Array) -> None:
+        self.writer[words] = clock.subgroup
+        self.written_at[words] = self.last_write[clock.subgroup] = clock.known[clock.subgroup]

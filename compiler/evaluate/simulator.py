@@ -192,10 +192,10 @@ class Simulator(Evaluator):
     def elements_at(self, op: Op, pointers: Array, masks: Array, count: int, itemsize: int) -> tuple[Array, Array]:
         """The address and mask of every element, when each pointer serves a vector of `count`."""
         pointers, masks = self.full(pointers), self.full(masks)
-        if (masks & (pointers % np.uint64(count * itemsize) != 0)).any():
+        if int(np.bitwise_or.reduce(pointers, None, where=masks)) % (count * itemsize):
             raise ExecutionError(f"{count * itemsize} bytes are accessed at a misaligned address", op.location)
         steps = (np.arange(count) * itemsize).astype("u8")[:, None]
-        return (pointers[:, None] + steps).reshape(-1, self.lanes), np.repeat(masks, count, 0)
+        return (pointers[:, None] + steps).reshape(-1, self.lanes), masks.repeat(count, 0)
 
     def _elements(self, op: Op, pointers: Array, masks: Array, values: Array) -> tuple[Array, Array]:
         return self.elements_at(op, pointers, masks, len(values) // len(pointers), values.itemsize)
@@ -240,7 +240,7 @@ class Simulator(Evaluator):
         words = shared.words(op, self.full(addresses)[live], 4)
         shared.check_write(op, self.clock, words)
         np.add.at(shared.bytes.view("i4"), words, self.full(values)[live])
-        shared.writer[words], shared.written_at[words] = self.subgroup, self.clock.known[self.subgroup]
+        shared.note_write(self.clock, words)
 
     def do_print_lanes(self, op: Op, masks: Array, *columns: Array) -> None:
         columns, rank = tuple(map(self.full, columns)), op.attrs["rank"]
@@ -263,6 +263,7 @@ class Machine:
         self.code, self.grid, self.arguments, self.memory = code, grid, arguments, memory
         self.plans: dict[Any, Any] = {}
         self.fixed: dict[int, dict[Value, Array]] = {}  # by subgroup
+        self.tables: dict[Any, Any] = {}  # what a back end's instructions work out once
 
     def run(self, simulator: type[Simulator], seed: int = 0) -> None:
         code = self.code
