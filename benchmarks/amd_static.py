@@ -85,19 +85,20 @@ def wave_size(target: str) -> int:
 
 def rows(target: str) -> Iterator[Row]:
     torch.manual_seed(0)
+    wide = {"num_warps": 256 // wave_size(target)}  # with fewer threads, both compilers spill on the larger tiles
     for size in (16, 32) if target.startswith("gfx9") else (16,):
         options = {"num_warps": 4, "num_stages": 2, "matrix_instr_nonkdim": size}
         a, b = torch.randn(2, 128, 128).half()
         for kernel, order, depth in _PRODUCTS:
             c, right = torch.empty_like(a), b.T if order == "nt" else b
             args = (a, right, c, 128, 128, 128, *a.stride(), *right.stride(), 128)
-            launch = Launch(kernel, (1,), args, {"BM": 128, "BN": 128, "BK": depth, **options})
+            meta = {"BM": 128, "BN": 128, "BK": depth, **options, **(wide if depth > 32 else {})}
+            launch = Launch(kernel, (1,), args, meta)
             name = f"matmul {kernel.partition('.')[2]} {order} 128x128x{depth} mma{size}"
             yield Row(name, launch, c, a.float() @ right.float())
         q, k, v = torch.randn(3, 1, 128, 64).half()
         for spelling, causal in (("one_loop", True), ("two_loops", False)):
-            out, meta = torch.empty_like(q), {"D": 64, "CAUSAL": causal, "BM": 128, "BN": 64, **options}
-            meta["num_warps"] = 256 // wave_size(target)  # with fewer threads, both compilers spill
+            out, meta = torch.empty_like(q), {"D": 64, "CAUSAL": causal, "BM": 128, "BN": 64, **options, **wide}
             args = (q, k, v, out, 128 * 64, 64, 128, math.log2(math.e) / 8)
             expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal).float()
             yield Row(

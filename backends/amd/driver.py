@@ -88,7 +88,7 @@ def _with_log(launch: Launch, sites: Sequence[Site], device: torch.device) -> La
 def load(artifact: Artifact, device: torch.device) -> Launch:
     metadata, _ = artifact.metadata, _api()
     index, threads = _call("hipGetDevice") if device.index is None else device.index, metadata["threads"]
-    image = ctypes.create_string_buffer(artifact.binary)
+    image, shared = ctypes.create_string_buffer(artifact.binary), metadata["shared"]
     module = _on_device(index, "hipModuleLoadData", ctypes.addressof(image))
     function = _on_device(index, "hipModuleGetFunction", module, metadata["symbol"].encode())
     types = [*metadata["parameters"], *["uint64"] * bool(metadata["sites"])]
@@ -113,8 +113,8 @@ def load(artifact: Artifact, device: torch.device) -> Launch:
         except IndexError:
             values, pointers = new_buffer()
         pack(values, 0, *arguments)
-        shape, stream = (x, y, z, threads, 1, 1), torch.cuda.current_stream(index).cuda_stream
-        _on_device(index, "hipModuleLaunchKernel", function, *shape, 0, stream, ctypes.addressof(pointers), None)
+        shape, stream = (x, y, z, threads, 1, 1, shared), torch.cuda.current_stream(index).cuda_stream
+        _on_device(index, "hipModuleLaunchKernel", function, *shape, stream, ctypes.addressof(pointers), None)
         idle.append((values, pointers))
 
     launch.image = image  # type: ignore[attr-defined]  # the runtime may read it for as long as the module lives

@@ -58,6 +58,10 @@ class CommonWriter(LaneWriter):
             attributes += f' "amdgpu-waves-per-eu"="{self.schedule.waves},{self.schedule.waves}"'
         return f"define protected amdgpu_kernel void @{self.symbol}({listed}) {attributes}"
 
+    def declare_shared(self) -> str:
+        """The launch gives its size. Knowing it, LLVM would spend more registers, and overrule `waves_per_eu`."""
+        return "@shared = external addrspace(3) global [0 x i8], align 1024"
+
     def footer(self) -> list[str]:
         return _METADATA
 

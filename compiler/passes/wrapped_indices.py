@@ -48,6 +48,8 @@ class _Versioner(Rewriter):
         starts = [*filter(None, map(self._doubtful_start, before))]
         if not starts or not self._widens(loads):
             return self.copy(op)
+        text = "the loop is built twice: with wide loads, and with narrow ones in case an index before `%` is negative"
+        self.function.remark("access", text, op.location)
         scalars = {start: self[start.op.operands[0]] for start in starts if start.op}
 
         def usual() -> Sequence[Value]:
@@ -58,7 +60,7 @@ class _Versioner(Rewriter):
             return results
 
         def rare() -> Sequence[Value]:
-            regions, attrs = [self.copy_region(op.regions[0])], {**op.attrs, "num_stages": 1, "rare": True}
+            regions, attrs = [self.copy_region(op.regions[0])], {**op.attrs, "num_stages": 1}
             return self.emit("for", *self.mapped(op.operands), regions=regions, **attrs).results
 
         return self.branch(reduce(self.and_, (self.le(0, scalar) for scalar in scalars.values())), usual, rare)

@@ -75,7 +75,8 @@ class Runtime:
 
 @tw.jit
 def every_kind(flag, out, byte: tl.int8, half: tl.float16, small, large, single, double: tl.float64):
-    tl.store(out, flag + byte + half + small + large + single + double + tl.num_programs(1))
+    total = tl.sum(tl.load(out + tl.arange(0, 128)))
+    tl.store(out, total + flag + byte + half + small + large + single + double + tl.num_programs(1))
 
 
 def launch_every_kind(library, compiled):
@@ -86,7 +87,7 @@ def launch_every_kind(library, compiled):
     launch(5, 6, 7, *numbers)
     expected = [struct.pack(format, number) for format, number in zip("?Qbeiqfd", numbers)]
     assert runtime.images == [(1, compiled.binary)] and runtime.device.value == 0
-    assert runtime.launches == [(1, b"tw_every_kind", [5, 6, 7, 128, 1, 1, 0], STREAM + 1, expected)]
+    assert runtime.launches == [(1, b"tw_every_kind", [5, 6, 7, 128, 1, 1, 2 * 8], STREAM + 1, expected)]
     with pytest.raises(RuntimeError, match="hipErrorLaunchFailure"):
         launch(1, 1, 1, *numbers)
     with pytest.raises(ValueError, match="the limit is 33554431"):
