@@ -124,11 +124,12 @@ def promote_stores(function: Function, slots: int) -> None:
     consumer = next(op for op in ops if op.name == "roles").regions[0]
     accesses = [op for op in consumer.walk() if op.name in ACCESSES]
     loops = [op for op in consumer.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
-    in_loops = {op for loop in loops for op in loop.walk()}
+    bodies = [set(loop.walk()) for loop in loops]
 
     def obstacle(store: Op) -> str | None:
+        repeated = {op for body in bodies if store in body for op in body}
         # A load that comes before it, and is not repeated, has a barrier between it and the store.
-        done = [] if store in in_loops else [op for op in accesses[: accesses.index(store)] if op.name == "load"]
+        done = [] if repeated else [op for op in accesses[: accesses.index(store)] if op.name == "load"]
         others = [op for op in accesses if op is not store and op not in done]
         if not slots:
             return "no shared memory is left to stage it in"
@@ -139,6 +140,8 @@ def promote_stores(function: Function, slots: int) -> None:
         ):
             return "another access to the same argument, or an atomic, must stay in order with it"
         later = accesses[accesses.index(store) :]
+        # The next trip's loads come later too. A lane keeps its own order, which tells only on tiles of one shape.
+        later += [op for op in accesses if op in repeated and op.operands[0].shape == store.operands[0].shape]
         return "a later load might read it through another argument" if any(op.name == "load" for op in later) else None
 
     _Promoter(function).promote(consumer, obstacle, "store")

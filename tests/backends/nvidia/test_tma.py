@@ -18,6 +18,12 @@ def integers(*shape, device, dtype=torch.bfloat16, bound=100):
     return torch.randint(-bound, bound + 1, shape, generator=generator).float().to(dtype).to(device)
 
 
+def crossed(first, second):
+    """Two choices, each with rows and with columns contiguous. Half of the pairs are left to --slow."""
+    rarer = [(first, "columns"), (second, "rows")]
+    return [(first, "rows"), (second, "columns"), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in rarer)]
+
+
 def verdicts(compiled, word):
     """What the compiler says of TMA on the lines that have this word."""
     remarks = [(r.text, r.location.user) for r in compiled.remarks if r.topic == "tma"]
@@ -135,8 +141,7 @@ def test_each_spelling_is_promoted_and_keeps_to_its_bounds(matrix, how):
     assert_promoted(compiled, "fetched =")
 
 
-@pytest.mark.parametrize("order", ["rows", "columns"])
-@pytest.mark.parametrize("how", ["wrapped_rows", "wrapped_columns"])
+@pytest.mark.parametrize("how, order", crossed("wrapped_rows", "wrapped_columns"))
 def test_wrapped_indices_take_the_sign_of_the_dividend(matrix, how, order):
     for bounds, first in [((128, 192), (0, 0)), ((100, 136), (0, 0)), ((24, 40), (8, 8)), ((128, 128), (-128, -128))]:
         compiled = check_copy(how, matrix if order == "rows" else matrix.T, bounds, first)
@@ -144,8 +149,7 @@ def test_wrapped_indices_take_the_sign_of_the_dividend(matrix, how, order):
     assert_promoted(compiled, "fetched =")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
-@pytest.mark.parametrize("order", ["rows", "columns"])
+@pytest.mark.parametrize("dtype, order", crossed(torch.float32, torch.float8_e4m3fn), ids=str)
 def test_other_sizes_of_element(tw_target, dtype, order):
     x = integers(208, 208, device=tw_target.device, dtype=dtype, bound=15)
     for bounds in (112, 144), (101, 133):
@@ -232,8 +236,7 @@ def check_sum(x, out):
     return compiled
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("order", ["rows", "columns"])
+@pytest.mark.parametrize("dtype, order", crossed(torch.bfloat16, torch.float32), ids=str)
 def test_stores_leave_their_neighbours_untouched(tw_target, dtype, order):
     x = integers(1, 2, 2, 128, 64, device=tw_target.device)
     for rows, columns, corner in (128, 64, 16), (72, 40, 16), (67, 33, 16), (8, 8, 16), (72, 40, 3):
@@ -356,3 +359,18 @@ def test_clusters_share_tiles_whose_rows_start_inside_a_sector(tw_target, orders
         compiled = matmul[grid](a, b, c, m, n, 200, *a.stride(), *b.stride(), n + 8, 128, 256, num_warps=8)
         assert torch.equal(c, expected), (m, n)
         assert compiled.metadata.cluster == 2 and "multicast::cluster" in compiled.asm["ptx"]
+
+
+@tw.jit
+def accumulate_in_memory(x, before, after, trips):
+    tile = tl.arange(0, T)[:, None] * T + tl.arange(0, T)[None, :]
+    for t in range(trips):
+        so_far, fetched = tl.load(before + tile), tl.load(x + t * T * T + tile)
+        tl.store(after + tile, so_far + tl.dot(fetched, identity(tl.bfloat16)))
+
+
+def test_a_store_lands_before_the_next_trip_reads_it_through_another_argument(tw_target):
+    x, total = integers(3, 64, 64, device=tw_target.device), torch.zeros(64, 64, device=tw_target.device)
+    compiled = accumulate_in_memory[(1,)](x, total, total, 3)
+    assert torch.equal(total, x.float().sum(0))
+    assert_refused(compiled, "tl.store", "through another argument")
