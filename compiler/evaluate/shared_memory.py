@@ -6,7 +6,7 @@ know of the last write to its bytes, and a write of every read since.
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -20,6 +20,13 @@ _NOBODY, _IN_FLIGHT = -1, -2
 @cache
 def _unit(size: int) -> np.dtype:
     return np.dtype(f"V{size}")
+
+
+@lru_cache(maxsize=2048)  # every trip of a loop, in every program, has much the same addresses
+def _covered(raw: bytes, size: int) -> tuple[Array, bool]:
+    addresses = np.frombuffer(raw, "i4")
+    words = np.unique(addresses // _WORD + np.arange(-(-size // _WORD))[:, None])
+    return words, not (addresses % size).any()
 
 
 class Clock:
@@ -51,13 +58,13 @@ class SharedMemory:
         return ExecutionError(f"{op.name} on shared memory: {problem}", op.location)
 
     def words(self, op: Op, addresses: Array, size: int) -> Array:
-        """The words that accesses of `size` bytes cover. They must be aligned and in bounds."""
-        if addresses.size and (addresses.min() < 0 or addresses.max() + size > self.size):
+        """The words that accesses of `size` bytes cover, each once. They must be aligned and in bounds."""
+        words, aligned = _covered(addresses.astype("i4").tobytes(), size)
+        if words.size and (words[0] < 0 or words[-1] >= -(-self.size // _WORD)):
             raise self._fail(op, "out of bounds")
-        if np.bitwise_or.reduce(addresses, None) & (size - 1):
+        if not aligned:
             raise self._fail(op, f"not aligned to {size} bytes")
-        first = addresses.ravel().astype(np.intp) >> 2  # NumPy indexes fastest with its own width of integer
-        return first if size <= _WORD else (np.arange(size // _WORD)[:, None] + first).ravel()
+        return words
 
     def _unseen_writes(self, op: Op, clock: Clock, words: Array) -> Array:
         if not self.has_copies and (self.last_write <= clock.known).all():

@@ -103,6 +103,13 @@ class Simulator(Evaluator):
         """With a real axis of lanes."""
         return array if array.shape[-1] == self.lanes else array.repeat(self.lanes, -1)
 
+    def attribute(self, op: Op, name: str) -> Array:
+        """An attribute of integers, or 0 if it is absent, as an array."""
+        tables = self.machine.tables
+        if (op, name) not in tables:
+            tables[op, name] = np.array(op.attrs.get(name, 0), np.intp)
+        return tables[op, name]
+
     def scalar(self, value: int, dtype: Any) -> Array:
         return np.array([value], dtype)
 
@@ -123,7 +130,7 @@ class Simulator(Evaluator):
     def do_take(self, op: Op, *operands: Array) -> Array:
         if len(operands) > 1:
             operands = (np.concatenate([self.full(part).reshape(-1, self.lanes) for part in operands]),)
-        return operands[0].reshape(-1, operands[0].shape[-1]).take(op.attrs["indices"], 0)
+        return operands[0].reshape(-1, operands[0].shape[-1]).take(self.attribute(op, "indices"), 0)
 
     def do_repack(self, op: Op, registers: Array) -> Array:
         return as_registers(as_bytes(np.atleast_2d(registers), 1), storage(op.result.dtype))
@@ -210,7 +217,7 @@ class Simulator(Evaluator):
         return self.memory.update(op, *self._elements(op, pointers, masks, values[0]), *values)
 
     def shared_addresses(self, op: Op, addresses: Array) -> Array:
-        return self.full(addresses) + np.array(op.attrs.get("offsets", 0), "i4").reshape(-1, 1)
+        return self.full(addresses) + self.attribute(op, "offsets").reshape(-1, 1)
 
     def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
         """For an access of `size` bytes a lane: the lanes of each phase, and how many banks serve them."""
@@ -237,9 +244,10 @@ class Simulator(Evaluator):
 
     def do_shared_add(self, op: Op, addresses: Array, values: Array, masks: Array) -> None:
         live, shared = self.full(masks), self.shared
-        words = shared.words(op, self.full(addresses)[live], 4)
+        addresses = self.full(addresses)[live]
+        words = shared.words(op, addresses, WORD)
         shared.check_write(op, self.clock, words)
-        np.add.at(shared.bytes.view("i4"), words, self.full(values)[live])
+        np.add.at(shared.bytes.view("i4"), addresses // WORD, self.full(values)[live])
         shared.note_write(self.clock, words)
 
     def do_print_lanes(self, op: Op, masks: Array, *columns: Array) -> None:
@@ -263,7 +271,7 @@ class Machine:
         self.code, self.grid, self.arguments, self.memory = code, grid, arguments, memory
         self.plans: dict[Any, Any] = {}
         self.fixed: dict[int, dict[Value, Array]] = {}  # by subgroup
-        self.tables: dict[Any, Any] = {}  # what a back end's instructions work out once
+        self.tables: dict[Any, Any] = {}  # what instructions work out only once
 
     def run(self, simulator: type[Simulator], seed: int = 0) -> None:
         code = self.code
