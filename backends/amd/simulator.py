@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ...compiler.evaluate.simulator import Simulator
@@ -37,19 +39,29 @@ class WaveSimulator(Simulator):
         """The row of each lane's elements of C. Their column is the lane's number modulo `size`."""
         raise NotImplementedError
 
+    def _places(self, atom: Any, items: tuple[int, ...]) -> list[Array]:
+        """Where each of a lane's elements of A, B and C lies in its flattened matrix; B is taken transposed."""
+        if (atom.name, items) not in self.machine.tables:
+            (size, _, depth), across = atom.shape, self.lane % atom.shape[0]
+            a, b, c = (np.arange(count)[:, None] for count in items)
+            places = [across * depth + self.depths(item, size, dtype) for item, dtype in zip((a, b), atom.dtypes)]
+            places.append(self.rows(c, size, atom.dtypes[2]) * size + across)
+            self.machine.tables[atom.name, items] = [place.ravel() for place in places]
+        return self.machine.tables[atom.name, items]
+
     def do_amd_mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
-        atom = op.attrs["atom"]
-        (size, _, depth), across = atom.shape, self.lane % atom.shape[0]
-        count, matrices = len(c) * self.lanes // size**2, []
-        for registers, dtype in zip((a, b), atom.dtypes):
-            numbers = _numbers(self.full(registers).reshape(count, -1, self.lanes), dtype, atom.name)
-            k, matrix = self.depths(np.arange(numbers.shape[1])[:, None], size, dtype), np.empty((count, size, depth))
-            matrix[:, across, k] = numbers
-            if not np.array_equal(matrix[:, across, k], numbers, equal_nan=True):
+        atom, matrices = op.attrs["atom"], []
+        size, _, depth = atom.shape
+        count = len(c) * self.lanes // size**2
+        *operands, results = self._places(atom, (len(a) // count, len(b) // count, len(c) // count))
+        for registers, dtype, places in zip((a, b), atom.dtypes, operands):
+            held, matrix = self.full(registers).reshape(count, -1), np.empty((count, size * depth), registers.dtype)
+            matrix[:, places] = held
+            if places.size > size * depth and matrix.take(places, 1).tobytes() != held.tobytes():
                 raise ExecutionError(f"{atom.name}: lanes that must hold copies of an operand differ", op.location)
-            matrices.append(matrix)
-        rows = self.rows(np.arange(len(c) // count)[:, None], size, atom.dtypes[2])
-        product = (matrices[0] @ matrices[1].transpose(0, 2, 1))[:, rows, across].reshape(-1, self.lanes)
+            matrices.append(_numbers(matrix, dtype, atom.name).reshape(count, size, depth))
+        product = (matrices[0] @ matrices[1].transpose(0, 2, 1)).reshape(count, -1).take(results, 1)
+        product = product.reshape(-1, self.lanes)
         return ((product if c.dtype.kind == "f" else product.astype("i8")) + c).astype(c.dtype)
 
     def do_amd_step(self, op: Op) -> None:
