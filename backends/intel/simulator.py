@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -14,6 +15,18 @@ from ...compiler.ir.types import integer
 
 _M, _N = 8, 16
 _TF32_BITS = np.uint32(0xFFFFE000)
+
+
+@cache
+def _dealt(blocks: int, rows: int, columns: int, size: int, transposed: bool, lanes: int) -> Array:
+    """The row and the byte, from a copy's corner, of each element of each lane."""
+    block, row, column = np.indices((blocks, rows, columns))
+    places = np.stack([row, (block * columns + column) * size])
+    if transposed:
+        places = places.swapaxes(2, 3)
+    # Row after row is dealt to the lanes, with neighbours in one lane if a row is longer than the subgroup.
+    together = max(1, places.shape[3] // lanes)
+    return places.reshape(2, -1, lanes, together).swapaxes(2, 3).reshape(2, -1, lanes)
 
 
 class XeSimulator(Simulator):
@@ -47,13 +60,8 @@ class XeSimulator(Simulator):
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
             raise ExecutionError(f"this 2D block copy is undefined: {broken[0]}", op.location)
-        block, row, column = np.indices((blocks, rows, columns))
-        places = np.stack([y + row, (x + block * columns + column) * size])
-        if kind == "read_transpose":
-            places = places.swapaxes(2, 3)
-        # Row after row is dealt to the lanes, with neighbours in one lane if a row is longer than the subgroup.
-        together = max(1, places.shape[3] // self.lanes)
-        row, byte = places.reshape(2, -1, self.lanes, together).swapaxes(2, 3).reshape(2, -1, self.lanes)
+        rows_down, bytes_along = _dealt(blocks, rows, columns, size, kind == "read_transpose", self.lanes)
+        row, byte = y + rows_down, x * size + bytes_along
         inside = (0 <= row) & (row < height) & (0 <= byte) & (byte < width)
         return (base + row * pitch + byte).astype("u8"), inside, size
 

@@ -58,11 +58,12 @@ class RaceDetector:
     def access(self, op: Op, program: Grid, addresses: Array, size: int) -> tuple[int, Event] | None:
         """Record an access. If it races: the address at which it does, and the other access."""
         number = self._number(program)
-        clock, order = self._clock(number), op.attrs.get("order", "acquire") if _is_atomic(op) else None
+        clock: Array = self._clock(number)
+        order = op.attrs.get("order", "acquire") if _is_atomic(op) else None
         if order in ("acquire", "acq_rel"):
             found = [self.released[address] for address in addresses.tolist() if address in self.released]
-            for told in {id(told): told for told in found}.values():
-                np.maximum(clock, told, out=clock)
+            for left in {id(left): left for left in found}.values():
+                np.maximum(clock, left, out=clock)
         self.events.append(Event(op, program, number, int(clock[number])))
         places = (addresses.view("i8")[:, None] + np.arange(size)).ravel()
         for page in np.unique(places >> _PAGE_BITS).tolist():
@@ -76,7 +77,7 @@ class RaceDetector:
     def _release(self, clock: Array, addresses: Array) -> None:
         merged: dict[int, tuple[Array, Array]] = {}  # addresses that shared a clock still do
         for address in set(addresses.tolist()):
-            before = self.released.get(address, clock)
+            before: Array = self.released.get(address, clock)
             if id(before) not in merged:
                 merged[id(before)] = before, np.maximum(before, clock)
             self.released[address] = merged[id(before)][1]
