@@ -15,6 +15,7 @@ from .writer import NULL, ZERO, VectorWriter, i32, i64
 _STACK_SCRATCH = 16 << 10  # bytes; more comes from the heap
 # Work is counted in elements, summed over operations. Below this, waking other threads costs more than it saves.
 _WORTH_SHARING = 1 << 18
+_SHORT_LAUNCH = 1 << 25
 _WORK_PER_PROGRAM, _WORK_PER_ATOMIC = 256, 64
 
 
@@ -47,13 +48,17 @@ def write_worker(w: VectorWriter, function: Function, program: str, scratch_byte
         arguments = [w.load(w.type(arg.dtype), job.field(n)) for n, arg in enumerate(function.body.args)]
         total, grid = job.get("total"), [job.get(axis) for axis in "xyz"]
         sizes = [w.convert("trunc", size, "i32") for size in grid]
-        share = w.mul(job.get("threads"), 2)
+        threads, loops = job.get("threads"), any(op.name in ("for", "while") for op in function.body.walk())
+        # A short launch of like programs is cut evenly, as PyTorch's are, so each core finds its part still cached.
+        short = w.test("slt", total, 0 if loops else _SHORT_LAUNCH // (_work(function.body) + _WORK_PER_PROGRAM))
+        least = w.select(short, w.add(w.binary("sdiv", w.add(total, -1), threads), 1), i64(1))
+        share = w.mul(threads, 2)
         claimed = [w.variable(ZERO), w.variable(ZERO)]
 
         def claim() -> Typed:
             # Large shares at first keep a thread in one part of memory; small ones at the end even out the finish.
             left = w.binary("sub", total, job.get("next"))
-            count = i64(1) if waits else w.intrinsic("smax", w.binary("sdiv", left, share), i64(1))
+            count = i64(1) if waits else w.intrinsic("smax", w.binary("sdiv", left, share), least)
             first = job.claim(count)
             w.set(claimed[0], first)
             w.set(claimed[1], w.least(w.add(first, count), total))
