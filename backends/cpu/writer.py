@@ -234,6 +234,11 @@ class VectorWriter(ArithmeticWriter):
             for half in halves:
                 self.store(*half)
             return
+        if mask and self.processor.has("avx512f"):
+            # Given a mask that it knows to have one lane, LLVM 22 forgets that the store narrows its value.
+            bits = self.convert("bitcast", mask, f"i{width_of(mask)}")
+            hidden = self.assembly("i64", "", "=r,0", self.convert("zext", bits, "i64"), pure=True)
+            mask = self.convert("bitcast", self.convert("trunc", hidden, bits.type), mask.type)
         kind = "store" if pointer.type == "ptr" else "scatter"
         name = f"llvm.masked.{kind}.{mangled(value.type)}.{mangled(pointer.type)}"
         self.call("void", name, value, pointer, mask or self.constant(True, int1, width_of(pointer)))

@@ -77,3 +77,18 @@ def test_the_cache_tells_processors_apart(pretend):
     native = pretend(host).compile(*arguments(), target="cpu")
     other = pretend(Processor("aarch64-unknown-linux-gnu", "generic", "")).compile(*arguments(), target="cpu")
     assert native.binary != other.binary
+
+
+@tw.jit
+def first_only(x, out):
+    i = tl.arange(0, 4)
+    tl.store(out + i, tl.load(x + i).to(tl.int16), mask=i < 1)
+
+
+def test_a_narrowing_store_of_one_lane_keeps_its_mask_under_avx512(monkeypatch):
+    """Without the mask, LLVM writes all 32 bits, over the next element."""
+    processor = Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+avx512bw")
+    monkeypatch.setattr(cpu, "this_processor", lambda: processor)
+    monkeypatch.setattr(pipeline, "assemble", lambda assembly, machine: assembly.encode())
+    compiled = first_only.compile(torch.zeros(4, dtype=torch.int32), torch.zeros(4, dtype=torch.int16), target="cpu")
+    assert re.search(r"(vpmovdw|vmovdqu16)\s+%\w+, \(%\w+\) \{%k\d\}", compiled.asm["assembly"])
