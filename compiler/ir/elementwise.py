@@ -88,6 +88,11 @@ def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
     return np.where(np.isfinite(error) & (error != 0), total + error, total)
 
 
+def _in_double(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """NumPy's own fp32 functions round differently from one processor to the next."""
+    return lambda x: function(x.astype("f8")).astype(x.dtype)
+
+
 def _leading_zeros(x: Array) -> Array:
     smeared = x.view(f"u{x.itemsize}")
     for step in range(int(math.log2(8 * x.itemsize))):
@@ -119,7 +124,7 @@ for _name, _meaning in {
     _arithmetic(_name, _FLOAT, _meaning)
 # These appear only on fp32, and only where the target lists them in `native_math`.
 for _name, _meaning in {"exp2": np.exp2, "log2": np.log2, "sin": np.sin, "cos": np.cos, "tanh": np.tanh}.items():
-    _arithmetic(_name, _FLOAT, _meaning)
+    _arithmetic(_name, _FLOAT, _in_double(_meaning))
 _arithmetic("rsqrt", _FLOAT, lambda x: np.reciprocal(np.sqrt(x)))
 for _name, _meaning in {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}.items():
     _arithmetic(_name, _INTEGER + _FLOAT, _meaning)
