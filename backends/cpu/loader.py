@@ -38,7 +38,9 @@ _loaded: list[Any] = []  # as with extension modules, code is never unloaded: a 
 
 @cache
 def _linker() -> Any:
-    return binding().create_lljit_compiler()
+    # JITLink keeps an object's sections together. The older linker maps each by itself, and ends the process when they
+    # land over 2 GiB apart, as they can once a GPU's driver has reserved its addresses.
+    return binding().create_lljit_compiler(use_jit_link=True)
 
 
 def load(artifact: Artifact) -> Launch:

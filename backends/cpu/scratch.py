@@ -55,7 +55,8 @@ class Buffer:
         return w.advance(w.advance(self.base, "i8", self.start), self._held_as(w), offset)
 
     def _offsets(self, w: VectorWriter, positions: Typed, axis: int) -> Typed:
-        return w.binary("mul", positions, w.splat(i64(self.strides[axis]), width_of(positions)))
+        width = width_of(positions) if positions.type[0] == "<" else None
+        return w.binary("mul", positions, w.splat(i64(self.strides[axis]), width))
 
     def _addresses(self, w: VectorWriter, at: At) -> Typed:
         first = self.address(w, at.index)
