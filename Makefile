@@ -41,6 +41,7 @@ fuzz: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	$(RUN) benchmarks.cpu
 	$(RUN) benchmarks.latency
+	$(RUN) benchmarks.simulator
 ifeq ($(DRIVERS),nvidia)
 	mkdir -p build
 	$(RUN) benchmarks.gpu --json build/performance.json
