@@ -1,5 +1,5 @@
 """`tw.explain`: what the compiler made of each kernel that some code launches, beside the kernel's source."""
 
-from .session import Explanation, explain
+from .recording import Explanation, explain
 
 __all__ = ["Explanation", "explain"]
