@@ -196,7 +196,7 @@ def test_the_docs_bound_every_function_that_has_a_reference():
 
 def test_the_docs_name_every_function_of_libdevice():
     family = r"((add|sub|mul|div|rcp|sqrt)|\w+2\w+)_r[nzdu]"
-    names = [name for name in vars(libdevice) if not name.startswith("_") and not re.fullmatch(family, name)]
+    names = [name for name in vars(libdevice) if name[0].isalpha() and not re.fullmatch(family, name)]
     assert [name for name in names if f"`{name}`" not in DOCS] == []
 
 
