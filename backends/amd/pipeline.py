@@ -9,7 +9,7 @@ from typing import Any
 
 from ...compiler import gpu
 from ...compiler.evaluate.simulator import LaneProgram
-from ...compiler.ir import Function, Options
+from ...compiler.ir import Function, Options, OutOfResources
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dot_operands import widen_dot_operands
@@ -29,6 +29,14 @@ from .targets import RDNA3, AmdTarget
 from .writer import Schedule, converts_natively
 
 DEFAULT_STAGES = 2
+_LONGEST_ACCESS = 256  # instructions; twice as many cannot have registers, and LLVM takes minutes to spill them
+
+
+def _refuse_long_accesses(function: Function) -> None:
+    accesses = (op for op in function.body.walk() if op.name in ("load", "store") and op.operands[0].shape)
+    longest = max((op.operands[0].layout.count // op.attrs.get("width", 1) for op in accesses), default=0)
+    if longest > _LONGEST_ACCESS:
+        raise OutOfResources(longest, _LONGEST_ACCESS, "instructions per thread for one load or store")
 
 
 def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
@@ -40,6 +48,7 @@ def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Func
     function = plan_fetches(function, hardware)  # while each load still leads straight to its dot
     function = simplify(prefetch_into_registers(function, hardware, options.num_stages or DEFAULT_STAGES))
     function = keep_invariants_in_registers(assign_layouts(function, hardware))
+    _refuse_long_accesses(function)
     function = swizzle_operands(function, hardware)  # last, when every reader of LDS is known
     lanes = AmdLowering(function, hardware, options.compact_arguments).run()
     # Tiles often fill a half or a quarter of LDS exactly, and then a few more bytes cost a resident program.
