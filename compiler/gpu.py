@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from .evaluate.simulator import LaneProgram
 from .ir import Function, OutOfResources, Target, to_text, verify
 from .layout.registers import Team
@@ -25,7 +23,7 @@ def prepare(function: Function, team: Team) -> Function:
     """From the front end's block IR to the form that the analyses read best."""
     if team.size > MOST_THREADS:
         raise OutOfResources(team.size, MOST_THREADS, "threads")
-    function = simplify(pad_to_powers_of_two(replace(function, remarks=list(function.remarks))))
+    function = simplify(pad_to_powers_of_two(function.forked()))
     largest = max((value.type.numel for op in function.body.walk() for value in op.results), default=0)
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")

@@ -62,19 +62,14 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
         stages, limit = max(asked, default=options.num_stages), target.shared_memory_limit
         for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
             with suppress(OutOfResources):
-                return _specialised(_forked(function), hardware, options, fetches, order, plan)
+                return _specialised(function.forked(), hardware, options, fetches, order, plan)
     # Kernels tuned for Triton count on a ring with one slot fewer than their stages.
     deepest = options.num_stages or _DEFAULT_STAGES
     *depths, shallowest = range(deepest, max(0, deepest - 2 if options.num_stages else 0), -1)
     for depth in depths:
         with suppress(OutOfResources):
-            return _cooperative(_forked(function), hardware, options, depth)
+            return _cooperative(function.forked(), hardware, options, depth)
     return _cooperative(function, hardware, options, shallowest)
-
-
-def _forked(function: Function) -> Function:
-    """For an attempt that may fail, and should then leave no remarks."""
-    return replace(function, remarks=list(function.remarks))
 
 
 def _cooperative(function: Function, hardware: NvidiaHardware, options: Options, stages: int) -> Lowered:

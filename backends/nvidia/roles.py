@@ -159,7 +159,7 @@ class _Consumer(_Role):
                 self.mapping.update(zip((load.result for load in fetch.loads), self.on_ring("ring.wait", fetch.ring)))
             if op.name == "permute" and op.operands[0] not in self.mapping:
                 views.append(op)
-            for view in [view for view in views]:
+            for view in list(views):
                 if view.operands[0] in self.mapping:
                     views.remove(view)
                     super().copy_ops([view])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .errors import InvalidIR, Location
@@ -175,6 +175,10 @@ class Function:
     body: Block
     location: Location | None = None
     remarks: list[Remark] = field(default_factory=list)
+
+    def forked(self) -> Function:
+        """The same body with its own list of remarks, for work that should leave none on this one."""
+        return replace(self, remarks=list(self.remarks))
 
     def remark(self, topic: str, text: str, location: Location | None) -> None:
         remark = Remark(topic, text, location)

@@ -102,10 +102,6 @@ class CopyAtom:
     address: tuple[Bit, ...]
     attrs: tuple[tuple[str, object], ...] = ()
 
-    @property
-    def register_count(self) -> int:
-        return 1 << sum(bit.of == "register" for bit in self.row + self.address)
-
 
 @dataclass(frozen=True)
 class Copy:
