@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from .evaluate.simulator import LaneProgram
 from .ir import Function, OutOfResources, Target, to_text, verify
+from .layout.hardware import Hardware
 from .layout.registers import Team
 from .passes.allocate_shared import allocate_shared
 from .passes.barriers import place_barriers
 from .passes.carried_offsets import carry_offsets
 from .passes.dead_code import remove_dead_code
+from .passes.dot_operands import widen_dot_operands
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
 from .passes.padding import pad_to_powers_of_two
 from .passes.ragged_rows import widen_ragged_rows
 from .passes.simplify import simplify
-from .passes.tile_dots import tile_levels
+from .passes.tile_dots import tile_dots, tile_levels
 
-MOST_THREADS = 1024
+MOST_THREADS = 1024  # in a program, on every GPU that has a back end
 MOST_ELEMENTS_PER_THREAD = 2048  # registers are unrolled, so beyond this compiling would take minutes
 
 
@@ -30,6 +32,11 @@ def prepare(function: Function, team: Team) -> Function:
     function = simplify(carry_offsets(function))
     widened = widen_ragged_rows(function, team)
     return function if widened is function else simplify(widened)
+
+
+def choose_atoms(function: Function, hardware: Hardware) -> Function:
+    """Gives each dot its instruction and its tiling. Whatever plans a dot's operands needs them, so it comes later."""
+    return tile_dots(widen_dot_operands(function, hardware), hardware)
 
 
 def finish(lanes: Function, team: Team, target: Target, is_native: NativeCast, spare_bytes: int = 2048) -> LaneProgram:

@@ -38,7 +38,7 @@ class AmdLowering(CrossLane):
         if not isinstance(old.layout, SharedLayout):
             return self.fragments(mma, operand, self[old], starts)
         layout, own, first = mma.layout(operand), mma.fragment_bits(operand), starts[0] & outer
-        bits = [bit for bit in dict.fromkeys((*own, *layout.registers)) if bit & ~outer]
+        bits = [bit for bit in mma.read_order(operand) if bit & ~outer]
         if (operand, first) not in self.slices:
             self.slices[operand, first] = self.read(self.shared_tile(old), layout, bits, first)
         place = {index: n for n, index in enumerate(span(sorted(bits)))}
@@ -130,9 +130,9 @@ class AmdLowering(CrossLane):
             self.emit("amd.buffer_store", *buffer, given, **attrs)
             return None
         loaded = self.op("amd.buffer_load", *buffer, type=given.type, **attrs)
-        if str(given.constant) not in ("0", "0.0"):
+        if not given.is_all_zero_bits:
             word = integer(min(32, given.dtype.bits * len(indices) // len(heads)))
             chosen, other = (self.op("repack", registers, to=word) for registers in (loaded, given))
             live = self.take(masks, (head for head in heads for _ in range(chosen.type.numel // len(heads))))
             loaded = self.op("repack", self.select(live, chosen, other), to=given.dtype)
-        return self.take(loaded, sorted(range(len(indices)), key=indices.__getitem__))
+        return self.in_index_order(loaded, indices)

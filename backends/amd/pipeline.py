@@ -12,10 +12,8 @@ from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options, OutOfResources
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
-from ...compiler.passes.dot_operands import widen_dot_operands
 from ...compiler.passes.prefetch import prefetch_into_registers
 from ...compiler.passes.simplify import simplify
-from ...compiler.passes.tile_dots import tile_dots
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing it defines them)
@@ -43,8 +41,7 @@ def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Func
     """The block IR with its layouts, and the lane IR."""
     hardware = AmdHardware(target, options)
     function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team)))
-    function = widen_dot_operands(function, hardware)
-    function = arrange_dots(tile_dots(function, hardware))  # arranging needs each subgroup's tile
+    function = arrange_dots(gpu.choose_atoms(function, hardware))  # arranging needs each subgroup's tile
     function = plan_fetches(function, hardware)  # while each load still leads straight to its dot
     function = simplify(prefetch_into_registers(function, hardware, options.num_stages or DEFAULT_STAGES))
     function = keep_invariants_in_registers(assign_layouts(function, hardware))

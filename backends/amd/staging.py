@@ -11,7 +11,7 @@ from ...compiler.ir import Block, Function, Op, Value
 from ...compiler.layout.accesses import describe_access
 from ...compiler.layout.bits import axis_bits, log2, moved_bits
 from ...compiler.layout.registers import Layout
-from ...compiler.layout.shared import BANK_ROW, WIDEST_ACCESS, Copy, SharedLayout, best_copy, swizzled
+from ...compiler.layout.shared import WIDEST_ACCESS, Copy, SharedLayout, best_copy, swizzled
 from ...compiler.passes.tile_dots import computed_from
 from .atoms import AmdHardware
 from .banks import swizzle
@@ -48,7 +48,7 @@ def plan_fetches(function: Function, hardware: AmdHardware) -> Function:
         width = min(access.widest, max(1, own // max(1, 4 // itemsize)))
         depth = min(own // width, WIDEST_ACCESS // itemsize)
         along, down = axis_bits(shape, access.axis), axis_bits(shape, k_axis)
-        kept, line = (*along[: log2(width)], *down[: log2(depth)]), log2(BANK_ROW // access.itemsize)
+        kept, line = (*along[: log2(width)], *down[: log2(depth)]), log2(hardware.cache_line // access.itemsize)
         order = dict.fromkeys((*along[:line], *down, *along, *(1 << n for n in range(log2(math.prod(shape))))))
         bits = [bit for bit in order if bit not in kept]
         op.attrs["layout"] = team.layout(shape, bits, bits[log2(team.subgroup_size) :])
@@ -70,8 +70,7 @@ def _reads(op: Op, tile: Value) -> Iterator[_Read]:
         yield _Read(op.result.layout, op.result.layout.registers)
     for name, operand in zip("ab", op.operands if op.name == "dot" and op.attrs["mma"] else ()):
         if operand is tile:
-            layout, own = op.attrs["mma"].layout(name), op.attrs["mma"].fragment_bits(name)
-            yield _Read(layout, tuple(dict.fromkeys((*own, *layout.registers))))
+            yield _Read(op.attrs["mma"].layout(name), op.attrs["mma"].read_order(name))
 
 
 def keep_invariants_in_registers(function: Function) -> Function:

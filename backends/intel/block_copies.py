@@ -7,19 +7,24 @@ branch in it, and none of the general path's registers. Any other access gets a 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from ...compiler.analysis.affine import AffineReader
 from ...compiler.analysis.axes import AxisAnalysis
-from ...compiler.ir import Block, Builder, Effect, Function, Op, Rewriter, Value
+from ...compiler.ir import Builder, Effect, Function, Op, Rewriter, Value
 from ...compiler.layout.rules import MOVES
-from ...compiler.passes.dead_code import needed_for, remove_dead_code
+from ...compiler.passes.addressing import Addressing
+from ...compiler.passes.dead_code import remove_dead_code
 from .block_atoms import BlockCopy
 from .surfaces import PITCH_ALIGNMENT, Surface, read_surface
 
 _INDEXING = ("constant", "arange", "broadcast", *MOVES)
 _MOST_STAGES = 8
+
+
+def _addressing(loop: Op, loads: Sequence[Op]) -> Addressing:
+    return Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
 
 
 class _BlockCopier(Rewriter):
@@ -43,12 +48,6 @@ class _BlockCopier(Rewriter):
         # Folding may have made constants of what the plan took to vary.
         return surface if isinstance(surface, Surface) and surface.axis == self.copies[op].axis else None
 
-    @contextmanager
-    def own_mapping(self) -> Iterator[None]:
-        outer, self.mapping = self.mapping, dict(self.mapping)
-        yield
-        self.mapping = outer
-
     def _rebuild(self, values: Iterable[Value], done: set[Value]) -> None:
         """Build tiles of indices again here, so that they hold no registers while the block copies run."""
         for value in values:
@@ -68,7 +67,7 @@ class _BlockCopier(Rewriter):
             if op.name == "store":
                 return self.emit("xe.tile_store", *surface.operands, values, copy=copy, layout=copy.layout).results
             tile = self.op("xe.tile_load", *surface.operands, type=values.type, copy=copy, layout=copy.layout)
-            return [tile if str(values.constant) in ("0", "0.0") else self.select(mask, tile, values)]
+            return [tile if values.is_all_zero_bits else self.select(mask, tile, values)]
 
         def as_written() -> Sequence[Value]:
             with self.own_mapping():
@@ -78,12 +77,6 @@ class _BlockCopier(Rewriter):
                 return self.emit(op.name, *self.mapped(op.operands), **attrs).results
 
         return by_blocks() if op in self.legal else self.branch(surface.legal, by_blocks, as_written)
-
-    def _addressing(self, loop: Op, loads: Sequence[Op]) -> tuple[list[Op], list[int]]:
-        """The part of the body that some loads' pointers and masks come from, and the carried values that it needs."""
-        (body,) = loop.regions
-        needed = needed_for(Block(ops=[loop]), [value for load in loads for value in load.operands[:2]])
-        return [op for op in body.ops if op in needed], [n for n, arg in enumerate(body.args[1:]) if arg in needed]
 
     def _testable_loads(self, loop: Op) -> list[Op]:
         """Only in the innermost loop that has copies, or a nest would double at each level."""
@@ -97,10 +90,8 @@ class _BlockCopier(Rewriter):
             assert form
             pitch = self.axes[form.strides[1 - self.copies[load].axis]]
             aligned = pitch.common_divisor * load.result.dtype.itemsize >= PITCH_ALIGNMENT
-            addressing = self._addressing(loop, [load])[0]
-            return aligned and all(
-                op.effect is Effect.NONE and not op.regions and op.name != "dot" for op in addressing
-            )
+            ops = _addressing(loop, [load]).ops
+            return aligned and all(op.effect is Effect.NONE and not op.regions and op.name != "dot" for op in ops)
 
         return [op for op in body.ops if op.name == "load" and op in self.copies and is_testable(op)]
 
@@ -108,32 +99,35 @@ class _BlockCopier(Rewriter):
         self, loop: Op, loads: Sequence[Op], index: Value, state: Sequence[Value]
     ) -> tuple[list[Surface | None], list[Value]]:
         """The surfaces of trip `index`, given the carried values that addressing needs; and the next trip's."""
-        (body,), (addressing, carried) = loop.regions, self._addressing(loop, loads)
+        addressing = _addressing(loop, loads)
         with self.own_mapping():
-            self.mapping |= {body.args[0]: index} | {body.args[n + 1]: value for n, value in zip(carried, state)}
-            self.copy_ops(addressing)
-            return [self.surface(load) for load in loads], [self[body.yields[n]] for n in carried]
+            self.mapping |= addressing.at_trip(index, state)
+            self.copy_ops(addressing.ops)
+            return [self.surface(load) for load in loads], self.mapped(addressing.next_state)
 
     def _prefetch(self, loop: Op, loads: Sequence[Op], index: Value, state: Sequence[Value]) -> list[Value]:
+        def prefetch(surface: Surface, size: tuple[int, int]) -> None:
+            self.emit("xe.tile_prefetch", *surface.operands, size=size)
+
         surfaces, following = self._look(loop, loads, index, state)
         for load, surface in zip(loads, surfaces):
             if surface:
                 self.location, shape = load.location, load.result.shape
                 size = shape[1 - surface.axis], shape[surface.axis] * load.result.dtype.itemsize
                 wanted = self.and_(surface.legal, self.lt(index, self[loop.operands[0]]))
-                self.branch(wanted, lambda: self.emit("xe.tile_prefetch", *surface.operands, size=size).results)  # noqa: B023
+                self.branch(wanted, partial(prefetch, surface, size))
         return following
 
     def _two_loops(self, loop: Op, loads: list[Op]) -> Sequence[Value]:
-        (body,), (trips, *initial), carried = loop.regions, self.mapped(loop.operands), self._addressing(loop, loads)[1]
+        (body,), (trips, *initial), addressing = loop.regions, self.mapped(loop.operands), _addressing(loop, loads)
         ahead = max(0, min(loop.attrs.get("num_stages", self.stages), _MOST_STAGES) - 1)
-        state = [initial[n] for n in carried]
+        state = addressing.state_in(initial)
         for index in range(ahead):
             state = self._prefetch(loop, loads, self.constant(index, trips.type), state)
 
         def test(index: Value, *values: Value) -> list[Value]:
             legal = self.lt(index, trips)
-            for surface in self._look(loop, loads, index, [values[n] for n in carried])[0]:
+            for surface in self._look(loop, loads, index, addressing.state_in(values))[0]:
                 legal = self.and_(legal, surface.legal) if surface else legal
             return [legal]
 
@@ -149,7 +143,7 @@ class _BlockCopier(Rewriter):
         self.legal |= dict.fromkeys(loads, False)
         with self.own_mapping():
             inside = body.defined()
-            used = [value for op in self._addressing(loop, loads)[0] for value in op.operands]
+            used = [value for op in addressing.ops for value in op.operands]
             used += [value for load in loads for value in load.operands[:2]]
             self._rebuild((value for value in used if value not in inside), set())
 

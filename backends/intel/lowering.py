@@ -19,7 +19,7 @@ class XeLowering(Lowering):
         """A block's coordinates must be the same in every lane, so they come from the subgroup's number."""
         offset, subgroup = self.constant(0), self.op("subgroup_id")
         for position, step in enumerate(steps):
-            offset = self.add(offset, self.mul(self.and_(self.shr(subgroup, position), 1), step))
+            offset = self.add(offset, self.mul(self.bit_of(subgroup, position), step))
         return offset
 
     def _corners(self, copy: BlockCopy, left: Value) -> Iterator[tuple[Value, Value]]:

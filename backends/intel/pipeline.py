@@ -7,8 +7,6 @@ from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options, Target
 from ...compiler.layout.registers import Team
 from ...compiler.passes.assign_layouts import assign_layouts
-from ...compiler.passes.dot_operands import widen_dot_operands
-from ...compiler.passes.tile_dots import tile_dots
 from ..interface import Artifact
 from . import ops, spirv  # noqa: F401 (importing ops defines them)
 from .atoms import XeHardware
@@ -26,8 +24,7 @@ _LARGE_FILE_SUBGROUPS = 32  # with 256 registers for each subgroup instead of 12
 def lower(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
     hardware = XeHardware(Team(SUBGROUP, options.num_warps))
-    function = widen_dot_operands(gpu.prepare(function, hardware.team), hardware)
-    function = tile_dots(function, hardware)  # block copies are fitted to the layouts that this chooses
+    function = gpu.choose_atoms(gpu.prepare(function, hardware.team), hardware)
     # Nothing simplifies after this, or it would merge the general path's addresses with the block copies'.
     function = use_block_copies(function, plan_block_copies(function, hardware), options.num_stages or _DEFAULT_STAGES)
     function = assign_layouts(function, hardware)

@@ -15,9 +15,9 @@ from ...compiler.layout.bits import log2, powers_below
 from ...compiler.layout.hardware import Hardware
 from ...compiler.layout.mma import Fragment, MmaAtom, TiledMma, columns, rows
 from ...compiler.layout.registers import Team
-from ...compiler.layout.shared import BANK_ROW, CopyAtom, SharedLayout, lane_bits, register_bits, swizzled
+from ...compiler.layout.shared import CopyAtom, SharedLayout, lane_bits, register_bits, swizzled
 from .descriptors import derive_descriptor
-from .targets import REGISTER_FILE, WARP, WARPGROUP, NvidiaTarget
+from .targets import REGISTER_FILE, SECTOR, TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE, NvidiaTarget
 
 PTX_TYPES = {
     **{t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"},
@@ -83,7 +83,7 @@ def uses_wgmma(op: Op) -> bool:
 
 class NvidiaHardware(Hardware):
     shared_loads = _matrix_copies("nv.ldmatrix")
-    widest_swizzle = BANK_ROW
+    sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)

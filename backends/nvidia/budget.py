@@ -13,7 +13,7 @@ from .atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
 from .dot_queries import registers_of
 from .hopper_lowering import STAGING_SLOT
 from .roles import Fetch
-from .targets import REGISTER_FILE, WARP, WARPGROUP
+from .targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
 
 _MOST_REGISTERS, _REGISTER_STEP = 240, 8
 _RESERVED_SHARED = 1024  # the system's share of each resident program's shared memory
@@ -70,11 +70,9 @@ def split_registers(function: Function, team: Team, resident: int, busy_producer
     wanted = _BUSY_PRODUCER if busy_producer else _LEAN_PRODUCER
     producer = min(at_launch, max(_LEAN_PRODUCER + 16 if busy_producer else _LEANEST_PRODUCER, min(spare, wanted)))
     consumer = min(_MOST_REGISTERS, _rounded((total - producer) // groups))
-    return (
-        RegisterSplit(at_launch, consumer, min(at_launch, _rounded(total - groups * consumer)))
-        if consumer > at_launch
-        else None
-    )
+    if consumer <= at_launch:
+        return None
+    return RegisterSplit(at_launch, consumer, min(at_launch, _rounded(total - groups * consumer)))
 
 
 @dataclass(frozen=True)
@@ -88,8 +86,8 @@ def shared_plans(
     function: Function, fetches: Sequence[Fetch], team: Team, limit: int, stages: int | None, persistent: bool
 ) -> Iterator[SharedPlan]:
     """From the best to the most frugal, for the caller to try until its other buffers fit too."""
-    looped = {fetch.ring: sum(slot_sizes(fetch.ring)) for fetch in fetches if fetch.in_loop}
-    once = {fetch.ring: sum(slot_sizes(fetch.ring)) for fetch in fetches if not fetch.in_loop}
+    looped = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if fetch.in_loop}
+    once = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if not fetch.in_loop}
     per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * STAGING_SLOT
     if stages and max(looped.values()) * stages > limit:
         raise OutOfResources(max(looped.values()) * stages, limit, "shared memory")

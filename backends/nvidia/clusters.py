@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from ...compiler.analysis.axes import AxisAnalysis
 from ...compiler.ir import Function
+from .targets import SECTOR, SWIZZLE_ROWS
 
 CLUSTER = 2
-_SECTOR = 32  # bytes
 
 
 def pairing_pays(function: Function) -> bool:
@@ -26,7 +26,7 @@ def pairing_pays(function: Function) -> bool:
         return False  # lanes that stand for different programs can share neither branches nor tiles
     loads = [op for op in producer if op.name == "nv.tma_load"]
     return all(
-        axes[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < _SECTOR
-        and op.attrs["sizes"][1] >= 8 * CLUSTER
+        axes[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < SECTOR
+        and op.attrs["sizes"][1] >= SWIZZLE_ROWS * CLUSTER
         for op in loads
     )

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ...compiler.ir import Block, Op, Value
+from ...compiler.ir.planned import slot_layout
 from ...compiler.layout.registers import Team
 from ...compiler.layout.shared import SharedLayout
 from .atoms import uses_wgmma
@@ -25,7 +26,7 @@ def layout_in_slot(tile: Value) -> SharedLayout | None:
         layout = layout_in_slot(view.operands[0])
         return layout and layout.permuted(view.attrs["order"])
     slot = tile.made_by("ring.wait")
-    return slot.attrs["ring"].layouts[slot.results.index(tile)] if slot and slot.attrs["ring"].between_roles else None
+    return slot_layout(tile) if slot and slot.attrs["ring"].between_roles else None
 
 
 def is_busy(op: Op) -> bool:

@@ -13,15 +13,16 @@ from ...compiler.ir.planned import Ring
 from ...compiler.ir.types import int32, int64, uint64
 from ...compiler.layout.bits import axis_bits, coordinate, log2, powers_below, span
 from ...compiler.layout.registers import Layout
-from ...compiler.layout.shared import BANK_ROW, SharedLayout, swizzled
-from ...compiler.lowering.shared import TILE_ALIGNMENT, SharedTile
+from ...compiler.layout.shared import SharedLayout, swizzled
+from ...compiler.lowering.shared import SharedTile
 from .atoms import NvidiaHardware
 from .descriptors import unswizzled
 from .lowering import NvidiaLowering
+from .targets import TILE_ALIGNMENT, WIDEST_SWIZZLE
 from .tensor_maps import ALIGNMENT, HIGH_BITS, LONGEST_SIDE, LOW_BITS, TensorMap
 
 MBARRIER_BYTES = 8
-STAGING_SLOT = 16 * BANK_ROW  # a warp's rows of an accumulator, as wide as the widest swizzle
+STAGING_SLOT = 16 * WIDEST_SWIZZLE  # a warp's rows of an accumulator, as wide as the widest swizzle
 
 
 def _own_box(layout: Layout, axis: int, itemsize: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -30,7 +31,7 @@ def _own_box(layout: Layout, axis: int, itemsize: int) -> tuple[tuple[int, ...],
     def own(bits: tuple[int, ...], most: int) -> tuple[int, ...]:
         return bits[: next((n for n, bit in enumerate(bits) if bit in layout.subgroups), len(bits))][: log2(most)]
 
-    along = own(axis_bits(layout.shape, axis), BANK_ROW // itemsize)
+    along = own(axis_bits(layout.shape, axis), WIDEST_SWIZZLE // itemsize)
     return along, own(axis_bits(layout.shape, 1 - axis), STAGING_SLOT // itemsize >> len(along))
 
 
@@ -53,7 +54,7 @@ class HopperLowering(NvidiaLowering):
         self.filled_by_threads = {op.attrs["ring"] for tile in filled if (op := tile.made_by("ring.acquire"))}
 
     def first_lane(self) -> Value:
-        return self.eq(self.and_(self.op("thread_id"), self.team.subgroup_size - 1), 0)
+        return self.eq(self.lane(), 0)
 
     def mbarrier(self, ring: Ring, slot: Value | int, empty: bool) -> Value:
         index = self.add(self.coerce(slot), ring.stages * empty)
@@ -129,7 +130,7 @@ class HopperLowering(NvidiaLowering):
         if self.cluster == 1:
             self._arrive(empty)
             return
-        lane = self.and_(self.op("thread_id"), self.team.subgroup_size - 1)
+        lane = self.lane()
         self.emit("nv.mbarrier_arrive_at", self.lt(lane, self.cluster), empty, self.and_(lane, self.cluster - 1))
 
     def _partner_wants(self, tile: Sequence[Value]) -> Value:
@@ -201,7 +202,7 @@ class HopperLowering(NvidiaLowering):
         shape, (along, down) = layout.shape, _own_box(layout, axis, dtype.itemsize)
         if dtype.itemsize << len(along) < ALIGNMENT or not {*along, *down, 0}.issuperset(layout.lanes):
             # A warp's rows are too short for TMA, or its lanes lie in several boxes.
-            box = [*axis_bits(shape, axis)[: log2(BANK_ROW // dtype.itemsize)], *axis_bits(shape, 1 - axis)[:3]]
+            box = [*axis_bits(shape, axis)[: log2(WIDEST_SWIZZLE // dtype.itemsize)], *axis_bits(shape, 1 - axis)[:3]]
             rest = [bit for bit in reversed(powers_below(shape[0] * shape[1])) if bit not in box]
             given, layout = layout, self.team.layout(shape, box[-log2(self.team.subgroup_size) :], rest)
             values, (along, down) = self.converted(values, given, layout), _own_box(layout, axis, dtype.itemsize)
@@ -211,7 +212,7 @@ class HopperLowering(NvidiaLowering):
         number, warp = self._map(op, dtype.itemsize, 1 << len(along), 1 << len(down)), self.op("subgroup_id")
         corner, sender = [self.constant(0)] * 2, self.first_lane()
         for position, bit in enumerate(layout.subgroups):
-            is_set = self.and_(self.shr(warp, position), 1)
+            is_set = self.bit_of(warp, position)
             corner = [
                 self.add(at, self.mul(is_set, coordinate(shape, n, bit))) for at, n in zip(corner, (axis, 1 - axis))
             ]

@@ -40,7 +40,7 @@ class NvidiaLowering(Lowering):
         """Start a fill as cp.async, if it can be one."""
         tile, layout, width = self.shared_tile(op.operands[3]), op.operands[0].layout, op.attrs["width"]
         vector, size = axis_bits(layout.shape, op.attrs["axis"])[: log2(width)], width * tile.dtype.itemsize
-        fills_with_zero = masks.constant is True or str(other.constant) in ("0", "0.0")
+        fills_with_zero = masks.constant is True or other.is_all_zero_bits
         if size < _NARROWEST_ASYNC_COPY or tile.layout.adjacent()[: len(vector)] != vector or not fills_with_zero:
             return False
         starts = self.vectors(op)[0]
@@ -77,7 +77,7 @@ class NvidiaLowering(Lowering):
         word = self.add(self.shr(address, log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
         for position, bit in enumerate(mma.subgroup_bits(operand), log2(WARPGROUP)):
             # Going by the subgroup's number rather than the thread's lets ptxas keep descriptors in uniform registers.
-            chosen = self.and_(self.shr(self.op("subgroup_id"), position), 1)
+            chosen = self.bit_of(self.op("subgroup_id"), position)
             word = self.add(word, self.mul(chosen, descriptor.start(bit)))
         return lambda start: self.add(word, descriptor.start(start)), descriptor.bits >> 32, descriptor.transposed
 

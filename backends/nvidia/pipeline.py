@@ -13,12 +13,11 @@ from ...compiler.layout.registers import Team
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code
-from ...compiler.passes.dot_operands import widen_dot_operands
 from ...compiler.passes.fills import shape_fills
 from ...compiler.passes.pipeline import pipeline_loops
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
-from ...compiler.passes.tile_dots import tile_dots, tile_levels
+from ...compiler.passes.tile_dots import tile_levels
 from ...compiler.passes.whole_tiles import skip_true_masks
 from ..interface import Artifact
 from . import assembler, ops  # noqa: F401 (importing ops defines them)
@@ -53,8 +52,7 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
     function = gpu.prepare(function, Team(WARP, options.num_warps))
     warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
-    # Dots come first: what follows asks which loads feed which instruction.
-    function = tile_dots(widen_dot_operands(function, hardware), hardware)
+    function = gpu.choose_atoms(function, hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
     if fetches := find_fetches(function, hardware) if may_specialise else []:
         order = ProgramOrder(function)
@@ -74,7 +72,7 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
 
 def _cooperative(function: Function, hardware: NvidiaHardware, options: Options, stages: int) -> Lowered:
     function = simplify(pipeline_loops(function, hardware, stages))
-    function = simplify(skip_true_masks(shape_fills(function, hardware.team.size), options.enable_fp_fusion))
+    function = simplify(skip_true_masks(shape_fills(function, hardware, hardware.team.size), options.enable_fp_fusion))
     return _finished(function, hardware, hardware.team, persistent=False)
 
 
@@ -103,7 +101,7 @@ def _specialised(
     paired = order.persistent and plan.resident == 1 and pairing_pays(alone)
     function = with_roles(ProgramOrder(function, CLUSTER)) if paired else alone
     promote_stores(function, plan.staging_slots)
-    function = simplify(skip_true_masks(shape_fills(function, WARPGROUP * WARP), options.enable_fp_fusion))
+    function = simplify(skip_true_masks(shape_fills(function, hardware, WARPGROUP * WARP), options.enable_fp_fusion))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
     busy, roles = any(op.name == "ring.fill" for op in function.body.walk()), function.body.ops[-1]
     roles.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)

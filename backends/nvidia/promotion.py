@@ -10,12 +10,12 @@ from ...compiler.analysis.axes import AxisAnalysis
 from ...compiler.analysis.roots import RootAnalysis, may_share
 from ...compiler.ir import Block, Builder, Function, Op, Value
 from ...compiler.ir.effects import ACCESSES
+from ...compiler.ir.planned import slot_layout
 from ...compiler.ir.types import int64
 from ...compiler.layout.shared import WIDEST_ACCESS
 from .atoms import uses_wgmma
+from .targets import SWIZZLE_ROWS
 from .tensor_maps import ALIGNMENT, Formula, formula_for
-
-_FEWEST_ROWS = 8  # one period of the swizzle
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class _Promoter(Builder):
         if isinstance(matrix := reader.matrix(pointer, mask), str):
             return matrix
         form, box, axis = matrix
-        if pointer.shape[axis] * itemsize < WIDEST_ACCESS or pointer.shape[1 - axis] < _FEWEST_ROWS:
-            return f"TMA wants at least {_FEWEST_ROWS} rows of {WIDEST_ACCESS} bytes"
+        if pointer.shape[axis] * itemsize < WIDEST_ACCESS or pointer.shape[1 - axis] < SWIZZLE_ROWS:
+            return f"TMA wants at least {SWIZZLE_ROWS} rows of {WIDEST_ACCESS} bytes"
         pitch = form.strides[1 - axis]
         formula, facts = formula_for(pitch, self.function.body.args), self.axes[pitch]
         if formula is None or not facts.non_negative:
@@ -52,7 +52,7 @@ class _Promoter(Builder):
             guards.append(self.eq(self.and_(self.bitcast(form.origin, int64), ALIGNMENT - 1), 0))
         if self.axes[columns].common_divisor * itemsize < ALIGNMENT:
             guards.append(self.eq(self.and_(columns, ALIGNMENT // itemsize - 1), 0))
-        if op.name == "ring.fill" and str(other.constant) not in ("0", "0.0"):  # TMA fills with zeros
+        if op.name == "ring.fill" and not other.is_all_zero_bits:  # TMA fills with zeros
             guards += [self.eq(columns, pointer.shape[axis]), self.eq(rows, pointer.shape[1 - axis])]
         return _Tile((form.origin, columns, rows, pitch), axis, formula, reader.all_of(guards))
 
@@ -63,7 +63,7 @@ class _Promoter(Builder):
                 self.promote(region, obstacle, name)
             self.block, self.location = block, op.location
             tile = None if op.name != name else obstacle(op) or self.read(op)
-            if isinstance(tile, _Tile) and name == "ring.fill" and tile.axis != self._slot_axis(op):
+            if isinstance(tile, _Tile) and name == "ring.fill" and tile.axis != slot_layout(op.operands[3]).inner_axis:
                 tile = "the compiler could not tell in advance which axis is contiguous"
             if isinstance(tile, _Tile):
                 self._emit(op, tile)
@@ -71,12 +71,6 @@ class _Promoter(Builder):
                 self.append(op)
             if tile and op.operands[0].shape:
                 self.function.remark("tma", self._verdict(tile), op.location)
-
-    @staticmethod
-    def _slot_axis(fill: Op) -> int:
-        slot = fill.operands[3]
-        assert slot.op
-        return int(slot.op.attrs["ring"].layouts[slot.op.results.index(slot)].inner_axis)
 
     @staticmethod
     def _verdict(tile: _Tile | str) -> str:
@@ -110,11 +104,8 @@ def _is_accumulator(value: Value, seen: set[Value]) -> bool:
     if op is None or not fresh:
         return False
     if op.name in ("for", "while", "if"):
-        return (
-            _is_accumulator(op.regions[-1].yields[op.results.index(value)], seen)
-            or op.name == "if"
-            and _is_accumulator(op.regions[0].yields[op.results.index(value)], seen)
-        )
+        regions = op.regions[::-1] if op.name == "if" else op.regions[-1:]
+        return any(_is_accumulator(region.yields[op.results.index(value)], seen) for region in regions)
     return uses_wgmma(op) or op.definition.elementwise and any(_is_accumulator(v, seen) for v in op.operands)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -71,6 +72,11 @@ class Value:
     def constant(self) -> Any:
         """The Python number that every element equals, or None if this is not a constant."""
         return self.op.attrs["value"] if self.op is not None and self.op.name == "constant" else None
+
+    @property
+    def is_all_zero_bits(self) -> bool:
+        """Whether it is a constant that hardware which fills with zeros can supply. -0.0 is not."""
+        return self.constant == 0 and math.copysign(1, self.constant) > 0
 
     def made_by(self, *names: str) -> Op | None:
         return self.op if self.op is not None and self.op.name in names else None

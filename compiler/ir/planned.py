@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .core import Effect, Op, declared_types, define
+from .core import Effect, Op, Value, declared_types, define
 from .types import Type, int32
 
-# Its operand in the result's layout, which may be in shared memory. `reason` says why it is needed.
+# Its operand in the result's layout, which may be in shared memory.
 define("convert", lambda op: [op.operands[0].type])
 
 
@@ -31,6 +31,12 @@ class Ring:
 
     def __repr__(self) -> str:
         return f"ring({self.stages} x {', '.join(map(str, self.types))})"
+
+
+def slot_layout(tile: Value) -> Any:
+    """How a result of `ring.acquire` or `ring.wait` lies in shared memory."""
+    assert tile.op
+    return tile.op.attrs["ring"].layouts[tile.op.results.index(tile)]
 
 
 def _infer_rows(op: Op) -> list[Type]:

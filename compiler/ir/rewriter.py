@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from .builder import Builder
@@ -25,6 +26,13 @@ class Rewriter(Builder):
 
     def mapped(self, values: Iterable[Value]) -> list[Value]:
         return [self[value] for value in values]
+
+    @contextmanager
+    def own_mapping(self) -> Iterator[None]:
+        """Around code that builds some operations a second time: what it maps is forgotten afterwards."""
+        outer, self.mapping = self.mapping, dict(self.mapping)
+        yield
+        self.mapping = outer
 
     def visit(self, op: Op) -> Sequence[Value]:
         """Build what stands for `op`, and return the values that stand for its results."""

@@ -10,10 +10,9 @@ from ..ir import Op
 from ..ir.planned import ROW_ACCESSES
 from ..ir.types import Shape
 from .bits import axis_bits, log2
+from .hardware import Hardware
 from .registers import Layout, Team
-from .shared import BANK_ROW, WIDEST_ACCESS
-
-_SECTOR = 32  # bytes: the unit in which caches move data
+from .shared import WIDEST_ACCESS
 
 
 @dataclass(frozen=True)
@@ -33,16 +32,19 @@ class Access:
     def coalesced(self, team: Team, spare: Sequence[int] = ()) -> Layout:
         return team.coalesced(self.shape, self.axis, self.widest, spare)
 
-    def coalesced_near(self, layout: Layout, team: Team) -> Layout:
+    def coalesced_near(self, layout: Layout, team: Team, hardware: Hardware) -> Layout:
         """A coalesced layout that keeps every element in its subgroup if it can: converting to it needs no barrier."""
-        best, line = self.coalesced(team), axis_bits(self.shape, self.axis)[: log2(BANK_ROW // self.itemsize)]
+        best, line = (
+            self.coalesced(team),
+            axis_bits(self.shape, self.axis)[: log2(hardware.cache_line // self.itemsize)],
+        )
         if 0 in layout.subgroups or set(line) & set(layout.subgroups):
             return best
         order = dict.fromkeys([*line[log2(self.width(best)) :], *best.threads, *best.registers])
         bits = [bit for bit in order if bit and bit not in (*layout.subgroups, *line[: log2(self.width(best))])]
         return team.layout(self.shape, bits, layout.subgroups)
 
-    def cost(self, layout: Layout) -> float:
+    def cost(self, layout: Layout, hardware: Hardware) -> float:
         """Roughly the cycles that each subgroup spends: a few per instruction, and more per sector that it touches."""
         width = together = self.width(layout)
         for bit in axis_bits(self.shape, self.axis)[log2(width) : log2(self.contiguity)]:
@@ -50,8 +52,8 @@ class Access:
                 break
             together *= 2
         pieces = (1 << sum(map(bool, layout.lanes))) * width // together
-        sectors = pieces * max(1, together * self.itemsize // _SECTOR)
-        partial = self.writes and together * self.itemsize < _SECTOR
+        sectors = pieces * max(1, together * self.itemsize // hardware.sector)
+        partial = self.writes and together * self.itemsize < hardware.sector
         return layout.count / width * (2 + sectors * (2 if partial else 1) / 4)
 
 
@@ -64,11 +66,8 @@ def describe_access(op: Op, axes: AxisAnalysis) -> Access:
     facts, itemsize, shape = axes[pointer], pointer.dtype.element_ty.itemsize, pointer.shape
     axis = max(range(len(shape)), key=lambda n: (facts.axes[n].contiguity, facts.axes[n].constancy < shape[n], n))
     widest = min(axes.vector_width(pointer, axis), axes[mask].axes[axis].constancy, WIDEST_ACCESS // itemsize)
-    if (
-        op.name == "atomic_cas"
-        or op.name == "atomic"
-        and not (op.attrs["kind"] == "add" and op.result.dtype.is_floating())
-    ):
+    adds_floats = op.name == "atomic" and op.attrs["kind"] == "add" and op.result.dtype.is_floating()
+    if op.name in ("atomic", "atomic_cas") and not adds_floats:  # `Lowering.atomic_width` may narrow the rest
         widest = 1
     return Access(shape, itemsize, axis, facts.axes[axis].contiguity, widest, op.name not in ("load", "ring.fill"))
 

@@ -44,7 +44,7 @@ def dot_layout(dot: Op, team: Team) -> Layout:
 
 class LayoutChoice:
     def __init__(self, function: Function, hardware: Hardware) -> None:
-        self.axes, self.users = AxisAnalysis(function), function.body.users()
+        self.hardware, self.axes = hardware, AxisAnalysis(function)
         self.free: set[Value] = set()
         self.shared: dict[Value, SharedLayout] = {}
         self.accesses: dict[Op, Access] = {}
@@ -183,9 +183,9 @@ class LayoutChoice:
         return min(candidates, key=cost)
 
     def _access_cost(self, access: Access, layout: Layout, team: Team) -> tuple[float, Layout]:
-        own = access.coalesced_near(layout, team)
-        moved = access.cost(own) + conversion_cost(layout, access.itemsize)
-        return (moved, own) if moved < access.cost(layout) else (access.cost(layout), layout)
+        own, kept = access.coalesced_near(layout, team, self.hardware), access.cost(layout, self.hardware)
+        moved = access.cost(own, self.hardware) + conversion_cost(layout, access.itemsize)
+        return (moved, own) if moved < kept else (kept, layout)
 
     def access_layout(self, op: Op) -> Layout:
         """An access works in its group's layout, unless one of its own pays for the conversion."""

@@ -6,10 +6,15 @@ from ..ir import Op
 from ..ir.types import Shape
 from .mma import MmaAtom, TiledMma
 from .registers import Team
-from .shared import CopyAtom, SharedLayout, swizzled
+from .shared import BANK_ROW, CopyAtom, SharedLayout, swizzled
 
 
 class Hardware:
+    # The defaults are the most common values, in bytes. A wrong one of the first three costs only speed.
+    bank_row = BANK_ROW  # what all the banks of shared memory serve at a time
+    cache_line = 128  # what the lanes of one access to global memory should cover together
+    sector = 32  # the part of a line that caches move as one
+    tile_alignment = 128  # of a tile in shared memory; more where instructions undo a swizzle from the address
     # Instructions between shared memory and registers, besides plain vector loads and stores.
     shared_loads: tuple[CopyAtom, ...] = ()
     shared_stores: tuple[CopyAtom, ...] = ()
@@ -23,7 +28,7 @@ class Hardware:
 
     def shared_layout(self, shape: Shape, itemsize: int, axis: int) -> SharedLayout:
         """How a dot's operand that is contiguous along `axis` lies in shared memory."""
-        return swizzled(shape, itemsize, axis)
+        return swizzled(shape, itemsize, axis, self.bank_row, self.bank_row)
 
     def reads_in_place(self, mma: TiledMma, operand: str, layout: SharedLayout) -> bool:
         """Whether a dot can take its operand "a" or "b" from shared memory in this layout. It must say yes to

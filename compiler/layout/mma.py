@@ -94,6 +94,13 @@ class TiledMma:
     def fragment_bits(self, operand: str) -> list[int]:
         return [_bit(self.shape(operand), step) for step in getattr(self.atom, operand).registers]
 
+    def read_order(self, operand: str) -> tuple[int, ...]:
+        """An operand's register bits, its fragment's first: an instruction takes consecutive registers, so those should
+        come from one load."""
+        return tuple(
+            dict.fromkeys(bit for bit in (*self.fragment_bits(operand), *self.layout(operand).registers) if bit)
+        )
+
     def instructions(self, k: int) -> list[tuple[int, int, int]]:
         """For each instruction that one subgroup issues at depth `k`: the index at which it starts in A, B and C."""
         (m, n, depth), own = self.workgroup_tile, self.fragment_bits("c")

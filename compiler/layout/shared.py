@@ -12,8 +12,9 @@ from ..ir.types import Shape
 from .bits import axis_bits, image, log2, moved_bits, powers_below
 from .registers import Layout
 
-WIDEST_ACCESS = 16  # bytes that one lane moves at a time
-BANK_ROW = 128  # bytes that the banks serve at a time: 32 banks of 4
+# The bytes that one lane moves at a time. No target could use more: a launch tells only whether 16 divides a pointer.
+WIDEST_ACCESS = 16
+BANK_ROW = 128  # bytes in 32 banks of 4: the default of `Hardware.bank_row`
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ def in_order(shape: Shape, bits: Sequence[int], swizzle: dict[int, int] | None =
 
 
 @lru_cache(maxsize=1024)
-def swizzled(shape: Shape, itemsize: int, axis: int, row_bytes: int = BANK_ROW) -> SharedLayout:
+def swizzled(
+    shape: Shape, itemsize: int, axis: int, row_bytes: int = BANK_ROW, bank_row: int = BANK_ROW
+) -> SharedLayout:
     """Panels of rows that run along `axis`. Each 16-byte chunk moves within its row by the number of its bank row,
     so that a column of chunks covers all banks."""
     along = axis_bits(shape, axis)
@@ -71,7 +74,7 @@ def swizzled(shape: Shape, itemsize: int, axis: int, row_bytes: int = BANK_ROW) 
         bit for other in reversed(range(len(shape))) if other != axis % len(shape) for bit in axis_bits(shape, other)
     ]
     bits = [*row, *others, *along[len(row) :]]
-    chunks, bank_rows = row[log2(WIDEST_ACCESS // itemsize) :], bits[log2(BANK_ROW // itemsize) :]
+    chunks, bank_rows = row[log2(WIDEST_ACCESS // itemsize) :], bits[log2(bank_row // itemsize) :]
     return in_order(shape, bits, dict(zip(bank_rows, chunks)))
 
 
@@ -145,12 +148,14 @@ def best_copy(
     return max(filter(None, fitted), key=lambda copy: len(copy.registers))
 
 
-def conflict_free(shape: Shape, bits: Sequence[int], vector: Sequence[int], copies: Sequence[Copy]) -> SharedLayout:
+def conflict_free(
+    shape: Shape, bits: Sequence[int], vector: Sequence[int], copies: Sequence[Copy], bank_row: int
+) -> SharedLayout:
     """A layout of `bits`, starting with `vector`, in which neither of two copies has bank conflicts."""
     itemsize = copies[0].atom.itemsize
-    width = log2(BANK_ROW // itemsize) - len(vector)
+    width = log2(bank_row // itemsize) - len(vector)
     # The lanes whose rows together fill the banks once are served together, so they must all differ in their bank.
-    together = [copy.addresses[: max(0, log2(BANK_ROW // itemsize) - len(copy.atom.row))] for copy in copies]
+    together = [copy.addresses[: max(0, log2(bank_row // itemsize) - len(copy.atom.row))] for copy in copies]
     first, second = ([bit for bit in lanes if bit and bit not in vector] for lanes in together)
     order = list(dict.fromkeys([*first, *second, *(bit for bit in bits if bit not in vector)]))
     banks = order[:width]

@@ -52,7 +52,7 @@ class Conversions(SharedMemory):
             pairs = zip(candidates[::2], candidates[1::2])
             candidates = [self.select(self.has_bit(position), high, low) for low, high in pairs]
         indices = [lane ^ index for lane in span(from_lanes) for index in from_registers]
-        return self.take(candidates[0], sorted(range(len(indices)), key=indices.__getitem__))
+        return self.in_index_order(candidates[0], indices)
 
     def _scratch_layout(self, source: Layout, target: Layout, dtype: Type) -> tuple[SharedLayout, list[int]]:
         """The layout that takes the fewest instructions to write and read, and the bits left to separate rounds."""
@@ -76,7 +76,7 @@ class Conversions(SharedMemory):
         excess = max(0, log2(math.prod(shape) * itemsize) - log2(_LARGEST_SCRATCH))
         rounds = [bit for bit in reversed(common) if bit not in vector][:excess]
         kept = [bit for bit in powers_below(math.prod(shape)) if bit not in rounds]
-        return conflict_free(shape, kept, vector, copies(vector, rounds)), rounds
+        return conflict_free(shape, kept, vector, copies(vector, rounds), self.hardware.bank_row), rounds
 
     def _through_shared(self, values: Value, source: Layout, target: Layout) -> Value:
         layout, rounds = self._scratch_layout(source, target, values.dtype)
@@ -88,7 +88,7 @@ class Conversions(SharedMemory):
             self.write(tile, values, source, written, start)
             parts.append(self.read(tile, target, read, start))
         indices = span([*read, *rounds])
-        return self.take(parts, sorted(range(len(indices)), key=indices.__getitem__))
+        return self.in_index_order(parts, indices)
 
     def from_originals(self, values: Value, layout: Layout) -> Value:
         """Hands the values of each original (see `is_original`) to the threads that should hold copies of them."""

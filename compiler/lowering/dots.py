@@ -20,10 +20,7 @@ class Dots(Rows):
         old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
         if not isinstance(old.layout, SharedLayout):
             return self[old]
-        # An instruction takes its operand from consecutive registers, so those should come from one load.
-        layout = mma.layout(operand)
-        bits = dict.fromkeys(bit for bit in (*mma.fragment_bits(operand), *layout.registers) if bit)
-        return self.read(self.shared_tile(old), layout, list(bits))
+        return self.read(self.shared_tile(old), mma.layout(operand), mma.read_order(operand))
 
     def fragments(self, mma: TiledMma, operand: str, values: Value, starts: Sequence[int]) -> Value:
         """The registers of the instructions that start at these indices, end to end."""
@@ -65,7 +62,7 @@ class Dots(Rows):
             rolled = [tile.layout.offset(bit) * tile.dtype.itemsize for bit in k_bits[len(powers_below(chunk)) :]]
             shift, touched = self.constant(0), 0
             for position, offset in enumerate(rolled):
-                shift = self.xor(shift, self.mul(self.and_(self.shr(step, position), 1), offset))
+                shift = self.xor(shift, self.mul(self.bit_of(step, position), offset))
                 touched |= offset
             bits = [bit for bit in own.registers if bit not in k_bits[len(powers_below(chunk)) :]]
             values = self.cast(self.read(tile, own, bits, shift=(shift, touched)), c.dtype)

@@ -35,7 +35,7 @@ class GlobalMemory(Reductions):
         heads = [self.take(registers, layout.find(starts)) for registers in (pointers, masks)]
         ordered = [self.take(registers, layout.find(indices)) for registers in values]
         results = self.emit(name, *heads, *ordered, **self.access_attributes(op)).results
-        return self.take(results[0], sorted(range(len(indices)), key=indices.__getitem__)) if results else None
+        return self.in_index_order(results[0], indices) if results else None
 
     def loaded(self, op: Op, pointers: Value, masks: Value, other: Value) -> Value:
         values = self.access("global.load", op, pointers, masks, other)

@@ -48,6 +48,10 @@ class Registers(Simplifier):
     def take(self, values: Value | Sequence[Value], indices: Iterable[int]) -> Value:
         return self.op("take", *([values] if isinstance(values, Value) else values), indices=tuple(indices))
 
+    def in_index_order(self, values: Value | Sequence[Value], indices: Sequence[int]) -> Value:
+        """Registers that hold the elements at `indices`, sorted as a layout keeps them."""
+        return self.take(values, sorted(range(len(indices)), key=indices.__getitem__))
+
     def concatenate(self, values: Sequence[Value]) -> Value:
         return self.take(values, range(sum(value.type.numel for value in values)))
 
@@ -65,6 +69,13 @@ class Registers(Simplifier):
         """This thread's number within its team."""
         thread = self.op("thread_id")
         return self.sub(thread, self.first_subgroup * self.team.subgroup_size)
+
+    def lane(self) -> Value:
+        return self.and_(self.op("thread_id"), self.team.subgroup_size - 1)
+
+    def bit_of(self, number: Value, position: int) -> Value:
+        """0 or 1."""
+        return self.and_(self.shr(number, position), 1)
 
     def thread_image(self, bases: Sequence[int]) -> Value:
         """The XOR of the bases that the set bits of this thread's number select."""
@@ -132,7 +143,7 @@ class Registers(Simplifier):
         count = max(layout.count, op.attrs["pack"])
         padded = [self.take(value, (n % layout.count for n in range(count))) for value in operands]
         types = tuple(result.dtype.with_shape((count,)) for result in op.results)
-        results = self.emit(op.name, *padded, **{**op.attrs, "types": types}).results
+        results = self.emit(op.name, *padded, **dict(op.attrs, types=types)).results
         return [
             self.shaped_like(self.take(new, range(old.layout.count if old.shape else 1)), old)
             for new, old in zip(results, op.results)

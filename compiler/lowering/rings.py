@@ -11,10 +11,9 @@ from functools import partial
 from ..ir import Function, Op, Value
 from ..ir.lanes import Buffer
 from ..ir.planned import Ring
-from ..layout.bits import stride
+from ..layout.bits import log2, stride
 from ..layout.hardware import Hardware
 from .dots import Dots
-from .shared import TILE_ALIGNMENT
 
 
 @dataclass
@@ -26,9 +25,9 @@ class RingState:
     at_commit: list[Callable[[], None]] = field(default_factory=list)
 
 
-def slot_sizes(ring: Ring) -> list[int]:
+def slot_sizes(ring: Ring, alignment: int) -> list[int]:
     sizes = (layout.size * type.scalar.itemsize for type, layout in zip(ring.types, ring.layouts))
-    return [-(-size // TILE_ALIGNMENT) * TILE_ALIGNMENT for size in sizes]
+    return [-(-size // alignment) * alignment for size in sizes]
 
 
 class Rings(Dots):
@@ -37,10 +36,11 @@ class Rings(Dots):
         self.rings: dict[Ring, RingState] = {}
 
     def lower_ring_new(self, op: Op) -> Value:
-        ring, sizes = op.attrs["ring"], slot_sizes(op.attrs["ring"])
+        ring, alignment = op.attrs["ring"], self.hardware.tile_alignment
+        sizes = slot_sizes(ring, alignment)
         *starts, total = itertools.accumulate((size * ring.stages for size in sizes), initial=0)
         cursors = {name: self.op("cell.new", self.constant(0)) for name in ("acquire", "wait", "release")}
-        self.rings[ring] = state = RingState(Buffer(total, TILE_ALIGNMENT, "none"), starts, sizes, cursors)
+        self.rings[ring] = state = RingState(Buffer(total, alignment, "none"), starts, sizes, cursors)
         return self.op("shared.base", buffer=state.buffer)
 
     def advance(self, ring: Ring, cursor: str) -> tuple[Value, Value]:
@@ -49,7 +49,7 @@ class Rings(Dots):
         count = self.op("cell.get", cell)
         if ring.stages.bit_count() == 1:
             self.emit("cell.set", cell, self.add(count, 1))
-            return self.and_(count, ring.stages - 1), self.and_(self.shr(count, ring.stages.bit_length() - 1), 1)
+            return self.and_(count, ring.stages - 1), self.bit_of(count, log2(ring.stages))
         self.emit("cell.set", cell, self.select(self.eq(count, 2 * ring.stages - 1), 0, self.add(count, 1)))
         second_lap = self.le(ring.stages, count)
         return self.select(second_lap, self.sub(count, ring.stages), count), self.cast(second_lap, count.dtype)

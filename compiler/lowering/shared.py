@@ -14,11 +14,8 @@ from ..ir.types import Type, int1, int8, int64
 from ..layout.bits import span
 from ..layout.hardware import Hardware
 from ..layout.registers import Layout
-from ..layout.shared import BANK_ROW, Copy, SharedLayout, best_copy
+from ..layout.shared import Copy, SharedLayout, best_copy
 from .registers import Registers
-
-# A swizzle's pattern repeats after 8 rows of banks, and hardware that reads it goes by the address.
-TILE_ALIGNMENT = 8 * BANK_ROW
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class SharedMemory(Registers):
     def allocate(self, layout: SharedLayout, dtype: Type, sharing: str = "program") -> SharedTile:
         size = layout.size * in_memory(dtype).itemsize
         # Two buffers never share a 4-byte word, which is the unit in which the simulator looks for races.
-        buffer = Buffer(size, max(4, min(size, TILE_ALIGNMENT)), sharing)
+        buffer = Buffer(size, max(4, min(size, self.hardware.tile_alignment)), sharing)
         return SharedTile(buffer, self.op("shared.base", buffer=buffer), layout, dtype)
 
     def to_memory_type(self, values: Value) -> Value:
@@ -73,9 +70,8 @@ class SharedMemory(Registers):
     def choose_copy(
         self, store: bool, layout: Layout, adjacent: Sequence[int], dtype: Type, bits: Sequence[int]
     ) -> Copy:
-        op, atoms = (
-            ("shared.store", self.hardware.shared_stores) if store else ("shared.load", self.hardware.shared_loads)
-        )
+        op = "shared.store" if store else "shared.load"
+        atoms = self.hardware.shared_stores if store else self.hardware.shared_loads
         return best_copy(op, layout, adjacent, in_memory(dtype).itemsize, atoms, bits)
 
     def _plan_copy(
@@ -113,9 +109,7 @@ class SharedMemory(Registers):
         loaded = self.op(
             copy.atom.op, addresses, offsets=offsets, type=type, reads=(tile.buffer,), **dict(copy.atom.attrs)
         )
-        return self.from_memory_type(
-            self.take(loaded, sorted(range(len(indices)), key=indices.__getitem__)), tile.dtype
-        )
+        return self.from_memory_type(self.in_index_order(loaded, indices), tile.dtype)
 
     def lower_permute(self, op: Op, value: Value) -> Value:
         if op.operands[0] not in self.buffers:

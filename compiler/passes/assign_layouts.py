@@ -13,7 +13,7 @@ from ..layout.choice import LayoutChoice, dot_layout
 from ..layout.hardware import Hardware
 from ..layout.registers import Layout
 from ..layout.rules import backward, forward, workable
-from ..layout.shared import SharedLayout, in_order
+from ..layout.shared import WIDEST_ACCESS, SharedLayout, in_order
 from .dead_code import remove_dead_code
 
 AnyLayout = Layout | SharedLayout | None  # None for a scalar
@@ -52,9 +52,8 @@ class _Assigner(Rewriter):
         for op in reversed(block.ops):
             if op.results and op.results[0] in self.choice.free:
                 for layout in self.wanted[op.result] if op.operands and op.result.shape else ():
-                    self._want(
-                        op.operands, [backward(op, self._in_registers(op.result, layout))] * len(op.operands), op
-                    )
+                    source = backward(op, self._in_registers(op.result, layout))
+                    self._want(op.operands, [source] * len(op.operands), op)
                 continue
             self.plans[op] = self._layouts(op)
             self._want(op.operands, self.plans[op][0], op)
@@ -69,9 +68,8 @@ class _Assigner(Rewriter):
         if isinstance(layout, Layout):
             return layout
         assert layout
-        return self.hardware.team.coalesced(
-            value.shape, layout.inner_axis % len(value.shape), 16 // value.dtype.itemsize
-        )
+        axis = layout.inner_axis % len(value.shape)
+        return self.hardware.team.coalesced(value.shape, axis, WIDEST_ACCESS // value.dtype.itemsize)
 
     def _layouts(self, op: Op) -> tuple[list[AnyLayout], list[AnyLayout]]:
         """Those that an operation takes its operands in, and gives its results in."""

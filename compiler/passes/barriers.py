@@ -24,9 +24,10 @@ def _accesses(op: Op) -> list[_Touch | Footprint]:
 
 
 def _barrier_between(earlier: _Touch | Footprint, later: _Touch | Footprint) -> str | None:
-    if isinstance(earlier, Footprint) or isinstance(later, Footprint):
-        both = isinstance(earlier, Footprint) and isinstance(later, Footprint)
-        return "barrier" if both and earlier.conflicts_with(later) else None  # type: ignore[union-attr,arg-type]
+    if isinstance(earlier, Footprint):
+        return "barrier" if isinstance(later, Footprint) and earlier.conflicts_with(later) else None
+    if isinstance(later, Footprint):
+        return None
     first, second = earlier.buffer, later.buffer
     if first is not second:
         overlap = first.offset < second.offset + second.size and second.offset < first.offset + first.size

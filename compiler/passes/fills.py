@@ -7,10 +7,12 @@ from collections.abc import Callable
 from ..analysis.affine import AffineReader
 from ..analysis.axes import AxisAnalysis
 from ..ir import Block, Builder, Effect, Function, Op, Value
+from ..ir.planned import slot_layout
 from ..layout.accesses import describe_access
+from ..layout.hardware import Hardware
+from ..layout.shared import WIDEST_ACCESS
 
 _MOST_COPIES = 32  # that one thread has under way; more would spill, so they become a loop
-_SWIZZLE_ROWS = 8
 
 
 class _NotIndexArithmetic(Exception):
@@ -18,9 +20,10 @@ class _NotIndexArithmetic(Exception):
 
 
 class _Fills(Builder):
-    def __init__(self, function: Function, threads: int) -> None:
+    def __init__(self, function: Function, hardware: Hardware, threads: int) -> None:
         super().__init__()
         self.axes, self.threads = AxisAnalysis(function), threads
+        self.fewest_rows = hardware.bank_row // WIDEST_ACCESS  # after which a swizzle repeats
 
     def rewrite(self, block: Block) -> None:
         ops, block.ops = block.ops, []
@@ -59,10 +62,9 @@ class _Fills(Builder):
 
     def _in_parts(self, fill: Op, nested: bool) -> None:
         access, slot = describe_access(fill, self.axes), fill.operands[3]
-        assert slot.op
-        axis = 1 - slot.op.attrs["ring"].layouts[slot.op.results.index(slot)].inner_axis
+        axis = 1 - slot_layout(slot).inner_axis
         copies = slot.type.numel // access.widest // self.threads
-        rows = max(_SWIZZLE_ROWS, slot.shape[axis] * _MOST_COPIES // max(1, copies)) if len(slot.shape) == 2 else 0
+        rows = max(self.fewest_rows, slot.shape[axis] * _MOST_COPIES // max(1, copies)) if len(slot.shape) == 2 else 0
         attrs = {**fill.attrs, "at_once": True}
 
         def part(index: Value) -> None:
@@ -115,7 +117,7 @@ class _Fills(Builder):
 _SHAPING = ("constant", "arange", "broadcast", "reshape", "permute", "hint")
 
 
-def shape_fills(function: Function, threads: int) -> Function:
+def shape_fills(function: Function, hardware: Hardware, threads: int) -> Function:
     """Works in place. `threads` is how many do each fill."""
-    _Fills(function, threads).rewrite(function.body)
+    _Fills(function, hardware, threads).rewrite(function.body)
     return function

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from ..analysis.affine import AffineReader
 from ..analysis.axes import AxisAnalysis
 from ..analysis.roots import RootAnalysis, may_share
-from ..ir import Block, Builder, Effect, Function, Op, Rewriter, Value
+from ..ir import Builder, Effect, Function, Op, Rewriter, Value
 from ..ir.planned import Ring
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
 from ..layout.shared import SharedLayout
-from .dead_code import needed_for
+from .addressing import Addressing
 from .tile_dots import computed_from
 
 _SMALLEST_TILE = 256  # elements; less is not worth a slot
@@ -49,8 +49,7 @@ def orders_memory(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
 @dataclass(frozen=True)
 class Plan:
     loads: list[Op]
-    addressing: list[Op]  # the part of the body that the loads' operands come from
-    carried: list[int]  # the loop's values that it needs
+    addressing: Addressing
     ring: Ring
 
 
@@ -69,14 +68,9 @@ class Pipeliner(Rewriter):
         plan = self._plan(op) if op.name == "for" else None
         return self._pipelined(op, plan) if plan else self.copy(op)
 
-    def _addressing(self, loop: Op, loads: Sequence[Op]) -> tuple[list[Op], list[int]]:
-        (body,) = loop.regions
-        needed = needed_for(Block(ops=[loop]), [value for load in loads for value in load.operands])
-        return [op for op in body.ops if op in needed], [n for n, arg in enumerate(body.args[1:]) if arg in needed]
-
     def _obstacle(self, loop: Op, load: Op) -> str | None:
         inside = list(loop.regions[0].walk())
-        addressing = self._addressing(loop, [load])[0]
+        addressing = Addressing.of(loop, load.operands).ops
         if any(op.name == "dot" or op.effect is Effect.WRITE or op.name in ("for", "while") for op in addressing):
             return "its address depends on the loop's own work"
         if any(op.name == "if" and op.effect is not Effect.NONE or dots_fed_by(op, self.users) for op in addressing):
@@ -84,16 +78,15 @@ class Pipeliner(Rewriter):
         written = frozenset().union(*map(self.roots.written_by, inside))
         if any(may_share(self.roots[op.operands[0]], written) for op in (load, *addressing) if op.name == "load"):
             return "the loop also writes through the same argument"
-        return (
-            "the loop synchronises with other threads" if any(orders_memory(op, self.users) for op in inside) else None
-        )
+        if any(orders_memory(op, self.users) for op in inside):
+            return "the loop synchronises with other threads"
+        return None
 
     def _plan(self, loop: Op) -> Plan | None:
         stages, loads = loop.attrs.get("num_stages", self.stages), []
         stages = min(stages, self.most_stages or stages)
-        if stages < 2 or any(
-            op.name == "dot" for inner in loop.regions[0].ops if inner.name == "for" for op in inner.walk()
-        ):
+        inner_loops = [op for op in loop.regions[0].ops if op.name == "for"]
+        if stages < 2 or any(op.name == "dot" for inner in inner_loops for op in inner.walk()):
             return None
         for op in loop.regions[0].ops:
             if dots_fed_by(op, self.users):
@@ -103,24 +96,24 @@ class Pipeliner(Rewriter):
                 self.function.remark("pipeline", text, op.location)
         if not loads:
             return None
-        return Plan(loads, *self._addressing(loop, loads), ring_for(loads, stages, self.axes, self.hardware))
+        addressing = Addressing.of(loop, (value for load in loads for value in load.operands))
+        return Plan(loads, addressing, ring_for(loads, stages, self.axes, self.hardware))
 
     def _fetch(self, loop: Op, plan: Plan, handle: Value | None, index: Value, state: Sequence[Value]) -> list[Value]:
         """Start the loads of trip `index`, masked off if there is no such trip. Returns the next trip's state."""
-        (body,), outer = loop.regions, self.mapping
-        self.mapping = outer | {body.args[0]: index} | {body.args[n + 1]: v for n, v in zip(plan.carried, state)}
         exists = self.lt(index, self[loop.operands[0]])
 
         def masked(load: Op) -> list[Value]:
             pointer, mask, other = self.mapped(load.operands)
             return [pointer, self.and_(mask, exists), other]
 
-        for op in plan.addressing:
-            self.location = op.location
-            self.mapping.update(zip(op.results, self.copy(op, masked(op) if op.name == "load" else None)))
-        self._start(plan, handle, [masked(load) for load in plan.loads])
-        following, self.mapping = [self[body.yields[n]] for n in plan.carried], outer
-        return following
+        with self.own_mapping():
+            self.mapping |= plan.addressing.at_trip(index, state)
+            for op in plan.addressing.ops:
+                self.location = op.location
+                self.mapping.update(zip(op.results, self.copy(op, masked(op) if op.name == "load" else None)))
+            self._start(plan, handle, [masked(load) for load in plan.loads])
+            return self.mapped(plan.addressing.next_state)
 
     def _start(self, plan: Plan, handle: Value | None, operands: Sequence[Sequence[Value]]) -> None:
         assert handle
@@ -131,7 +124,7 @@ class Pipeliner(Rewriter):
     def _pipelined(self, loop: Op, plan: Plan) -> Sequence[Value]:
         (body,), ring, (trips, *initial) = loop.regions, plan.ring, self.mapped(loop.operands)
         handle, ahead = self.op("ring.new", ring=ring), ring.stages - 1
-        state = [initial[n] for n in plan.carried]
+        state = plan.addressing.state_in(initial)
         for index in range(ahead):
             state = self._fetch(loop, plan, handle, self.constant(index, trips.type), state)
             self.emit("ring.commit", handle, ring=ring)

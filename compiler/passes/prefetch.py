@@ -32,7 +32,7 @@ class _Prefetcher(Pipeliner):
 
     def _pipelined(self, loop: Op, plan: Plan) -> Sequence[Value]:
         (body,), (trips, *initial) = loop.regions, self.mapped(loop.operands)
-        state = self._fetch(loop, plan, None, self.constant(0, trips.type), [initial[n] for n in plan.carried])
+        state = self._fetch(loop, plan, None, self.constant(0, trips.type), plan.addressing.state_in(initial))
 
         def trip(index: Value, *carried: Value) -> list[Value]:
             tiles = carried[len(initial) + len(state) :]

@@ -88,11 +88,10 @@ class _Skipper(Rewriter):
             return self.copy(last)[0]
 
         def as_written() -> list[Value]:
-            outer, self.mapping = self.mapping, dict(self.mapping)
-            for step in reversed(steps):
-                self.mapping[step.result] = self.copy(step)[0]
-            written, self.mapping = self[last.result], outer
-            return [written, *([self.constant(1, tile.dtype)] if scale else [])]
+            with self.own_mapping():
+                for step in reversed(steps):
+                    self.mapping[step.result] = self.copy(step)[0]
+                return [self[last.result], *([self.constant(1, tile.dtype)] if scale else [])]
 
         plain = [self[tile], *([scale] if scale else [])]
         chosen, *factor = self.branch(AffineReader(self).all_of(tests), lambda: plain, as_written)
