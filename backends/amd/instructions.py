@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...compiler.ir import Op
 from ...compiler.ir.types import Type, int32
 from ...compiler.layout.mma import MmaAtom
-from ...compiler.llvm.lanes import Registers, chunks
+from ...compiler.llvm.registers import Registers, chunks
 from ...compiler.llvm.writer import Typed, mangled, vector_of
 from .writer import CommonWriter
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
 from typing import Any
 
 from ...compiler.ir import Op
 from ...compiler.ir.types import int64, integer
-from ...compiler.llvm.lanes import Registers
+from ...compiler.llvm.registers import Registers
 from ...compiler.llvm.writer import Typed
 from ..reports import Site, describe
 from .instructions import InstructionWriter
@@ -41,22 +40,22 @@ class KernelWriter(InstructionWriter):
             start = self.effect("i64", f'atomicrmw add {self._word(USED)}, i64 {size} syncscope("agent") monotonic')
             start = self.binary("add", start, FIRST_RECORD)
             fits = self.compare("icmp ule", start, self.constant(LOG_WORDS - size, int64))
-            self.when(fits, lambda: self._fill(start, row))
+            self.only_when(fits, self._fill, start, row)
 
         bits = [self.repacked(registers, dtype, integer(dtype.bits)) for registers, dtype in zip(columns, dtypes)]
         for mask, *row in zip(masks, *bits):
-            self.when(mask, partial(append, row))
+            self.only_when(mask, append, row)
 
     def write_assert(self, op: Op, holds: Registers) -> None:
         """A wave that fails ends. A trap would end the user's process as well."""
         self.sites.append(describe(op, 0, ()))
-        fails = self.binary("xor", reduce(partial(self.binary, "and"), dict.fromkeys(holds)), 1)
+        fails = self.binary("xor", self.all_of(holds), 1)
         lanes = f"i{self.team.subgroup_size}"
 
         def fail() -> None:
             earlier = self.effect("i64", f'atomicrmw add {self._word(FAILURE)}, i64 1 syncscope("agent") monotonic')
             is_first = self.compare("icmp eq", earlier, self.constant(0, int64))
-            self.when(is_first, lambda: self._fill(self.constant(FAILURE + 1, int64), ()))
+            self.only_when(is_first, self._fill, self.constant(FAILURE + 1, int64), ())
             self.amdgcn("void", "endpgm")
 
         self.when(self.compare("icmp ne", self.amdgcn(lanes, f"ballot.{lanes}", fails), Typed(lanes, "0")), fail)

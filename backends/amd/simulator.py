@@ -181,6 +181,9 @@ class Rdna4Simulator(Rdna3Simulator):
 
 
 SIMULATORS: dict[str, type[WaveSimulator]] = {
-    **{"cdna2": CdnaSimulator, "cdna3": CdnaSimulator, "cdna4": Cdna4Simulator},
-    **{"rdna3": Rdna3Simulator, "rdna4": Rdna4Simulator},
+    "cdna2": CdnaSimulator,
+    "cdna3": CdnaSimulator,
+    "cdna4": Cdna4Simulator,
+    "rdna3": Rdna3Simulator,
+    "rdna4": Rdna4Simulator,
 }

@@ -9,7 +9,8 @@ from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import CompilationError, Op, Options
 from ...compiler.ir import types as t
 from ...compiler.ir.types import DType, Type
-from ...compiler.llvm.lanes import LaneWriter, Registers, chunks
+from ...compiler.llvm.lanes import LaneWriter
+from ...compiler.llvm.registers import Registers, chunks, pairs_of
 from ...compiler.llvm.writer import Typed
 from .fences import lds_only_barriers
 from .targets import AmdTarget
@@ -40,6 +41,7 @@ def converts_natively(target: AmdTarget, source: DType, to: DType, toward_zero: 
 
 class CommonWriter(LaneWriter):
     sync_scopes = {"program": "workgroup", "device": "agent"}
+    launch_sizes_shared = True  # knowing the size, LLVM would spend more registers, and overrule `waves_per_eu`
     line_emission = "LineTablesOnly"
 
     def __init__(self, code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> None:
@@ -57,10 +59,6 @@ class CommonWriter(LaneWriter):
         if self.schedule.waves:
             attributes += f' "amdgpu-waves-per-eu"="{self.schedule.waves},{self.schedule.waves}"'
         return f"define protected amdgpu_kernel void @{self.symbol}({listed}) {attributes}"
-
-    def declare_shared(self) -> str:
-        """The launch gives its size. Knowing it, LLVM would spend more registers, and overrule `waves_per_eu`."""
-        return "@shared = external addrspace(3) global [0 x i8], align 1024"
 
     def footer(self) -> list[str]:
         return _METADATA
@@ -156,7 +154,7 @@ class CommonWriter(LaneWriter):
         if not (source.is_fp8() or to.is_floating() and to.bits < 32):
             return self.each(op, values)
         converted: Registers = []
-        for pair in chunks(values * 2 if count == 1 else values, (count + 1) // 2):
+        for pair in pairs_of(values):
             if source.is_fp8():
                 word = self.convert("zext", self.convert("bitcast", self.vector(pair), "i16"), "i32")
                 name = f"cvt.pk.f32.{self._fp8_name(source)}"
@@ -198,9 +196,9 @@ class CommonWriter(LaneWriter):
 
     def atomic_notes(self, op: Op) -> str:
         """Without this LLVM expects memory on the host, and loops over compare-and-swap."""
-        return f", !amdgpu.no.fine.grained.memory {_FLAG}, !amdgpu.ignore.denormal.mode {_FLAG}" * (
-            op.attrs["scope"] != "system"
-        )
+        if op.attrs["scope"] == "system":
+            return ""
+        return f", !amdgpu.no.fine.grained.memory {_FLAG}, !amdgpu.ignore.denormal.mode {_FLAG}"
 
     def write_inline_asm(self, op: Op, *operands: Registers) -> None:
         raise CompilationError(

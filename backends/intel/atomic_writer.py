@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ...compiler.ir import Op
 from ...compiler.ir import types as t
-from ...compiler.llvm.lanes import Registers
+from ...compiler.llvm.memory import failure_order
+from ...compiler.llvm.registers import Registers
 from ...compiler.llvm.writer import Typed
 from .spirv import code_of
 from .writer import GLOBAL_MEMORY, LOCAL_MEMORY, ORDERS, SCOPES, CommonWriter
@@ -16,7 +17,7 @@ class AtomicWriter(CommonWriter):
     def _atomic(self, name: str, pointer: Typed, scope: str, order: str, *values: Typed) -> Typed:
         """A CompareExchange takes the new value, and then the expected one."""
         local, code = pointer.type == self.shared_pointer, code_of(values[0].type)
-        orders = [order] + ["acquire" if order in ("acquire", "acq_rel") else "relaxed"] * (len(values) - 1)
+        orders = [order] + [failure_order(order)] * (len(values) - 1)
         semantics = [ORDERS[order] and ORDERS[order] | LOCAL_MEMORY | GLOBAL_MEMORY for order in orders]
         settings = [self.int32(number) for number in (SCOPES[scope], *semantics)]
         codes = [f"PU3AS{3 if local else 1}{code}", *"i" * len(settings), *[code] * len(values)]
@@ -72,8 +73,7 @@ class AtomicWriter(CommonWriter):
             seen = self._atomic("CompareExchange", self.pointer(word), op.attrs["scope"], op.attrs["order"], new, guess)
             return [seen, self.compare("icmp ne", seen, guess)]
 
-        return element(self._loop([self.int32(0), Typed("i1", "true")], lambda carried: carried[1], attempt)[0])
+        return element(self.repeat([self.int32(0), Typed("i1", "true")], lambda carried: carried[1], attempt)[0])
 
-    def write_shared_add(self, op: Op, addresses: Registers, values: Registers, masks: Registers) -> None:
-        for pointer, value, mask in zip(self.shared_pointers(op, addresses), values, masks):
-            self.when(mask, lambda: self._atomic("IAdd", pointer, "program", "relaxed", value) and [])  # noqa: B023
+    def shared_add(self, pointer: Typed, value: Typed) -> None:
+        self._atomic("IAdd", pointer, "program", "relaxed", value)

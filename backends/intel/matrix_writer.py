@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...compiler.ir import Op
 from ...compiler.ir import types as t
 from ...compiler.ir.types import Type
-from ...compiler.llvm.lanes import Registers, chunks
+from ...compiler.llvm.registers import Registers, chunks
 from ...compiler.llvm.writer import Typed
 from .atomic_writer import AtomicWriter
 from .spirv import code_of

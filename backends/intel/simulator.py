@@ -46,7 +46,7 @@ class XeSimulator(Simulator):
         """The address of each element that a built-in moves, as (elements, lanes); which are inside the surface; and
         their size. Anything that the specification leaves undefined is an error."""
         base, width, height, pitch, x, y = (self.uniform(op, operand) for operand in operands)
-        kind, *numbers = re.fullmatch(r"(\w+)_(\d+)b_(\d+)r(\d+)x(\d)c", name).groups()  # type: ignore[union-attr]
+        ((kind, *numbers),) = re.findall(r"^(\w+)_(\d+)b_(\d+)r(\d+)x(\d)c$", name)
         bits, rows, columns, blocks = map(int, numbers)
         size = bits // 8
         rules = {

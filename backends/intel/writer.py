@@ -8,14 +8,14 @@ address is an i64 until the instruction that uses it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
 
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import CompilationError, Op, Options
 from ...compiler.ir import types as t
 from ...compiler.ir.types import DType, Type
-from ...compiler.llvm.lanes import LaneWriter, Registers
-from ...compiler.llvm.printing import printf_call
+from ...compiler.llvm.lanes import LaneWriter
+from ...compiler.llvm.printing import assertion_call, printf_call
+from ...compiler.llvm.registers import Registers
 from ...compiler.llvm.writer import Typed
 from .spirv import code_of, overloaded
 from .targets import SUBGROUP
@@ -34,6 +34,7 @@ def converts_natively(source: DType, to: DType, toward_zero: bool) -> bool:
 
 class CommonWriter(LaneWriter):
     global_pointer = "i64"
+    shared_alignment = 64
 
     def __init__(self, code: LaneProgram, options: Options) -> None:
         super().__init__(code.function, options, code.shared_bytes)
@@ -48,9 +49,6 @@ class CommonWriter(LaneWriter):
 
     def footer(self) -> list[str]:
         return [f"!0 = !{{i32 {self.team.size}, i32 1, i32 1}}", f"!1 = !{{i32 {SUBGROUP}}}"]
-
-    def declare_shared(self) -> str:
-        return f"@shared = internal addrspace(3) global [{self.shared_bytes} x i8] undef, align 64"
 
     def builtin(
         self, returns: str, name: str, *args: Typed, codes: Sequence[str] | None = None, pure: bool = False
@@ -156,23 +154,17 @@ class CommonWriter(LaneWriter):
         self.declarations.setdefault(symbol, f"declare spir_func i32 @{symbol}({text.type}, ...)")
         for mask, *row in zip(masks, *arguments):
             call = f"call spir_func i32 ({text.type}, ...) @{symbol}({', '.join(map(str, [text, *program, *row]))})"
-            self.when(mask, lambda: self.effect("i32", call) and [])  # noqa: B023
+            self.only_when(mask, self.effect, "i32", call)
 
     def write_assert(self, op: Op, holds: Registers) -> None:
         """Calls what SYCL's own `assert` does, which the driver supplies."""
-        where = op.location.user if op.location else None
-        all_hold = reduce(partial(self.binary, "and"), dict.fromkeys(holds))
 
         def fail() -> None:
-            texts = (op.attrs["message"], where.file if where else "", where.function if where else "")
-            message, file, function = (self.convert("addrspacecast", self.string(x, 1), _GENERIC) for x in texts)
-            kinds = ("GlobalInvocationId", "LocalInvocationId")
+            site, kinds = assertion_call(self, op, _GENERIC), ("GlobalInvocationId", "LocalInvocationId")
             ids = [self.convert("zext", self._position(kind, axis)[0], "i64") for kind in kinds for axis in range(3)]
-            self.external(
-                "void", "__devicelib_assert_fail", message, file, self.int32(where.line if where else 0), function, *ids
-            )
+            self.external("void", "__devicelib_assert_fail", *site, *ids)
 
-        self.either(all_hold, list, fail)
+        self.either(self.all_of(holds), list, fail)
 
     def write_inline_asm(self, op: Op, *operands: Registers) -> None:
         raise CompilationError("SPIR-V has no inline assembly: write this with tl operations instead", op.location)

@@ -19,10 +19,8 @@ from ...compiler.layout.shared import CopyAtom, SharedLayout, lane_bits, registe
 from .descriptors import derive_descriptor
 from .targets import REGISTER_FILE, SECTOR, TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE, NvidiaTarget
 
-PTX_TYPES = {
-    **{t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"},
-    **{t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"},
-}
+PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
+PTX_TYPES |= {t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"}
 WGMMA_ROWS, WIDEST_WGMMA = 64, 256
 
 

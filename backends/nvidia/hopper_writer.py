@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...compiler.ir import Op
-from ...compiler.llvm.lanes import Registers
+from ...compiler.llvm.registers import Registers
 from ...compiler.llvm.writer import Typed
 from .matrix_writer import MatrixWriter
 from .targets import WARP, WARPGROUP

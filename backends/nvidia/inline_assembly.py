@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 
 from ...compiler.ir import CompilationError, Op
-from ...compiler.llvm.lanes import Registers
+from ...compiler.llvm.registers import Registers
 from ...compiler.llvm.writer import Typed
-from .writer import CONSTRAINTS, CommonWriter
+from .memory_writer import GlobalMemoryWriter
+from .writer import CONSTRAINTS
 
 
-class AssemblyWriter(CommonWriter):
+class AssemblyWriter(GlobalMemoryWriter):
     def write_inline_asm(self, op: Op, *operands: Registers) -> Registers | list[Registers]:
         pack, text = op.attrs["pack"], op.attrs["text"]
         constraints = [constraint.strip() for constraint in op.attrs["constraints"].split(",")]

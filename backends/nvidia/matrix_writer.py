@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...compiler.ir import Op
 from ...compiler.ir import types as t
 from ...compiler.ir.types import Type
-from ...compiler.llvm.lanes import Registers, chunks
+from ...compiler.llvm.registers import Registers, chunks
 from ...compiler.llvm.writer import Typed
 from .inline_assembly import AssemblyWriter
 from .writer import operand_list
@@ -97,5 +97,7 @@ class MatrixWriter(AssemblyWriter):
         parts += [str(int(accumulate))] + ["1", "1"] * atom.dtypes[2].is_floating()
         if atom.dtypes[0].bits == 16:
             parts += [str(int(flag)) for flag in op.attrs["transposed"][in_registers:]]
-        totals = {"updated": c} if accumulate else {"outputs": [register.type for register in c]}
-        return self.ptx(f"{atom.name} {', '.join(parts)};", *left, descriptor(b[0], op.attrs["b_high"]), **totals)  # type: ignore[arg-type]
+        text, inputs = f"{atom.name} {', '.join(parts)};", [*left, descriptor(b[0], op.attrs["b_high"])]
+        if accumulate:
+            return self.ptx(text, *inputs, updated=c)
+        return self.ptx(text, *inputs, outputs=[register.type for register in c])

@@ -7,7 +7,7 @@ loops, and in a persistent grid across programs.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ...compiler.analysis.axes import AxisAnalysis
@@ -143,9 +143,9 @@ class _Consumer(_Role):
             return self.copy(op, [pointer, self.and_(mask, self.real), *values])
         return super().visit(op)
 
-    def copy_ops(self, ops: Sequence[Op]) -> None:  # type: ignore[override]
+    def copy_ops(self, ops: Iterable[Op]) -> None:
         """Waits for a slot just before it is first needed, and releases it after its last use."""
-        users, first, last = self.users, defaultdict(list), defaultdict(list)
+        ops, users, first, last = list(ops), self.users, defaultdict(list), defaultdict(list)
         owner = {inner: op for op in ops for inner in op.walk()}
         for fetch in dict.fromkeys(self.fetch_of[op] for op in ops if op in self.fetch_of):
             readers = [user for load in fetch.loads for user in real_users(load.result, users)]

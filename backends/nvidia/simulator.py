@@ -185,10 +185,8 @@ class MatrixSimulator(Simulator):
 
     def _shared_operand(self, op: Op, side: int, low: Array, rows: range) -> Array:
         atom = op.attrs["atom"]
-        dtype, descriptor = (
-            atom.dtypes[side],
-            self.uniform(op, low) % 2**32 | op.attrs[("a_high", "b_high")[side]] << 32,
-        )
+        dtype, high = atom.dtypes[side], op.attrs["b_high" if side else "a_high"]
+        descriptor = high << 32 | self.uniform(op, low) % 2**32
         addresses = _operand_addresses(descriptor, rows, atom.shape[2], dtype.itemsize, op.attrs["transposed"][side])
         step = max(1, 4 // dtype.itemsize)
         heads = addresses[::step] if op.attrs["transposed"][side] else addresses[:, ::step]

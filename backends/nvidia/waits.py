@@ -112,7 +112,11 @@ class _Waiter(Builder):
         self.running = []
 
         def release_if_positive(b: Builder, count: Value) -> None:
-            b.branch(b.lt(0, count), lambda: [b.emit(op.name, *op.operands, **op.attrs) for op in releases] and None)
+            def release_all() -> None:
+                for op in releases:
+                    b.emit(op.name, *op.operands, **op.attrs)
+
+            b.branch(b.lt(0, count), release_all)
 
         release_if_positive(self, self.block.args[0])
         after = Builder()

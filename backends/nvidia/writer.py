@@ -7,21 +7,28 @@ from collections.abc import Sequence
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Op, Options
 from ...compiler.ir import types as t
-from ...compiler.ir.types import DType, Type
-from ...compiler.llvm.lanes import LaneWriter, Registers, chunks
-from ...compiler.llvm.printing import printf_call
+from ...compiler.ir.types import DType
+from ...compiler.layout.bits import log2
+from ...compiler.llvm.lanes import LaneWriter
+from ...compiler.llvm.printing import assertion_call, printf_call
+from ...compiler.llvm.registers import Registers, pairs_of
 from ...compiler.llvm.writer import Typed
-from .targets import WARP, NvidiaTarget
+from .targets import TILE_ALIGNMENT, WARP, NvidiaTarget
 
 EXTERNALS = ("vprintf", "__assertfail")  # the driver supplies these
 CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 CONSTRAINTS |= {"ptr": "l", "ptr addrspace(1)": "l"}
 _APPROXIMATE = {
-    **{"exp2": "ex2.approx.ftz", "log2": "lg2.approx", "rsqrt": "rsqrt.approx.ftz", "sqrt": "sqrt.approx.ftz"},
-    **{"sin": "sin.approx", "cos": "cos.approx", "tanh": "tanh.approx", "div": "div.full"},
+    "exp2": "ex2.approx.ftz",
+    "log2": "lg2.approx",
+    "rsqrt": "rsqrt.approx.ftz",
+    "sqrt": "sqrt.approx.ftz",
+    "sin": "sin.approx",
+    "cos": "cos.approx",
+    "tanh": "tanh.approx",
+    "div": "div.full",
 }
 _PAIRED = {t.float16: "f16x2", t.bfloat16: "bf16x2", t.float8e4nv: "e4m3x2", t.float8e5: "e5m2x2"}
-_SCOPES = {"program": "cta", "device": "gpu", "system": "sys"}
 
 
 def converts_natively(target: NvidiaTarget, source: DType, to: DType, toward_zero: bool) -> bool:
@@ -36,11 +43,12 @@ def operand_list(first: int, count: int) -> str:
 
 class CommonWriter(LaneWriter):
     sync_scopes = {"program": "block", "device": "device"}
+    launch_sizes_shared, shared_alignment = True, TILE_ALIGNMENT
     line_emission = "DebugDirectivesOnly"  # ptxas builds the table from `.loc`
 
     def __init__(self, code: LaneProgram, target: NvidiaTarget, options: Options) -> None:
         super().__init__(code.function, options, code.shared_bytes)
-        self.team, self.target, self.users = code.team, target, code.function.body.users()
+        self.team, self.target = code.team, target
         self.attributes: dict[str, object] = {"nvvm.reqntid": code.team.size}
         if options.maxnreg:
             self.attributes["nvvm.maxnreg"] = options.maxnreg
@@ -51,9 +59,6 @@ class CommonWriter(LaneWriter):
         attributes = " ".join(f'"{name}"="{value}"' for name, value in self.attributes.items())
         declared = ", ".join([*map(str, parameters), *self.extra_parameters])
         return f"define ptx_kernel void @{self.symbol}({declared}) {attributes}"
-
-    def declare_shared(self) -> str:
-        return "@shared = external addrspace(3) global [0 x i8], align 1024"
 
     def ptx(
         self, text: str, *inputs: Typed, outputs: Sequence[str] = (), updated: Sequence[Typed] = (), pure: bool = False
@@ -73,7 +78,7 @@ class CommonWriter(LaneWriter):
 
     def write_subgroup_id(self, op: Op) -> Registers:
         # ptxas knows that a shuffle from lane 0 gives every lane the same value.
-        return [self._shuffle("idx", self.binary("lshr", self.write_thread_id(op)[0], 5), self.int32(0))]
+        return [self._shuffle("idx", self.binary("lshr", self.write_thread_id(op)[0], log2(WARP)), self.int32(0))]
 
     def write_program_id(self, op: Op) -> Registers:
         return self.special_register(f"ctaid.{'xyz'[op.attrs['axis']]}")
@@ -114,9 +119,8 @@ class CommonWriter(LaneWriter):
         dtype, count = op.result.dtype, len(operands[0])
         pairs = zip(*(self.repacked(registers * (1 + count % 2), dtype, t.int32) for registers in operands))
         text = f"{op.name}.rn.{_PAIRED[dtype]} $0, $1, $2;"
-        return self.repacked([self.ptx(text, *pair, outputs=["i32"], pure=True)[0] for pair in pairs], t.int32, dtype)[
-            :count
-        ]
+        words = [self.ptx(text, *pair, outputs=["i32"], pure=True)[0] for pair in pairs]
+        return self.repacked(words, t.int32, dtype)[:count]
 
     def write_cast(self, op: Op, values: Registers) -> Registers:
         """Narrow floats convert two at a time."""
@@ -124,7 +128,7 @@ class CommonWriter(LaneWriter):
         if not (to in _PAIRED or source.is_fp8()):
             return self.each(op, values)
         converted: Registers = []
-        for low, high in chunks(values * 2 if count == 1 else values, (count + 1) // 2):
+        for low, high in pairs_of(values):
             if source.is_fp8():
                 pair = self.convert("bitcast", self.vector([low, high]), "i16")
                 (word,) = self.ptx(f"cvt.rn.f16x2.{_PAIRED[source]} $0, $1;", pair, outputs=["i32"], pure=True)
@@ -135,95 +139,10 @@ class CommonWriter(LaneWriter):
                 converted += self.elements(word, self.type(to), 2)
         return converted[:count]
 
-    def _words(self, registers: Registers, dtype: Type) -> tuple[Registers, Type, str]:
-        """Registers as PTX moves them; the type of those words; and the suffix of an instruction on them."""
-        word = self.word_type(dtype, len(registers))
-        words = self.repacked(registers, dtype, word) if word != dtype else registers
-        words = [self.convert("zext", w, "i16") if w.type == "i8" else w for w in words]
-        return words, word, f"{f'.v{len(words)}' * (len(words) > 1)}.b{word.bits}"
-
-    @staticmethod
-    def _cache_hints(op: Op) -> str:
-        if op.attrs.get("cache"):
-            return f".{op.attrs['cache']}"
-        return f".L1::evict_{op.attrs['eviction']}" if op.attrs.get("eviction") else ""
-
-    def masked_load(self, op: Op, pointer: Typed, mask: Typed, other: Registers) -> Registers:
-        dtype, kind = (
-            op.result.dtype,
-            ".volatile.global" if op.attrs.get("volatile") else f".global{self._cache_hints(op)}",
-        )
-        if mask.name == "1" and kind == ".global":
-            return self.load_vector(pointer, dtype, len(other))
-        words, word, suffix = self._words(other, dtype)
-        count = len(words)
-        loaded = self.ptx(
-            f"@${count + 1} ld{kind}{suffix} {operand_list(0, count)}, [${count}];", pointer, mask, updated=words
-        )
-        loaded = [self.convert("trunc", value, self.type(word)) for value in loaded]
-        return loaded if word == dtype else self.repacked(loaded, word, dtype)
-
-    def masked_store(self, op: Op, pointer: Typed, mask: Typed, values: Registers) -> None:
-        words, _, suffix = self._words(values, op.operands[2].dtype)
-        self.ptx(
-            f"@$1 st.global{self._cache_hints(op)}{suffix} [$0], {operand_list(2, len(words))};", pointer, mask, *words
-        )
-
-    def write_global_atomic(self, op: Op, *operands: Registers) -> Registers:
-        """An ordered atomic has a fence of its own. For a whole tile, one on either side does the same."""
-        order, fence = op.attrs["order"], f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};"
-        self.fenced_atomics = len(operands[0]) > 1
-        if self.fenced_atomics and order in ("release", "acq_rel"):
-            self.ptx(fence)
-        old = super().write_global_atomic(op, *operands)
-        if self.fenced_atomics and order in ("acquire", "acq_rel") and self.users[op.result]:
-            self.ptx(fence)
-        return old
-
-    def masked_atomic(self, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
-        dtype, kind, order = (
-            op.result.dtype,
-            op.attrs.get("kind", "cas"),
-            "relaxed" if self.fenced_atomics else op.attrs["order"],
-        )
-        if dtype is t.bfloat16 and self.target.architecture < 90:
-            return super().masked_atomic(op, pointer, mask, *values)
-        operands = [self._words(registers, dtype)[0] for registers in values]
-        count, word = len(operands[0]), self.word_type(dtype, len(values[0]))
-        if dtype.is_floating():
-            type = (
-                f"noftz.{_PAIRED[dtype][: None if word.bits == 32 else -2]}" if dtype.bits == 16 else f"f{dtype.bits}"
-            )
-            type = (
-                type.replace("noftz.", f"noftz.v{count}.")
-                if count > 1 and dtype.bits == 16
-                else f"v{count}." * (count > 1) + type
-            )
-        else:
-            signed = kind in ("min", "max") and dtype.is_int_signed()
-            type = f"{'s' if signed else 'u' if kind in ('add', 'min', 'max') else 'b'}{dtype.bits}"
-        tail = f"{order}.{_SCOPES[op.attrs['scope']]}.global.{'exch' if kind == 'xchg' else kind}.{type}"
-        results = (
-            0
-            if not self.users[op.result] and order in ("relaxed", "release") and kind not in ("xchg", "cas")
-            else count
-        )
-
-        def listed(first: int) -> str:
-            return operand_list(first, count) if count > 1 else f"${first}"
-
-        sources = ", ".join(listed(results + 2 + n * count) for n in range(len(operands)))
-        text = f"@${results + 1} {f'atom.{tail} {listed(0)},' if results else f'red.{tail}'} [${results}], {sources};"
-        zeros = [self.constant(0, word)] * count
-        old = self.ptx(text, pointer, mask, *(w for words in operands for w in words), updated=zeros[:results]) or zeros
-        return old if word == dtype else self.repacked(old, word, dtype)
-
-    def generic_string(self, text: str) -> Typed:
-        return self.convert("addrspacecast", self.string(text, address_space=1), "ptr")
-
     def write_print_lanes(self, op: Op, masks: Registers, *columns: Registers) -> None:
         form, arguments = printf_call(self, op, columns, long="ll")
-        text, program = self.generic_string(form), [self.special_register(f"ctaid.{axis}")[0] for axis in "xyz"]
+        text = self.convert("addrspacecast", self.string(form, address_space=1), "ptr")
+        program = [self.special_register(f"ctaid.{axis}")[0] for axis in "xyz"]
         record = f"{{{', '.join(['i32'] * 3 + [registers[0].type for registers in arguments])}}}"
         buffer = self.variable(record)
 
@@ -233,24 +152,10 @@ class CommonWriter(LaneWriter):
             self.call("i32", "vprintf", text, buffer)
 
         for mask, *row in zip(masks, *arguments):
-            self.when(mask, lambda row=row: show(row))  # type: ignore[misc]
+            self.only_when(mask, show, row)
 
     def write_assert(self, op: Op, holds: Registers) -> None:
-        where, all_hold = op.location.user if op.location else None, holds[0]
-        for register in dict.fromkeys(holds[1:]):
-            all_hold = self.binary("and", all_hold, register)
-        texts = (op.attrs["message"], where.file if where else "", where.function if where else "")
-        message, file, function = map(self.generic_string, texts)
-
         def fail() -> None:
-            self.call(
-                "void",
-                "__assertfail",
-                message,
-                file,
-                self.int32(where.line if where else 0),
-                function,
-                Typed("i64", "1"),
-            )
+            self.call("void", "__assertfail", *assertion_call(self, op, "ptr"), Typed("i64", "1"))  # a character's size
 
-        self.either(all_hold, list, fail)
+        self.either(self.all_of(holds), list, fail)

@@ -9,10 +9,8 @@ from ..ir.types import DType, Type, float16, float32, int1, int64, integer
 from .writer import Typed, Writer, mangled, vector_of
 
 _PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-_FLOAT_INTRINSICS = {
-    **{"min": "minimumnum", "max": "maximumnum", "abs": "fabs", "sqrt": "sqrt", "sqrt_rn": "sqrt", "fma": "fma"},
-    **{"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "roundeven"},
-}
+_FLOAT_INTRINSICS = {name: name for name in ("sqrt", "fma", "floor", "ceil", "trunc")}
+_FLOAT_INTRINSICS |= {"min": "minimumnum", "max": "maximumnum", "abs": "fabs", "sqrt_rn": "sqrt", "rint": "roundeven"}
 
 
 class ArithmeticWriter(Writer):

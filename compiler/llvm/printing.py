@@ -1,4 +1,4 @@
-"""What a `print_lanes` passes to a printf of the C kind."""
+"""What `print_lanes` and `assert` pass to a printf and an assertion handler of the C kind."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from ..ir import Op
 from ..ir.types import float64, int64, integer
-from .lanes import LaneWriter, Registers
+from .lanes import LaneWriter
+from .registers import Registers
+from .writer import Typed
 
 
 def printf_call(writer: LaneWriter, op: Op, columns: Sequence[Registers], long: str) -> tuple[str, list[Registers]]:
@@ -27,3 +29,12 @@ def printf_call(writer: LaneWriter, op: Op, columns: Sequence[Registers], long: 
             arguments.append([writer.cast(r, dtype, float64 if dtype.is_floating() else int64) for r in registers])
     head = f"pid (%d, %d, %d) idx ({', '.join(['%d'] * rank)})"
     return " ".join([head, op.attrs["prefix"].replace("%", "%%"), *formats]) + "\n", arguments
+
+
+def assertion_call(writer: LaneWriter, op: Op, generic_pointer: str) -> list[Typed]:
+    """The message, the file, the line and the function: the arguments of C's `__assert_fail`."""
+    where = op.location.user if op.location else None
+    texts = (op.attrs["message"], where.file if where else "", where.function if where else "")
+    strings = (writer.string(text, address_space=1) for text in texts)
+    message, file, function = (writer.convert("addrspacecast", string, generic_pointer) for string in strings)
+    return [message, file, writer.int32(where.line if where else 0), function]

@@ -1,0 +1,108 @@
+"""Lane IR for rings between a producer and its consumers, which mbarriers guard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...compiler.ir import Function, Op, Value
+from ...compiler.ir.lanes import Buffer
+from ...compiler.ir.planned import Ring
+from .atoms import NvidiaHardware
+from .lowering import NvidiaLowering
+
+MBARRIER_BYTES = 8
+
+
+class RoleLowering(NvidiaLowering):
+    """Each slot of a ring between roles has two mbarriers. One lane of each producer warp arrives on *full*, which also
+    waits for the copies' bytes; one lane of each consumer warp arrives on *empty*."""
+
+    def __init__(self, function: Function, hardware: NvidiaHardware) -> None:
+        super().__init__(function, hardware)
+        self.mbarriers: dict[Ring, tuple[Buffer, Value]] = {}
+        self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
+        self.roles = next((op for op in function.body.ops if op.name == "roles"), None)
+        self.cluster = self.roles.attrs["cluster"] if self.roles else 1
+        filled = [op.operands[-1] for op in function.body.walk() if op.name == "ring.fill"]
+        filled += [op.operands[0] for op in function.body.walk() if op.name == "ring.rows"]
+        self.filled_by_threads = {op.attrs["ring"] for tile in filled if (op := tile.made_by("ring.acquire"))}
+
+    def first_lane(self) -> Value:
+        return self.eq(self.lane(), 0)
+
+    def mbarrier(self, ring: Ring, slot: Value | int, empty: bool) -> Value:
+        index = self.add(self.coerce(slot), ring.stages * empty)
+        return self.add(self.mbarriers[ring][1], self.mul(index, MBARRIER_BYTES))
+
+    def lower_ring_new(self, op: Op) -> Value:
+        ring = op.attrs["ring"]
+        if ring.between_roles and self.roles:
+            buffer = Buffer(2 * ring.stages * MBARRIER_BYTES, sharing="none")
+            self.mbarriers[ring] = buffer, self.op("shared.base", buffer=buffer)
+            consumers, producers = self.roles.attrs["subgroups"]
+            for empty, count in ((True, consumers * self.cluster), (False, producers)):
+                for slot in range(ring.stages):
+                    self.emit(
+                        "nv.mbarrier_init", self.eq(self.thread(), 0), self.mbarrier(ring, slot, empty), count=count
+                    )
+        return super().lower_ring_new(op)
+
+    def lower_roles(self, op: Op) -> None:
+        self.emit("nv.proxy_fence")
+        self.emit("barrier")
+        if self.cluster > 1:
+            self.emit("nv.cluster_barrier")
+        super().lower_roles(op)
+
+    def _wait(self, ring: Ring, slot: Value, empty: bool, parity: Value) -> None:
+        self.emit("nv.mbarrier_wait", self.mbarrier(ring, slot, empty), parity, reads=(self.mbarriers[ring][0],))
+
+    def _arrive(self, address: Value) -> None:
+        self.emit("nv.mbarrier_arrive", self.first_lane(), address)
+
+    def lower_ring_acquire(self, op: Op, base: Value) -> Sequence[Value]:
+        ring = op.attrs["ring"]
+        if not ring.between_roles:
+            return super().lower_ring_acquire(op, base)
+        slot, parity = self.advance(ring, "acquire")
+        self._wait(ring, slot, True, self.xor(parity, 1))  # a new mbarrier counts the phase before its first as over
+        self.filling[self.rings[ring].buffer] = self.mbarrier(ring, slot, empty=False)
+        return self.slot_tiles(op, base, slot)
+
+    def lower_ring_fill(self, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
+        tile = self.shared_tile(op.operands[3])
+        if tile.buffer not in self.filling:
+            super().lower_ring_fill(op, pointers, masks, other, address)
+            return
+        if self.copy_asynchronously(op, pointers, masks, other):
+            self.emit("nv.cp_async_arrive", self.constant(True, masks.dtype), self.filling[tile.buffer])
+        else:
+            self.write(tile, self.loaded(op, pointers, masks, other), op.operands[0].layout)
+        self.emit("subgroup_barrier")
+
+    def lower_ring_commit(self, op: Op, base: Value) -> None:
+        ring = op.attrs["ring"]
+        if ring.between_roles:
+            self._arrive(self.filling[self.rings[ring].buffer])
+        else:
+            super().lower_ring_commit(op, base)
+
+    def lower_ring_wait(self, op: Op, base: Value) -> Sequence[Value]:
+        ring = op.attrs["ring"]
+        if not ring.between_roles:
+            return super().lower_ring_wait(op, base)
+        slot, parity = self.advance(ring, "wait")
+        self._wait(ring, slot, False, parity)
+        if ring in self.filled_by_threads:
+            self.emit("nv.proxy_fence")
+        return self.slot_tiles(op, base, slot)
+
+    def lower_ring_release(self, op: Op, base: Value) -> None:
+        ring = op.attrs["ring"]
+        self.emit("subgroup_barrier")
+        empty = self.mbarrier(ring, self.advance(ring, "release")[0], empty=True)
+        if self.cluster == 1:
+            self._arrive(empty)
+            return
+        lane = self.lane()
+        self.emit("nv.mbarrier_arrive_at", self.lt(lane, self.cluster), empty, self.and_(lane, self.cluster - 1))
