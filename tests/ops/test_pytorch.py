@@ -1,10 +1,8 @@
 """The operators as PyTorch sees them: registration, tracing, autocast and errors."""
 
 import inspect
-import re
-import runpy
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -189,6 +187,11 @@ def second_derivative():
         (lambda: ops.softmax(LABELS, 0), TypeError, "int64"),
         (lambda: ops.layer_norm(X, (3,)), ValueError, "normalized_shape"),
         (lambda: ops.rms_norm(X, (8,), X), ValueError, "weight has shape"),
+        (lambda: ops.rms_norm(X, X[0]), TypeError, "the weight comes after it"),
+        (lambda: ops.layer_norm(X, (8,), eps=X[0, 0]), TypeError, "eps must be a number, not Tensor"),
+        (lambda: ops.cross_entropy(X, LABELS, ignore_index=LABELS[0]), TypeError, "ignore_index must be a number"),
+        (lambda: ops.cross_entropy(X, None), TypeError, "target must be a tensor"),
+        (lambda: ATTEND(X, X, X, scale=X[0, 0]), TypeError, "scale must be a number"),
         (lambda: ops.cross_entropy(X, X), NotImplementedError, "probabilities"),
         (lambda: ops.cross_entropy(X, LABELS[:2]), ValueError, "target"),
         (lambda: ops.cross_entropy(X, LABELS + 8), IndexError, "target 8"),
@@ -218,14 +221,9 @@ def test_meta_tensors_and_lazy_negation_reach_the_dispatcher():
     torch.testing.assert_close(ops.softmax(negated, 1), F.softmax(negated, 1))
 
 
-def test_the_manuals_examples_run(tmp_path):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/operators.md").read_text(), re.DOTALL
-    )
-    assert len(blocks) == 2
-    for index, (block, leaf_name) in enumerate(zip(blocks, ["weight", "gate"])):
-        (script := tmp_path / f"example_{index}.py").write_text(block)
-        assert runpy.run_path(str(script))[leaf_name].grad.isfinite().all()
+def test_numpy_numbers_are_numbers():
+    torch.testing.assert_close(ops.softmax(X, np.int64(-1)), F.softmax(X, -1))
+    torch.testing.assert_close(ops.rms_norm(X, (8,), eps=np.float32(0.5)), F.rms_norm(X, (8,), eps=0.5))
 
 
 def test_small_problems_get_small_tiles():

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS_TO_32_BITS = (torch.float16, torch.bfloat16, torch.float32)
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 # Which of its own operators PyTorch widens under autocast differs by device and by release, so ask it.
 _WIDENED = frozenset(
@@ -19,11 +22,11 @@ _WIDENED = frozenset(
 )
 
 
-def check_tensors(operator: str, /, **tensors: Any) -> None:
-    """The first is required, and the others may be None."""
+def check_tensors(operator: str, optional: Collection[str] = (), **tensors: Any) -> None:
+    """All must be dense and on one device. Those named in `optional` may be None."""
     device = None
     for name, tensor in tensors.items():
-        if tensor is None and device is not None:
+        if tensor is None and name in optional:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{operator}: {name} must be a tensor, not {type(tensor).__name__}")
@@ -33,6 +36,13 @@ def check_tensors(operator: str, /, **tensors: Any) -> None:
             device = tensor.device
         elif tensor.device != device:
             raise ValueError(f"{operator}: {name} is on {tensor.device}, but {list(tensors)[0]} is on {device}")
+
+
+def check_numbers(operator: str, /, **numbers: Any) -> None:
+    """None passes. A tensor would reach the kernel as a pointer."""
+    for name, number in numbers.items():
+        if number is not None and not isinstance(number, NUMBERS) and not isinstance(number, Real):
+            raise TypeError(f"{operator}: {name} must be a number, not {type(number).__name__}")
 
 
 def check_dtypes(operator: str, allowed: Sequence[torch.dtype], /, **tensors: Tensor | None) -> None:
@@ -64,7 +74,7 @@ def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
 def _autocasting(tensor: Tensor) -> bool:
     if not torch._C._is_any_autocast_enabled() or tensor.is_meta:
         return False
-    return torch.is_autocast_enabled(tensor.device.type) and tensor.dtype in FLOATS[:3]
+    return torch.is_autocast_enabled(tensor.device.type) and tensor.dtype in FLOATS_TO_32_BITS
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -78,4 +88,6 @@ def result_dtype(like: str, tensor: Tensor) -> torch.dtype:
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.int32 if dtype == torch.int8 else torch.float64 if dtype == torch.float64 else torch.float32
+    if dtype == torch.int8:
+        return torch.int32
+    return torch.float64 if dtype == torch.float64 else torch.float32

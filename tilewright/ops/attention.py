@@ -10,9 +10,18 @@ from torch import Tensor
 
 from ..runtime.sizes import cdiv, next_power_of_2
 from . import attention_kernels as kernels
-from .arguments import FLOATS, accumulator_dtype, autocast, broadcast, check_dtypes, check_tensors, common_shape
+from .arguments import (
+    FLOATS,
+    accumulator_dtype,
+    autocast,
+    broadcast,
+    check_dtypes,
+    check_numbers,
+    check_tensors,
+    common_shape,
+)
 from .configurations import dot_precision, for_attention, machine_of
-from .registration import primitive, public
+from .registration import primitive, public, save_with_statistics
 from .tiles import is_wide, strided
 
 _NAME = "scaled_dot_product_attention"
@@ -34,23 +43,23 @@ def _dense_features(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
 
 
-def _launch(kernel: Any, tensors: list[Any], scale: float, causal: bool, *flags: bool) -> None:
+def _launch(kernel: Any, tensors: list[Any], scale: float, causal: bool, **flags: bool) -> None:
     """`tensors` start with query, key, value and mask."""
     q, k, v, mask = tensors[:4]
     (batch, heads, queries, d), (_, key_heads, keys, dv) = q.shape, v.shape
     own, other = (keys, queries) if kernel is kernels.attention_backward_keys else (queries, keys)
     if not batch * heads * own:
         return
-    held, head = 1 if kernel is kernels.attention_forward else 2, next_power_of_2(max(d, dv, 16))
+    held = 1 if kernel is kernels.attention_forward else 2
+    head = next_power_of_2(max(d, dv, 16))
     tiling = for_attention(machine_of(q), own, other, head, q.element_size(), held, mask is not None)
     wide = is_wide(*[x for x in tensors if x is not None and x.ndim == 4])
+    with_strides = [x if x is None or x.ndim < 4 else strided(x) for x in tensors]
     kernel[(batch * heads * cdiv(own, tiling.rows),)](
-        *[x if x is None or x.ndim < 4 else strided(x) for x in tensors],
-        *(heads, heads // key_heads, queries, keys, scale, *flags, causal, d, dv, dot_precision(q.dtype), wide),
-        *(tiling.rows, tiling.columns),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-    )
+        *with_strides, heads, heads // key_heads, queries, keys, scale, **flags, CAUSAL=causal, D=d, DV=dv,
+        PRECISION=dot_precision(q.dtype), WIDE=wide, OWN=tiling.rows, STEP=tiling.columns,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
 
 
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal"
@@ -68,7 +77,7 @@ def _gradients(
     (batch, heads, queries, _), (_, key_heads, keys, dv) = q.shape, v.shape
     lse, sums = lse.contiguous(), lse.new_empty(lse.shape)
     kernels.attention_row_sums[(batch * heads * cdiv(queries, _SUM_ROWS),)](
-        strided(out), strided(upstream), sums, heads, queries, dv, is_wide(out, upstream), _SUM_ROWS
+        strided(out), strided(upstream), sums, heads, queries, DV=dv, WIDE=is_wide(out, upstream), OWN=_SUM_ROWS
     )
     given = [q, k, v, mask, upstream, lse, sums]
     _launch(kernels.attention_backward_queries, [*given, outputs[0]], scale, causal)
@@ -77,9 +86,9 @@ def _gradients(
     for parts, total in zip(by_head, outputs[1:]):
         if parts is not total:
             kernels.attention_group_sums[(batch * key_heads * cdiv(keys, _SUM_ROWS),)](
-                *(strided(parts), strided(total), key_heads, heads // key_heads, keys, total.shape[3]),
-                *(is_wide(parts, total), _SUM_ROWS),
-            )
+                strided(parts), strided(total), key_heads, heads // key_heads, keys, D=total.shape[3],
+                WIDE=is_wide(parts, total), OWN=_SUM_ROWS,
+            )  # fmt: skip
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -87,27 +96,39 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *inputs[:4])
+    out, lse = output
+    save_with_statistics(ctx, lse, out, *inputs[:4])
     ctx.options = inputs[4:]
 
 
 def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Any, ...]:
     if ctx.needs_input_grad[3]:
         raise NotImplementedError(f"{_NAME} has no gradient for attn_mask: detach it")
-    gradients = [None] * 3 if upstream is None else _gradients(upstream, *ctx.saved_tensors, *ctx.options)
-    return *gradients, None, None, None
+    if upstream is None:
+        return (None,) * 6
+    lse, out, *inputs = ctx.saved_tensors
+    return *_gradients(upstream, out, lse, *inputs, *ctx.options), None, None, None
 
 
 @primitive(f"_{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _save, _backward)
 def _attention(outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> None:
-    _launch(kernels.attention_forward, [*_dense_features(q, k, v), mask, *outputs], scale, causal, scale > 0)
+    _launch(kernels.attention_forward, [*_dense_features(q, k, v), mask, *outputs], scale, causal, POSITIVE=scale > 0)
 
 
 def _four_axes(name: str, x: Tensor, leading: tuple[int, ...], matrix: Any) -> Tensor:
     x = broadcast(_NAME, name, x, (*leading, *matrix))
     return x if x.ndim == 4 else x[None, None].flatten(0, -4)
+
+
+def _leading_for_keys(q: Tensor, k: Tensor, v: Tensor, leading: tuple[int, ...], enable_gqa: bool) -> tuple[int, ...]:
+    """The batch and head axes of keys and values: those of the result, but with fewer heads if queries share them."""
+    if min(q.ndim, k.ndim, v.ndim) <= 2 or leading[-1] == k.shape[-3]:
+        return leading
+    heads, key_heads = leading[-1], k.shape[-3]
+    if key_heads != 1 and not (enable_gqa and key_heads and q.shape[-3] % key_heads == 0):
+        advice = "they must divide evenly" if enable_gqa else "pass enable_gqa=True for grouped queries"
+        raise ValueError(f"{_NAME}: query has {heads} heads and key has {key_heads}; {advice}")
+    return (*leading[:-1], key_heads) if heads and v.shape[-3] in (1, key_heads) else leading
 
 
 @public(
@@ -125,9 +146,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, without dropout."""
-    check_tensors(_NAME, query=query)
-    check_tensors(_NAME, key=key, query=query)
-    check_tensors(_NAME, value=value, query=query, attn_mask=attn_mask)
+    check_tensors(_NAME, query=query, key=key, value=value, attn_mask=attn_mask, optional=("attn_mask",))
+    check_numbers(_NAME, scale=scale)
     q, k, v = autocast(query), autocast(key), autocast(value)
     check_dtypes(_NAME, FLOATS, query=q)
     check_dtypes(_NAME, (q.dtype,), key=k, value=v)
@@ -141,14 +161,8 @@ def scaled_dot_product_attention(
         sizes = f"query has {q.shape[-1]} and value {v.shape[-1]}"
         raise NotImplementedError(f"{_NAME}: the head size can be at most {_LARGEST_HEAD}, but {sizes}")
 
-    leading = for_keys = common_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    if min(q.ndim, k.ndim, v.ndim) > 2 and leading[-1] != k.shape[-3]:
-        heads, key_heads = leading[-1], k.shape[-3]
-        if key_heads != 1 and not (enable_gqa and key_heads and q.shape[-3] % key_heads == 0):
-            advice = "they must divide evenly" if enable_gqa else "pass enable_gqa=True for grouped queries"
-            raise ValueError(f"{_NAME}: query has {heads} heads and key has {key_heads}; {advice}")
-        if heads and v.shape[-3] in (1, key_heads):
-            for_keys = (*leading[:-1], key_heads)
+    leading = common_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    for_keys = _leading_for_keys(q, k, v, leading, enable_gqa)
     queries, keys = q.shape[-2], k.shape[-2]
     out, _ = _attention(
         _four_axes("query", q, leading, q.shape[-2:]),

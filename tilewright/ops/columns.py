@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import no_type_check
+from typing import Any, no_type_check
 
 import torch
 from torch import Tensor
@@ -45,12 +45,14 @@ def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape[1], dtype=dtype)
 
 
-def _save(ctx, inputs, output) -> None:
+def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
     ctx.shape = inputs[0].shape
 
 
-@primitive(
-    "_sum_columns(Tensor x, ScalarType dtype) -> Tensor", _allocate, _save, lambda c, g: (g.expand(c.shape), None)
-)
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    return upstream.expand(ctx.shape), None
+
+
+@primitive("_sum_columns(Tensor x, ScalarType dtype) -> Tensor", _allocate, _save, _backward)
 def sum_columns(out: Tensor, x: Tensor, dtype: torch.dtype) -> None:
     sum_columns_into(out, x)

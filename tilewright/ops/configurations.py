@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
 
@@ -40,6 +41,21 @@ class Tiling:
     stages: int = 2
 
 
+class _Tile(NamedTuple):
+    """A candidate for a matrix product."""
+
+    rows: int
+    columns: int
+    lanes: int
+    speed: float  # roughly, as a share of the largest tile's
+
+
+_SMALL_TILES = [_Tile(64, 64, 128, 0.5), _Tile(32, 64, 128, 0.3), _Tile(16, 32, 128, 0.1)]
+_MATRIX_TILES = [_Tile(128, 128, 256, 1.0), _Tile(64, 128, 256, 0.8), *_SMALL_TILES]
+# wgmma needs 64 rows.
+_WGMMA_TILES = [_Tile(128, 256, 256, 1.0), _Tile(128, 128, 256, 0.9), _Tile(64, 128, 128, 0.7), _Tile(64, 64, 128, 0.5)]
+
+
 def machine_of(tensor: torch.Tensor) -> Machine:
     return _machine(tensor.device, chosen_target())
 
@@ -74,16 +90,15 @@ def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: 
         rows = _at_most(128, m, 1 if m == 1 else 16)
         return Tiling(rows, _at_most(128 if rows > 16 else 64, n, 16), _at_most(128, k, 16))
     capabilities = machine.target.capabilities
-    # Rows, columns, lanes, and a rough share of the largest tile's speed. Only wgmma needs 64 rows.
-    choices = [(64, 64, 128, 0.5), (32, 64, 128, 0.3), (16, 32, 128, 0.1)]
+    choices = _SMALL_TILES
     if itemsize <= 2 and "wgmma" in capabilities:
-        choices = [(128, 256, 256, 1.0), (128, 128, 256, 0.9), (64, 128, 128, 0.7), (64, 64, 128, 0.5)]
+        choices = _WGMMA_TILES
     elif itemsize <= 2 and capabilities & _MATRIX_UNITS:
-        choices = [(128, 128, 256, 1.0), (64, 128, 256, 0.8), *choices]
+        choices = _MATRIX_TILES
 
-    def time(choice: tuple[int, int, int, float]) -> float:
-        rows, columns, _, speed = choice
-        return cdiv(batch * cdiv(m, rows) * cdiv(n, columns), machine.processors) * rows * columns / speed
+    def time(tile: _Tile) -> float:
+        rounds = cdiv(batch * cdiv(m, tile.rows) * cdiv(n, tile.columns), machine.processors)
+        return rounds * tile.rows * tile.columns / tile.speed
 
     rows, columns, lanes, _ = min(choices, key=time)
     roomy = machine.target.shared_memory_limit > 2**16

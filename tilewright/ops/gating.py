@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, no_type_check
+from typing import no_type_check
 
 from torch import Tensor
 
@@ -15,10 +15,13 @@ from .epilogues import silu, silu_gradient
 from .registration import primitive, public
 from .tiles import as_rows, load_tile, rows_of, store_tile, widened
 
+_COLUMNS = 2048  # the most that a program takes of a row
+
 
 @jit
 @no_type_check
 def swiglu_either_way(inputs, outputs, height, n, ROWS: tl.constexpr, BN: tl.constexpr):
+    """From (gate, up) the result; from (upstream, gate, up) the two gradients."""
     strips = tl.cdiv(n, BN)
     i, j = rows_of(tl.program_id(0) // strips, ROWS), rows_of(tl.program_id(0) % strips, BN)
     tiles = [widened(load_tile(x, i, j, height, n)) for x in inputs]
@@ -38,15 +41,11 @@ def _launch(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
     if not size:
         return
     n = size if all([x.is_contiguous() for x in inputs]) else inputs[0].shape[-1]
-    tiling = for_rows(machine_of(inputs[0]), min(n, 2048))
-    rows = 1 if n == size else tiling.rows
-    columns = 2048 if n == size else tiling.columns
-    swiglu_either_way[(cdiv(size // n, rows) * cdiv(n, columns),)](
-        tuple([as_rows(x, n) for x in inputs]),
-        tuple([(out, n, 1) for out in outputs]),
-        *(size // n, n, rows, columns),
-        num_warps=tiling.warps,
-    )
+    tiling = for_rows(machine_of(inputs[0]), min(n, _COLUMNS))
+    rows, columns = (1, _COLUMNS) if n == size else (tiling.rows, tiling.columns)
+    read, written = tuple([as_rows(x, n) for x in inputs]), tuple([(out, n, 1) for out in outputs])
+    grid = (cdiv(size // n, rows) * cdiv(n, columns),)
+    swiglu_either_way[grid](read, written, size // n, n, ROWS=rows, BN=columns, num_warps=tiling.warps)
 
 
 @primitive(
@@ -63,14 +62,14 @@ def _gradients(outputs: tuple[Tensor, Tensor], *inputs: Tensor) -> None:
     lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     lambda ctx, upstream: _gradients(upstream, *ctx.saved_tensors),
 )
-def _swiglu(out: Tensor, *inputs: Any) -> None:
+def _swiglu(out: Tensor, *inputs: Tensor) -> None:
     _launch(inputs, (out,))
 
 
 @public("swiglu(Tensor gate, Tensor? up=None) -> Tensor")
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. Given one tensor, it takes the halves of the last axis as `gate` and `up`."""
-    check_tensors("swiglu", gate=gate, up=up)
+    check_tensors("swiglu", gate=gate, up=up, optional=("up",))
     check_dtypes("swiglu", FLOATS, gate=gate)
     check_dtypes("swiglu", (gate.dtype,), up=up)
     if up is None:

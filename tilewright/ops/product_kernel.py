@@ -11,7 +11,7 @@ from .. import language as tl
 from ..runtime.jit import jit
 from ..runtime.sizes import cdiv
 from .configurations import dot_precision, for_product, machine_of
-from .tiles import NARROW_LIMIT, index, load_tile, store_tile, strided
+from .tiles import NARROW_LIMIT, dense, index, load_tile, store_tile, strided
 
 _BAND = 8  # programs walk down this many tile rows before they move right, and so share operands in the cache
 
@@ -84,15 +84,16 @@ def multiply_into(
     *outer, k, n = b.shape
     batched, batch = bool(outer), outer[0] if outer else 1
     m = size // (batch * n)
-    left, right, result = _as_batch(a, m, k, batched), _as_batch(b, k, n, batched), (out, m * n * batched, n, 1)
+    left, right = _as_batch(a, m, k, batched), _as_batch(b, k, n, batched)
+    result = (out, m * n if batched else 0, n, 1)
     extras = tuple([_as_batch(x, m, n, batched) if isinstance(x, Tensor) else x for x in extras])
     reach = max(m * n, m * left[2] + k * left[3], k * right[2] + n * right[3], k)
     for x in extras:
-        reach = max(reach, m * x[2] + n * x[3]) if type(x) is tuple else reach
+        if type(x) is tuple:
+            reach = max(reach, m * x[2] + n * x[3])
     tiling = for_product(machine_of(a), batch, m, n, k, a.element_size())
     product[(batch * cdiv(m, tiling.rows) * cdiv(n, tiling.columns),)](
-        *(left, right, result, bias if bias is None else bias.contiguous(), extras, m, n, k, epilogue, pick),
-        *(dot_precision(a.dtype), reach > NARROW_LIMIT, tiling.rows, tiling.columns, tiling.depth),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-    )
+        left, right, result, dense(bias), extras, m, n, k, EPILOGUE=epilogue, PICK=pick,
+        PRECISION=dot_precision(a.dtype), WIDE=reach > NARROW_LIMIT, BM=tiling.rows, BN=tiling.columns, BK=tiling.depth,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip

@@ -11,37 +11,24 @@ from torch import Tensor
 
 from ..compiler.ir import CompilationError
 from ..runtime.jit import JITFunction
-from ..runtime.launchable import KERNELS
 from . import epilogues
-from .arguments import FLOATS, accumulator_dtype, autocast, broadcast, check_dtypes, check_tensors, common_shape
+from .arguments import (
+    FLOATS,
+    NUMBERS,
+    accumulator_dtype,
+    autocast,
+    broadcast,
+    check_dtypes,
+    check_tensors,
+    common_shape,
+)
 from .columns import sum_columns
+from .epilogue_names import name_of, named
 from .product_kernel import multiply_into
 from .registration import primitive, public
 
 _OPERANDS = (*FLOATS, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 _STORABLE = (*_OPERANDS, torch.uint8, torch.int16, torch.int32, torch.int64, torch.bool)
-
-# An operator's arguments cannot be functions, so an epilogue goes by name.
-_EPILOGUES: dict[str, JITFunction] = {}
-_NAMES: dict[JITFunction, str] = {}
-
-
-def _name_of(handle: str) -> str:
-    """A name that holds in other processes too, from a function's handle, which Dynamo can guard on."""
-    epilogue: Any = KERNELS[handle]
-    if epilogue not in _NAMES:
-        name = f"{epilogue.fn.__module__}.{epilogue.fn.__qualname__}"
-        if _EPILOGUES.setdefault(name, epilogue) is not epilogue:  # a closure, or a definition that was run again
-            name += f"@{id(epilogue):x}"
-            _EPILOGUES[name] = epilogue
-        _NAMES[epilogue] = name
-    return _NAMES[epilogue]
-
-
-# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import Dynamo.
-vars(_name_of)["_dynamo_marked_constant"] = True
-for _ready_made in filter(lambda item: hasattr(item, "gradient"), vars(epilogues).values()):
-    _name_of(_ready_made._handle)
 
 
 def _allocate(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, *_: Any) -> Tensor:
@@ -86,7 +73,7 @@ def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torc
 
 def _save_fused(ctx: Any, inputs: Any, output: Tensor) -> None:
     a, b, bias, _, ctx.epilogue, ctx.numbers, ctx.order, ctx.pick, *tensors = inputs
-    ctx.passes_through = _EPILOGUES[ctx.epilogue] is epilogues.residual
+    ctx.passes_through = named(ctx.epilogue) is epilogues.residual
     ctx.save_for_backward(a, b, bias, *([] if ctx.passes_through else tensors))
 
 
@@ -95,17 +82,20 @@ def _backward_fused(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     (a, b, bias, *tensors), needed = ctx.saved_tensors, ctx.needs_input_grad
     if ctx.pick is not None:
         raise NotImplementedError("an epilogue has no second derivative")
-    if not hasattr(_EPILOGUES[ctx.epilogue], "gradient"):
+    if not hasattr(named(ctx.epilogue), "gradient"):
         advice = "give it one with tilewright.ops.epilogues.gradient_of, or call it under torch.no_grad()"
-        raise NotImplementedError(f"the epilogue {_EPILOGUES[ctx.epilogue].__name__} has no gradient: {advice}")
+        raise NotImplementedError(f"the epilogue {named(ctx.epilogue).__name__} has no gradient: {advice}")
 
-    def gradient(pick: int, of: Tensor | None) -> Tensor:
-        if of is None or ctx.passes_through:
+    def gradient(pick: int) -> Tensor:
+        """0 picks the accumulator's, and each further number that of one of the epilogue's tensors."""
+        if ctx.passes_through:
             return upstream
-        return _fused(a, b, bias, of.dtype, ctx.epilogue, ctx.numbers, "t" + ctx.order, pick, [upstream, *tensors])
+        dtype = (a, *tensors)[pick].dtype
+        return _fused(a, b, bias, dtype, ctx.epilogue, ctx.numbers, "t" + ctx.order, pick, [upstream, *tensors])
 
-    operands = _operand_gradients(needed, gradient(0, a), a, b, bias) if any(needed[:3]) else (None,) * 3
-    extras = [gradient(1 + i, tensors[i] if tensors else None) if on else None for i, on in enumerate(needed[8:-1])]
+    operands = _operand_gradients(needed, gradient(0), a, b, bias) if any(needed[:3]) else (None,) * 3
+    # Between the operands and the epilogue's tensors stand five settings; after them, `registration`'s own argument.
+    extras = [gradient(1 + i) if is_needed else None for i, is_needed in enumerate(needed[8:-1])]
     return *operands, *[None] * 5, *extras
 
 
@@ -121,10 +111,8 @@ def _fused(
     order: str, pick: int | None, tensors: list[Tensor],
 ) -> None:  # fmt: skip
     """`order` says how the tensors (t) and numbers (n) interleave as the epilogue's arguments."""
-    if epilogue not in _EPILOGUES:
-        raise LookupError(f"the epilogue {epilogue} is not known to this process: pass it to ops.matmul once first")
-    function, supplies = _EPILOGUES[epilogue], {"t": iter(tensors), "n": iter(numbers)}
-    function = function if pick is None else vars(function)["gradient"]
+    function = named(epilogue) if pick is None else vars(named(epilogue))["gradient"]
+    supplies = {"t": iter(tensors), "n": iter(numbers)}
     extras = [next(supplies[kind]) for kind in order]
     try:
         multiply_into(out, a, b, bias, function, extras, pick)
@@ -158,16 +146,16 @@ def _multiply(
         raise TypeError(f"{operator}: the epilogue must be a @tw.jit function, not {type(epilogue).__name__}")
     tensors, numbers, order = [], [], ""
     for position, arg in enumerate(args):
-        if isinstance(arg, (int, float, torch.SymInt, torch.SymFloat)):
+        if isinstance(arg, NUMBERS):
             numbers.append(arg)
             order += "n"
             continue
         name = f"epilogue_args[{position}]"
-        check_tensors(operator, **{name: arg}, input=a)
+        check_tensors(operator, input=a, **{name: arg})
         check_dtypes(operator, _STORABLE, **{name: arg})
         tensors.append(_shaped(broadcast(operator, name, arg, shape), (*a.shape[:-1], b.shape[-1])))
         order += "t"
-    name = _name_of(epilogue._handle)
+    name = name_of(epilogue._handle)
     return _shaped(_fused(a, b, bias, dtype, name, numbers, order, None, tensors), shape)
 
 
@@ -181,8 +169,7 @@ def matmul(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`torch.matmul`, then `epilogue(acc, *epilogue_args)` on each tile of the accumulator, before it is rounded."""
-    check_tensors("matmul", input=input)
-    check_tensors("matmul", other=other, input=input)
+    check_tensors("matmul", input=input, other=other)
     a, b = autocast(input), autocast(other)
     check_dtypes("matmul", _OPERANDS, input=a)
     check_dtypes("matmul", (a.dtype,), other=b)
@@ -199,6 +186,12 @@ def matmul(
     return _multiply("matmul", a, b, None, shape, out_dtype, epilogue, epilogue_args)
 
 
+def _bias_dtypes(operands: torch.dtype) -> Sequence[torch.dtype]:
+    if operands == torch.int8:
+        return (torch.int32,)
+    return (operands,) if operands in FLOATS else FLOATS
+
+
 @public("linear(Tensor input, Tensor weight, Tensor? bias=None, *, ScalarType? out_dtype=None) -> Tensor")
 def linear(
     input: Tensor,
@@ -210,8 +203,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`torch.nn.functional.linear`. An epilogue, as in `matmul`, sees the accumulator with the bias added."""
-    check_tensors("linear", input=input)
-    check_tensors("linear", weight=weight, input=input, bias=bias)
+    check_tensors("linear", input=input, weight=weight, bias=bias, optional=("bias",))
     input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
     check_dtypes("linear", _OPERANDS, input=input)
     check_dtypes("linear", (input.dtype,), weight=weight)
@@ -220,8 +212,7 @@ def linear(
     b = weight.t() if weight.ndim == 2 else weight[:, None]
     shape = (*input.shape[:-1], *weight.shape[:-1])
     if bias is not None:
-        allowed = (torch.int32,) if input.dtype == torch.int8 else (input.dtype,) if input.dtype in FLOATS else FLOATS
-        check_dtypes("linear", allowed, bias=bias)
+        check_dtypes("linear", _bias_dtypes(input.dtype), bias=bias)
         if bias.ndim <= 1:
             bias = broadcast("linear", "bias", bias, b.shape[1:])
         elif epilogue is None and not epilogue_args:

@@ -29,6 +29,13 @@ def public(schema: str) -> Callable[[F], F]:
     return register
 
 
+def save_with_statistics(ctx: Any, statistics: Tensor, *tensors: Tensor | None) -> None:
+    """For a primitive whose second result is only for its backward pass. That gets None for an undefined gradient."""
+    ctx.mark_non_differentiable(statistics)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(statistics, *tensors)
+
+
 def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
     for x in arguments:
         if type(x) in _PLAIN:
@@ -63,8 +70,9 @@ def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: 
     node: Any = type(name, (torch.autograd.Function,), methods)
 
     def call(*arguments: Any) -> Any:
+        is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
         # Tangents of forward-mode AD must reach the node too, which refuses them; here they would be dropped.
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)) and forward_ad._current_level < 0:
+        if not is_recorded and forward_ad._current_level < 0:
             return compute(*arguments)
         if type(arguments[-1]) is list:
             return node.apply(*arguments[:-1], *arguments[-1], len(arguments) - 1)

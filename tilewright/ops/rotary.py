@@ -15,6 +15,8 @@ from .configurations import for_rows, machine_of
 from .registration import primitive, public
 from .tiles import index, is_wide, load_tile, rows_of, store_tile, strided, widened
 
+_LARGEST_HEAD = 16384  # a program holds whole heads
+
 
 @jit
 def _load_pairs(matrix, i, j, height, pairs, INTERLEAVED: tl.constexpr):
@@ -83,10 +85,9 @@ def _rope(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, t
     tiling, columns = for_rows(machine_of(x), size), next_power_of_2(size // 2)
     rows = min(tiling.rows, next_power_of_2(height))
     rotate[(batch * heads * cdiv(height, rows),)](
-        *(tuple(map(strided, views)), heads, height, size // 2, interleaved, cos.shape[-1] < size, transposed),
-        *(is_wide(*views), rows, columns),
-        num_warps=tiling.warps,
-    )
+        tuple(map(strided, views)), heads, height, size // 2, INTERLEAVED=interleaved, SHARED=cos.shape[-1] < size,
+        TRANSPOSED=transposed, WIDE=is_wide(*views), ROWS=rows, BN=columns, num_warps=tiling.warps,
+    )  # fmt: skip
 
 
 @public("rope(Tensor input, Tensor cos, Tensor sin, *, bool interleaved=False) -> Tensor")
@@ -95,14 +96,11 @@ def rope(input: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) 
 
     `cos` and `sin` broadcast to `input`. Their last axis is as long as its own, or half as long for one angle a pair.
     """
-    check_tensors("rope", input=input)
-    check_tensors("rope", cos=cos, input=input)
-    check_tensors("rope", sin=sin, input=input)
+    check_tensors("rope", input=input, cos=cos, sin=sin)
     check_dtypes("rope", FLOATS, input=input, cos=cos, sin=sin)
-    if input.ndim == 0 or input.shape[-1] % 2 or input.shape[-1] > 16384:
-        raise ValueError(
-            f"rope: input's last axis must be even and at most 16384, but its shape is {tuple(input.shape)}"
-        )
+    if input.ndim == 0 or input.shape[-1] % 2 or input.shape[-1] > _LARGEST_HEAD:
+        rule = f"input's last axis must be even and at most {_LARGEST_HEAD}"
+        raise ValueError(f"rope: {rule}, but its shape is {tuple(input.shape)}")
     size = input.shape[-1]
     shape = (*input.shape[:-1], size // 2 if cos.ndim and cos.shape[-1] == size // 2 else size)
     return _rope(input, broadcast("rope", "cos", cos, shape), broadcast("rope", "sin", sin, shape), interleaved, False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 from typing import Any, no_type_check
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from .. import language as tl
 from ..runtime.jit import jit
 from ..runtime.sizes import cdiv
-from .arguments import FLOATS, check_dtypes, check_tensors, result_dtype
+from .arguments import FLOATS, FLOATS_TO_32_BITS, check_dtypes, check_tensors, result_dtype
 from .configurations import for_rows, machine_of
 from .registration import primitive, public
 from .tiles import index, is_wide, load_tile, rows_of, store_tile, strided, widened
@@ -19,9 +20,7 @@ from .tiles import index, is_wide, load_tile, rows_of, store_tile, strided, wide
 
 @jit
 def load_logits(matrix, i, j, height, width):
-    pointer, down, across = matrix
-    inside = (i[:, None] < height) & (j[None, :] < width)
-    return widened(tl.load(pointer + i[:, None] * down + j[None, :] * across, mask=inside, other=-float("inf")))
+    return widened(load_tile(matrix, i, j, height, width, other=-float("inf")))
 
 
 @jit
@@ -128,14 +127,15 @@ def _softmax(out: Tensor, x: Tensor, dim: int, dtype: torch.dtype) -> None:
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """`torch.nn.functional.softmax`."""
     check_tensors("softmax", input=input)
-    if dtype is not None and not (dtype == torch.float32 and input.dtype in FLOATS[:2]):  # the kernel widens those
+    kernel_widens = dtype == torch.float32 and input.dtype in FLOATS_TO_32_BITS
+    if dtype is not None and not kernel_widens:
         input = input.to(dtype)
     check_dtypes("softmax", FLOATS, input=input)
     rank = max(input.ndim, 1)
     if dim is None:
         dim = torch.nn.functional._get_softmax_dim("softmax", input.ndim, _stacklevel)  # type: ignore[attr-defined]
-    if not isinstance(dim, int):
+    if not isinstance(dim, (int, Integral)):
         raise TypeError(f"softmax: dim must be an int, not {type(dim).__name__}")
     if not -rank <= dim < rank:
         raise IndexError(f"softmax: dim {dim} is out of range for input of shape {tuple(input.shape)}")
-    return _softmax(input, dim % rank, dtype or result_dtype("softmax.int", input))
+    return _softmax(input, int(dim) % rank, dtype or result_dtype("softmax.int", input))

@@ -25,6 +25,10 @@ def strided(tensor: Tensor) -> tuple[Any, ...]:
     return tensor, *[0 if size == 1 else stride for size, stride in zip(shape, outer)], last
 
 
+def dense(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.contiguous()
+
+
 def is_wide(*matrices: Tensor) -> bool:
     """Whether an index or an offset in the last two axes can pass 32 bits."""
     for matrix in matrices:
@@ -55,10 +59,10 @@ def widened(x):
 
 
 @jit
-def load_tile(matrix, i, j, height, width):
+def load_tile(matrix, i, j, height, width, other=0):
     pointer, down, across = matrix
     inside = (i[:, None] < height) & (j[None, :] < width)
-    return tl.load(pointer + i[:, None] * down + j[None, :] * across, mask=inside, other=0)
+    return tl.load(pointer + i[:, None] * down + j[None, :] * across, mask=inside, other=other)
 
 
 @jit
