@@ -1,6 +1,7 @@
 """Tilewright: a block-program compiler for Triton-style kernels.
 
 Names are imported on first use, because pytest loads this package's plugin into every run, with or without kernels.
+PYTEST_DONT_REWRITE keeps pytest from warning, when a script imports this package and then calls `pytest.main`.
 """
 
 import importlib

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -14,15 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from . import __version__
+from .tables import aligned
 
 # For each vendor: the build of PyTorch that sees its cards, and the package through which we launch on them.
 _DRIVERS = {"nvidia": ("CUDA", "cuda-bindings"), "amd": ("ROCm", "hip-python"), "intel": ("XPU", "dpctl")}
 
 
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+def _complain(message: object) -> None:
+    print(f"tilewright: {message}", file=sys.stderr)
 
 
 def _is_installed(package: str) -> bool:
@@ -37,17 +37,18 @@ def _targets(_: argparse.Namespace) -> int:
 
     placements = [place(name) for name in registry.target_names()]
     rows = [("target", "vendor", "runs on", "subgroup", "capabilities")]
-    for p in placements:
-        where = "simulated" if p.simulated else str(p.device)
-        if p.device.type != "cpu":
-            where += f" ({torch.get_device_module(p.device).get_device_name(p.device)})"
-        rows.append((p.name, p.vendor, where, str(p.subgroup_size), " ".join(sorted(p.capabilities))))
-    _print_table(rows)
+    for target in placements:
+        where = "simulated" if target.simulated else str(target.device)
+        if target.device.type != "cpu":
+            where += f" ({torch.get_device_module(target.device).get_device_name(target.device)})"
+        capabilities = " ".join(sorted(target.capabilities))
+        rows.append((target.name, target.vendor, where, str(target.subgroup_size), capabilities))
+    print(aligned(rows))
 
     print('\nA simulated target runs on CPU tensors, inside `with tw.target("NAME")` or with TILEWRIGHT_TARGET=NAME.')
     for vendor, (build, package) in _DRIVERS.items():
         needs = [] if _is_installed(package) else [f"`pip install {package}`"]
-        if all(p.simulated for p in placements if p.vendor == vendor):
+        if all(target.simulated for target in placements if target.vendor == vendor):
             needs.insert(0, f"a card that PyTorch's {build} build sees")
         if needs:
             print(f"To run on {vendor} hardware: {', and '.join(needs)}.")
@@ -65,22 +66,21 @@ def _cache(arguments: argparse.Namespace) -> int:
     if arguments.action == "clear":
         print(f"removed {cache.clear()} entries from {cache.directory()}")
         if left := cache.entries():
-            print(f"tilewright: {len(left)} could not be removed, such as {left[0].path}", file=sys.stderr)
-        return int(bool(left))
+            _complain(f"{len(left)} could not be removed, such as {left[0].path}")
+        return 1 if left else 0
     try:
         usage = cache.usage()
     except ValueError as error:
-        print(f"tilewright: {error}", file=sys.stderr)
+        _complain(error)
         return 2
-    _print_table(
-        [
-            ("folder", str(usage.directory), "(TILEWRIGHT_CACHE_DIR)"),
-            ("kernels", str(usage.kernels), ""),
-            ("tunings", str(usage.tunings), ""),
-            ("size", f"{usage.size / 2**20:.2f} MB", ""),
-            ("limit", f"{usage.limit / 2**20:g} MB", "(TILEWRIGHT_CACHE_MAX_MB)"),
-        ]
-    )
+    rows = [
+        ("folder", str(usage.directory), "(TILEWRIGHT_CACHE_DIR)"),
+        ("kernels", str(usage.kernels), ""),
+        ("tunings", str(usage.tunings), ""),
+        ("size", f"{usage.size / 2**20:.2f} MB", ""),
+        ("limit", f"{usage.limit / 2**20:g} MB", "(TILEWRIGHT_CACHE_MAX_MB)"),
+    ]
+    print(aligned(rows))
     return 0
 
 
@@ -91,30 +91,43 @@ def _add_cache(subcommands: Any) -> None:
     parser.set_defaults(run=_cache)
 
 
+def _page_path(html: str | None, script: Path) -> Path | None:
+    """Checked before the script runs, which may take long, and may change directory."""
+    if html is None:
+        return None
+    page = Path(html or f"{script.stem}.html").absolute()
+    if page.suffix == ".py" or page.resolve() == script.resolve():
+        raise ValueError(f"--html would overwrite {page}")
+    if page.is_dir() or not page.parent.is_dir():
+        raise ValueError(f"--html takes a file in a folder that exists, not {page}")
+    return page
+
+
+def _print_failure(error: BaseException, script: str) -> None:
+    """As Python would have: from the script's own frame on."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename != script:
+        trace = trace.tb_next
+    traceback.print_exception(type(error), error, trace)
+
+
 def _explain(arguments: argparse.Namespace) -> int:
     from .explanation import Explanation
 
     try:
         if not arguments.script.is_file():
             raise ValueError(f"there is no script {arguments.script}")
-        page = None if arguments.html is None else Path(arguments.html or f"{arguments.script.stem}.html").absolute()
-        if page and (page.suffix == ".py" or page.resolve() == arguments.script.resolve()):
-            raise ValueError(f"--html would overwrite {page}")
-        if page and (page.is_dir() or not page.parent.is_dir()):
-            raise ValueError(f"--html takes a file in a folder that exists, not {page}")
+        page = _page_path(arguments.html, arguments.script)
         explanation = Explanation(arguments.target)
     except ValueError as error:
-        print(f"tilewright: {error}", file=sys.stderr)
+        _complain(error)
         return 2
-    status = 0
+    status, script = 0, os.path.abspath(arguments.script)
     try:
         explanation.run_script(arguments.script, arguments.arguments)
-    except (Exception, SystemExit) as error:
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_code.co_filename != str(arguments.script):
-            trace = trace.tb_next
-        traceback.print_exception(type(error), error, trace)
-        print("tilewright: the script failed, so only what it launched until then is explained", file=sys.stderr)
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        _print_failure(error, script)
+        _complain("the script failed, so only what it launched until then is explained")
         status = 1
     print(explanation)
     if page:

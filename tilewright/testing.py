@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from .runtime.timing import do_bench, do_bench_cudagraph
+from .tables import aligned
 
 __all__ = ["Benchmark", "Mark", "assert_close", "do_bench", "do_bench_cudagraph", "perf_report"]
 
@@ -21,7 +22,8 @@ def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: st
     """Tolerances may be functions of the dtype. By default `atol` is 0.01 and `rtol` is 0."""
     x, y = torch.as_tensor(x), torch.as_tensor(y)
     atol, rtol = (tolerance(x.dtype) if callable(tolerance) else tolerance for tolerance in (atol, rtol))
-    actual, expected = (value.detach().cpu().double().numpy() for value in (x, y))
+    wide = torch.complex128 if x.is_complex() or y.is_complex() else torch.float64  # NumPy has no bf16 or fp8
+    actual, expected = (value.cpu().to(wide).numpy(force=True) for value in (x, y))
     np.testing.assert_allclose(actual, expected, rtol or 0, 1e-2 if atol is None else atol, err_msg=err_msg)
 
 
@@ -122,17 +124,16 @@ class Mark:
             tables.append(results.table(diff_col))
             text = _as_text(tables[-1], save_precision)
             if print_data:
-                widths = [max(map(len, column)) for column in zip(*text)]
-                print(f"{benchmark.plot_name}:", *("  ".join(map(str.rjust, row, widths)) for row in text), sep="\n")
+                print(f"{benchmark.plot_name}:\n{aligned(text, str.rjust)}")
             if save_path:
-                with open(os.path.join(save_path, f"{stem}.csv"), "w", newline="") as file:
+                with open(os.path.join(save_path, f"{stem}.csv"), "w", newline="", encoding="utf-8") as file:
                     csv.writer(file).writerows(text)
             if stem and (save_path or show_plots):
                 results.plot(os.path.join(save_path, f"{stem}.png") if save_path else None, show_plots)
                 images.append(f'<img src="./{html.escape(stem)}.png">\n')
         if save_path:
-            with open(os.path.join(save_path, "results.html"), "w") as page:
-                page.write(f"<html><body>\n{''.join(images)}</body></html>\n")
+            with open(os.path.join(save_path, "results.html"), "w", encoding="utf-8") as page:
+                page.write(f"<html><meta charset='utf-8'><body>\n{''.join(images)}</body></html>\n")
         if not return_df:
             return None
         import pandas

@@ -40,3 +40,5 @@ def test_assert_close():
     tw.testing.assert_close(torch.ones(2, dtype=torch.bfloat16), [1.005, 1])
     with pytest.raises(AssertionError):
         tw.testing.assert_close(torch.ones(2), [1.005, 1], atol=lambda dtype: 1e-3)
+    with pytest.raises(AssertionError):
+        tw.testing.assert_close(torch.tensor([1j]), torch.tensor([2j]))

@@ -116,6 +116,16 @@ def test_a_failing_script_is_explained_as_far_as_it_got(script, capsys):
     assert "double for sm_80" in printed.out and "the script failed" in printed.err
 
 
+def test_a_script_may_change_directory_and_be_interrupted(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    interrupted = SCRIPT.replace("sys.exit(", "raise KeyboardInterrupt(").replace("step", "target")
+    (tmp_path / "moves.py").write_text(f"import os; os.chdir('..'){interrupted}", "utf-8")
+    assert cli.main(["explain", "moves.py", "--target", "sm_80", "--html"]) == 1
+    printed = capsys.readouterr()
+    assert "load moves 4 bytes" in notes_under(printed.out, "tl.store(") and (tmp_path / "moves.html").is_file()
+    assert printed.err.splitlines()[1].startswith(f'  File "{tmp_path / "moves.py"}"')
+
+
 @pytest.mark.parametrize(
     "more, message",
     [(["--target", "sm_1"], "sm_90a"), (["--html", "{}"], "would overwrite"), (["--html", "{}.d/x"], "folder")],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,12 +16,21 @@ from ..compiler.ir import Op, Remark, Value
 from ..compiler.ir.effects import CONTROL_FLOW, carried_groups
 from ..compiler.ir.numbers import Array, storage
 
-_READS, _WRITES = ("shared.load", "nv.ldmatrix", "amd.read_transposed"), ("shared.store", "nv.stmatrix", "nv.cp_async")
+_READS = ("shared.load", "nv.ldmatrix", "amd.read_transposed")
+_WRITES = ("shared.store", "nv.stmatrix", "nv.cp_async")
 
 
-def _accesses(code: LaneProgram, lanes: Simulator) -> Iterator[tuple[Op, Array, Array, int]]:
-    """Each access with its addresses, the lanes that take part and their bytes each, on a loop's first trip. Unknown
-    scalars, which only move a whole access, count as 0; addresses that depend on data are left out."""
+@dataclass(frozen=True)
+class _Access:
+    op: Op
+    addresses: Array  # by instruction and lane
+    live: Array  # which lanes take part
+    size: int  # bytes for each lane
+
+
+def _with_known_operands(code: LaneProgram, simulator: Simulator) -> Iterator[tuple[Op, list[Array | None]]]:
+    """Each access to shared memory, as on a loop's first trip. Unknown scalars, which only move a whole access, count
+    as 0. An operand that depends on data is None."""
     known: dict[Value, Array] = {}
 
     def assume(values: Sequence[Value]) -> None:
@@ -31,38 +41,51 @@ def _accesses(code: LaneProgram, lanes: Simulator) -> Iterator[tuple[Op, Array, 
         operands = [known.get(value) for value in op.operands]
         if is_arithmetic(op):
             if all(operand is not None for operand in operands):
-                known[op.result] = lanes.compute(op, operands)
+                known[op.result] = simulator.compute(op, operands)
             continue
         assume([*op.results, *(arg for region in op.regions for arg in region.args)])
-        for (first, *_), targets in carried_groups(op) if op.name in CONTROL_FLOW else ():
-            known |= dict.fromkeys(targets, known[first]) if first in known else {}
-        if op.name not in (*_READS, *_WRITES) or (starts := operands[2 * (op.name == "nv.cp_async")]) is None:
-            continue
-        addresses, live = lanes.shared_addresses(op, starts), np.ones(lanes.lanes, bool)
-        if op.name == "nv.cp_async":
-            yield op, addresses, live, op.attrs["size"]
-            continue
-        moved = op.result if op.name in _READS else op.operands[1]
-        size = moved.type.numel * moved.dtype.itemsize // len(addresses)
-        if op.name.endswith("matrix"):  # eight lanes give the rows of each matrix, and a lane gets 4 bytes of each
-            live, size = np.arange(lanes.lanes) < 2 * size, 16
-        elif op.name == "shared.store" and (mask := operands[2]) is not None and mask.any():
-            live = lanes.full(mask)
-        yield op, addresses, live, size
+        if op.name in CONTROL_FLOW:
+            for (first, *_), targets in carried_groups(op):
+                if first in known:
+                    known.update(dict.fromkeys(targets, known[first]))
+        elif op.name in _READS or op.name in _WRITES:
+            yield op, operands
+
+
+def _access(op: Op, operands: Sequence[Array | None], simulator: Simulator) -> _Access | None:
+    starts = operands[2 if op.name == "nv.cp_async" else 0]
+    if starts is None:
+        return None
+    addresses, every_lane = simulator.shared_addresses(op, starts), np.ones(simulator.lanes, bool)
+    if op.name == "nv.cp_async":
+        return _Access(op, addresses, every_lane, op.attrs["size"])
+    moved = op.result if op.name in _READS else op.operands[1]
+    size = moved.type.numel * moved.dtype.itemsize // len(addresses)
+    if op.name.endswith("matrix"):  # eight lanes give the rows of each matrix, and a lane gets 4 bytes of each
+        return _Access(op, addresses, np.arange(simulator.lanes) < 2 * size, 16)
+    if op.name == "shared.store" and (mask := operands[2]) is not None and mask.any():
+        return _Access(op, addresses, simulator.full(mask), size)
+    return _Access(op, addresses, every_lane, size)
+
+
+def _conflict(access: _Access, simulator: Simulator) -> Remark | None:
+    reads = access.op.name in _READS
+    phases, banks = simulator.bank_phases(access.size, reads)
+    lost = lost_cycles(access.addresses, access.live, access.size, phases, banks)
+    if not lost:
+        return None
+    least = len(access.addresses) * int(access.live[phases].any(1).sum())
+    what = f"{'reads from' if reads else 'writes to'} shared memory, of {access.size} bytes a lane,"
+    text = f"{1 + lost / least:.2g}-way bank conflict: {what} take {least + lost} cycles instead of {least}"
+    return Remark("banks", text, access.op.location)
 
 
 def bank_remarks(stages: Stages) -> list[Remark]:
     if stages.code is None:
         return []
     machine, state = Machine(stages.code, (1, 1, 1), (), Memory(())), ProgramState(SharedMemory(0, 1))
-    lanes, remarks = (stages.simulator or Simulator)(machine, (0, 0, 0), state, 0), []
+    simulator = (stages.simulator or Simulator)(machine, (0, 0, 0), state, 0)
     with np.errstate(all="ignore"):
-        accesses = list(_accesses(stages.code, lanes))
-    for op, addresses, live, size in accesses:
-        phases, banks = lanes.bank_phases(size, op.name in _READS)
-        if lost := lost_cycles(addresses, live, size, phases, banks):
-            least = len(addresses) * int(live[phases].any(1).sum())
-            access = f"{'reads from' if op.name in _READS else 'writes to'} shared memory, of {size} bytes a lane,"
-            text = f"{1 + lost / least:.2g}-way bank conflict: {access} take {least + lost} cycles instead of {least}"
-            remarks.append(Remark("banks", text, op.location))
-    return list(dict.fromkeys(remarks))
+        accesses = [_access(op, operands, simulator) for op, operands in _with_known_operands(stages.code, simulator)]
+    conflicts = [_conflict(access, simulator) for access in accesses if access]
+    return list(dict.fromkeys(filter(None, conflicts)))

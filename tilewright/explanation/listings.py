@@ -5,23 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from ..compiler.ir import Function, Location
+from ..compiler.ir import Function
 from ..compiler.ir.printer import numbered_lines
 from ..compiler.llvm.line_table import plain_path
+from .excerpts import Line, line_of
 
-Line = tuple[str, int]  # a file, and a line in it
 Listing = list[tuple[str, Line | None]]
-
-
-def line_of(location: Location) -> Line:
-    return location.user.file, location.user.line
 
 
 def _llvm(text: str, paths: Mapping[str, str]) -> Iterator[tuple[str, Line | None]]:
     files = dict(re.findall(r'^(!\d+) = !DIFile\(filename: "([^"]*)"', text, re.M))
     scopes = dict(re.findall(r"^(!\d+) = !DILexicalBlockFile\(scope: !\d+, file: (!\d+)", text, re.M))
     found = re.findall(r"^(!\d+) = !DILocation\(line: (\d+), scope: (!\d+)", text, re.M)
-    places = {node: (paths.get(files[scopes[scope]], ""), int(line)) for node, line, scope in found}
+    places = {node: Line(paths.get(files[scopes[scope]], ""), int(line)) for node, line, scope in found}
     for line in text.splitlines():
         instruction, _, node = line.rpartition(", !dbg ")
         yield (instruction, places[node]) if node in places else (line, None)
@@ -33,19 +29,23 @@ def _assembly(text: str, paths: Mapping[str, str]) -> Iterator[tuple[str, Line |
     place = None
     for line in text.splitlines():
         if directive := re.match(r"\s*\.loc\s+(\d+) (\d+)", line):
-            place = files.get(directive[1], ""), int(directive[2])
-        else:
-            place = None if re.match(r"}|\s*\.section", line) else place
-            yield line, place
+            place = Line(files.get(directive[1], ""), int(directive[2]))
+            continue
+        if re.match(r"}|\s*\.section", line):  # the code has ended
+            place = None
+        yield line, place
 
 
 def listings_of(
     asm: Mapping[str, str], functions: Mapping[str, Function], files: Collection[str]
 ) -> dict[str, Listing]:
-    paths, listings = {plain_path(file): file for file in files}, dict[str, Listing]()
+    paths = {plain_path(file): file for file in files}
+    listings: dict[str, Listing] = {}
     for stage, text in asm.items():
         if stage in functions:
             listings[stage] = [(line, line_of(at) if at else None) for line, at in numbered_lines(functions[stage])]
+        elif "!DILocation" in text:
+            listings[stage] = list(_llvm(text, paths))
         else:
-            listings[stage] = list((_llvm if "!DILocation" in text else _assembly)(text, paths))
+            listings[stage] = list(_assembly(text, paths))
     return listings

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import groupby
 
 from . import pictures
-from .listings import Line
+from .excerpts import Line
 from .report import KernelReport
 from .text import NOTHING
 
@@ -44,22 +44,34 @@ _STYLE = """
 """
 
 
+def _definitions(pairs: Iterable[tuple[str, str]]) -> str:
+    return "".join(f"<dt>{term}</dt><dd>{meaning}</dd>" for term, meaning in pairs)
+
+
+def _link(anchor: str, text: str) -> str:
+    return f'<a href="#{anchor}">{escape(text)}</a>'
+
+
 class _Section:
     """One kernel's part of the page."""
 
     def __init__(self, report: KernelReport) -> None:
         self.report, self.id = report, f"k{report.compiled.hash[:10]}"
         self.anchors = {
-            (excerpt.file, number): f"{self.id}-source{n}-{number}"
+            Line(excerpt.file, number): f"{self.id}-source{n}-{number}"
             for n, excerpt in enumerate(report.excerpts)
             for number in excerpt.lines
         }
         self.first: dict[Line | None, dict[str, str]] = {}  # the anchor of a line's first appearance in each stage
 
-    def _link(self, line: Line | None, text: str, style: str = "") -> str:
+    def _margin(self, line: Line | None) -> str:
         if line not in self.anchors:
-            return f'<span class="{style}">{text * (not style)}</span>'
-        return f'<a class="{style}" href="#{self.anchors[line]}">{text}</a>'
+            return '<span class="at"></span>'
+        return f'<a class="at" href="#{self.anchors[line]}">{line.number}</a>'
+
+    def _mention(self, line: Line) -> str:
+        text = f"line {line.number}"
+        return _link(self.anchors[line], text) if line in self.anchors else text
 
     def _stages(self) -> Iterator[str]:
         yield '<h3>Stages</h3><p class="hint">A number in the margin leads to that line of the source.</p>'
@@ -68,49 +80,54 @@ class _Section:
             for position, (line, run) in enumerate(groupby(listing, key=lambda pair: pair[1])):
                 anchor, text = f"{self.id}-stage{n}-{position}", escape("\n".join(text for text, _ in run))
                 self.first.setdefault(line, {}).setdefault(stage, anchor)
-                margin = self._link(line, str(line and line[1]), "at")
-                yield f'<div class="row" id="{anchor}">{margin}<pre>{text}</pre></div>'
+                yield f'<div class="row" id="{anchor}">{self._margin(line)}<pre>{text}</pre></div>'
             yield "</details>"
 
+    def _notes(self, line: Line) -> Iterator[tuple[str, str]]:
+        for note in self.report.notes.get(line, ()):
+            yield escape(note.topic), escape(note.text)
+        drawn = [
+            _link(f"{self.id}-layout{n}", ", ".join(uses.roles[line]))
+            for n, uses in enumerate(self.report.layouts)
+            if line in uses.roles
+        ]
+        if drawn:
+            yield "pictures", " · ".join(drawn)
+
     def _source(self) -> Iterator[str]:
-        report = self.report
-        for excerpt in report.excerpts:
+        for excerpt in self.report.excerpts:
             yield f'<p class="file"><b>{escape(excerpt.function)}</b> in {escape(excerpt.file)}</p>'
             for number, source in excerpt.lines.items():
-                line = excerpt.file, number
-                links = " ".join(f'<a href="#{to}">{escape(name)}</a>' for name, to in self.first.get(line, {}).items())
+                line = Line(excerpt.file, number)
+                links = " ".join(_link(anchor, stage) for stage, anchor in self.first.get(line, {}).items())
                 yield f'<div class="row" id="{self.anchors[line]}"><span class="at">{number}</span>'
                 yield f'<pre>{escape(source)}</pre><span class="links">{links}</span></div>'
-                notes = [(escape(note.topic), escape(note.text)) for note in report.notes.get(line, ())]
-                drawn = [
-                    f'<a href="#{self.id}-layout{n}">{escape(", ".join(uses[line]))}</a>'
-                    for n, uses in enumerate(report.layouts.values())
-                    if line in uses
-                ]
-                if notes := notes + [("pictures", " · ".join(drawn))] * bool(drawn):
-                    yield f'<dl class="notes">{"".join(f"<dt>{a}</dt><dd>{b}</dd>" for a, b in notes)}</dl>'
+                if notes := _definitions(self._notes(line)):
+                    yield f'<dl class="notes">{notes}</dl>'
 
     def _layouts(self) -> Iterator[str]:
         if self.report.layouts:
             yield '<h3>Layouts</h3><p class="hint">Left: the whole tile, numbered and coloured by subgroup. Right: the '
             yield "lane that holds each element, with lane 0 darker. Point at a cell for its register.</p>"
-        for n, (layout, uses) in enumerate(self.report.layouts.items()):
-            named = (f"{escape(', '.join(roles))} on {self._link(at, f'line {at[1]}')}" for at, roles in uses.items())
+        for n, uses in enumerate(self.report.layouts):
+            named = [f"{escape(', '.join(roles))} on {self._mention(line)}" for line, roles in uses.roles.items()]
             yield f'<figure id="{self.id}-layout{n}"><figcaption><b>{"; ".join(named)}</b><br>'
-            yield f'{pictures.caption(layout)}</figcaption><div class="pictures">'
-            yield f"{pictures.subgroups_picture(layout)}{pictures.lanes_picture(layout)}</div></figure>"
+            yield f'{pictures.caption(uses.layout)}</figcaption><div class="pictures">'
+            yield f"{pictures.subgroups_picture(uses.layout)}{pictures.lanes_picture(uses.layout)}</div></figure>"
 
     def html(self) -> str:
         stages = list(self._stages())  # first, since the source links to what they anchor
-        figures = (f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in self.report.summary().items())
-        head = f'<h2 id="{self.id}">{escape(self.report.title)}</h2><dl>{"".join(figures)}</dl>'
+        figures = _definitions((escape(name), escape(text)) for name, text in self.report.head())
+        head = f'<h2 id="{self.id}">{escape(self.report.title)}</h2><dl>{figures}</dl>'
         return "\n".join([head, *self._source(), *self._layouts(), *stages])
 
 
 def fragment(reports: Sequence[KernelReport]) -> str:
     sections = [_Section(report) for report in reports]
-    contents = " · ".join(f'<a href="#{section.id}">{escape(section.report.title)}</a>' for section in sections)
-    body = f"<nav>{contents}</nav>" * (len(sections) > 1) + "\n".join(section.html() for section in sections)
+    body = "\n".join(section.html() for section in sections)
+    if len(sections) > 1:
+        contents = " · ".join(_link(section.id, section.report.title) for section in sections)
+        body = f"<nav>{contents}</nav>{body}"
     return f'<style>{_STYLE}</style><div class="tw tex2jax_ignore mathjax_ignore">{body or NOTHING}</div>'
 
 

@@ -10,6 +10,7 @@ from ..compiler.layout.registers import Layout
 _CELL, _MARGIN = 15, 26  # pixels
 _ROWS, _COLUMNS = 16, 64  # of the corner
 _OVERVIEW = 128  # pixels along the tile's longer side
+_MOST_BLOCKS = 64  # along each side of the overview
 
 
 def holder(bits: Sequence[int], index: int) -> int:
@@ -40,7 +41,7 @@ def _svg(width: float, height: float, label: str, shapes: Iterator[str]) -> str:
 
 def _box(x: float, y: float, width: float, height: float, fill: str, number: int, tip: str) -> str:
     fits = width >= _CELL and height >= 10
-    label = f'<text x="{x + width / 2:g}" y="{y + height / 2:g}">{number}</text>' * fits
+    label = f'<text x="{x + width / 2:g}" y="{y + height / 2:g}">{number}</text>' if fits else ""
     place = f'x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}"'
     return f'<rect {place} fill="{fill}"><title>{tip}</title></rect>{label}'
 
@@ -48,13 +49,14 @@ def _box(x: float, y: float, width: float, height: float, fill: str, number: int
 def subgroups_picture(layout: Layout) -> str:
     rows, columns = _plane(layout)
     height, width = _blocks(layout.subgroups, rows, columns)
+    height, width = max(height, rows // _MOST_BLOCKS), max(width, columns // _MOST_BLOCKS)
     down, across = (max(24, _OVERVIEW * side // max(rows, columns)) / side for side in (rows, columns))
 
     def shapes() -> Iterator[str]:
-        for row in range(0, rows, max(height, rows // 64)):
-            for column in range(0, columns, max(width, columns // 64)):
+        for row in range(0, rows, height):
+            for column in range(0, columns, width):
                 subgroup = holder(layout.subgroups, row * columns + column)
-                size = max(width, columns // 64) * across, max(height, rows // 64) * down
+                size = width * across, height * down
                 yield _box(column * across, row * down, *size, colour(subgroup), subgroup, f"subgroup {subgroup}")
 
     return _svg(columns * across, rows * down, "the subgroup that holds each part of the tile", shapes())
@@ -84,7 +86,8 @@ def lanes_picture(layout: Layout) -> str:
 def caption(layout: Layout) -> str:
     (rows, columns), copies = _plane(layout), 1 << layout.copies.bit_count()
     text = f"{' × '.join(map(str, layout.shape))} elements, {layout.count} in each lane."
-    text += f" {copies} lanes hold each element, and the first is shown." * (copies > 1)
+    if copies > 1:
+        text += f" {copies} lanes hold each element, and the first is shown."
     if rows > _ROWS or columns > _COLUMNS:
         text += f" Lanes are drawn for the first {min(rows, _ROWS)} × {min(columns, _COLUMNS)}."
     return text

@@ -30,7 +30,8 @@ class Explanation:
 
     def add(self, compiled: CompiledKernel) -> KernelReport:
         if compiled.hash not in self._by_hash:
-            self.kernels.append(self._by_hash.setdefault(compiled.hash, report_on(compiled)))
+            self._by_hash[compiled.hash] = report_on(compiled)
+            self.kernels.append(self._by_hash[compiled.hash])
         return self._by_hash[compiled.hash]
 
     def __enter__(self) -> Explanation:
@@ -49,7 +50,7 @@ class Explanation:
     def _launch(self, launch: hooks.PendingLaunch, proceed: Callable[[], None]) -> None:
         compiled, settings = launch.compiled, {**launch.arguments, **launch.options}
         if self.target not in (None, compiled.target.name):
-            compiled = launch.kernel.compile(**settings, target=self.target)
+            compiled = launch.kernel.compile_for(self.target, **settings)
         self.add(compiled).grids.append(launch.grid)
         if not launch.compiled.is_simulated_on(launch.device):
             return proceed()
@@ -68,7 +69,8 @@ class Explanation:
         sys.path.insert(0, str(Path(path).resolve().parent))
         try:
             with self:
-                runpy.run_path(os.fspath(path), run_name="__main__")
+                # By its absolute path, so that kernels' source is still found if the script changes directory.
+                runpy.run_path(os.path.abspath(path), run_name="__main__")
         except SystemExit as exit:
             if exit.code:
                 raise

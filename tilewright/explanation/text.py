@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from .excerpts import Line
 from .report import KernelReport
 
 NOTHING = "No kernel was launched."
@@ -13,14 +14,14 @@ _WIDTH = 120
 
 def _lines(report: KernelReport) -> Iterator[str]:
     yield f"{report.title}\n{'=' * len(report.title)}"
-    for name, value in report.summary().items():
+    for name, value in report.head():
         yield textwrap.fill(value, _WIDTH, initial_indent=f"{name:16}", subsequent_indent=" " * 16)
     for excerpt in report.excerpts:
         yield f"\n{excerpt.file}, in {excerpt.function}"
         for number, source in excerpt.lines.items():
             yield f"{number:5}  {source}".rstrip()
             margin = " " * (7 + min(24, len(source) - len(source.lstrip())))
-            for note in report.notes.get((excerpt.file, number), ()):
+            for note in report.notes.get(Line(excerpt.file, number), ()):
                 first, rest = f"{margin}| {note.topic + ':':12}", f"{margin}| {'':12}"
                 yield textwrap.fill(note.text, _WIDTH, initial_indent=first, subsequent_indent=rest)
 

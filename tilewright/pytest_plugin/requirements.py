@@ -11,15 +11,13 @@ import pytest
 from ..backends import registry
 from ..hardware import Placement
 
-_CAPABILITIES = frozenset({"mma", "wgmma", "tma", "mfma", "wmma", "dpas", "fp8"})
-_VENDORS = frozenset({"nvidia", "amd", "intel"})
-
 
 @cache
 def _known() -> tuple[frozenset[str], frozenset[str]]:
-    """The capabilities and the vendors, with those that installed back ends add."""
+    """The capabilities and the vendors of every installed back end."""
     targets = [registry.by_name(name)[1] for name in registry.target_names()]
-    return _CAPABILITIES.union(*(t.capabilities for t in targets)), _VENDORS.union(t.vendor for t in targets)
+    capabilities = frozenset(word for target in targets for word in target.capabilities)
+    return capabilities, frozenset(target.vendor for target in targets)
 
 
 def _check(kind: str, word: object, known: Collection[str]) -> None:

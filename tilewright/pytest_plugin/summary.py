@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
+
+from ..tables import aligned
 
 if TYPE_CHECKING:
     from ..hardware import Placement
@@ -77,12 +79,13 @@ class Summary:
         self._results: dict[str, _Result] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        earlier = self._results.get(report.nodeid)
-        # When a worker dies, xdist writes the report itself, with no label.
-        cell = getattr(report, "tw_cell", earlier and (earlier.test, earlier.target, earlier.mode))
-        if cell:
-            outcome = min(_outcome(report), earlier.outcome if earlier else "passed", key=_OUTCOMES.index)
-            self._results[report.nodeid] = _Result(cell[0], cell[1], cell[2], outcome)
+        # Only a test's first report needs the label. When a worker dies, xdist writes the next one itself, with none.
+        if earlier := self._results.get(report.nodeid):
+            worst = min(_outcome(report), earlier.outcome, key=_OUTCOMES.index)
+            self._results[report.nodeid] = replace(earlier, outcome=worst)
+        elif cell := getattr(report, "tw_cell", None):
+            test, target, mode = cell
+            self._results[report.nodeid] = _Result(test, target, mode, _outcome(report))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         results = list(self._results.values())
@@ -91,10 +94,8 @@ class Summary:
         table = by_test = _table(results, lambda test: test)
         if len(by_test) > _TERMINAL_ROWS and terminalreporter.verbosity < 1:
             table = _table(results, lambda test: test.partition("::")[0])
-        widths = [max(map(len, column)) for column in zip(*table)]
         terminalreporter.section("tests by target")
-        for row in table:
-            terminalreporter.line("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+        terminalreporter.line(aligned(table))
         if self._markdown_path:
             try:
                 self._markdown_path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,68 @@
+"""The head of an explanation: what a kernel is specialised on, and the resources that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..compiler.evaluate.evaluator import Grid
+from ..compiler.evaluate.simulator import LaneProgram
+from ..compiler.ir import Parameter
+from ..runtime.compiled import CompiledKernel
+
+_GRIDS_SHOWN = 3
+
+
+class Figure(NamedTuple):
+    name: str
+    text: str
+
+
+def launches(grids: Sequence[Grid]) -> Figure:
+    different = [str(grid) for grid in dict.fromkeys(grids)]
+    if len(different) > _GRIDS_SHOWN:
+        different[_GRIDS_SHOWN:] = ["others"]
+    return Figure("launches", f"{len(grids)}, on a grid of {' or '.join(different)}")
+
+
+def _argument(parameter: Parameter) -> str:
+    text = f"{parameter.name}: {parameter.type}"
+    return f"{text} (x{parameter.divisor})" if parameter.divisor > 1 else text
+
+
+def _threads(code: LaneProgram, num_warps: int) -> str:
+    text = f"{code.team.size}, in {code.team.subgroups} subgroups of {code.team.subgroup_size} lanes"
+    if code.team.subgroups > num_warps:
+        text += f" (num_warps is {num_warps}; the compiler added the rest)"
+    return text
+
+
+def _registers(compiled: CompiledKernel) -> str:
+    metadata = compiled.metadata
+    if not hasattr(metadata, "n_regs"):
+        if compiled.target.vendor == "nvidia":
+            return "they and any spills are known only to ptxas: `pip install cuda-bindings nvidia-cuda-nvrtc`"
+        return "the driver's compiler allocates them, so they and any spills are known only on a device"
+    text = f"{metadata.n_regs} for each lane, and {metadata.n_spills} spills"
+    if metadata.n_spills:
+        text += "; smaller tiles or more warps would leave each lane less to hold"
+    return text
+
+
+def figures_of(compiled: CompiledKernel, code: LaneProgram | None, conflicts: int) -> Iterator[Figure]:
+    metadata = compiled.metadata
+    yield Figure("arguments", ", ".join(map(_argument, compiled.function.parameters)) or "none")
+    if compiled.constants:
+        constants = [f"{name}={getattr(value, '__name__', value)}" for name, value in compiled.constants.items()]
+        yield Figure("constants", ", ".join(constants))
+    if code is None:
+        yield Figure("threads", "one for each program: this target has no lanes, layouts or shared memory")
+        if hasattr(metadata, "scratch"):
+            yield Figure("scratch memory", f"{metadata.scratch:,} bytes for each thread")
+        return
+    yield Figure("threads", _threads(code, metadata.num_warps))
+    if getattr(metadata, "persistent", False):
+        yield Figure("grid", "persistent: each resident program works through several of the grid's")
+    yield Figure("shared memory", f"{code.shared_bytes:,} of {compiled.target.shared_memory_limit:,} bytes")
+    yield Figure("bank conflicts", f"at {conflicts} places, marked `banks` below" if conflicts else "none")
+    yield Figure("registers", _registers(compiled))
