@@ -13,6 +13,7 @@ from ..ir import Op
 from ..ir.numbers import Array
 
 WORD = 4  # bytes in a bank
+BANKS = 32  # unless a back end's simulator says otherwise
 CONFLICTS: ContextVar[Counter[Op] | None] = ContextVar("conflicts", default=None)
 
 

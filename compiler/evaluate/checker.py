@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,42 +15,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..analysis.roots import UNKNOWN, RootAnalysis, Roots
-from ..ir import CompilationError, ExecutionError, Function, Op
+from ..ir import Block, CompilationError, ExecutionError, Function, Op
 from ..ir.effects import ACCESSES
-from ..ir.numbers import Array, from_python
+from ..ir.numbers import Array
 from .checks import current_checks
-from .evaluator import Grid, Step
+from .evaluator import Grid, Step, argument_arrays
 from .interpreter import Interpreter, programs_of
-from .memory import Buffer, Memory
+from .memory import Memory
 from .overflow import OverflowTrail, address_arithmetic
 from .promises import broken_promise
 from .races import RaceDetector
+from .reach import Argument
 from .scheduler import Thread, run_programs
-from .views import View
 
 _ANALYSES: WeakKeyDictionary[Function, tuple[dict[Op, Roots], set[Op]]] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Argument:
-    """A tensor that a kernel was given, and the addresses that its pointer may reach."""
-
-    name: str
-    tensor: View
-    own: tuple[View, ...]
-    spare: View  # more of its storage, which it may reach as well,
-    strangers: tuple[View, ...]  # except where these other arguments lie
-
-    def reaches(self, addresses: Array, size: int) -> Array:
-        inside = reduce(np.logical_or, (view.holds(addresses, size) for view in self.own))
-        if inside.all():
-            return inside
-        free = (~view.holds(addresses, 1) for view in self.strangers)
-        return inside | reduce(np.logical_and, free, self.spare.holds(addresses, size))
-
-    def element(self, address: int) -> str:
-        index, rest = divmod((address - self.tensor.address + 2**63) % 2**64 - 2**63, self.tensor.itemsize)
-        return f"element {index}{f' (plus {rest} bytes)' * bool(rest)} of `{self.name}`"
 
 
 class CheckedLaunch:
@@ -59,7 +36,8 @@ class CheckedLaunch:
 
     def __init__(self, function: Function, grid: Grid, numbers: Sequence[Any], memory: Memory) -> None:
         self.function, self.grid, self.numbers, self.memory = function, grid, numbers, memory
-        self.checks, self.plans = current_checks(), dict[Any, Any]()
+        self.checks = current_checks()
+        self.plans: dict[Block, list[Step]] = {}
         if function not in _ANALYSES:
             analysis = RootAnalysis(function)
             roots = {op: analysis[op.operands[0]] for op in function.body.walk() if op.name in ACCESSES}
@@ -67,24 +45,12 @@ class CheckedLaunch:
         self.roots, self.followed = _ANALYSES[function]
         self.races = RaceDetector(grid) if self.checks.races else None
         self.arguments = {
-            n: self._argument(parameter.name, buffer)
+            n: Argument.of(parameter.name, buffer, memory.buffers, self.checks.views)
             for n, parameter in enumerate(function.parameters)
             if parameter.type.is_ptr()
             for buffer in memory.buffers
             if buffer.name in (parameter.name, parameter.name.partition(".")[0]) and buffer.tensor.address == numbers[n]
         }
-
-    def _argument(self, name: str, buffer: Buffer) -> Argument:
-        tensor, start = buffer.tensor, buffer.tensor.address
-        storage = View(buffer.address, (buffer.size,), (1,), 1)
-        if not self.checks.views:
-            return Argument(name, tensor, (storage,), storage, ())
-        # The parts of a tuple that start at one address cannot be told apart.
-        own = tuple(b.tensor for b in self.memory.buffers if (b.name, b.tensor.address) == (buffer.name, start))
-        # PyTorch has no negative strides, so a kernel that walks backwards is given a view that starts further on.
-        spare = storage if tensor.span == tensor.itemsize else View(buffer.address, (start - buffer.address,), (1,), 1)
-        others = (b.tensor for b in self.memory.buffers)
-        return Argument(name, tensor, own, spare, tuple(v for v in others if not 0 <= start - v.address < v.span))
 
     def sources(self, op: Op) -> list[Argument]:
         """The arguments that an access's pointers come from; none, if they may come from anywhere."""
@@ -102,7 +68,7 @@ class CheckedLaunch:
         return nearest.element(address)
 
     def run(self, checker: type[Checker]) -> None:
-        args = [from_python(number, p.type) for number, p in zip(self.numbers, self.function.parameters)]
+        args = argument_arrays(self.function, self.numbers)
         run_programs([checker(self, program).main(args)] for program in programs_of(self.grid))
 
 
@@ -159,7 +125,8 @@ class Checker(Interpreter):
             address, other = race
             detail = f"and no atomic orders it after program {other.program}'s {other.op.name} at {other.op.location}"
             raise self._fault(op, pointer, _first(mask & (pointer == np.uint64(address))), "race", detail)
-        self.last_read = self.last_read if op.name == "store" else (op, live)
+        if op.name != "store":
+            self.last_read = op, live
 
     def _inside(self, op: Op, addresses: Array, size: int) -> Array:
         sources = self.launch.sources(op)
@@ -193,9 +160,9 @@ class Checker(Interpreter):
         """The arguments on which a hinted value depends."""
         work, seen, function = list(op.operands), set(op.operands), self.launch.function
         while work:
-            maker = work.pop().op
-            work += (fresh := [value for value in (maker.operands if maker else ()) if value not in seen])
-            seen.update(fresh)
+            if maker := work.pop().op:
+                work += [value for value in maker.operands if value not in seen]
+                seen.update(maker.operands)
         names = [f"`{p.name}`" for p, arg in zip(function.parameters, function.body.args) if arg in seen]
         return f" (it comes from {', '.join(names)})" if names else ""
 

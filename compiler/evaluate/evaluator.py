@@ -9,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Block, Op, Value
+from ..ir import Block, CompilationError, ExecutionError, Function, Op, Value
 from ..ir.core import Effect
-from ..ir.numbers import Array
+from ..ir.numbers import Array, from_python
 from .memory import Memory
 from .scheduler import Thread, Wait
 
 Grid = tuple[int, int, int]
+# An operation, the function that runs it, whether that is a method, and whether it may wait.
 Step = tuple[Op, Callable[..., Any], bool, bool]
+
+
+def argument_arrays(function: Function, numbers: Sequence[Any]) -> list[Array]:
+    return [from_python(number, parameter.type) for number, parameter in zip(numbers, function.parameters)]
 
 
 @lru_cache(maxsize=64)
@@ -30,7 +35,10 @@ def _steering(loop: Op) -> list[int]:
     while work:
         if (value := work.pop()) not in needed:
             needed.add(value)
-            work += [following[value]] if value in following else value.op.operands if value.op else []
+            if value in following:
+                work.append(following[value])
+            elif value.op:
+                work += value.op.operands
     return [n for n, args in enumerate(zip(test.args, body.args)) if needed.intersection(args)]
 
 
@@ -44,9 +52,11 @@ class Evaluator:
 
     def step(self, op: Op) -> Step:
         method = getattr(type(self), f"do_{op.name.replace('.', '_')}", None)
-        if method is None and op.definition.evaluate is None:
+        if method is not None:
+            return op, method, True, inspect.isgeneratorfunction(method)
+        if op.definition.evaluate is None:
             raise NotImplementedError(f"{type(self).__name__} cannot run {op.name}")
-        return op, method or op.definition.evaluate, method is not None, inspect.isgeneratorfunction(method)  # type: ignore[return-value]
+        return op, op.definition.evaluate, False, False
 
     def plan(self, block: Block) -> list[Step]:
         return [self.step(op) for op in block.ops]
@@ -84,6 +94,14 @@ class Evaluator:
 
     def do_num_programs(self, op: Op) -> Array:
         return self.scalar(self.grid[op.attrs["axis"]], "i4")
+
+    def do_assert(self, op: Op, holds: Array) -> None:
+        if not holds.all():
+            raise ExecutionError(f"assertion failed in program {self.program}: {op.attrs['message']}", op.location)
+
+    def do_inline_asm(self, op: Op, *operands: Array) -> None:
+        message = "inline assembly runs only on real hardware of its own kind, not in the interpreter or a simulator"
+        raise CompilationError(message, op.location)
 
     def do_if(self, op: Op, condition: Array) -> Thread:
         return (yield from self.run(op.regions[0 if self.uniform(op, condition) else 1], ()))

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..ir import Block, CompilationError, ExecutionError, Function, Op
-from ..ir.numbers import Array, from_python, to_python
-from .evaluator import Evaluator, Grid
+from ..ir import Block, Function, Op
+from ..ir.numbers import Array, to_python
+from .evaluator import Evaluator, Grid, Step, argument_arrays
 from .memory import Memory
 from .scheduler import run_programs
 
@@ -70,18 +70,12 @@ class Interpreter(Evaluator):
         for index in np.ndindex(op.attrs.get("extent", tiles[0].shape) if tiles else ()):
             print_line(op, self.program, index, [tile[index] for tile in tiles])
 
-    def do_assert(self, op: Op, holds: Array) -> None:
-        if not holds.all():
-            raise ExecutionError(f"assertion failed in program {self.program}: {op.attrs['message']}", op.location)
-
-    def do_inline_asm(self, op: Op, *operands: Array) -> None:
-        raise CompilationError("inline assembly runs only on the hardware that it is written for", op.location)
-
 
 def programs_of(grid: Grid) -> Iterator[Grid]:
     return ((x, y, z) for z, y, x in itertools.product(*map(range, grid[::-1])))
 
 
 def interpret(function: Function, grid: Grid, arguments: Sequence[int | float], memory: Memory) -> None:
-    args, plans = [from_python(value, p.type) for value, p in zip(arguments, function.parameters)], {}  # type: ignore[var-annotated]
+    args = argument_arrays(function, arguments)
+    plans: dict[Block, list[Step]] = {}
     run_programs([Interpreter(memory, grid, program, plans).run(function.body, args)] for program in programs_of(grid))

@@ -27,6 +27,9 @@ class Buffer:
     def tensor(self) -> View:
         return self.view or View(self.address, (self.size,), (1,), 1)
 
+    def holds(self, address: int, size: int) -> bool:
+        return self.address <= address <= self.address + self.size - size
+
     def elements(self, dtype: np.dtype) -> tuple[Array, int]:
         """The aligned elements of this buffer, and the address of the first."""
         if dtype not in self._elements:
@@ -38,8 +41,13 @@ class Buffer:
 
 
 _UPDATES: dict[str, Callable[[Array, Array], Array]] = {
-    **{"add": np.add, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-    **{"min": np.minimum, "max": np.maximum, "xchg": lambda old, new: new},
+    "add": np.add,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "min": np.minimum,
+    "max": np.maximum,
+    "xchg": lambda old, new: new,
 }
 
 
@@ -64,10 +72,10 @@ class Memory:
 
     def _buffer_at(self, address: int, size: int) -> Buffer | None:
         for buffer in self.buffers:
-            if buffer.address <= address <= buffer.address + buffer.size - size:
+            if buffer.holds(address, size):
                 return buffer
         for buffer in self.find_others():
-            if buffer.address <= address <= buffer.address + buffer.size - size:
+            if buffer.holds(address, size):
                 self.buffers.append(buffer)
                 return buffer
         return None

@@ -29,18 +29,22 @@ def address_arithmetic(function: Function) -> set[Op]:
     flows: dict[Value, list[Value]] = {}
     work, seen, found = list[Value](), set[Value](), set[Op]()
     for op in function.body.walk():
-        work += op.operands[:1] if op.name in ACCESSES else []
-        for sources, targets in carried_groups(op) if op.name in CONTROL_FLOW else ():
-            flows |= dict.fromkeys(targets, sources)
+        if op.name in ACCESSES:
+            work.append(op.operands[0])
+        elif op.name in CONTROL_FLOW:
+            for sources, targets in carried_groups(op):
+                flows |= dict.fromkeys(targets, sources)
     while work:
         if (value := work.pop()) in seen:
             continue
         seen.add(value)
         if value.op and _is_followed(value.op):
             found.add(value.op)
-            work += value.op.operands[value.op.name == "select" :]
+            work += value.op.operands[1:] if value.op.name == "select" else value.op.operands
+        elif hint := value.made_by("hint"):
+            work += hint.operands
         else:
-            work += value.op.operands if value.op and value.op.name == "hint" else flows.get(value, ())
+            work += flows.get(value, ())
     return found
 
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Block, CompilationError, ExecutionError, Function, Op, Value
+from ..ir import Block, ExecutionError, Function, Op, Value
 from ..ir.numbers import Array, from_python, storage
 from ..layout.registers import Team
-from .banks import CONFLICTS, WORD, lost_cycles
-from .evaluator import Evaluator, Grid, Step
+from .banks import BANKS, CONFLICTS, WORD, lost_cycles
+from .evaluator import Evaluator, Grid, Step, argument_arrays
 from .interpreter import print_line, programs_of
 from .memory import Memory
 from .scheduler import Thread, Wait, run_programs
@@ -221,7 +221,8 @@ class Simulator(Evaluator):
 
     def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
         """For an access of `size` bytes a lane: the lanes of each phase, and how many banks serve them."""
-        return np.arange(self.lanes).reshape(-1, min(self.lanes, 32 * WORD // max(size, WORD))), 32
+        together = min(self.lanes, BANKS * WORD // max(size, WORD))
+        return np.arange(self.lanes).reshape(-1, together), BANKS
 
     def count_conflicts(self, op: Op, addresses: Array, size: int, reads: bool, live: Array | None = None) -> None:
         if (counts := CONFLICTS.get()) is not None:
@@ -256,26 +257,19 @@ class Simulator(Evaluator):
             row = [column[register, lane] for column in columns]
             print_line(op, self.program, [int(index) for index in row[:rank]], row[rank:])
 
-    def do_assert(self, op: Op, holds: Array) -> None:
-        if not holds.all():
-            raise ExecutionError(f"assertion failed in program {self.program}: {op.attrs['message']}", op.location)
-
-    def do_inline_asm(self, op: Op, *operands: Array) -> None:
-        raise CompilationError("inline assembly runs only on real hardware, not in the simulator", op.location)
-
 
 class Machine:
     """One simulated launch."""
 
     def __init__(self, code: LaneProgram, grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
         self.code, self.grid, self.arguments, self.memory = code, grid, arguments, memory
-        self.plans: dict[Any, Any] = {}
+        self.plans: dict[Block, list[Step]] = {}
         self.fixed: dict[int, dict[Value, Array]] = {}  # by subgroup
         self.tables: dict[Any, Any] = {}  # what instructions work out only once
 
     def run(self, simulator: type[Simulator], seed: int = 0) -> None:
         code = self.code
-        args = [from_python(value, p.type).reshape(1) for value, p in zip(self.arguments, code.function.parameters)]
+        args = [array.reshape(1) for array in argument_arrays(code.function, self.arguments)]
 
         def threads(program: Grid) -> list[Thread]:
             state = ProgramState(SharedMemory(code.shared_bytes, code.team.subgroups))
