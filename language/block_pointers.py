@@ -11,7 +11,7 @@ from ..compiler.ir import types as t
 from .operators import add, logical_and, minimum, mul
 from .promotion import cast, to_tensor
 from .tiles import arange, reshape
-from .values import Composite, known_axis, known_int, known_shape, sequence, show, tensor
+from .values import Composite, known_axis, known_int, known_shape, method, sequence, show, tensor
 
 
 def integer_scalars(values: Any, rank: int, what: str) -> list[tensor]:
@@ -27,16 +27,19 @@ def offsets_of(values: Any, rank: int) -> tuple[tensor, ...]:
     return tuple(cast(offset, t.int32) for offset in integer_scalars(values, rank, "offsets"))
 
 
+def _as_size(size: tensor) -> tensor:
+    """Offsets are int32, so no index can tell a longer axis from one of the greatest int32."""
+    if size.dtype is t.int32:
+        return size
+    return cast(minimum(cast(size, t.int64), t.int32.get_int_max_value()), t.int32)
+
+
 def strided_tensor(base: Any, shape: Any, strides: Any, rank: int) -> tuple[tensor, Any, Any]:
     """Checked arguments in fixed types, so that two windows can be one variable."""
     if not isinstance(base, tensor) or not base.type.is_ptr():
         raise TypeError(f"the base must be one pointer, not {show(base)}")
-    # Offsets are int32, so no index can tell a longer axis from one of the greatest int32.
-    sizes = (
-        size if size.dtype is t.int32 else cast(minimum(cast(size, t.int64), t.int32.get_int_max_value()), t.int32)
-        for size in integer_scalars(shape, rank, "shape")
-    )
-    return base, tuple(sizes), tuple(cast(stride, t.int64) for stride in integer_scalars(strides, rank, "strides"))
+    sizes = tuple(map(_as_size, integer_scalars(shape, rank, "shape")))
+    return base, sizes, tuple(cast(stride, t.int64) for stride in integer_scalars(strides, rank, "strides"))
 
 
 def window(
@@ -90,11 +93,9 @@ def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shap
     return block_pointer(*strided_tensor(base, shape, strides, len(block)), offsets_of(offsets, len(block)), block)
 
 
+@method
 def advance(base: Any, offsets: Any) -> block_pointer:
     """A new block pointer, moved by `offsets`."""
     if not isinstance(base, block_pointer):
         raise TypeError(f"advance takes a block pointer, not {show(base)}")
     return base.advance(offsets)
-
-
-tensor.advance = advance  # type: ignore[attr-defined]

@@ -78,7 +78,7 @@ from .memory import (
 )
 from .microscaling import dot_scaled
 from .operators import PropagateNan, add, cdiv, clamp, maximum, minimum, mul, sub, swizzle2d, where
-from .per_element import inline_asm_elementwise, map_elementwise
+from .per_element import extern_elementwise, inline_asm_elementwise, map_elementwise
 from .products import dot
 from .promotion import cast, to_tensor
 from .random import (

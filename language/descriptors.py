@@ -15,7 +15,7 @@ from .promotion import cast, to_tensor
 from .source import jit
 from .values import Composite, known_shape, one_of, show, tensor
 
-_MAX_RANK = 5
+MAX_DESCRIPTOR_RANK = 5
 
 
 @jit
@@ -102,8 +102,8 @@ def make_tensor_descriptor(
     base: Any, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero"
 ) -> tensor_descriptor:
     block = known_shape(block_shape)
-    if not 1 <= len(block) <= _MAX_RANK:
-        raise ValueError(f"a tensor descriptor has 1 to {_MAX_RANK} axes, not {len(block)}")
+    if not 1 <= len(block) <= MAX_DESCRIPTOR_RANK:
+        raise ValueError(f"a tensor descriptor has 1 to {MAX_DESCRIPTOR_RANK} axes, not {len(block)}")
     padding = one_of(padding_option, {"zero": "zero", "nan": "nan"}, "padding_option")
     descriptor = tensor_descriptor(*strided_tensor(base, shape, strides, len(block)), block, padding)
     memory.padding_value(padding, descriptor.dtype)

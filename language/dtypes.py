@@ -79,9 +79,13 @@ def _give_types_the_rest_of_their_attributes() -> None:
 
     signedness = enum.Enum("signedness", {"SIGNED": 0, "UNSIGNED": 1})
     attributes = {
-        **{"SINT_TYPES": names(t.Type.is_int_signed), "UINT_TYPES": names(t.Type.is_int_unsigned)},
-        **{"FP_TYPES": names(t.Type.is_floating), "STANDARD_FP_TYPES": names(t.Type.is_standard_floating)},
-        **{"OTHER_TYPES": [void.name], "SIGNEDNESS": signedness, "KIND": KIND},
+        "SINT_TYPES": names(t.Type.is_int_signed),
+        "UINT_TYPES": names(t.Type.is_int_unsigned),
+        "FP_TYPES": names(t.Type.is_floating),
+        "STANDARD_FP_TYPES": names(t.Type.is_standard_floating),
+        "OTHER_TYPES": [void.name],
+        "SIGNEDNESS": signedness,
+        "KIND": KIND,
         "int_signedness": property(lambda self: signedness(int(not self.is_int_signed()))),
         "nbytes": property(lambda self: self.numel * self.itemsize),
         "is_void": lambda self: self is void,

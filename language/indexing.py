@@ -9,7 +9,7 @@ from .operators import add, mul, where
 from .promotion import cast, stretch, to_tensor
 from .tiles import join, permute, positions, reshape, split
 from .tracing import tracer
-from .values import is_power_of_two, known_axis, known_int, known_shape, method, tensor, unwrap
+from .values import attach, is_power_of_two, known_axis, known_int, known_shape, method, tensor, unwrap
 
 # A slice that is one of this many equal parts is cut out by splits, which often move no data. The rest are gathers.
 _MOST_PARTS_TO_SPLIT = 8
@@ -81,6 +81,8 @@ def _subscript(x: tensor, index: Any) -> tensor:
             break
         unnamed += 1
     if unnamed < 0 or sum(part is ... for part in parts) > 1:
+        if x.type.is_ptr():
+            raise TypeError("a pointer cannot be indexed: read an element with tl.load(pointer + offset)")
         raise IndexError(f"too many indices for a tile of shape {list(x.shape)}")
     axis = 0
     for part in parts:
@@ -102,7 +104,7 @@ def _subscript(x: tensor, index: Any) -> tensor:
     return x
 
 
-tensor.__getitem__ = _subscript  # type: ignore[assignment,method-assign]
+attach("__getitem__", _subscript)
 
 
 def cat(input: Any, other: Any, can_reorder: bool = False, dim: int = 0) -> tensor:

@@ -10,7 +10,7 @@ from .block_pointers import block_pointer
 from .operators import logical_and, where
 from .promotion import broadcast_together, cast, convert, stretch, to_tensor
 from .tracing import tracer
-from .values import known, method, one_of, show, tensor, unwrap
+from .values import attach, known, method, one_of, show, tensor, unwrap
 
 _LOAD_CACHE = {None: "", "": "", ".ca": "ca", ".cg": "cg", ".cs": "cs", ".cv": "cv"}
 _STORE_CACHE = {None: "", "": "", ".wb": "wb", ".cg": "cg", ".cs": "cs", ".wt": "wt"}
@@ -102,7 +102,7 @@ def store(
     tracer().emit("store", address.handle, mask.handle, _element(value, address).handle, **hints)
 
 
-block_pointer.store = store  # type: ignore[attr-defined]
+attach("store", store, block_pointer)
 
 
 def _atomic(

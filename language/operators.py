@@ -6,10 +6,11 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
+from ..compiler.ir import Value
 from ..compiler.ir import types as t
-from .promotion import broadcast_together, cast, is_number, promote, to_tensor
+from .promotion import broadcast_together, cast, is_number, promote, to_tensor, without_bf16
 from .tracing import tracer
-from .values import known, method, tensor, unwrap
+from .values import attach, known, method, tensor, unwrap
 
 
 class PropagateNan(enum.Enum):
@@ -99,7 +100,10 @@ def _comparison(name: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
     def compare(x: Any, y: Any) -> Any:
         if name in ("eq", "ne") and not (isinstance(y, tensor) or is_number(unwrap(y))):
             return name == "ne"
-        x, y = (cast(v, t.uint64) if _is_pointer(v) else v for v in (x, y))
+        # A pointer compares with a pointer, or for equality with 0. Anything else is a tensor passed for a number.
+        is_null_test = name in ("eq", "ne") and is_number(unwrap(y)) and unwrap(y) == 0
+        if _is_pointer(x) and (_is_pointer(y) or is_null_test):
+            x, y = cast(x, t.uint64), cast(y, t.uint64)
         operands = promote(x, y, weak=False)
         return primitive(name, *(operands[::-1] if swapped else operands))
 
@@ -114,20 +118,33 @@ def _power(x: Any, y: Any) -> tensor:
     raise TypeError("** is not defined on run-time values: multiply, or use libdevice.pow")
 
 
+_ARITHMETIC: dict[str, Callable[[Any, Any], tensor]] = {
+    "add": add,
+    "sub": sub,
+    "mul": mul,
+    "truediv": divide,
+    "floordiv": _integer_operator("quot", "//", division=True),
+    "mod": remainder,
+    "pow": _power,
+    "and": _integer_operator("and", "&"),
+    "or": _integer_operator("or", "|"),
+    "xor": _integer_operator("xor", "^"),
+    "lshift": _integer_operator("shl", "<<"),
+    "rshift": _shift_right,
+}
+
+
 def _attach_operators() -> None:
-    binary: dict[str, Callable[[Any, Any], tensor]] = {
-        **{"add": add, "sub": sub, "mul": mul, "truediv": divide, "mod": remainder, "pow": _power},
-        **{"floordiv": _integer_operator("quot", "//", division=True), "rshift": _shift_right},
-        **{"and": _integer_operator("and", "&"), "or": _integer_operator("or", "|")},
-        **{"xor": _integer_operator("xor", "^"), "lshift": _integer_operator("shl", "<<")},
-    }
-    for name, function in binary.items():
-        setattr(tensor, f"__{name}__", function)
-        setattr(tensor, f"__r{name}__", lambda y, x, function=function: function(x, y))
-    others = {name: _comparison(name) for name in ("lt", "le", "eq", "ne")}
-    others |= {"gt": _comparison("lt", swapped=True), "ge": _comparison("le", swapped=True)}
-    for name, other in {**others, "neg": negate, "pos": to_tensor, "invert": _invert}.items():
-        setattr(tensor, f"__{name}__", other)
+    for name, function in _ARITHMETIC.items():
+        attach(f"__{name}__", function)
+        attach(f"__r{name}__", lambda y, x, function=function: function(x, y))
+    for name in ("lt", "le", "eq", "ne"):
+        attach(f"__{name}__", _comparison(name))
+    attach("__gt__", _comparison("lt", swapped=True))
+    attach("__ge__", _comparison("le", swapped=True))
+    attach("__neg__", negate)
+    attach("__pos__", to_tensor)
+    attach("__invert__", _invert)
 
 
 _attach_operators()
@@ -147,6 +164,20 @@ def logical_or(x: Any, y: Any) -> tensor:
     return primitive("or", *broadcast_together(truth(x), truth(y)))
 
 
+def anywhere(mask: Value) -> Value:
+    """Whether any element holds: a scalar, which can steer a branch or a loop."""
+    b = tracer()
+    if not mask.shape:
+        return mask
+    if mask.constant is not None:
+        return b.constant(mask.constant, t.int1)
+    flags = b.cast(mask, t.int32)
+    while flags.shape:
+        either = b.region([t.int32] * 2, lambda x, y: [b.max(x, y)])
+        flags = b.emit("reduce", flags, regions=[either], axis=len(flags.shape) - 1).result
+    return b.ne(flags, 0)
+
+
 def where(condition: Any, x: Any, y: Any) -> tensor:
     """`x` where the condition holds, else `y`. Both are always computed."""
     if _is_pointer(x) and _is_pointer(y):
@@ -158,8 +189,7 @@ def where(condition: Any, x: Any, y: Any) -> tensor:
 
 
 def _extreme(name: str, x: Any, y: Any, propagate_nan: PropagateNan) -> tensor:
-    x, y = (cast(v, t.float32) if v.dtype is t.bfloat16 else v for v in map(to_tensor, (x, y)))
-    x, y = promote(x, y)
+    x, y = promote(without_bf16(x), without_bf16(y))
     result = primitive(name, x, y)
     if PropagateNan(known(propagate_nan, "propagate_nan")) is PropagateNan.ALL and x.dtype.is_floating():
         return where(x != x, x, where(y != y, y, result))

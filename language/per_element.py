@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ..compiler.ir import Block, Builder, CompilationError, Op, Value
 from ..compiler.ir import types as t
 from .indexing import interleave
+from .operators import anywhere
 from .promotion import broadcast_together, to_tensor
-from .source import call_on_scalars
+from .scalar_code import trace_on_scalars
 from .tiles import reshape
 from .tracing import tracer
 from .values import is_power_of_two, known, known_dtype, known_int, sequence, tensor
@@ -45,7 +46,8 @@ class _Spreader:
             return [b.op("load", operands[0], b.and_(operands[1], active), operands[2], **op.attrs)]
         if op.name == "inline_asm" and not op.attrs["volatile"]:
             types = tuple(type.with_shape(self.shape) for type in op.attrs["types"])
-            return b.emit(op.name, *operands, **{**op.attrs, "types": types}).results
+            attrs = op.attrs | {"types": types}
+            return b.emit(op.name, *operands, **attrs).results
         if op.name == "if":
             sides = zip(op.regions, (operands[0], b.logical_not(operands[0])))
             then, otherwise = (self.run(region, (), b.and_(active, taken)) for region, taken in sides)
@@ -67,9 +69,7 @@ class _Spreader:
         b = self.b
 
         def any_running(running: Value, *state: Value) -> list[Value]:
-            flags = b.reshape(b.cast(running, t.int32), (running.type.numel,))
-            largest = b.region([t.int32] * 2, lambda x, y: [b.max(x, y)])
-            return [b.ne(b.emit("reduce", flags, regions=[largest], axis=0).result, 0)]
+            return [anywhere(running)]
 
         def trip(running: Value, *state: Value) -> list[Value]:
             after = [b.select(running, new, old) for new, old in zip(step(state, running), state)]
@@ -94,19 +94,13 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
         raise ValueError(f"pack must be a power of two that divides the {tiles[0].numel} elements, not {pack}")
     if pack > 1:
         tiles = [reshape(tile, tile.numel)[first::pack] for tile in tiles for first in range(pack)]
-    returned = None
-
-    def build(*scalars: Value) -> list[Value]:
-        nonlocal returned
-        returned = call_on_scalars(scalar_fn, scalars, "the mapped function")
-        return [to_tensor(value).handle for value in sequence(returned)]
-
-    region, everywhere = b.region([tile.dtype for tile in tiles], build), t.int1.with_shape(tiles[0].shape)
+    region, gave_tuple = trace_on_scalars(scalar_fn, [tile.dtype for tile in tiles], "the mapped function")
+    everywhere = t.int1.with_shape(tiles[0].shape)
     spread = _Spreader(b, everywhere.shape).run(region, [tile.handle for tile in tiles], b.constant(True, everywhere))
     if not spread or len(spread) % pack:
         raise TypeError(f"the mapped function must return {pack} value(s) for each result, not {len(spread)} in all")
     results = [reshape(_woven([*map(tensor, spread[n : n + pack])]), shape) for n in range(0, len(spread), pack)]
-    return tuple(results) if isinstance(returned, tuple) and (pack == 1 or len(results) > 1) else results[0]
+    return tuple(results) if gave_tuple and (pack == 1 or len(results) > 1) else results[0]
 
 
 def inline_asm_elementwise(
@@ -126,3 +120,11 @@ def inline_asm_elementwise(
     )
     results = tuple(map(tensor, op.results))
     return results if isinstance(known(dtype, "dtype"), tuple | list) else results[0]
+
+
+def extern_elementwise(*args: Any, **kwargs: Any) -> NoReturn:
+    """Refused, since no library of bitcode is ever linked. Libraries name it in code that they may never run."""
+    raise NotImplementedError(
+        "extern_elementwise is not supported, because kernels link no external library: "
+        "use tl.extra.libdevice, write the function with @tw.jit, or use tl.inline_asm_elementwise"
+    )

@@ -22,9 +22,11 @@ def _precision(input_precision: Any, allow_tf32: Any) -> str:
     allow_tf32 = known(allow_tf32, "allow_tf32")
     if chosen is not None and allow_tf32 is not None:
         raise ValueError("give dot either input_precision or allow_tf32, not both")
-    default = target.default_dot_precision if allow_tf32 is None or allow_tf32 else "ieee"
-    what = "TRITON_F32_DEFAULT" if chosen is None else "input_precision"
-    chosen = (os.environ.get(what) or default) if chosen is None else chosen
+    what = "input_precision"
+    if chosen is None:
+        what = "TRITON_F32_DEFAULT"
+        default = target.default_dot_precision if allow_tf32 is None or allow_tf32 else "ieee"
+        chosen = os.environ.get(what) or default
     precision = one_of(chosen.lower() if isinstance(chosen, str) else chosen, _PRECISIONS, what)
     # Where the narrow products are no faster than fp32, one exact product beats three.
     lacks_units = target.default_dot_precision == "ieee" if precision == "tf32x3" else target.subgroup_size == 1

@@ -9,7 +9,9 @@ from typing import Any
 from ..compiler.ir import types as t
 from ..compiler.ir.types import DType, Shape
 from .tracing import tracer
-from .values import known_dtype, known_shape, method, one_of, show, tensor, unwrap
+from .values import attach, known_dtype, known_shape, method, one_of, show, tensor, unwrap
+
+POINTER_ADVICE = "A tensor arrives in a kernel as a pointer: read it with tl.load, or pass a number with .item()"
 
 
 def is_number(value: object) -> bool:
@@ -39,7 +41,7 @@ def to_tensor(value: Any) -> tensor:
 
 def common_dtype(a: DType, b: DType, division: bool = False) -> DType:
     if a.is_ptr() or b.is_ptr():
-        raise TypeError(f"this operation is not defined between {a} and {b}")
+        raise TypeError(f"this operation is not defined between {a} and {b}. {POINTER_ADVICE}")
     if a is b and not division:
         return a
     for dtype in (t.float64, t.float32):
@@ -82,8 +84,10 @@ def promote(left: Any, right: Any, weak: bool = True, division: bool = False) ->
 
 
 def convert(value: Any, dtype: Any) -> tensor:
-    """Like `cast`, but a Python number is rounded only once."""
+    """A cast that the kernel did not spell out. A Python number is rounded only once, and an address is not cut."""
     value = unwrap(value)
+    if isinstance(value, tensor) and value.dtype.is_ptr() and not (dtype.is_ptr() or dtype in (t.int64, t.uint64)):
+        raise TypeError(f"expected {dtype}, not {value.type}. {POINTER_ADVICE}")
     if is_number(value) and dtype.is_floating():
         return tensor(tracer().constant(value, dtype))
     return cast(value, dtype)
@@ -145,4 +149,16 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
     return tensor(b.op("cast", value, to=to, toward_zero=True) if toward_zero else b.cast(value, to))
 
 
-tensor.to = cast  # type: ignore[attr-defined]
+attach("to", cast)
+
+
+def widened(input: Any) -> tensor:
+    """In at least 32 bits."""
+    input = to_tensor(input)
+    return input if input.dtype.bits >= 32 else cast(input, t.float32 if input.dtype.is_floating() else t.int32)
+
+
+def without_bf16(input: Any) -> tensor:
+    """bf16 as fp32, for the functions in which Triton widens that type and no other."""
+    input = to_tensor(input)
+    return cast(input, t.float32) if input.dtype is t.bfloat16 else input

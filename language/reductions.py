@@ -6,13 +6,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ..compiler.ir import Block, Value
+from ..compiler.ir import Block
 from ..compiler.ir import types as t
 from ..compiler.ir.combiners import straighten
 from . import math
 from .operators import add, maximum, minimum, mul, primitive, where
-from .promotion import broadcast_together, cast, promote, stretch, to_tensor
-from .source import call_on_scalars
+from .promotion import broadcast_together, cast, promote, stretch, to_tensor, widened, without_bf16
+from .scalar_code import trace_on_scalars
 from .tiles import arange, expand_dims, positions, reshape
 from .tracing import tracer
 from .values import known, known_axis, known_int, known_shape, method, sequence, tensor, unwrap
@@ -20,15 +20,10 @@ from .values import known, known_axis, known_int, known_shape, method, sequence,
 
 def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:
     dtypes = [value.dtype for value in inputs]
-
-    def build(*args: Value) -> list[Value]:
-        returned = call_on_scalars(combine, args, "the combining function")
-        results = [to_tensor(value) for value in (returned if isinstance(returned, tuple | list) else [returned])]
-        if [result.type for result in results] != dtypes:
-            raise TypeError(f"the combining function must return {dtypes}, not {[result.type for result in results]}")
-        return [result.handle for result in results]
-
-    return straighten(tracer().region(dtypes * 2, build))
+    region, _ = trace_on_scalars(combine, dtypes * 2, "the combining function")
+    if (returned := [value.type for value in region.yields]) != dtypes:
+        raise TypeError(f"the combining function must return {dtypes}, not {returned}")
+    return straighten(region)
 
 
 def _inputs(input: Any) -> list[tensor]:
@@ -77,19 +72,14 @@ def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any
     return _summed(lambda terms: reduce(terms, axis, add, keep_dims), input, dtype)
 
 
-def _without_bf16(input: Any) -> tensor:
-    input = to_tensor(input)
-    return cast(input, t.float32) if input.dtype is t.bfloat16 else input
-
-
 @method
 def cumsum(input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
-    return _summed(lambda terms: associative_scan(terms, axis, add, reverse), _without_bf16(input), dtype)
+    return _summed(lambda terms: associative_scan(terms, axis, add, reverse), without_bf16(input), dtype)
 
 
 @method
 def cumprod(input: Any, axis: int = 0, reverse: bool = False) -> tensor:
-    return associative_scan(_without_bf16(input), axis, mul, reverse)
+    return associative_scan(without_bf16(input), axis, mul, reverse)
 
 
 @method
@@ -100,11 +90,6 @@ def xor_sum(input: Any, axis: int | None = None, keep_dims: bool = False) -> ten
 @method
 def reduce_or(input: Any, axis: int | None, keep_dims: bool = False) -> tensor:
     return reduce(to_tensor(input), axis, operator.or_, keep_dims)
-
-
-def widened(input: Any) -> tensor:
-    input = to_tensor(input)
-    return input if input.dtype.bits >= 32 else cast(input, t.float32 if input.dtype.is_floating() else t.int32)
 
 
 def _extreme(choose: Callable[..., tensor], input: Any, axis: Any, with_index: Any, keep_dims: Any) -> Any:
@@ -121,7 +106,7 @@ def _extreme(choose: Callable[..., tensor], input: Any, axis: Any, with_index: A
         target = best if keep_dims or not best.shape else expand_dims(best, along)
     found = (values == target) | (target != target) if values.dtype.is_floating() else values == target
     first = reduce(where(found, index, t.int32.get_int_max_value()), axis, minimum, keep_dims)
-    return cast(best, _without_bf16(input).dtype), first
+    return cast(best, without_bf16(input).dtype), first
 
 
 def _extremum(name: str, choose: Callable[..., tensor]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from ..compiler.ir import types as t
 from . import reductions
 from .indexing import butterfly, resized, sliced, take
 from .operators import maximum, minimum, where
-from .promotion import cast, to_tensor
+from .promotion import cast, to_tensor, widened
 from .tiles import full, positions, reshape
 from .values import is_power_of_two, known, known_axis, known_int, method, next_power_of_2, tensor, unwrap
 
@@ -21,7 +21,7 @@ def _reverse_negatives(bits: Any) -> Any:
 def _keys(x: tensor) -> tensor:
     if x.dtype.is_ptr():
         raise TypeError("pointers cannot be sorted: cast them to tl.int64")
-    x = reductions.widened(x)
+    x = widened(x)
     if x.dtype.is_int():
         return x
     bits = t.integer(x.dtype.bits)
@@ -79,7 +79,7 @@ def topk(x: Any, k: int, dim: int | None = None) -> tensor:
     (x, axis), k = _along(x, dim), known_int(k, "k")
     if not 1 <= k <= x.shape[axis]:
         raise ValueError(f"cannot take the top {k} of {x.shape[axis]} elements")
-    return _first(reductions.widened(x) if k < x.shape[axis] else x, axis, k, descending=True)
+    return _first(widened(x) if k < x.shape[axis] else x, axis, k, descending=True)
 
 
 def bitonic_merge(x: Any, dim: int | None = None, descending: bool = False) -> tensor:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from ..compiler.ir import CompilationError, Location, Value
+from ..compiler.ir import CompilationError, Location
 from .tracing import tracer
-from .values import F, show, tensor, unwrap
+from .values import F, unwrap
 
 
 class SourceFunction:
@@ -58,18 +58,6 @@ def jit(fn: Callable[..., Any]) -> SourceFunction:
     return SourceFunction(fn)
 
 
-def call_on_scalars(function: Any, scalars: Sequence[Value], what: str) -> Any:
-    """Call a function that the kernel handed to the language."""
-    if not callable(function):
-        raise TypeError(f"{what} must be a @tw.jit function, not {show(function)}")
-    if isinstance(function, SourceFunction):
-        try:
-            function.signature.bind(*scalars)
-        except TypeError:
-            raise TypeError(f"{what}, {function.__name__}, must take {len(scalars)} arguments here") from None
-    return function(*map(tensor, scalars))
-
-
 def constexpr_function(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Plain Python on constants, which kernels call while they compile and which the host can call too."""
 
@@ -77,11 +65,11 @@ def constexpr_function(fn: Callable[..., Any]) -> Callable[..., Any]:
     def on_constants(*args: Any, **kwargs: Any) -> Any:
         return fn(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()})
 
-    on_constants.fn = fn  # type: ignore[attr-defined]
+    vars(on_constants)["fn"] = fn
     return builtin(on_constants)
 
 
 def builtin(fn: F) -> F:
     """Let kernels pass run-time values to a plain Python function, which then extends the language."""
-    fn.extends_language = True  # type: ignore[attr-defined]
+    vars(fn)["extends_language"] = True
     return fn

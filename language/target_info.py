@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from ..compiler.ir import Target
 from .tracing import ACTIVE
 
 _BACKENDS = {"nvidia": "cuda", "amd": "hip", "intel": "xpu"}
@@ -16,14 +17,16 @@ class GPUTarget:
     arch: int | str  # a compute capability such as 90 on "cuda", and otherwise a name
     warp_size: int
 
+    @staticmethod
+    def of(target: Target) -> GPUTarget:
+        backend, name = _BACKENDS.get(target.vendor, "cpu"), target.name.partition(":")[0]
+        return GPUTarget(backend, int(re.sub(r"\D", "", name)) if backend == "cuda" else name, target.subgroup_size)
+
 
 def current_target() -> GPUTarget | None:
     """The target of the kernel that is being compiled, or None outside one."""
-    if (active := ACTIVE.get()) is None:
-        return None
-    target = active.target
-    backend, name = _BACKENDS.get(target.vendor, "cpu"), target.name.partition(":")[0]
-    return GPUTarget(backend, int(re.sub(r"\D", "", name)) if backend == "cuda" else name, target.subgroup_size)
+    active = ACTIVE.get()
+    return None if active is None else GPUTarget.of(active.target)
 
 
 def _has(field: str, value: str) -> bool:

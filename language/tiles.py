@@ -8,7 +8,7 @@ from typing import Any
 from ..compiler.ir import types as t
 from .promotion import broadcast_together, convert, stretch, to_tensor
 from .tracing import tracer
-from .values import known_axis, known_dtype, known_int, known_shape, method, one_of, tensor, unwrap
+from .values import attach, known_axis, known_dtype, known_int, known_shape, method, one_of, sequence, tensor, unwrap
 
 _GRID_AXES = {0: 0, 1: 1, 2: 2}
 
@@ -85,8 +85,7 @@ def item(input: Any) -> tensor:
 
 @method
 def expand_dims(input: Any, axis: Any) -> tensor:
-    input, axis = to_tensor(input), unwrap(axis)
-    given = list(axis) if isinstance(axis, tuple | list) else [axis]
+    input, given = to_tensor(input), list(sequence(axis))
     rank = len(input.shape) + len(given)
     axes, old = {known_axis(axis, rank) for axis in given}, iter(input.shape)
     if len(axes) != len(given):
@@ -131,4 +130,4 @@ def split(a: Any) -> tuple[tensor, ...]:
     return tuple(map(tensor, tracer().emit("split", a.handle).results))
 
 
-tensor.T = property(trans)  # type: ignore[attr-defined]
+attach("T", property(trans))

@@ -67,14 +67,23 @@ class tensor:
         __neg__ = __invert__
 
 
+def attach(name: str, attribute: object, owner: type = tensor) -> None:
+    """Give tensors an attribute whose code is in a module that imports this one."""
+    setattr(owner, name, attribute)
+
+
 def method(function: F) -> F:
     """Make `function(x, ...)` available as `x.function(...)` too."""
-    setattr(tensor, function.__name__, function)
+    attach(function.__name__, function)
     return function
 
 
 class Composite:
     """The base of frozen dataclasses whose fields hold tensors, so that they can cross loops and branches."""
+
+    def parts(self) -> list[Any]:
+        """Its fields, in the order in which its class takes them."""
+        return list(vars(self).values())
 
 
 class constexpr:
@@ -120,7 +129,8 @@ def show(value: Any) -> str:
     if callable(value) and hasattr(value, "__name__"):
         return f"the {'class' if isinstance(value, type) else 'function'} {value.__name__.lstrip('_')}"
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(show, value[:8]))}{', ...' if len(value) > 8 else ',' * (len(value) == 1)})"
+        ending = ", ..." if len(value) > 8 else "," if len(value) == 1 else ""
+        return f"({', '.join(map(show, value[:8]))}{ending})"
     return f"a {type(value).__name__}" if type(value).__repr__ is object.__repr__ else repr(value)
 
 
@@ -206,10 +216,10 @@ MAX_TILE_ELEMENTS = 1 << 20  # with each size rounded up to a power of two
 
 def known_shape(shape: Any) -> Shape:
     """A tile's shape from a sequence of sizes, or from the arguments of a call such as `reshape(x, 4, 8)`."""
-    shape = unwrap(shape)
-    while isinstance(shape, tuple | list) and len(shape) == 1 and isinstance(shape[0], tuple | list):
+    shape = sequence(shape)
+    while len(shape) == 1 and isinstance(shape[0], tuple):
         shape = shape[0]
-    sizes = tuple(known_int(size, "a tile's size") for size in (shape if isinstance(shape, tuple | list) else [shape]))
+    sizes = tuple(known_int(size, "a tile's size") for size in shape)
     count = 1
     for size in sizes:
         if size < 1:

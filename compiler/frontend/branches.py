@@ -18,6 +18,7 @@ from .expressions import Expressions
 from .structures import Undefined, at_run_time, describe, handles, map_tensors, mismatch, with_handles
 
 RESULT = "the returned value"  # its key in a scope, which no variable can have
+_MISSING = Undefined("it is set in only one branch of an `if`; give it a value before the `if`")
 
 
 class Exit(enum.IntEnum):
@@ -52,8 +53,13 @@ class _Arm:
     flow: Flow
 
 
-def _can_hold(dtype: Any, number: Any) -> bool:
-    return bool(dtype.is_floating() or dtype.is_int() and isinstance(number, int) and dtype.holds(number))
+def _adapted(value: Any, other: Any) -> Any:
+    """`value` at run time. A number takes the type that the other arm gives, if that can hold it."""
+    if is_number(value) and isinstance(other, tensor):
+        dtype = other.dtype
+        if dtype.is_floating() or (dtype.is_int() and isinstance(value, int) and dtype.holds(value)):
+            return stretch(convert(value, dtype), other.shape)
+    return at_run_time(value)
 
 
 class Branches(Expressions):
@@ -128,6 +134,7 @@ class Branches(Expressions):
     def _join(self, condition: Value, arms: list[_Arm]) -> None:
         scope, changed = arms[0].scope | arms[1].scope, {}
         lost = dict(arms[0].flow.lost + arms[1].flow.lost)
+        # This runs over every variable at every `if`, so it is left to iterators that are written in C.
         first, second = (map(arm.scope.get, scope, itertools.repeat(_MISSING)) for arm in arms)
         for name in list(itertools.compress(scope, map(operator.is_not, first, second))):
             pair = self._reconcile(name, arms, lost)
@@ -159,7 +166,7 @@ class Branches(Expressions):
             missing = isinstance(values[side], Undefined)
             # An arm that has left never reads what only the other defines, and one that returned reads nothing.
             returned = arm.flow.exits == {Exit.RETURN}
-            unread = missing if name == RESULT else returned or missing and not arm.flow.reachable
+            unread = missing if name == RESULT else returned or (missing and not arm.flow.reachable)
             if unread and not isinstance(values[1 - side], Undefined):
                 if missing and not returned and name != RESULT and values[side] is not _MISSING:
                     lost[name] = values[side]
@@ -169,9 +176,7 @@ class Branches(Expressions):
         if mismatch(*values):
             for side, arm in enumerate(arms):
                 with self.tracer.inside(arm.block):
-                    value, other = values[side], values[1 - side]
-                    adopts = is_number(value) and isinstance(other, tensor) and _can_hold(other.dtype, value)
-                    values[side] = stretch(convert(value, other.dtype), other.shape) if adopts else at_run_time(value)
+                    values[side] = _adapted(values[side], values[1 - side])
         if differing := mismatch(*values):
             problem = f"is {' on one path and '.join(map(describe, differing))} on the other"
             if name == RESULT or all(arm.flow.reachable for arm in arms):
@@ -194,6 +199,3 @@ class Branches(Expressions):
 
         self.fork(condition, arm(node.body), arm(node.orelse))
         return self.scope.pop(name)
-
-
-_MISSING = Undefined("it is set in only one branch of an `if`; give it a value before the `if`")

@@ -19,22 +19,39 @@ def is_ours(module_name: str | None) -> bool:
 class Dependency:
     """A global, an attribute or a closure's variable, with the value that it had."""
 
-    namespace: Mapping[str, Any] | types.CellType
+    namespace: Mapping[str, Any] | types.CellType | _Attributes
     name: str
     value: Any
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's code, and that of the comprehensions and functions inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from codes_in(constant)
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """The globals and attributes that it mentions, each once."""
+    return list(dict.fromkeys(name for inner in codes_in(code) for name in inner.co_names))
+
+
+class _Attributes:
+    """An object's attributes as a namespace, for those that its own dictionary lacks: slots, and its class's values."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+
+    def __getitem__(self, name: str) -> object:
+        return getattr(self.owner, name, self)
 
 
 class Dependencies:
     def __init__(self) -> None:
         self.found: dict[tuple[int, str], Dependency] = {}
         self._functions: set[Any] = set()
+        self._asked: dict[tuple[int, str], Any] = {}  # holds each owner, so that its id stays its own
 
     def read(self, namespace: Mapping[str, Any] | types.CellType, name: str) -> Any:
         if isinstance(namespace, types.CellType):
@@ -49,11 +66,25 @@ class Dependencies:
     def note_attribute(self, owner: Any, name: str) -> None:
         if is_ours(owner.__name__ if isinstance(owner, types.ModuleType) else type(owner).__module__):
             return
-        for holder in owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__):
-            if name in getattr(holder, "__dict__", ()):
-                if (id(holder), name) not in self.found and getattr(holder, "__module__", "") != "builtins":
-                    self.found[id(holder), name] = Dependency(vars(holder), name, vars(holder)[name])
-                return
+        holders = owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__)
+        holder = next((holder for holder in holders if name in getattr(holder, "__dict__", ())), None)
+        if holder is None or getattr(holder, "__module__", "") == "builtins":
+            return
+        if (id(owner), name) in self._asked:
+            return
+        self._asked[id(owner), name], member = owner, vars(holder)[name]
+        is_data = isinstance(member, types.MemberDescriptorType) or not hasattr(member, "__get__")
+        if is_data and holder is not owner and not isinstance(owner, tuple):
+            attributes = _Attributes(owner)
+            self.found[id(attributes), name] = Dependency(attributes, name, attributes[name])
+            return
+        self.found.setdefault((id(holder), name), Dependency(vars(holder), name, member))
+        # A property or a method is not traced, and may read any attribute that it names.
+        code = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        if inspect.isfunction(code) and not isinstance(owner, types.ModuleType):
+            self.note_call(code)
+            for other in names_in(code.__code__):
+                self.note_attribute(owner, other)
 
     def note_call(self, callee: Any) -> None:
         """Python that runs at compile time is not traced, so every global that it names counts as read."""
@@ -61,7 +92,7 @@ class Dependencies:
         if not inspect.isfunction(function) or is_ours(function.__module__) or function in self._functions:
             return
         self._functions.add(function)
-        names, cells = list(dict.fromkeys(_names_in(function.__code__))), function.__closure__ or ()
+        names, cells = names_in(function.__code__), function.__closure__ or ()
         values = [self.read(function.__globals__, name) for name in names if name in function.__globals__]
         values += [self.read(c, name) for c, name in zip(cells, function.__code__.co_freevars) if c != types.CellType()]
         for owner in [value for value in values if isinstance(value, types.ModuleType | type)]:

@@ -17,10 +17,11 @@ from ...language.dtypes import type_of
 from ...language.promotion import is_number, to_tensor
 from ...language.source import SourceFunction
 from ...language.values import constexpr, known, known_int, show, tensor, unwrap
-from ..ir import CompilationError, Location
+from ..ir import Block, CompilationError, Location
 from ..ir import types as t
 from .dependencies import is_ours
-from .python_builtins import BUILTINS, construct, operate, unrolled
+from .python_builtins import BUILTINS, construct, unrolled
+from .python_operators import operate
 from .structures import Undefined, handles
 from .wording import explain, misfit, suggestion, unsupported
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _IMMUTABLE_GLOBALS = (types.ModuleType, constexpr, numbers.Real, str, tuple, type(None), enum.Enum, t.Type)
 # These emit next to nothing, and are most of a kernel's nodes: they get a location only if they go wrong.
 _QUIET_NODES = frozenset({ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.List, ast.Slice})
+_ABSENT = object()
 
 
 class Expressions:
@@ -39,6 +41,7 @@ class Expressions:
     def __init__(self, tracer: KernelTracer, function: SourceFunction, scope: dict[str, Any]) -> None:
         self.tracer, self.function, self.scope = tracer, function, scope
         self.caller = tracer.location
+        self.lists: dict[str, Block] = {}  # the variables that may change in place, with the region that made each
 
     def locate(self, node: Any) -> Location:
         function, end = self.function, node.end_col_offset if node.end_lineno == node.lineno else 0
@@ -118,15 +121,33 @@ class Expressions:
             if is_number(owner) and hasattr(tensor, name):
                 return getattr(to_tensor(owner), name)
             if isinstance(owner, tuple) and hasattr(list, name):
-                raise TypeError("a list in a kernel never changes in place: make a new one, as in `items += [item]`")
+                return self._list_method(ast.unparse(node.value), name)
         raise AttributeError(f"{what} has no attribute `{name}`{suggestion(name, dir(owner))}")
+
+    def _list_method(self, variable: str, name: str) -> Callable[..., Any]:
+        """Lists are tuples here, so a change rebinds the variable. That is allowed only where nobody can tell."""
+        if self.lists.get(variable) is not self.tracer.block:
+            raise TypeError(
+                "this list cannot change in place: make a new one, as in `items += [item]`. Only a variable that is "
+                "made by `items: tl.constexpr = list()` can, outside run-time loops and branches, until it is shared"
+            )
+
+        def change(*args: Any, **kwargs: Any) -> Any:
+            items = list(self.scope[variable])
+            result = getattr(items, name)(*args, **kwargs)
+            self.scope[variable] = unrolled(items)
+            return result
+
+        return change
 
     def on_Subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.visit(node.value), self.visit(node.slice)
         if isinstance(owner, tuple | str) and not isinstance(index, slice):
             index = known_int(index, "an index into a tuple")
             if not -len(owner) <= index < len(owner):
-                raise IndexError(f"index {index} is out of range for {show(owner)}")
+                is_shape = not owner and isinstance(node.value, ast.Attribute) and node.value.attr == "shape"
+                advice = ": a scalar or a pointer has no axes; pass a tensor's sizes as arguments" if is_shape else ""
+                raise IndexError(f"index {index} is out of range for {show(owner)}{advice}")
         elif isinstance(owner, SourceFunction):
             raise TypeError(f"a kernel cannot launch another: call it, as in {owner.__name__}(...)")
         elif not hasattr(owner, "__getitem__"):
@@ -171,6 +192,7 @@ class Expressions:
     def bind(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
+            self.lists.pop(target.id, None)
         elif isinstance(target, ast.Tuple | ast.List):
             parts = unrolled(value)
             if any(isinstance(inner, ast.Starred) for inner in target.elts):
@@ -247,6 +269,8 @@ class Expressions:
         try:
             return unwrap(construct(callee, args, kwargs) if isinstance(callee, type) else callee(*args, **kwargs))
         except TypeError:
+            if inspect.isbuiltin(callee) and callee.__module__ != "builtins" and handles(args):
+                raise TypeError(f"`{ast.unparse(node.func)}` cannot take run-time values: use tl's functions") from None
             if problem := misfit(callee, args, kwargs):
                 raise TypeError(f"in the call of `{ast.unparse(node.func)}`: {problem}") from None
             raise
@@ -256,6 +280,3 @@ class Expressions:
             raise TypeError(f"`{callee.__name__}` is plain Python and cannot take run-time values: give it @tw.jit")
         if not isinstance(getattr(callee, "__func__", None), SourceFunction):
             self.tracer.dependencies.note_call(callee)
-
-
-_ABSENT = object()

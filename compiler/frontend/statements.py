@@ -12,7 +12,7 @@ from ...language.values import constexpr, tensor
 from ..ir import Block, CompilationError, Value
 from .branches import RESULT, Exit, Flow
 from .loops import Loops
-from .python_builtins import operate
+from .python_operators import operate
 from .structures import at_run_time
 
 # What follows `if ...: return` goes in the `else`, and an `elif` in an `else`: the plainest IR, but only so deep.
@@ -21,8 +21,8 @@ _LONGEST_NESTED_CHAIN = 8
 
 
 def is_constexpr(annotation: object) -> bool:
-    """Whether an annotation, evaluated or still text, says `tl.constexpr`."""
-    return "constexpr" in str(getattr(annotation, "__name__", annotation))
+    """Whether an annotation, evaluated or still text, says `tl.constexpr`, alone or as in `Optional[tl.constexpr]`."""
+    return "constexpr" in (annotation.__name__ if isinstance(annotation, type) else str(annotation))
 
 
 class Call(Loops):
@@ -107,13 +107,26 @@ class Call(Loops):
 
     def on_Assign(self, node: ast.Assign) -> None:
         value = at_run_time(self.visit(node.value))
+        self._share_lists(node.value)
         for target in node.targets:
             self.bind(target, value)
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
-        if node.value is not None:
-            value = self.visit(node.value)
-            self.bind(node.target, value if self._says_constexpr(node.annotation) else at_run_time(value))
+        if node.value is None:
+            return
+        value, is_constant = self.visit(node.value), self._says_constexpr(node.annotation)
+        self._share_lists(node.value)
+        self.bind(node.target, value if is_constant else at_run_time(value))
+        match node:
+            case ast.AnnAssign(target=ast.Name(name), value=ast.Call(ast.Name("list"))) if is_constant:
+                self.lists[name] = self.tracer.block
+
+    def _share_lists(self, assigned: ast.expr) -> None:
+        """A list that another variable holds, by itself or in a tuple, must not change any more."""
+        if isinstance(assigned, ast.Name):
+            self.lists.pop(assigned.id, None)
+        for part in assigned.elts if isinstance(assigned, ast.Tuple | ast.List) else ():
+            self._share_lists(part)
 
     def _says_constexpr(self, annotation: ast.expr) -> bool:
         if isinstance(annotation, ast.Name) and self.function.fn.__globals__.get(annotation.id) is constexpr:

@@ -21,9 +21,7 @@ class Undefined:
 def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, tuple | list):
         return list(value)
-    if isinstance(value, Composite):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]  # type: ignore[arg-type]
-    return None
+    return value.parts() if isinstance(value, Composite) else None
 
 
 def _assemble(model: Any, parts: list[Any]) -> Any:

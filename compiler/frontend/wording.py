@@ -13,15 +13,26 @@ from ...language.values import show
 from ..ir import InvalidIR
 
 _CONSTRUCTS: dict[type, str] = {
-    **{ast.Lambda: "a lambda", ast.FunctionDef: "a nested function", ast.ClassDef: "a class definition"},
-    **{ast.Dict: "a dict", ast.DictComp: "a dict", ast.Set: "a set", ast.SetComp: "a set", ast.NamedExpr: "`:=`"},
-    **{ast.Delete: "`del`", ast.ImportFrom: "`import`", ast.YieldFrom: "`yield`", ast.Starred: "`*` here"},
-    **{ast.AsyncFunctionDef: "a nested function", ast.TryStar: "`try`"},
+    ast.Lambda: "a lambda",
+    ast.FunctionDef: "a nested function",
+    ast.AsyncFunctionDef: "a nested function",
+    ast.ClassDef: "a class definition",
+    ast.Dict: "a dict",
+    ast.DictComp: "a dict",
+    ast.Set: "a set",
+    ast.SetComp: "a set",
+    ast.NamedExpr: "`:=`",
+    ast.Delete: "`del`",
+    ast.ImportFrom: "`import`",
+    ast.YieldFrom: "`yield`",
+    ast.Starred: "`*` here",
+    ast.TryStar: "`try`",
 }
 
 
 def unsupported(node: ast.AST) -> str:
-    return f"{_CONSTRUCTS.get(type(node), f'`{type(node).__name__.lower()}`')} is not supported in a kernel"
+    construct = _CONSTRUCTS.get(type(node), f"`{type(node).__name__.lower()}`")
+    return f"{construct} is not supported in a kernel"
 
 
 def suggestion(name: str, candidates: Iterable[str]) -> str:
@@ -46,12 +57,15 @@ def misfit(callee: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     return None
 
 
-def bad_operands(symbol_of: ast.AST, operands: Sequence[Any]) -> str:
+def bad_operands(symbol: ast.AST, operands: Sequence[Any]) -> str:
     blank = ast.Name("")
-    if isinstance(symbol_of, ast.cmpop):
-        example: ast.expr = ast.Compare(blank, [symbol_of], [blank])
+    if isinstance(symbol, ast.cmpop):
+        example: ast.expr = ast.Compare(blank, [symbol], [blank])
+    elif isinstance(symbol, ast.unaryop):
+        example = ast.UnaryOp(symbol, blank)
     else:
-        example = ast.UnaryOp(symbol_of, blank) if len(operands) == 1 else ast.BinOp(blank, symbol_of, blank)  # type: ignore[arg-type]
+        assert isinstance(symbol, ast.operator)
+        example = ast.BinOp(blank, symbol, blank)
     return f"`{ast.unparse(example).strip()}` is not defined on {' and '.join(map(show, operands))}"
 
 

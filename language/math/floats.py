@@ -10,8 +10,8 @@ from fractions import Fraction
 from typing import Any
 
 from ...compiler.ir import types as t
-from ..operators import primitive, where
-from ..promotion import broadcast_together, cast, common_dtype, convert, is_number, to_tensor
+from ..operators import anywhere, primitive, where
+from ..promotion import broadcast_together, cast, common_dtype, convert, is_number, to_tensor, widened
 from ..tracing import tracer
 from ..values import tensor, unwrap
 from .coefficients import POLYNOMIALS
@@ -41,10 +41,6 @@ def float_operands(name: str, *values: Any) -> list[tensor]:
         raise TypeError(f"{name} needs floats, not {typed[0]}: cast with .to(tl.float32)")
     dtype = functools.reduce(common_dtype, typed or [t.float32, *(to_tensor(value).dtype for value in values)])
     return broadcast_together(*(convert(value, dtype) for value in values))
-
-
-def widened(x: tensor) -> tensor:
-    return cast(x, t.float32) if x.dtype.bits < 32 else x
 
 
 def on_floats(function: Callable[..., tensor], contract: bool = False) -> Callable[..., tensor]:
@@ -194,15 +190,8 @@ def times_power_of_two(x: tensor, n: tensor) -> tensor:
 
 def rarely(needed: tensor, slow: Callable[[], Sequence[tensor]], usual: Sequence[tensor]) -> list[tensor]:
     """`slow()` where it is `needed`, else `usual`. A program in which no element needs it does not compute it."""
-    b, anywhere = tracer(), needed.handle
-    if needed.shape and anywhere.constant is None:
-        anywhere = b.cast(anywhere, t.int32)
-        while anywhere.shape:
-            either = b.region([t.int32] * 2, lambda x, y: [b.max(x, y)])
-            anywhere = b.emit("reduce", anywhere, regions=[either], axis=len(anywhere.shape) - 1).result
-        anywhere = b.ne(anywhere, 0)
-    results = b.branch(
-        anywhere,
+    results = tracer().branch(
+        anywhere(needed.handle),
         lambda: [where(needed, *pair).handle for pair in zip(slow(), usual)],
         lambda: [value.handle for value in usual],
     )

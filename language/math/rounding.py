@@ -65,8 +65,12 @@ def _root(x: tensor) -> Rounded:
 
 
 OPERATIONS: dict[str, Callable[..., Rounded]] = {
-    **{"add": _add, "sub": lambda x, y: _add(x, f.negated(y)), "mul": _multiply, "div": _divide},
-    **{"rcp": lambda x: _divide(f.constant(1, x), x), "sqrt": _root},
+    "add": _add,
+    "sub": lambda x, y: _add(x, f.negated(y)),
+    "mul": _multiply,
+    "div": _divide,
+    "rcp": lambda x: _divide(f.constant(1, x), x),
+    "sqrt": _root,
 }
 
 

@@ -159,3 +159,29 @@ def test_sorting_columns_and_merging(check):
     hill = torch.cat([torch.randn(2, 10).sort().values, torch.randn(2, 6).sort(descending=True).values], 1)
     expected = [x.sort(0, descending=True).values, hill.sort().values, hill.sort(descending=True).values]
     check(other_orders, [x, hill], expected)
+
+
+@tw.jit
+def holds_floats(value):
+    return (value + tl.zeros((1,), tl.int1)).dtype.is_floating()
+
+
+@tw.jit
+def larger_or_nan(a, b):
+    if holds_floats(a):
+        return tl.where((a > b) | (a != a), a, b)
+    return tl.maximum(a, b)
+
+
+@tw.jit
+def with_nan_kept(x):
+    first = tl.broadcast_to(x[0], x.shape)
+    scanned, mapped = tl.associative_scan(x, 1, larger_or_nan), tl.map_elementwise(larger_or_nan, x, first)
+    return tl.reduce(x, 1, larger_or_nan), scanned, mapped
+
+
+def test_a_function_of_scalars_may_make_a_tile_to_ask_for_its_type(check):
+    """Every maximum and minimum that TorchInductor generates does."""
+    x = torch.randn(2, 8)
+    x[1, 3] = NAN
+    check(with_nan_kept, [x], [x.amax(1), x.cummax(1).values, torch.maximum(x, x[0])])

@@ -8,6 +8,8 @@ import torch
 import tilewright as tw
 
 HELPERS = """
+import torch
+
 def plain(x):
     return x
 
@@ -42,6 +44,20 @@ def refusal(load, body):
         ("plain(x)", "give it @tw.jit"),
         ("y = TABLE[0]", "the global `TABLE` is a list"),
         ("y = [x]\ny.append(x)", "items += [item]"),
+        ("y: tl.constexpr = list()\nfor i in range(n):\n    y.append(i)", "cannot change in place"),
+        ("y: tl.constexpr = list()\nif n > 0:\n    y.append(1)", "cannot change in place"),
+        ("y: tl.constexpr = list()\nz: tl.constexpr = (y, 1)\ny.append(1)", "cannot change in place"),
+        ("y: tl.constexpr = list()\ny = x.shape\ny.append(1)", "cannot change in place"),
+        ("tl.core.extern_elementwise('', '', [x], None, is_pure=True)", "link no external library"),
+        ("y = tl.arange(0, 16) < p", "arrives in a kernel as a pointer"),
+        ("y = p > 0", "arrives in a kernel as a pointer"),
+        ("y = n.to(tl.int64) != p", "arrives in a kernel as a pointer"),
+        ("y = x * p", "arrives in a kernel as a pointer"),
+        ("tl.store(p.to(tl.pi32_t), p)", "arrives in a kernel as a pointer"),
+        ("tl.full((4,), p, tl.int32)", "arrives in a kernel as a pointer"),
+        ("y = p[0]", "tl.load(pointer + offset)"),
+        ("y = p.shape[0]", "pass a tensor's sizes as arguments"),
+        ("torch.exp(x)", "`torch.exp` cannot take run-time values"),
         ("y = max(x)", "tl.max reduces a tile"),
         ("tl.arange(0, n)", "known at compile time"),
         ("y = x.to(tl.int8) + 300", "300 does not fit in int8"),
@@ -104,6 +120,14 @@ def test_an_error_shows_the_chain_of_calls_with_carets(load):
         "    return größe + 1 + tl.sort(größe) * 2",
         "                       ^^^^^^^^^^^^^^",
     ]
+
+
+def test_an_error_is_not_buried_under_the_runtimes_frames(load):
+    kernel = load("@tw.jit\ndef kernel(n):\n    tl.arange(0, n)").kernel
+    for launch in kernel[(1,)], kernel[(1,)], kernel.compile:
+        with pytest.raises(tw.CompilationError) as caught:
+            launch(3)
+        assert len(caught.traceback) <= 3
 
 
 def test_a_kernel_without_source_is_refused():

@@ -50,6 +50,12 @@ def test_however_the_file_was_saved(load, saved):
     assert stored(load(saved).kernel) == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("annotation", ["typing.Optional[tl.constexpr]", "tl.constexpr | None", "tl.constexpr[int]"])
+def test_however_a_constexpr_is_annotated(load, annotation):
+    source = f"import typing\n@tw.jit\ndef kernel(out, N: {annotation}):\n    tl.store(out + tl.arange(0, N), 1)"
+    assert stored(load(source).kernel, 3) == [1, 1, 1, 0]
+
+
 def test_a_notebook_cell(monkeypatch):
     name = "<ipython-input-7-1f2e3d>"
     monkeypatch.setitem(linecache.cache, name, (len(TEXT), None, (TEXT + "\n").splitlines(keepends=True), name))
@@ -127,6 +133,44 @@ def test_whatever_a_kernel_read_may_be_rebound(load):
         results += stored(module.kernel, size=1)
         setattr(owner, name, 2)
     assert results + stored(module.kernel, size=1) == [1111, 1112, 1122, 1222, 2222]
+
+
+def test_whatever_a_kernel_read_of_an_object_may_change():
+    class Settings:
+        __slots__ = ("slot", "__dict__")
+        default = 1
+
+        @property
+        def computed(self):
+            return 100 * self.behind_property
+
+        def asked(self):
+            return 1000 * self.behind_method
+
+    @tw.jit
+    def kernel(out, settings: tl.constexpr):
+        tl.store(out, settings.slot + 10 * settings.default + settings.computed + settings.asked())
+
+    settings, results = Settings(), []
+    settings.slot = settings.behind_property = settings.behind_method = 1
+    for name in ("slot", "default", "behind_property", "behind_method"):
+        results += stored(kernel, settings, size=1)
+        setattr(settings, name, 2)
+    assert results + stored(kernel, settings, size=1) == [1111, 1112, 1122, 1222, 2222]
+
+
+def test_a_constexpr_list_changes_in_place():
+    @tw.jit
+    def kernel(out):
+        shape: tl.constexpr = list()
+        for size in tl.static_range(1, 4):
+            shape.append(size)
+        shape.insert(0, shape.pop())
+        tl.static_assert(tl.zeros(shape, tl.int8).shape == (3, 1, 2))
+        for n in tl.static_range(len(shape)):
+            tl.store(out + n, shape[n])
+
+    assert stored(kernel) == [3, 1, 2, 0]
 
 
 def test_a_kernel_in_a_class_is_launched_through_an_instance():
