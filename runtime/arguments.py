@@ -15,7 +15,7 @@ import math
 import operator
 import re
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,25 +27,27 @@ from ..compiler.ir import Parameter
 from ..compiler.ir import types as t
 from ..language.descriptors import tensor_descriptor
 from ..language.values import constexpr, known_shape, like
-from .wrappers import MockTensor, TensorDescriptor, TensorWrapper
+from .wrappers import MockTensor, TensorDescriptor, TensorWrapper, leaves
 
 Kind = tuple[Any, ...]
+Names = Sequence[int | str]  # parameters, by position or by name
 
 DIVISORS = tuple((n | 16) & -(n | 16) for n in range(16))  # of a number, by its last four bits
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 _COMMON_NAMES = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
-_ELEMENTS = {
-    **{getattr(torch, name): getattr(t, name) for name in _COMMON_NAMES},
-    **{torch.bool: t.int1, torch.float8_e4m3fn: t.float8e4nv, torch.float8_e5m2: t.float8e5},
-    **{torch.float8_e4m3fnuz: t.float8e4b8, torch.float8_e5m2fnuz: t.float8e5b16},
+_ELEMENTS = {getattr(torch, name): getattr(t, name) for name in _COMMON_NAMES} | {
+    torch.bool: t.int1,
+    torch.float8_e4m3fn: t.float8e4nv,
+    torch.float8_e5m2: t.float8e5,
+    torch.float8_e4m3fnuz: t.float8e4b8,
+    torch.float8_e5m2fnuz: t.float8e5b16,
 }
-_ANNOTATIONS = {
-    **{name: getattr(t, name) for name in (*_COMMON_NAMES, "int1")},
-    **{"bool": t.int1, "float": t.float32, **t.DType.by_name},
-    **{f"{letter}{bits}": t.integer(bits, letter == "i") for letter in "iu" for bits in (1, 8, 16, 32, 64)},
-}
+# The ways to spell a number's type in an annotation: "fp32", "float32", "i64", and Python's own.
+_ANNOTATIONS = t.DType.by_name | {name: getattr(t, name) for name in _COMMON_NAMES}
+_ANNOTATIONS |= {f"{letter}{bits}": t.integer(bits, letter == "i") for letter in "iu" for bits in (1, 8, 16, 32, 64)}
+_ANNOTATIONS |= {"int1": t.int1, "bool": t.int1, "float": t.float32}
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
@@ -61,14 +63,22 @@ class KernelParam:
     annotation_type: t.DType | None = None
     do_not_specialize: bool = False
     do_not_specialize_on_alignment: bool = False
+    is_keyword_only: bool = False
 
     @staticmethod
-    def of(num: int, parameter: inspect.Parameter, unspecialised: set[Any], unaligned: set[Any]) -> KernelParam:
+    def of(num: int, parameter: inspect.Parameter, unspecialised: Names, unaligned: Names) -> KernelParam:
         name, annotation = parameter.name, parameter.annotation
         spelling = re.sub(r"^(\w+\.)+", "", str(getattr(annotation, "__name__", annotation)))
-        fixed, ways = _ANNOTATIONS.get(spelling), {num, name}
-        flags = bool(ways & unspecialised), bool(ways & (unspecialised | unaligned))
-        return KernelParam(name, num, parameter.default, is_constexpr(annotation), fixed, *flags)
+        return KernelParam(
+            name,
+            num,
+            parameter.default,
+            is_constexpr(annotation),
+            annotation_type=_ANNOTATIONS.get(spelling),
+            do_not_specialize=not {num, name}.isdisjoint(unspecialised),
+            do_not_specialize_on_alignment=not {num, name}.isdisjoint([*unspecialised, *unaligned]),
+            is_keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
+        )
 
     @property
     def has_default(self) -> bool:
@@ -80,6 +90,10 @@ def is_symbolic(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return type(value) not in PLAIN_TENSORS and is_fake(value)
     return isinstance(value, _SYMBOLS)
+
+
+def is_being_traced(arguments: Mapping[str, Any]) -> bool:
+    return any(is_symbolic(leaf) for value in arguments.values() for leaf in leaves(value))
 
 
 def constant_key(value: Any) -> Any:
@@ -166,17 +180,19 @@ def _read_number(value: Any, param: KernelParam) -> tuple[Any, Kind]:
     dtype = param.annotation_type
     if dtype is t.int1 or (dtype is None and isinstance(value, bool)):
         return bool(value), ("scalar", t.int1)
-    if dtype.is_floating() if dtype else isinstance(value, float):
-        overflows = dtype is not t.float64 and abs(value) >= FLOAT32_OVERFLOW
-        return math.copysign(math.inf, value) if overflows else float(value), ("scalar", dtype or t.float32)
+    is_float = dtype.is_floating() if dtype else isinstance(value, float)
+    if is_float:
+        if dtype is not t.float64 and abs(value) >= FLOAT32_OVERFLOW:
+            value = math.copysign(math.inf, value)
+        return float(value), ("scalar", dtype or t.float32)
     return _read_integer(value, dtype, param)
 
 
 def _read_integer(value: Any, dtype: t.DType | None, param: KernelParam) -> tuple[int, Kind]:
     value = operator.index(value)
-    if dtype is None and -(1 << 31) <= value < 1 << 31:
-        dtype = t.int32
-    elif not (dtype := dtype or (t.int64 if value < 1 << 63 else t.uint64)).holds(value):
+    if dtype is None:
+        dtype = t.int32 if -(1 << 31) <= value < 1 << 31 else t.int64 if value < 1 << 63 else t.uint64
+    if not dtype.holds(value):
         raise OverflowError(f"{value} does not fit in {dtype}")
     if param.do_not_specialize:
         return value, ("integer", dtype, 1, False)
@@ -213,7 +229,8 @@ def describe(name: str, value: Any, kind: Kind) -> Any:
             parts = [describe(f"{name}.{n}", item, kind) for n, (item, kind) in enumerate(zip(value, kinds))]
             return getattr(cls, "_make", tuple)(parts)
         case "descriptor", fields, block_shape, padding:
-            return tensor_descriptor(*describe(name, value, fields), known_shape(block_shape), padding)  # type: ignore[call-arg]
+            base, shape, strides = describe(name, value, fields)
+            return tensor_descriptor(base, shape, strides, known_shape(block_shape), padding)
     return _plain_constant(value)
 
 
@@ -221,6 +238,18 @@ def _plain_constant(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return like(value, [_plain_constant(item) for item in value])
     return value.item() if isinstance(value, np.generic) else value
+
+
+def without_device(kind: Kind) -> Kind:
+    """The part of a kind that shapes the code: GPUs of one target share a binary."""
+    match kind:
+        case "pointer", *_:
+            return kind[:3]
+        case "tuple", cls, parts:
+            return "tuple", cls, tuple(map(without_device, parts))
+        case "descriptor", fields, *rest:
+            return "descriptor", without_device(fields), *rest
+    return kind
 
 
 def passed(kind: Kind, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Kind]]:

@@ -4,45 +4,23 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..compiler.ir import CompilationError, OutOfResources
-from .arguments import PLAIN_TENSORS, constant_key, is_symbolic
+from .arguments import is_being_traced
 from .compiled import CompiledKernel
 from .config import Config
 from .errors import AutotunerError
-from .fast_path import make_tuning_key
 from .heuristics import Heuristics, heuristics
-from .jit import is_being_traced
 from .launchable import KernelInterface, KernelWrapper
 from .tuning import Search
-from .wrappers import TensorDescriptor, leaves, map_tensors, tensors_in
+from .tuning_key import make_tuning_key
+from .wrappers import TensorDescriptor, map_tensors, tensors_in
 
 __all__ = ["Autotuner", "Config", "Heuristics", "autotune", "heuristics"]
-
-_PRUNING = ("early_config_prune", "perf_model", "top_k")
-
-
-def _value_key(value: Any) -> Any:
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, tuple):
-        return tuple(map(_value_key, value))
-    if isinstance(value, TensorDescriptor) or tensors_in(value):
-        return _value_key(tuple(value.shape))
-    return constant_key(value)
-
-
-def _dtype_key(value: Any, attribute: str = "dtype") -> Any:
-    if value is None:
-        return None
-    if type(value) is TensorDescriptor and type(value.base) in PLAIN_TENSORS:
-        return getattr(value.base, attribute)
-    found = tuple("symbolic" if is_symbolic(leaf) else getattr(leaf, attribute, None) for leaf in leaves(value))
-    return found[0] if len(found) == 1 else found
 
 
 class Autotuner(KernelWrapper):
@@ -64,11 +42,14 @@ class Autotuner(KernelWrapper):
         cache_results: bool = True,
     ) -> None:
         super().__init__(fn, arg_names)
-        self.configs, self.keys = list(configs or [Config({})]), [key] if isinstance(key, str) else list(key)
+        self.configs = list(configs or [Config({})])
+        self.keys = [key] if isinstance(key, str) else list(key)
         self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
         self.pre_hook, self.post_hook, self.do_bench, self.cache_results = pre_hook, post_hook, do_bench, cache_results
         self.user_defined_pre_hook, self.user_defined_post_hook = pre_hook is not None, post_hook is not None
-        self.early_config_prune, self.perf_model, self.configs_top_k = map((prune_configs_by or {}).get, _PRUNING)
+        pruning = prune_configs_by or {}
+        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k")
         for config in self.configs:
             if not isinstance(config, Config):
                 raise TypeError(f"the configs of {self.__name__} must be tw.Config objects, not {config!r}")
@@ -80,11 +61,11 @@ class Autotuner(KernelWrapper):
     def _is_watched(self) -> bool:
         return self.user_defined_pre_hook or self.user_defined_post_hook or self.do_bench is not None
 
-    def _first_key(self, *args: Any, **kwargs: Any) -> Any:
+    def _first_key(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._searching:
             if self._key == self._first_key:
                 params, first = self.jit_function.params, self._named(args, kwargs)
-                self._key = make_tuning_key(self.__name__, params, self.keys, first, _value_key, _dtype_key)
+                self._key = make_tuning_key(self.__name__, params, self.keys, first)
         return self._key(*args, **kwargs)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +97,8 @@ class Autotuner(KernelWrapper):
         with self._searching:
             if key in self.cache:
                 return self.cache[key]
-            start, search = time.perf_counter(), Search(self, key, grid, args, kwargs, self._pruned(args, kwargs))
+            start = time.perf_counter()
+            search = Search(self, key, grid, args, kwargs, self._pruned(args, kwargs))
             best, is_final = search.choose()
             self.bench_time, self.configs_timings = time.perf_counter() - start, search.timings
             if is_final:
@@ -166,13 +148,13 @@ class Autotuner(KernelWrapper):
                     value.block_shape = seen[name].block_shape
         return self.fn._prepare(args, self._with(config, kwargs), target)
 
-    def _fitting(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None) -> Any:
+    def _fitting(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None) -> Iterator[CompiledKernel]:
         """Each configuration that can run, compiled."""
         failures, configs = [], self._pruned(args, kwargs)
         for config in configs:
             try:
                 compiled = self._prepare_with(config, args, kwargs, target)
-                compiled.build.artifact  # noqa: B018
+                compiled.build.complete()
             except (OutOfResources, CompilationError) as error:
                 failures.append(error)
                 if not self._rules_out(error) or len(failures) == len(configs):
@@ -184,7 +166,7 @@ class Autotuner(KernelWrapper):
         tuned = None if target else self.cache.get(self._key(*args, **kwargs))
         return self._prepare_with(tuned, args, kwargs) if tuned else next(self._fitting(args, kwargs, target))
 
-    def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
         """Compile every configuration that fits."""
         return list(self._fitting(args, kwargs, None))
 

@@ -26,13 +26,16 @@ def _encode(artifact: Artifact) -> bytes:
 
 
 def _location(fields: dict[str, Any] | None) -> Location | None:
-    return Location(**{**fields, "caller": _location(fields["caller"])}) if fields else None
+    if fields is None:
+        return None
+    caller = _location(fields.pop("caller"))
+    return Location(**fields, caller=caller)
 
 
 def _decode(content: bytes) -> Artifact:
     head, _, binary = content.partition(b"\n")
     asm, metadata, remarks = json.loads(head)
-    return Artifact(binary, asm, metadata, [Remark(**{**r, "location": _location(r["location"])}) for r in remarks])
+    return Artifact(binary, asm, metadata, [Remark(r["topic"], r["text"], _location(r["location"])) for r in remarks])
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,11 +67,15 @@ class Build:
         cache.write(self.key, cache.KERNEL, content)
         self._artifact = _decode(content)
 
-    @property
-    def artifact(self) -> Artifact:
+    def complete(self) -> Artifact:
+        """Read the artifact from the disk, or else compile it now."""
         if self._artifact is None:
             with COMPILING:
                 if not self.is_done():
                     self.finish(self.compile())
         assert self._artifact is not None
         return self._artifact
+
+    @property
+    def artifact(self) -> Artifact:
+        return self.complete()

@@ -32,6 +32,11 @@ class Metadata(types.SimpleNamespace):
         return dict(vars(self))
 
 
+class _Listings(dict[str, str]):
+    def __missing__(self, stage: str) -> str:
+        raise KeyError(f"this target has no stage {stage!r}; it has {', '.join(self)}")
+
+
 def _buffer(name: str, tensor: torch.Tensor) -> Buffer:
     storage = tensor.untyped_storage()
     view = View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.element_size())
@@ -64,7 +69,7 @@ class CompiledKernel:
 
     @property
     def asm(self) -> dict[str, str]:
-        return self.build.artifact.asm
+        return _Listings(self.build.artifact.asm)
 
     @property
     def binary(self) -> bytes:
@@ -82,7 +87,7 @@ class CompiledKernel:
     def metadata(self) -> Metadata:
         given = {"name": self.name, "target": self.target, "shared": 0, **dataclasses.asdict(self.build.options)}
         reported = {name: tuple(v) if isinstance(v, list) else v for name, v in self.build.artifact.metadata.items()}
-        return Metadata(**given | reported)
+        return Metadata(**(given | reported))
 
     @property
     def n_regs(self) -> int:
@@ -112,13 +117,12 @@ class CompiledKernel:
             return self._launches[device]
 
     def is_simulated_on(self, device: torch.device) -> bool:
-        return device == targets.HOST and not self.build.backend.runs_on(self.target, device)
+        return targets.is_simulated(self.build.backend, self.target, device)
 
     def simulate(self, grid: Grid, numbers: Sequence[Any], tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
         with COMPILING:
-            self._simulation = self._simulation or self.build.backend.simulator(
-                self.function, self.target, self.build.options
-            )
+            if self._simulation is None:
+                self._simulation = self.build.backend.simulator(self.function, self.target, self.build.options)
         if self._simulation is None:
             raise ValueError(
                 f"the target {self.target.name} has no simulator: launch on tensors that are on its device"
@@ -140,9 +144,10 @@ class CompiledKernel:
             if len(args) > len(names):
                 raise TypeError(f"{self.name} takes {len(names)} arguments, but {len(args)} were given")
             given = dict(zip(at_run_time if len(args) == len(at_run_time) else names, args))
-            settings = {name: getattr(self.build.options, name) for name in OPTION_NAMES if name not in names}
+            options = {name: getattr(self.build.options, name) for name in OPTION_NAMES if name not in names}
+            merged = {**options, **self.constants, **given, **kwargs}
             with targets.target(self.target.name):
-                return self.kernel[grid](**{**settings, **self.constants, **given, **kwargs})
+                return self.kernel[grid](**merged)
 
         return launch
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextvars
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..compiler.ir import Options
-from ..language.target_info import GPUTarget, current_target
-from ..language.tracing import ACTIVE, Tracer
+from ..language.target_info import GPUTarget
 from . import targets
 from .timing import do_bench
 
@@ -47,9 +44,7 @@ class Driver:
         target = targets.target_for(device)[1]
         if device == targets.HOST:
             return GPUTarget("cpu", target.name, target.subgroup_size)
-        as_in_a_kernel = contextvars.Context()
-        as_in_a_kernel.run(ACTIVE.set, Tracer(target, Options()))
-        return as_in_a_kernel.run(current_target)
+        return GPUTarget.of(target)
 
     def get_device_properties(self, device: int | None = None) -> dict[str, int]:
         current = targets.default_device()

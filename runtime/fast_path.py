@@ -4,63 +4,31 @@
     the launcher that the key finds checks the kernel's globals and the grid, and calls the back end.
 
 Neither decides anything. On a key that is new, or at any doubt, they hand the launch to the general path in jit.py.
-In the templates `$` starts a name that cannot clash with a kernel's parameter.
 """
 
 from __future__ import annotations
 
-import os
 import types
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 
 from ..backends.interface import Launch
 from ..compiler.evaluate.evaluator import Grid
+from ..compiler.ir import CompilationError
 from ..compiler.ir import types as t
 from ..compiler.ir.target import COMPACT_BYTES
 from ..language.source import SourceFunction
-from . import targets
 from .arguments import DIVISORS, FLOAT32_OVERFLOW, PLAIN_TENSORS, KernelParam, Kind, passed, read
 from .compiled import CompiledKernel
+from .generated import TARGET_KEY, generate
 from .hooks import HOOKS
 from .options import checked_grid
-from .wrappers import TensorDescriptor, storage_bytes, tensors_in
+from .wrappers import TensorDescriptor, storage_bytes
 
-# The chosen target. `os.environ.get` takes as long as all the rest of a small launch, so this reads its dictionary.
-TARGET_KEY = "$chosen() or $environment.get($VARIABLE)"
-_NAMES = {
-    **{
-        "type": type,
-        "int": int,
-        "float": float,
-        "tuple": tuple,
-        "len": len,
-        "callable": callable,
-        "TENSORS": PLAIN_TENSORS,
-    },
-    **{"chosen": targets.CHOSEN.get, "environment": vars(os.environ)["_data"]},
-    **{"VARIABLE": os.environ.encodekey(targets.VARIABLE), "DIVISORS": DIVISORS, "read": read, "hooks": HOOKS},
-}
 _USUAL_OPTIONS = ("num_warps", "num_stages")
 _Inline = tuple[str, list[str], str]  # a test, the statements for when it holds, and the letters of the key's parts
-
-
-@lru_cache(maxsize=1024)
-def _compile(source: str) -> types.CodeType:
-    return compile(source.replace("$", "_tw_"), "<tilewright launch>", "exec")
-
-
-def generate(name: str, lines: Sequence[str], names: Mapping[str, Any]) -> Callable[..., Any]:
-    """The function `$function` that `lines` define. Python's own errors about its arguments will call it `name`."""
-    scope = {f"_tw_{key}": value for key, value in {**_NAMES, **names}.items()}
-    exec(_compile("\n".join(lines)), scope)
-    function = scope["_tw_function"]
-    # Its own copy of the code, because the interpreter tunes bytecode to the globals that it meets.
-    function.__code__, function.__qualname__ = function.__code__.replace(co_name=name), name
-    return function
 
 
 class _Reader:
@@ -123,24 +91,25 @@ class _Reader:
         return [*lines, f"$v{slot} = ({numbers}); $a{slot} = ({', '.join(key + more_key)},)"]
 
 
-def _header(params: Sequence[KernelParam], keyword_only: int, options: Sequence[str]) -> str:
+def _header(params: Sequence[KernelParam], positional: int, options: Sequence[str]) -> str:
     declared = [f"{p.name}=$default{p.num}" if p.has_default else p.name for p in params]
-    declared.insert(len(params) - keyword_only, "*$surplus")
+    declared.insert(positional, "*$surplus")
     return f"def $function($grid, /, {', '.join([*declared, *(f'{name}=None' for name in options)])}, **$other):"
 
 
 def make_dispatcher(
     name: str,
     params: Sequence[KernelParam],
-    keyword_only: int,
     first: Sequence[Any],
     launchers: Mapping[Any, Callable[..., Any]],
     general: Callable[..., Any],
 ) -> Callable[..., Any]:
     """`dispatcher(grid, *args, **kwargs)`, which falls back on `general(key, grid, args, kwargs)`."""
     options = [option for option in _USUAL_OPTIONS if all(param.name != option for param in params)]
-    lines, key = [_header(params, keyword_only, options), " try:"], []
-    names: dict[str, Any] = {"find": launchers.get, "general": general, "Unusual": (TypeError, RuntimeError)}
+    positional = sum(not param.is_keyword_only for param in params)
+    lines, key = [_header(params, positional, options), " try:"], []
+    names: dict[str, Any] = {"find": launchers.get, "general": general, "read": read, "DIVISORS": DIVISORS}
+    names |= {"Unusual": (TypeError, RuntimeError), "CompilationError": CompilationError}
     for param, value in zip(params, first):
         names |= {f"param{param.num}": param, f"default{param.num}": param.default}
         statements, parts = _Reader(param, names).statements(param.name, str(param.num), value)
@@ -153,7 +122,6 @@ def make_dispatcher(
         ]
     key += [*options, "$tuple($other.items()) if $other else None", "$surplus", TARGET_KEY]
     by_name = [f"{p.name!r}: {p.name}" for p in params]
-    positional = len(params) - keyword_only
     args = "".join(f"{p.name}, " for p in params[:positional])
     kwargs = "".join(f"{item}, " for item in (*by_name[positional:], *(f"{name!r}: {name}" for name in options)))
     numbers = "".join(f", $v{p.num}" for p in params if not p.is_constexpr)
@@ -162,8 +130,10 @@ def make_dispatcher(
         "  $launcher = $find($key)",
         " except $Unusual: $key = $launcher = None",  # such as a sparse tensor, or an option that cannot be hashed
         f" if $callable($grid): $grid = $grid({{{', '.join(by_name)}}})",
-        f" return $launcher and $launcher($grid{numbers}) or "
+        f" try: return $launcher and $launcher($grid{numbers}) or "
         f"$general($key, $grid, ({args}*$surplus,), {{{kwargs}**$other}})",
+        # Its message has the kernel's own frames. A bare `raise` adds none of ours.
+        " except $CompilationError as $error: $error.__traceback__ = None; raise",
     ]
     return generate(name, lines, names)
 
@@ -173,7 +143,7 @@ def make_launcher(
 ) -> Callable[..., CompiledKernel | None]:
     """`launcher(grid, *numbers)`, which returns None, having done nothing, if the general path must take over."""
     names: dict[str, Any] = {"compiled": compiled, "launch": launch, "checked_grid": checked_grid, "limits": limits}
-    doubts = ["$hooks"]
+    names["hooks"], doubts = HOOKS, ["$hooks"]
     for n, dependency in enumerate(compiled.dependencies):
         names |= {f"space{n}": dependency.namespace, f"name{n}": dependency.name, f"value{n}": dependency.value}
         access = ".cell_contents" if isinstance(dependency.namespace, types.CellType) else f"[$name{n}]"
@@ -201,24 +171,3 @@ def make_launcher(
         " return $compiled",
     ]
     return generate(compiled.name, lines, names)
-
-
-def make_tuning_key(
-    name: str,
-    params: Sequence[KernelParam],
-    keys: Sequence[str],
-    first: Mapping[str, Any],
-    value_key: Callable[[Any], Any],
-    dtype_key: Callable[[Any], Any],
-) -> Callable[..., tuple[Any, ...]]:
-    """From a launch's arguments to: the values of `keys`, the dtypes, the first tensor's device, and the target."""
-    names: dict[str, Any] = {"value_key": value_key, "dtype_key": dtype_key}
-    names |= {f"default{p.num}": p.default if p.has_default else None for p in params}
-    key = [f"{x} if $type({x}) is $int else $value_key({x})" for x in keys if any(p.name == x for p in params)]
-    typed = [p.name for p in params if not p.is_constexpr and not isinstance(first.get(p.name, 0), int | float)]
-    key += [f"{x}.dtype if $type({x}) in $TENSORS else $dtype_key({x})" for x in typed]
-    placed = [x for x in typed if tensors_in(first[x])]
-    key += [f"{x}.device if $type({x}) in $TENSORS else $dtype_key({x}, 'device')" for x in placed[:1]]
-    declared = "".join(f"{p.name}=$default{p.num}, " for p in params)
-    lines = [f"def $function({declared}*$surplus, **$other):", f" return ({', '.join([*key, TARGET_KEY])},)"]
-    return generate(name, lines, names)

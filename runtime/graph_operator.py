@@ -87,12 +87,12 @@ def argument_builder(layout: Any) -> Callable[[Operands], Any]:
         case "tensor" | "int" | "float" as sort, index:
             return lambda operands: operands[sort][index]
         case "tuple", fields, parts:
-            make = collections.namedtuple("Argument", fields)._make if fields else tuple  # type: ignore[misc,attr-defined]
-            builders = [argument_builder(part) for part in parts]
+            cls: Any = collections.namedtuple("Argument", fields) if fields else tuple
+            make, builders = getattr(cls, "_make", cls), [argument_builder(part) for part in parts]
             return lambda operands: make([build(operands) for build in builders])
         case "reinterpret" | "descriptor" as sort, *parts:
-            cls, fields = TensorWrapper if sort == "reinterpret" else TensorDescriptor, map(argument_builder, parts)
-            builders = list(fields)
+            cls = TensorWrapper if sort == "reinterpret" else TensorDescriptor
+            builders = [argument_builder(part) for part in parts]
             return lambda operands: cls(*[build(operands) for build in builders])
         case "dtype", name:
             value: Any = DType(name)

@@ -51,7 +51,7 @@ def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple
         return _operand("float", torch.ones((), dtype=torch.float64, device="cpu").mul(value), operands)
     if isinstance(value, (tuple, list)):
         parts = tuple([_layout(item, operands, constant) for item in value])
-        return "tuple", type(value)._fields if hasattr(type(value), "_fields") else None, parts  # type: ignore[union-attr]
+        return "tuple", getattr(type(value), "_fields", None), parts
     if isinstance(value, constexpr):
         return _layout(value.value, operands, True)
     if isinstance(value, DType):

@@ -25,7 +25,7 @@ class Heuristics(KernelWrapper):
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.fn[grid](*args, **self._completed(args, kwargs))
 
-    def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
         return self.fn.warmup(*args, grid=grid, **self._completed(args, kwargs))
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:

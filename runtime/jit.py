@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, reduce
@@ -17,7 +16,7 @@ from ..compiler.ir import Options, Target
 from ..compiler.ir.target import COMPACT_BYTES
 from ..language.source import SourceFunction, constexpr_function
 from . import hooks, targets
-from .arguments import KernelParam, Kind, describe, is_symbolic, passed, read
+from .arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
 from .build import COMPILING
 from .compiled import CompiledKernel
 from .fast_path import make_dispatcher, make_launcher
@@ -25,19 +24,11 @@ from .launchable import KernelInterface
 from .options import OPTION_NAMES, checked_grid, parse_options
 from .specialisation import is_current, specialise
 from .survey import Survey
-from .wrappers import MockTensor, TensorWrapper, leaves, reinterpret, storage_bytes, tensors_in
+from .wrappers import MockTensor, TensorWrapper, named_tensors, reinterpret, storage_bytes
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
 
 MAX_FAST_KEYS = 4096  # for one kernel; more would only be a leak
-
-
-def named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
-    return [(name, tensor) for name, value in arguments.items() for tensor in tensors_in(value)]
-
-
-def is_being_traced(arguments: Mapping[str, Any]) -> bool:
-    return any(is_symbolic(leaf) for value in arguments.values() for leaf in leaves(value))
 
 
 class JITFunction(SourceFunction, KernelInterface):
@@ -62,13 +53,14 @@ class JITFunction(SourceFunction, KernelInterface):
         self.debug, self.launch_metadata = debug, launch_metadata
         self._compiled: dict[Any, CompiledKernel] = {}
         self._launchers: dict[Any, Callable[..., Any]] = {}
-        self._launch, self.jit_function = self._first_launch, self
+        self._launch = self._first_launch
+        self.jit_function = self
         self._enlist()
 
     @cached_property
     def params(self) -> list[KernelParam]:
-        exceptions = set(self.do_not_specialize), set(self.do_not_specialize_on_alignment)
-        return [KernelParam.of(n, p, *exceptions) for n, p in enumerate(self.signature.parameters.values())]
+        exempt = self.do_not_specialize, self.do_not_specialize_on_alignment
+        return [KernelParam.of(n, parameter, *exempt) for n, parameter in enumerate(self.signature.parameters.values())]
 
     @property
     def constexprs(self) -> list[int]:
@@ -115,7 +107,7 @@ class JITFunction(SourceFunction, KernelInterface):
     def _specialise(
         self, values: Sequence[Any], kinds: tuple[Kind, ...], options: Options, backend: Backend, target: Target
     ) -> CompiledKernel:
-        key = tuple(map(_without_device, kinds)), options, target.name
+        key = tuple(map(without_device, kinds)), options, target.name
         with COMPILING:
             compiled = self._compiled.get(key)
             if compiled is None or not all(map(is_current, compiled.dependencies)):
@@ -141,14 +133,10 @@ class JITFunction(SourceFunction, KernelInterface):
         arguments, _ = self.bind(args, kwargs)
         if is_being_traced(arguments):
             return self._in_graph(grid)(*args, **kwargs)
-        keyword_only = sum(p.kind is inspect.Parameter.KEYWORD_ONLY for p in self.signature.parameters.values())
-        first = list(arguments.values())
         with COMPILING:  # keys from two different dispatchers must never meet in one table
             if self._launch == self._first_launch:
-                general = self._general_launch
-                self._launch = make_dispatcher(
-                    self.__name__, self.params, keyword_only, first, self._launchers, general
-                )
+                first = list(arguments.values())
+                self._launch = make_dispatcher(self.__name__, self.params, first, self._launchers, self._general_launch)
         return self._launch(grid, *args, **kwargs)
 
     def _general_launch(self, key: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -160,15 +148,16 @@ class JITFunction(SourceFunction, KernelInterface):
         places = [(n, path, part) for n, kind in enumerate(kinds) for path, part in passed(kind)]
         device = targets.common_device(tensors)
         backend, target = targets.target_for(device)
+        runs_on_host = device == targets.HOST and backend.runs_on(target, device)
         for n, _, part in places:
             if part[0] == "pointer":
-                _check_pointer(self.arg_names[n], part, device == targets.HOST and backend.runs_on(target, device))
+                _check_pointer(self.arg_names[n], part, runs_on_host)
         limits = backend.grid_limits(target)
         grid = checked_grid(grid, limits)
         compiled = self._specialise(values, kinds, self._options(arguments, given, target), backend, target)
 
         def proceed() -> None:
-            compiled.build.artifact  # noqa: B018  (a simulated launch builds the real binary too)
+            compiled.build.complete()  # a simulated launch builds the real binary too
             if not all(grid):
                 return
             numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]
@@ -177,11 +166,11 @@ class JITFunction(SourceFunction, KernelInterface):
             launch = compiled.loaded_on(device)
             launch(*grid, *numbers)
             # With no tensors, or with host tensors beside a GPU's, the key does not say all that was checked above.
-            if key is not None and tensors and all(tensor.device == device for _, tensor in tensors):
+            key_says_all = key is not None and tensors and all(tensor.device == device for _, tensor in tensors)
+            if key_says_all and not hooks.HOOKS:
                 if len(self._launchers) >= MAX_FAST_KEYS:
                     self._launchers.clear()
-                if not hooks.HOOKS:
-                    self._launchers[key] = make_launcher(compiled, launch, self.params, kinds, limits)
+                self._launchers[key] = make_launcher(compiled, launch, self.params, kinds, limits)
 
         hooks.run_through_hooks(hooks.PendingLaunch(self, grid, arguments, given, device, compiled), proceed)
         return compiled
@@ -194,17 +183,6 @@ def _check_pointer(name: str, kind: Kind, runs_on_host: bool) -> None:
     # Weights that are mapped from a file can lie at any address, which a CPU does not mind.
     if divisor < element.itemsize and not runs_on_host:
         raise ValueError(f"argument `{name}`: its address is not a multiple of the size of {element}; clone it")
-
-
-def _without_device(kind: Kind) -> Kind:
-    match kind:
-        case "pointer", *_:
-            return kind[:3]
-        case "tuple", cls, parts:
-            return "tuple", cls, tuple(map(_without_device, parts))
-        case "descriptor", fields, *rest:
-            return "descriptor", _without_device(fields), *rest
-    return kind
 
 
 @overload

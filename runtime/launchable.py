@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from ..compiler.ir import CompilationError
 from .compiled import CompiledKernel
 
 # Every live kernel, so that a traced graph can name one.
@@ -37,6 +38,10 @@ class KernelInterface:
         if "run" in vars(cls) and "__getitem__" not in vars(cls):
             cls.__getitem__ = KernelInterface._through_run  # type: ignore[method-assign]
 
+    def __deepcopy__(self, memo: object) -> KernelInterface:
+        """A copy of a model shares its kernels, as it does its functions."""
+        return self
+
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return self._in_graph(grid)
@@ -53,17 +58,31 @@ class KernelInterface:
 
         return lambda *args, **kwargs: record_launch(self, grid, args, kwargs)
 
-    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         return self.warmup(*args, grid=grid, **kwargs) if warmup else self._launch(grid, *args, **kwargs)
 
-    def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
         """Compile for where these arguments would run, without launching. A `torch.dtype` may stand for a tensor."""
-        return self.compile(*args, **kwargs)
+        return self.compile_for(None, *args, **kwargs)
 
-    def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
-        """Compile for `target`, with no device; by default, for where these arguments would run."""
-        compiled = self._prepare(args, kwargs, target)
-        compiled.build.artifact  # noqa: B018
+    def compile(self, /, *args: Any, target: Any = None, **kwargs: Any) -> CompiledKernel:
+        """Compile for the target of that name, with no device; by default, for where these arguments would run.
+
+        If the kernel has a parameter called `target`, a value that is neither a name nor None is its argument.
+        """
+        if target is None or isinstance(target, str):
+            return self.compile_for(target, *args, **kwargs)
+        if "target" not in self.arg_names:
+            raise TypeError(f"target must be a name such as 'cpu', not {target!r}")
+        return self.compile_for(None, *args, target=target, **kwargs)
+
+    def compile_for(self, target: str | None, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """As `compile`, but every keyword is the launch's own."""
+        try:
+            compiled = self._prepare(args, kwargs, target)
+            compiled.build.complete()
+        except CompilationError as error:
+            raise error.with_traceback(None) from None  # its message has the frames that matter
         return compiled
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:

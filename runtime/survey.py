@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import dis
 import enum
 import math
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 
 from ..compiler.frontend import Dependency, Known
-from ..compiler.frontend.dependencies import is_ours
+from ..compiler.frontend.dependencies import codes_in, is_ours, names_in
 from ..compiler.ir import Parameter
 from ..compiler.ir.types import Type
 from ..language.source import SourceFunction
@@ -28,16 +27,9 @@ _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _REFLECTION, _CHATTER = {"getattr", "hasattr"}, "static_print"
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _codes(inner)
-
-
 def _captured(fn: types.FunctionType) -> Iterator[Dependency]:
     """It may miss a global in a function with very many names, which `Survey.explains` then notices."""
-    for code in _codes(fn.__code__):
+    for code in codes_in(fn.__code__):
         raw = code.co_code  # `dis` would take longer than tracing does
         for index in sorted({argument >> 1 for op, argument in zip(raw[::2], raw[1::2]) if op == _LOAD_GLOBAL}):
             if (name := code.co_names[index]) in fn.__globals__:
@@ -82,7 +74,7 @@ class Survey:
             text, is_pinned = self._all(value, names)
             return (type(value).__name__, text), is_pinned and type(value) in (tuple, list, torch.Size)
         if isinstance(value, Composite):
-            return self._all(getattr(value, field.name) for field in dataclasses.fields(value))  # type: ignore[arg-type]
+            return self._all(value.parts())
         if isinstance(value, enum.Enum):
             return repr(value), is_ours(type(value).__module__)
         if isinstance(value, types.ModuleType):
@@ -100,7 +92,8 @@ class Survey:
     def _module(self, module: types.ModuleType, names: Sequence[str]) -> tuple[Any, bool]:
         if is_ours(module.__name__):
             return module.__name__, True
-        self._has_foreign_module, members, text = True, vars(module), []
+        self._has_foreign_module = True
+        members, text = vars(module), []
         if (module, *names) not in self._seen:
             self._seen[module, *names] = len(self._seen)
             text = [self._follow(Dependency(members, name, members[name]), names) for name in names if name in members]
@@ -111,7 +104,7 @@ class Survey:
         if fn in self._seen:
             return self._seen[fn], is_pinned
         self._seen[fn] = len(self._seen)
-        names = list(dict.fromkeys(name for code in _codes(fn.__code__) for name in code.co_names))
+        names = names_in(fn.__code__)
         self._names.update(names)
         self.places.append((fn.__code__.co_filename, fn.__code__.co_firstlineno))
         return (fn.__name__, source, defaults, [self._follow(found, names) for found in _captured(fn)]), is_pinned

@@ -50,10 +50,17 @@ def _can_run(device: torch.device, name: str | None) -> bool:
     return backend.runs_on(chosen, device)
 
 
+def is_simulated(backend: Backend, target: Target, device: torch.device) -> bool:
+    return device == HOST and not backend.runs_on(target, device)
+
+
 def common_device(tensors: Sequence[tuple[str, torch.Tensor]]) -> torch.device:
     if not tensors:
         return default_device()
-    first, device = next(((name, x.device) for name, x in tensors if not x.is_cpu), (tensors[0][0], HOST))
+    elsewhere = [(name, tensor.device) for name, tensor in tensors if not tensor.is_cpu]
+    if not elsewhere:
+        return HOST
+    first, device = elsewhere[0]
     for name, tensor in tensors:
         # A GPU can reach pinned host memory, and an empty tensor has none to reach.
         if tensor.device != device and not (tensor.is_cpu and (not tensor.numel() or tensor.is_pinned())):

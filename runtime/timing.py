@@ -13,7 +13,11 @@ from . import targets
 
 FLUSH_BYTES = 256 << 20  # more than any GPU's last-level cache
 _SUMMARIES: dict[str, Callable[..., Any]] = {
-    **{"min": np.min, "max": np.max, "mean": np.mean, "median": np.median, "all": np.asarray}
+    "min": np.min,
+    "max": np.max,
+    "mean": np.mean,
+    "median": np.median,
+    "all": np.asarray,
 }
 _GRAPH_REPLAYS = 10
 _MOST_CALLS_IN_A_GRAPH = 2000

@@ -6,8 +6,6 @@ import json
 import math
 import os
 import statistics
-import sys
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,44 +17,22 @@ from . import cache, hooks, targets
 from .compiled import CompiledKernel
 from .config import Config
 from .fingerprints import OWN_CODE, digest
-from .jit import named_tensors
+from .progress import Progress
 from .rehearsal import Rehearsal, written_arguments
 from .survey import Survey
 from .timing import Stopwatch, is_capturing
 from .workers import compile_in_parallel
+from .wrappers import named_tensors
 
 if TYPE_CHECKING:
     from .autotuner import Autotuner
 
 MILLISECONDS_PER_CANDIDATE = 25
 MOST_TRIALS = 50
-QUIET_SECONDS = 2.0  # a search that ends sooner shows no progress
 
 
 def is_verbose() -> bool:
     return "1" in (os.environ.get("TILEWRIGHT_PRINT_AUTOTUNING"), os.environ.get("TRITON_PRINT_AUTOTUNING"))
-
-
-class Progress:
-    """Reports on stderr: in one line on a terminal, and otherwise in a line now and then."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.verbose, self.shown = name, is_verbose(), False
-        self.start = self.last = time.perf_counter()
-
-    def step(self, doing: str, done: int, total: int) -> None:
-        pause = 0.1 if self.shown and sys.stderr.isatty() else QUIET_SECONDS
-        if self.verbose or time.perf_counter() - self.last > pause:
-            self._show(f"{doing} {done}/{total}", "" if sys.stderr.isatty() else "\n")
-
-    def finish(self, best: Config) -> None:
-        if self.verbose or self.shown:
-            self._show(f"chose {best} in {time.perf_counter() - self.start:.1f} s", "\n")
-
-    def _show(self, text: str, end: str) -> None:
-        self.shown, self.last = True, time.perf_counter()
-        erase = "\r\x1b[K" if sys.stderr.isatty() else ""
-        print(f"{erase}tilewright: autotuning {self.name}: {text}", end=end, file=sys.stderr, flush=True)
 
 
 class Search:
@@ -73,7 +49,8 @@ class Search:
         self.arguments = tuner._named(args, kwargs)
         self.device = targets.common_device(named_tensors(self.arguments))
         self.backend, self.target = targets.target_for(self.device)
-        self.progress = Progress(tuner.__name__)
+        self.is_simulated = targets.is_simulated(self.backend, self.target, self.device)
+        self.progress = Progress(tuner.__name__, is_verbose())
         self.timings: dict[Config, float] = {}  # milliseconds
         self.failures: list[Exception] = []
 
@@ -81,10 +58,10 @@ class Search:
         kernel = self.tuner.jit_function
         constants = [self.arguments.get(param.name) for param in kernel.params if param.is_constexpr]
         candidates = [list(config.all_kwargs().items()) for config in self.configs]
-        on_host = self.device == targets.HOST
-        machine = (
-            torch.get_num_threads() if on_host else torch.get_device_module(self.device).get_device_name(self.device)
-        )
+        if self.device == targets.HOST:
+            machine = torch.get_num_threads()
+        else:
+            machine = torch.get_device_module(self.device).get_device_name(self.device)
         source = kernel.file, Survey([kernel, self.key, constants, candidates]).text
         return digest(OWN_CODE, self.target.name, self.backend.toolchain(self.target), machine, source)
 
@@ -111,7 +88,7 @@ class Search:
         if is_capturing(self.device):
             return self._first_that_fits(), False
         # A simulator's time says nothing about a GPU's. Trials still run if the user has asked to see them.
-        if len(self.configs) == 1 or (self._is_simulated() and not self.tuner._is_watched):
+        if len(self.configs) == 1 or (self.is_simulated and not self.tuner._is_watched):
             return self._first_that_fits(), True
         candidates = {config: found for config in self.configs if (found := self._attempt(config, self._trace))}
         rehearsal = self._rehearsal(list(candidates.values()))
@@ -131,12 +108,9 @@ class Search:
         self.progress.finish(best)
         return best, True
 
-    def _is_simulated(self) -> bool:
-        return self.device == targets.HOST and not self.backend.runs_on(self.target, self.device)
-
     def _first_that_fits(self) -> Config:
         for config in self.configs:
-            if self._attempt(config, lambda config: self._trace(config).build.artifact):
+            if self._attempt(config, lambda config: self._trace(config).build.complete()):
                 return config
         raise self._nothing_fits()
 
@@ -151,19 +125,20 @@ class Search:
             reason = "it stores through a pointer that is not an argument; list what it changes in restore_value"
         else:
             try:
-                return Rehearsal(
-                    self.arguments, self.arguments if written is None else written | named, written is None
-                )
+                if written is None:
+                    return Rehearsal(self.arguments, self.arguments.keys(), in_place=True)
+                return Rehearsal(self.arguments, written | named, in_place=False)
             except torch.OutOfMemoryError:
                 reason = "there is no memory for a copy of the tensors that it writes"
         warnings.warn(f"{tuner.__name__} is not tuned, and takes its first configuration: {reason}", stacklevel=2)
         return None
 
     def _time(self, config: Config, candidate: CompiledKernel, rehearsal: Rehearsal) -> None:
-        candidate.build.artifact  # noqa: B018
+        candidate.build.complete()
         tuner, args = self.tuner, [rehearsal.stand_in(value) for value in self.args]
         kwargs = {name: rehearsal.stand_in(value) for name, value in self.kwargs.items()}
-        seen_by_hooks, kwargs = tuner._named(args, kwargs) | config.all_kwargs(), tuner._with(config, kwargs)
+        seen_by_hooks = tuner._named(args, kwargs) | config.all_kwargs()
+        kwargs = tuner._with(config, kwargs)
 
         def prepare() -> None:
             rehearsal.reset()
@@ -192,7 +167,7 @@ class Search:
             return
         stopwatch = Stopwatch(launch, self.device, prepare)
         times = stopwatch.times(1)  # this one loads the binary
-        if not self._is_simulated():
+        if not self.is_simulated:
             times = stopwatch.times_for(MILLISECONDS_PER_CANDIDATE, most=MOST_TRIALS)
         # Other work on the host only ever adds time.
         self.timings[config] = min(times) if self.device == targets.HOST else statistics.median(times)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..compiler.ir.types import DType
+from ..language.descriptors import MAX_DESCRIPTOR_RANK
 from ..language.values import like
-
-MAX_DESCRIPTOR_RANK = 5
 
 
 class TensorWrapper:
@@ -117,6 +116,10 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    return [(name, tensor) for name, value in arguments.items() for tensor in tensors_in(value)]
 
 
 def storage_bytes(value: Any) -> int:

@@ -66,6 +66,10 @@ class ExecutionError(LocatedError, RuntimeError):
     """A fault that the interpreter or the simulator found while running a kernel."""
 
 
+# The unit and the remedy, for the resources that are not counted for each thread.
+_RESOURCES = {"shared memory": (" bytes", "smaller tiles, or a lower num_stages"), "threads": ("", "a lower num_warps")}
+
+
 class OutOfResources(Exception):
     """A kernel needs more of something than its target has."""
 
@@ -74,9 +78,10 @@ class OutOfResources(Exception):
         self.required, self.limit, self.name = required, limit, name
 
     def __str__(self) -> str:
+        unit, remedy = _RESOURCES.get(self.name, ("", "smaller tiles, or a higher num_warps"))
         return (
-            f"the kernel needs {self.required} of {self.name}, and the target has {self.limit}: "
-            "use smaller tiles, or a lower num_stages or num_warps"
+            f"the kernel is over this target's limit on {self.name}: "
+            f"it needs {self.required}{unit}, and may have {self.limit}. Use {remedy}"
         )
 
 

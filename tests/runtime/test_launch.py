@@ -1,6 +1,7 @@
 """Arguments, grids and options. Each launch is made twice where the first and later ones take different paths."""
 
 import collections
+import copy
 import dataclasses
 import math
 import threading
@@ -210,6 +211,33 @@ def test_parameters_may_have_any_name():
     for _ in range(2):
         compiled = awkward[(1,)](self=out.zero_(), grid=2, type=3, int=4, num_warps=8, key=5)
         assert out.item() == 22 and compiled.metadata.num_warps == 8
+
+
+@pytest.mark.parametrize("wrap", [lambda kernel: kernel, tw.heuristics({}), tw.autotune([tw.Config({})], [])])
+def test_compiling_a_kernel_with_a_parameter_called_target(wrap):
+    @wrap
+    @tw.jit
+    def loss(self, target):
+        tl.store(self, tl.load(target))
+
+    out, labels = torch.zeros(1), torch.tensor([7])
+    with tw.target("interpreter"):
+        loss.warmup(self=out, target=labels, grid=(1,))
+        assert loss.compile(out, target=labels).target.name == "interpreter"
+    assert loss.compile(out, labels, target="interpreter").target.name == "interpreter"
+    compiled = loss.compile_for("interpreter", self=out, target=labels)
+    assert not out.any()
+    compiled[(1,)](out, target=labels)
+    assert out.item() == 7 and copy.deepcopy([loss]) == [loss]
+
+
+def test_mistakes_around_compile_are_named():
+    with pytest.raises(TypeError, match="target must be a name"):
+        put.compile(torch.float32, 2, target=90)
+    with pytest.raises(KeyError, match="no stage 'ttir'; it has block"):
+        put.compile(torch.float32, 2, target="interpreter").asm["ttir"]
+    with pytest.raises(tw.OutOfResources, match="on threads: it needs 2048, and may have 1024. Use a lower num_warps"):
+        put.compile(torch.float32, 2, target="sm_90a", num_warps=64)
 
 
 @pytest.mark.parametrize("warm", [False, True])
