@@ -1,5 +1,6 @@
-"""What the whole suite shares: the plugin, a cold cache, and the option that runs slow tests."""
+"""What the whole suite shares: the plugin, a cold cache, the option that runs slow tests, and the manual's examples."""
 
+import re
 import tempfile
 
 import pytest
@@ -25,3 +26,15 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow") and "slow" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture
+def examples_of(pytestconfig, tmp_path):
+    """Saves a page's Python blocks as one script."""
+
+    def save(page):
+        blocks = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / page).read_text("utf-8"), re.DOTALL)
+        (tmp_path / "example.py").write_text("\n".join(blocks), "utf-8")
+        return tmp_path / "example.py"
+
+    return save

@@ -1,7 +1,8 @@
 """Test a kernel on GPUs that you do not own.
 
-This file is a pytest module. `python tutorials/07_testing_across_hardware.py` runs it on five targets, and so does
+This file is a pytest module, so `pip install pytest`. Either command runs it on five targets:
 
+    python tutorials/07_testing_across_hardware.py
     pytest tutorials/07_testing_across_hardware.py --tw-targets=cpu,sm_90a,gfx942,gfx1100,bmg
 
 A target whose card is present runs on it. The others run in the simulator, which executes what the compiler made for

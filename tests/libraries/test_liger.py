@@ -1,6 +1,7 @@
 """Liger-Kernel, unedited and through the alias, against PyTorch: forward and backward."""
 
 import importlib.util
+import runpy
 
 import pytest
 import torch
@@ -18,6 +19,12 @@ def liger(alias):
 
     assert isinstance(element_mul_kernel, tw.JITFunction)
     return functional
+
+
+def test_the_manuals_example(liger, examples_of, monkeypatch):
+    monkeypatch.setattr(tw, "alias_triton", lambda: None)  # the fixture's alias stands, and can be taken back
+    norm = runpy.run_path(str(examples_of("docs/libraries.md")))["LigerRMSNorm"]
+    assert norm.__module__.startswith("liger_kernel")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,7 +1,6 @@
 """Installed outside the checkout, the package has all its parts, and the README's example runs."""
 
 import importlib.util
-import re
 import shutil
 import subprocess
 import sys
@@ -11,13 +10,6 @@ import pytest
 import tilewright as tw
 
 SOURCES = "pyproject.toml README.md tilewright language compiler backends runtime".split()
-
-
-@pytest.fixture(scope="module")
-def example(pytestconfig, tmp_path_factory):
-    path = tmp_path_factory.mktemp("readme") / "example.py"
-    path.write_text(re.search(r"```python\n(.*?)```", (pytestconfig.rootpath / "README.md").read_text(), re.DOTALL)[1])
-    return path
 
 
 @pytest.fixture
@@ -56,8 +48,8 @@ def as_a_git_url(project):
 
 
 @pytest.mark.parametrize("offer", [as_a_wheel, as_a_git_url])
-def test_installed(python, project, example, tmp_path, offer):
-    site = tmp_path / "site"
+def test_installed(python, project, examples_of, tmp_path, offer):
+    site, example = tmp_path / "site", examples_of("README.md")
     pip("install", "--no-compile", "--target", site, offer(project))
     modules = {path.relative_to(project) for name in SOURCES[3:] for path in (project / name).rglob("*.py")}
     shutil.rmtree(project)
@@ -76,8 +68,3 @@ def test_installed(python, project, example, tmp_path, offer):
     assert run.returncode == 0 and "softmax agrees with PyTorch on cpu" in run.stdout, run.stdout + run.stderr
     version = python(site / "bin" / "tilewright", "--version", cwd=tmp_path, PYTHONPATH=str(site))
     assert version.stdout == f"tilewright {tw.__version__}\n"
-
-
-def test_the_example_runs_on_the_best_device(python, example):
-    run = python(example, cwd=example.parent)
-    assert run.returncode == 0 and "softmax agrees with PyTorch" in run.stdout, run.stderr
