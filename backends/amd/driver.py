@@ -14,8 +14,9 @@ import torch
 
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
+from ..bindings import checked
 from ..interface import Artifact, Launch, MissingDriver
-from ..packing import field_offsets, format_of, is_narrow_float
+from ..packing import format_of, is_narrow_float, new_buffer
 from ..reports import Site
 from .log import LOG_WORDS, replay
 
@@ -56,11 +57,7 @@ def _api() -> Any:
     return hip
 
 
-def _call(name: str, *args: Any) -> Any:
-    status, *results = getattr(_api(), name)(*args)
-    if status:
-        raise RuntimeError(f"{name} failed with {status.name}")
-    return results[0] if results else None
+_call = checked(_api)
 
 
 def _on_device(index: int, name: str, *args: Any) -> Any:
@@ -96,10 +93,6 @@ def load(artifact: Artifact, device: torch.device) -> Launch:
     narrow = {n: DType(type) for n, type in enumerate(types) if is_narrow_float(type)}
     pack = struct.Struct("".join(formats)).pack_into
 
-    def new_buffer() -> tuple[Any, Any]:
-        values = (ctypes.c_uint64 * len(types))()
-        return values, (ctypes.c_void_p * len(types))(*(ctypes.addressof(values) + n for n in field_offsets(formats)))
-
     def launch(x: int, y: int, z: int, *arguments: Any) -> None:
         if x * threads > _MOST_THREADS:
             raise ValueError(
@@ -111,7 +104,7 @@ def load(artifact: Artifact, device: torch.device) -> Launch:
         try:  # each call takes a buffer out of `idle`, so that threads never share one
             values, pointers = idle.pop()
         except IndexError:
-            values, pointers = new_buffer()
+            values, pointers = new_buffer(formats)
         pack(values, 0, *arguments)
         shape, stream = (x, y, z, threads, 1, 1, shared), torch.cuda.current_stream(index).cuda_stream
         _on_device(index, "hipModuleLaunchKernel", function, *shape, stream, ctypes.addressof(pointers), None)

@@ -12,14 +12,13 @@ from functools import partial
 
 from ...compiler.analysis.affine import AffineReader
 from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.sources import is_index_arithmetic, sources
 from ...compiler.ir import Builder, Effect, Function, Op, Rewriter, Value
-from ...compiler.layout.rules import MOVES
 from ...compiler.passes.addressing import Addressing
 from ...compiler.passes.dead_code import remove_dead_code
 from .block_atoms import BlockCopy
 from .surfaces import PITCH_ALIGNMENT, Surface, read_surface
 
-_INDEXING = ("constant", "arange", "broadcast", *MOVES)
 _MOST_STAGES = 8
 
 
@@ -48,14 +47,10 @@ class _BlockCopier(Rewriter):
         # Folding may have made constants of what the plan took to vary.
         return surface if isinstance(surface, Surface) and surface.axis == self.copies[op].axis else None
 
-    def _rebuild(self, values: Iterable[Value], done: set[Value]) -> None:
+    def _rebuild(self, values: Iterable[Value]) -> None:
         """Build tiles of indices again here, so that they hold no registers while the block copies run."""
-        for value in values:
-            op = value.op
-            if value.shape and value not in done and op and (op.definition.elementwise or op.name in _INDEXING):
-                done.add(value)
-                self._rebuild(op.operands, done)
-                (self.mapping[value],) = self.visit(op)
+        for op in sources(values, is_index_arithmetic):
+            (self.mapping[op.result],) = self.visit(op)
 
     def _access(self, op: Op) -> Sequence[Value]:
         copy, surface = self.copies[op], self.surface(op)
@@ -71,7 +66,7 @@ class _BlockCopier(Rewriter):
 
         def as_written() -> Sequence[Value]:
             with self.own_mapping():
-                self._rebuild(op.operands[:2], set())
+                self._rebuild(op.operands[:2])
                 # A conversion for the store's sake would be made before the branch, whichever way that goes.
                 attrs = {**op.attrs, "layout": copy.layout} if op.name == "store" else op.attrs
                 return self.emit(op.name, *self.mapped(op.operands), **attrs).results
@@ -145,7 +140,7 @@ class _BlockCopier(Rewriter):
             inside = body.defined()
             used = [value for op in addressing.ops for value in op.operands]
             used += [value for load in loads for value in load.operands[:2]]
-            self._rebuild((value for value in used if value not in inside), set())
+            self._rebuild(value for value in used if value not in inside)
 
             def general_trip(index: Value, *values: Value) -> list[Value]:
                 return self.inline(body, [self.add(done, index), *values])

@@ -19,6 +19,12 @@ _CARRIER = 'extern "C" __global__ void before() {{ asm volatile("}}\\n{}\\n.func
 class Rejected(Exception):
     """ptxas found a mistake, and the message is what it said."""
 
+    @property
+    def registers_needed(self) -> int | None:
+        """If the mistake is a limit on registers that one instruction alone is over."""
+        found = re.search(r"Insufficient registers.*register target of (\d+)", str(self))
+        return int(found[1]) if found else None
+
 
 @dataclass(frozen=True)
 class Assembled:

@@ -22,6 +22,7 @@ from .targets import REGISTER_FILE, SECTOR, TILE_ALIGNMENT, WARP, WARPGROUP, WID
 PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
 PTX_TYPES |= {t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"}
 WGMMA_ROWS, WIDEST_WGMMA = 64, 256
+_BESIDE_ACCUMULATOR = 32  # registers; ptxas refuses a wgmma that leaves fewer
 
 
 def _a_fragment(packed: int, subgroups: tuple[tuple[int, int], ...] = ()) -> Fragment:
@@ -71,8 +72,8 @@ def _matrix_copies(op: str) -> tuple[CopyAtom, ...]:
 
 
 def widest_wgmma(registers: int) -> int:
-    """ptxas refuses an accumulator that leaves under 32 of the registers that a thread is launched with."""
-    return 1 << log2(max(8, 2 * (registers - 32)))
+    """`registers` are those that a thread is launched with."""
+    return 1 << log2(max(8, 2 * (registers - _BESIDE_ACCUMULATOR)))
 
 
 def uses_wgmma(op: Op) -> bool:

@@ -6,15 +6,16 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
+from ..bindings import checked
 from ..interface import Artifact, Launch, MissingDriver
-from ..packing import field_offsets, format_of, is_narrow_float
+from ..packing import format_of, is_narrow_float, new_buffer
 from .tensor_maps import MAP_BYTES, TensorMap, pitch_source
 
 _CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
@@ -32,11 +33,7 @@ def _api() -> Any:
     return driver
 
 
-def _call(name: str, *args: Any) -> Any:
-    status, *results = getattr(_api(), name)(*args)
-    if status:
-        raise RuntimeError(f"{name} failed with {status.name}")
-    return results[0] if results else None
+_call = checked(_api)
 
 
 @cache
@@ -121,18 +118,11 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
         fields.append((format_of(type), f"bits_of({argument}, DType({type!r}))" if is_narrow_float(type) else argument))
     grid = "x, y, z"
     if metadata["persistent"]:
-        fields, grid = (
-            [*fields, *(("i", axis) for axis in "xyz")],
-            f"min(x * y * z + {metadata['cluster'] - 1}, resident) & -{metadata['cluster']}, 1, 1",
-        )
+        fields += [("i", axis) for axis in "xyz"]
+        grid = f"min(x * y * z + {metadata['cluster'] - 1}, resident) & -{metadata['cluster']}, 1, 1"
     fields += [(f"{MAP_BYTES}s", f"map{n}({pitch_source(description.pitch)})") for n, description in enumerate(maps)]
-    layout = struct.Struct(_CONFIG + "".join(format for format, _ in fields))
-    offsets = field_offsets([format for format, _ in fields], _CONFIG)
+    formats = [format for format, _ in fields]
     call, handle = _launch_kernel(), ctypes.c_void_p(function)
-
-    def new_buffer() -> tuple[Any, Any]:
-        buffer = (ctypes.c_uint64 * (layout.size // 8 + 1))()
-        return buffer, (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(buffer) + offset for offset in offsets))
 
     def retry(buffer: Any, pointers: Any) -> None:
         """The usual reason for a failure is that this thread has another device's context, or none yet."""
@@ -154,7 +144,8 @@ def launch(x, y, z, {", ".join(arguments)}):
         retry(buffer, pointers)
     idle.append(taken)
 """
-    names |= {"idle": [], "new_buffer": new_buffer, "pack": layout.pack_into, "call": call, "handle": handle}
+    names |= {"idle": [], "new_buffer": partial(new_buffer, formats, _CONFIG), "call": call, "handle": handle}
+    names["pack"] = struct.Struct(_CONFIG + "".join(formats)).pack_into
     names |= {"retry": retry, "stream": torch._C._cuda_getCurrentRawStream, "bits_of": bits_of, "DType": DType}
     exec(source, names)
     return names["launch"]

@@ -130,6 +130,9 @@ def compile_kernel(function: Function, target: NvidiaTarget, options: Options) -
     try:
         assembled = assembler.assemble(ptx, target)
     except assembler.Rejected as error:
+        if options.maxnreg and error.registers_needed:
+            message = f"maxnreg={options.maxnreg} is too few for this kernel: give it at least {error.registers_needed}"
+            raise CompilationError(message, function.location) from None
         if users := [op for op in function.body.walk() if op.name == "inline_asm"]:
             raise CompilationError(f"ptxas rejects the kernel's inline assembly:\n{error}", users[0].location) from None
         raise InvalidIR(str(error)) from None

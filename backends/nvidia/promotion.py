@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from ...compiler.analysis.affine import AffineReader
 from ...compiler.analysis.axes import AxisAnalysis
 from ...compiler.analysis.roots import RootAnalysis, may_share
+from ...compiler.analysis.sources import inputs_first
 from ...compiler.ir import Block, Builder, Function, Op, Value
-from ...compiler.ir.effects import ACCESSES
+from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ...compiler.ir.planned import slot_layout
 from ...compiler.ir.types import int64
 from ...compiler.layout.shared import WIDEST_ACCESS
@@ -97,16 +98,16 @@ def promote_fills(function: Function) -> None:
     _Promoter(function).promote(function.body, lambda op: None, "ring.fill")
 
 
-def _is_accumulator(value: Value, seen: set[Value]) -> bool:
+def _is_accumulator(tile: Value) -> bool:
     """Whether a tile will be in the layout of a wgmma's result, in which each warp has whole boxes."""
-    op, fresh = value.op, value not in seen
-    seen.add(value)
-    if op is None or not fresh:
-        return False
-    if op.name in ("for", "while", "if"):
-        regions = op.regions[::-1] if op.name == "if" else op.regions[-1:]
-        return any(_is_accumulator(region.yields[op.results.index(value)], seen) for region in regions)
-    return uses_wgmma(op) or op.definition.elementwise and any(_is_accumulator(v, seen) for v in op.operands)
+
+    def laid_out_like(value: Value) -> list[Value]:
+        if op := value.made_by(*CONTROL_FLOW):
+            regions = op.regions if op.name == "if" else op.regions[-1:]
+            return [region.yields[op.results.index(value)] for region in regions]
+        return value.op.operands if value.op and value.op.definition.elementwise else []
+
+    return any(value.op and uses_wgmma(value.op) for value in inputs_first([tile], laid_out_like))
 
 
 def promote_stores(function: Function, slots: int) -> None:
@@ -124,7 +125,7 @@ def promote_stores(function: Function, slots: int) -> None:
         others = [op for op in accesses if op is not store and op not in done]
         if not slots:
             return "no shared memory is left to stage it in"
-        if not _is_accumulator(store.operands[2], set()):
+        if not _is_accumulator(store.operands[2]):
             return "only the results of dots are stored by TMA"
         if any(
             op.name.startswith("atomic") or may_share(roots[op.operands[0]], roots[store.operands[0]]) for op in others

@@ -24,6 +24,7 @@ LONGEST_SIDE = 256  # of a box, in elements
 # How to compute a pitch from the arguments at launch: a number, ["argument", n], or [operator, left, right].
 Formula = Any
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "shl": "<<", "shr": ">>"}
+_DEEPEST_FORMULA = 16  # it is a tree, which can double with each level, and every launch evaluates it
 
 
 @dataclass(frozen=True)
@@ -47,22 +48,21 @@ class TensorMap:
         return pitch * self.itemsize, 1 << LOW_BITS, 1 << HIGH_BITS
 
 
-def formula_for(value: Value, arguments: Sequence[Value]) -> Formula | None:
+def formula_for(value: Value, arguments: Sequence[Value], depth: int = 0) -> Formula | None:
     """None if the value is not known at launch."""
     if value in arguments:
         return ("argument", arguments.index(value))
     op = value.op
-    if op is None or op.name == "constant":
+    if op is None or op.name == "constant" or depth > _DEEPEST_FORMULA:
         return value.constant
-    if (
-        op.name == "hint"
-        or op.name == "cast"
-        and op.operands[0].dtype.is_int()
-        and op.operands[0].dtype.bits < value.dtype.bits
-    ):
-        return formula_for(op.operands[0], arguments)
-    operands = [formula_for(operand, arguments) for operand in op.operands] if op.name in _OPERATORS else [None]
-    return None if None in operands else (op.name, *operands)
+    widens = op.name == "cast" and op.operands[0].dtype.is_int() and op.operands[0].dtype.bits < value.dtype.bits
+    if widens or op.name == "hint":
+        return formula_for(op.operands[0], arguments, depth + 1)
+    if op.name not in _OPERATORS:
+        return None
+    left = formula_for(op.operands[0], arguments, depth + 1)
+    right = None if left is None else formula_for(op.operands[1], arguments, depth + 1)
+    return None if right is None else (op.name, left, right)
 
 
 def pitch_source(formula: Formula) -> str:

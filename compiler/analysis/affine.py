@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ..ir import Builder, Op, Value
-from ..ir.types import Shape, int1, int32, int64, integer
+from ..ir.types import Shape, Type, int1, int32, int64, integer
+from .sources import SHAPE_CHANGES, is_index_arithmetic, sources
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class AffineReader:
     def __init__(self, builder: Builder, is_non_negative: Callable[[Value], bool] = lambda value: False) -> None:
         self.b, self.is_non_negative = builder, is_non_negative
         self._forms: dict[Value, Affine | None] = {}
+        self._boxes: dict[Value, Box | None] = {}
 
     def all_of(self, conditions: Sequence[Value]) -> Value:
         return reduce(self.b.and_, conditions, self.b.constant(True, int1))
@@ -58,7 +60,7 @@ class AffineReader:
         if len(pointer.shape) != 2:
             return "the tile does not have two axes"
         if (form := self.form(pointer)) is None:
-            return "its addresses are not a base plus indices times strides, as with gathered rows"
+            return self._why_no_form(pointer)
         if (box := self.box(mask)) is None:
             return "its mask is not a bound on each axis"
         axis = next((axis for axis in (1, 0) if form.strides[axis].constant == 1), None)
@@ -67,9 +69,28 @@ class AffineReader:
     def form(self, value: Value) -> Affine | None:
         if not value.shape:
             return Affine(value, ())
-        if value not in self._forms:
-            self._forms[value] = self._read(value.op) if value.op and len(value.op.results) == 1 else None
-        return self._forms[value]
+        for op in sources([value], lambda op: is_index_arithmetic(op) and op.result not in self._forms):
+            if op.result not in self._forms:  # reading a `select` reads its mask's operands
+                self._forms[op.result] = self._read(op)
+        return self._forms.get(value)
+
+    def _why_no_form(self, pointer: Value) -> str:
+        """Names the first step at which a tile stopped being affine."""
+        value = pointer
+        while (op := value.op) and is_index_arithmetic(op):
+            unread = [operand for operand in op.operands[op.name == "select" :] if self.form(operand) is None]
+            if not unread:
+                break
+            value = unread[0]
+        if op is None or op.regions:
+            return "its addresses come out of a loop, a branch or a reduction, and do not all move by one amount"
+        if op.name in ("load", "gather"):
+            return "its addresses are read from memory, as with gathered rows"
+        if op.name == "bitcast" and value.dtype.is_ptr():
+            return "its tile of pointers is recast, as those to bools always are; recast the base before adding indices"
+        if op.definition.elementwise and not _never_wraps(value.dtype):
+            return f"its indices are computed in {value.dtype}, which may wrap or round; use int32 or int64"
+        return f"its addresses are not a base plus indices times strides, because of a `{op.name}`"
 
     def _zero(self, value: Value) -> Value:
         return self.b.constant(0, int64 if value.dtype.is_ptr() else value.dtype)
@@ -84,19 +105,17 @@ class AffineReader:
             if (condition := self.form(op.operands[0])) is None or not condition.is_uniform:
                 chosen = self.form(op.operands[1])
                 return chosen and Affine(chosen.origin, chosen.strides, (*chosen.conditions, whole))
-        if not (op.definition.elementwise or op.name in _MOVES):
-            return None
         forms = [form for form in map(self.form, op.operands) if form]
         if len(forms) < len(op.operands):
             return None
         conditions = tuple(dict.fromkeys(condition for form in forms for condition in form.conditions))
-        if op.name in _MOVES:
+        if op.name in SHAPE_CHANGES:
             strides = _moved(op, forms[0].strides, self._zero(result))
             return None if strides is None else Affine(forms[0].origin, strides, conditions)
         origin = b.op(op.name, *(form.origin for form in forms), **op.attrs)
         if all(form.is_uniform for form in forms):
             return Affine(origin, (self._zero(result),) * len(result.shape), conditions)
-        if not (result.dtype.is_ptr() or result.dtype.is_int_signed() and result.dtype.bits >= 32):
+        if not _never_wraps(result.dtype):
             return None
         if op.name in ("rem", "min", "max"):
             return self._unclamped(op, origin, forms, conditions)
@@ -144,13 +163,22 @@ class AffineReader:
         return Affine(origin, x.strides, (*conditions, *tests))
 
     def box(self, mask: Value) -> Box | None:
+        def is_unread_part(op: Op) -> bool:
+            return op.name in ("and", *SHAPE_CHANGES) and bool(op.result.shape) and op.result not in self._boxes
+
+        if mask not in self._boxes:
+            for part in dict.fromkeys([*(op.result for op in sources([mask], is_unread_part)), mask]):
+                self._boxes[part] = self._read_box(part)
+        return self._boxes[mask]
+
+    def _read_box(self, mask: Value) -> Box | None:
         b, op = self.b, mask.op
         sizes, true = tuple(b.constant(size) for size in mask.shape), b.constant(True, int1)
         if not mask.shape:
             return Box((), mask)
         if op is None or op.name == "constant":
             return Box(sizes, b.constant(mask.constant, int1)) if op else None
-        if op.name in _MOVES:
+        if op.name in SHAPE_CHANGES:
             inner = self.box(op.operands[0])
             if inner is None or (counts := _moved(op, inner.counts, b.constant(0))) is None:
                 return None
@@ -162,7 +190,8 @@ class AffineReader:
             if left is None or right is None:
                 return None
             counts = tuple(_smaller(b, *axis) for axis in zip(left.counts, right.counts, mask.shape))
-            return Box(counts, b.and_(left.alive, right.alive), (*left.conditions, *right.conditions))
+            conditions = tuple(dict.fromkeys((*left.conditions, *right.conditions)))
+            return Box(counts, b.and_(left.alive, right.alive), conditions)
         if op.name in ("lt", "le") and op.operands[0].dtype.is_int_signed():
             low, high = op.operands
             if op.name == "le" and low.constant is not None and low.constant <= 0 and self.is_non_negative(high):
@@ -192,7 +221,8 @@ class AffineReader:
         return Box(sizes, b.constant(True, int1), (*conditions, whole))
 
 
-_MOVES = ("broadcast", "reshape", "permute", "hint")
+def _never_wraps(dtype: Type) -> bool:
+    return dtype.is_ptr() or dtype.is_int_signed() and dtype.bits >= 32
 
 
 def _smaller(b: Builder, first: Value, second: Value, size: int) -> Value:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import CONTROL_FLOW, carried_groups
+from .sources import SHAPE_CHANGES, sources
 
 _ANY = 1 << 30  # the divisor of zero
 
@@ -53,6 +54,10 @@ def _sizes(value: Value) -> list[int]:
     return [lowest_bit(size) for size in value.shape or (1,)]
 
 
+def _has_one_result(op: Op) -> bool:
+    return len(op.results) == 1 and not op.regions
+
+
 class AxisAnalysis:
     """`analysis[value]` is a value's facts. It also answers for values built later from those that it has seen."""
 
@@ -64,8 +69,10 @@ class AxisAnalysis:
 
     def __getitem__(self, value: Value) -> Facts:
         if value not in self.facts:
-            single = value.op is not None and len(value.op.results) == 1 and not value.op.regions
-            self.facts[value] = self._result(value.op) if value.op and single else self._unknown(value)
+            for op in sources([value], lambda op: _has_one_result(op) and op.result not in self.facts):
+                self.facts[op.result] = self._result(op)
+            if value not in self.facts:
+                self.facts[value] = self._unknown(value)
         return self.facts[value]
 
     def vector_width(self, pointer: Value, axis: int) -> int:
@@ -93,7 +100,7 @@ class AxisAnalysis:
             elif op.name == "roles":
                 for region in op.regions:
                     self._block(region)
-            elif len(op.results) == 1 and not op.regions:
+            elif _has_one_result(op):
                 self.facts[op.result] = self._result(op)
 
     def _control_flow(self, op: Op) -> None:
@@ -132,7 +139,7 @@ class AxisAnalysis:
             return self._make(result, [Axis()], True)
         if op.name == "hint" and op.attrs["fact"] == "non_negative":
             return replace(operands[0], non_negative=True)
-        if op.name in ("broadcast", "reshape", "permute", "hint"):
+        if op.name in SHAPE_CHANGES:
             return replace(operands[0], axes=tuple(_moved_axes(op, operands[0])))
         if not (op.definition.elementwise or op.name == "load" and not op.attrs.get("volatile")):
             return self._unknown(result)
@@ -235,10 +242,21 @@ def _cast(op: Op, n: int, a: Facts) -> Axis:
 
 
 _RULES: dict[str, Callable[..., Axis]] = {
-    **dict.fromkeys(("add", "sub", "offset"), _sum),
-    **dict.fromkeys(("or", "xor", "min", "max"), _either),
-    **{"rem": _remainder, "quot": _quotient, "shl": _shift, "shr": _shift, "and": _and, "select": _select},
-    **{"cast": _cast, "bitcast": _cast},
+    "add": _sum,
+    "sub": _sum,
+    "offset": _sum,
+    "or": _either,
+    "xor": _either,
+    "min": _either,
+    "max": _either,
+    "rem": _remainder,
+    "quot": _quotient,
+    "shl": _shift,
+    "shr": _shift,
+    "and": _and,
+    "select": _select,
+    "cast": _cast,
+    "bitcast": _cast,
     "mul": lambda op, n, a, b: Axis(divisor=a.common_divisor * b.common_divisor),
     "lt": lambda op, n, a, b: Axis(constancy=_aligned_run(n, a, b)),
     "le": lambda op, n, a, b: Axis(constancy=_aligned_run(n, b, a)),

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..ir import Block, Function, Op, Value
 from ..ir.planned import ROW_ACCESSES
 from ..ir.types import int64
 from .axes import AxisAnalysis
 from .roots import UNKNOWN, RootAnalysis, Roots, may_share
+from .sources import terms_of
+
+_FROM_OPERANDS_ALONE = ("broadcast", "reshape", "convert", "constant", "arange")
 
 
 @dataclass(frozen=True)
@@ -46,20 +49,14 @@ class OwnershipAnalysis:
     def _measure(self, block: Block, depth: int) -> None:
         self.depth.update(dict.fromkeys(block.args, depth))
         for op in block.ops:
-            invariant = op.definition.elementwise or op.name in (
-                "broadcast",
-                "reshape",
-                "convert",
-                "constant",
-                "arange",
-            )
+            invariant = op.definition.elementwise or op.name in _FROM_OPERANDS_ALONE
             own = max((self.depth[value] for value in op.operands), default=0) if invariant else depth
             self.depth.update(dict.fromkeys(op.results, own))
             for region in op.regions:
                 self._measure(region, depth + (op.name in ("for", "while")))
 
     def _owned(self, kind: str, pointer: Value, tile: Value, contiguous: bool) -> Footprint:
-        terms = Counter(self._terms(pointer, tile.type.numel if contiguous else None))
+        terms = terms_of(pointer, partial(self._addends, period=tile.type.numel if contiguous else None))
         if kind == "read" and tile.layout.copies:
             return Footprint(kind, self.roots[pointer])
         owners = (tile.layout, pointer.type, frozenset(terms.items()))
@@ -83,12 +80,12 @@ class OwnershipAnalysis:
         contiguous = any(axis.contiguity == pointer.type.numel for axis in self.axes[pointer].axes)
         return self._owned(kind, pointer, pointer, contiguous)
 
-    def _terms(self, value: Value, period: int | None) -> list[Value]:
-        """The values that add up to `value`, but for those that move a contiguous tile by whole tiles of `period`."""
+    def _addends(self, value: Value, period: int | None) -> list[Value] | None:
+        """Splits an address, leaving out what moves a contiguous tile by whole tiles of `period`."""
         op = value.op
         if op and (op.name in ("offset", "add", "hint") or op.name == "broadcast" and not op.operands[0].shape):
-            return [term for operand in op.operands for term in self._terms(operand, period)]
+            return op.operands
         if op and op.name == "cast" and op.operands[0].dtype.is_int_signed() and op.result.dtype is int64:
-            return self._terms(op.operands[0], period)
+            return op.operands
         uniform = (not value.shape or value.constant is not None) and value.dtype.is_int()
-        return [] if period and uniform and self.axes[value].common_divisor >= period else [value]
+        return [] if period and uniform and self.axes[value].common_divisor >= period else None

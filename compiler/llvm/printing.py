@@ -28,7 +28,8 @@ def printf_call(writer: LaneWriter, op: Op, columns: Sequence[Registers], long: 
             formats.append("%f" if dtype.is_floating() else f"%{long}d" if dtype.is_int_signed() else f"%{long}u")
             arguments.append([writer.cast(r, dtype, float64 if dtype.is_floating() else int64) for r in registers])
     head = f"pid (%d, %d, %d) idx ({', '.join(['%d'] * rank)})"
-    return " ".join([head, op.attrs["prefix"].replace("%", "%%"), *formats]) + "\n", arguments
+    prefix = op.attrs["prefix"].replace("%", "%%").replace("\0", "\\0")  # a NUL would end the format
+    return " ".join([head, prefix, *formats]) + "\n", arguments
 
 
 def assertion_call(writer: LaneWriter, op: Op, generic_pointer: str) -> list[Typed]:

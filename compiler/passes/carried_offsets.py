@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ..analysis.sources import inputs_first
 from ..ir import Function, Op, Rewriter, Value
-from ..ir.effects import carried_groups
+from ..ir.effects import CONTROL_FLOW, carried_groups
 from ..ir.types import int64
 
 
@@ -17,20 +18,24 @@ def _uniform(tile: Value) -> bool:
     return tile.constant is not None or op is not None and not op.operands[0].shape
 
 
-def _moves_uniformly(value: Value, start: Value) -> bool:
-    """Whether `value` is `start` plus uniform amounts."""
-    if value is start:
-        return True
+def _step_back(value: Value, start: Value) -> list[tuple[Value, Value]] | None:
+    """`value` is `start` plus uniform amounts if the same holds of these pairs; None if it is not."""
     op = value.op
+    if value is start:
+        return []
     if op is None or not (value.dtype.is_ptr() or value.dtype.is_int()):
-        return False
-    if op.name in ("offset", "add", "sub"):
-        return _uniform(op.operands[1]) and _moves_uniformly(op.operands[0], start)
-    if op.name in ("for", "while", "if"):
+        return None
+    if op.name == "hint" or op.name in ("offset", "add", "sub") and _uniform(op.operands[1]):
+        return [(op.operands[0], start)]
+    if op.name in CONTROL_FLOW:
         incoming, targets = carried_groups(op)[op.results.index(value)]
-        starts = [start, start if op.name == "if" else targets[-2]]
-        return all(map(_moves_uniformly, incoming, starts))
-    return op.name == "hint" and _moves_uniformly(op.operands[0], start)
+        return list(zip(incoming, [start, start if op.name == "if" else targets[-2]]))
+    return None
+
+
+def _moves_uniformly(value: Value, start: Value) -> bool:
+    pairs = inputs_first([(value, start)], lambda pair: _step_back(*pair) or ())
+    return all(_step_back(*pair) is not None for pair in pairs)
 
 
 class _Scalariser(Rewriter):

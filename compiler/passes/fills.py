@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from ..analysis.affine import AffineReader
 from ..analysis.axes import AxisAnalysis
-from ..ir import Block, Builder, Effect, Function, Op, Value
+from ..analysis.sources import inputs_first, is_index_arithmetic, sources
+from ..ir import Block, Builder, Function, Op, Value
 from ..ir.planned import slot_layout
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
 from ..layout.shared import WIDEST_ACCESS
+from .signs import assuming_sign, sign_test
 
 _MOST_COPIES = 32  # that one thread has under way; more would spill, so they become a loop
+_Along = tuple[Value, int]  # a tile, and one of its axes
 
 
 class _NotIndexArithmetic(Exception):
     pass
+
+
+def _extends(value: Value, axis: int) -> bool:
+    return bool(value.shape) and value.shape[axis] > 1
+
+
+def _operands_along(tile: _Along) -> list[_Along]:
+    """What a tile is made from, each with the axis that becomes this one."""
+    value, axis = tile
+    if not _extends(value, axis):
+        return []
+    op = value.op
+    if op is None or not is_index_arithmetic(op):
+        raise _NotIndexArithmetic
+    if op.name == "reshape":
+        (source,) = op.operands
+        new, old = ([n for n, size in enumerate(side.shape) if size > 1] for side in (value, source))
+        if [value.shape[n] for n in new] != [source.shape[n] for n in old]:
+            raise _NotIndexArithmetic
+        axis = old[new.index(axis)]
+    elif op.name == "permute":
+        axis = op.attrs["order"][axis]
+    return [(operand, axis) for operand in op.operands]
 
 
 class _Fills(Builder):
@@ -37,24 +63,17 @@ class _Fills(Builder):
                 self.append(op)
 
     def _by_sign(self, fill: Op) -> None:
-        """`x % n` is contiguous only if x is not negative, which often cannot be proved: so it is tested."""
-        reader, tests, done = AffineReader(self), [], dict[Value, Value]()
-
-        def assuming(value: Value) -> Value:
-            op = value.op
-            if value in done or not value.shape or op is None or op.effect is not Effect.NONE or op.regions:
-                return done.get(value, value)
-            operands = [assuming(operand) for operand in op.operands]
-            form = (
-                reader.form(op.operands[0]) if op.name == "rem" and not self.axes[op.operands[0]].non_negative else None
-            )
-            if form and not form.conditions and all(stride.constant in (0, 1) for stride in form.strides):
-                tests.append(self.le(0, form.origin))
-                operands[0] = self.op("hint", operands[0], fact="non_negative", values=(1,) * len(value.shape))
-            done[value] = value if operands == op.operands else self.op(op.name, *operands, **op.attrs)
-            return done[value]
-
-        hopeful = Op(fill.name, [assuming(fill.operands[0]), *fill.operands[1:]], fill.attrs, (), fill.location)
+        """Branches on the sign of wrapped indices, where knowing it makes the copy wider."""
+        reader, tests, assumed = AffineReader(self), [], dict[Value, Value]()
+        for op in sources(fill.operands[:1], is_index_arithmetic):
+            operands = [assumed.get(operand, operand) for operand in op.operands]
+            if test := sign_test(op, reader, self.axes):
+                tests.append(test)
+                operands = [*assuming_sign(self, *operands)]
+            if operands != op.operands:
+                assumed[op.result] = self.op(op.name, *operands, **op.attrs)
+        pointer, *rest = fill.operands
+        hopeful = Op(fill.name, [assumed.get(pointer, pointer), *rest], fill.attrs, (), fill.location)
         if describe_access(hopeful, self.axes).widest > describe_access(fill, self.axes).widest:
             self.branch(reader.all_of(tests), lambda: self._in_parts(hopeful, True), lambda: self._in_parts(fill, True))
         else:
@@ -69,8 +88,7 @@ class _Fills(Builder):
 
         def part(index: Value) -> None:
             start = self.mul(index, rows)
-            cut = self._cutter(start, rows)
-            operands = [cut(value, axis) for value in fill.operands[:3]]
+            operands = self._cut([(value, axis) for value in fill.operands[:3]], start, rows)
             self.emit(fill.name, *operands, self.op("ring.rows", slot, start, axis=axis, count=rows), **attrs)
 
         try:
@@ -81,40 +99,22 @@ class _Fills(Builder):
             pass
         self.emit(fill.name, *fill.operands, **(attrs if nested else fill.attrs))
 
-    def _cutter(self, start: Value, count: int) -> Callable[[Value, int], Value]:
-        """Rebuilds a tile for the `count` indices from `start` along an axis."""
-        done: dict[tuple[Value, int], Value] = {}
-
-        def cut(value: Value, axis: int) -> Value:
-            if not value.shape or value.shape[axis] == 1:
-                return value
-            if (value, axis) not in done:
-                done[value, axis] = rebuild(value, axis, (*value.shape[:axis], count, *value.shape[axis + 1 :]))
-            return done[value, axis]
-
-        def rebuild(value: Value, axis: int, shape: tuple[int, ...]) -> Value:
-            op = value.op
-            if op is None or not (op.definition.elementwise or op.name in _SHAPING):
-                raise _NotIndexArithmetic
-            if op.name == "constant":
-                return self.constant(value.constant, value.type.with_shape(shape))
-            if op.name == "arange":
-                return self.add(self.op("arange", size=count), start)
-            (source, *_), inner = op.operands, axis
-            if op.name == "reshape":
-                long_axes = [[n for n, size in enumerate(v.shape) if size > 1] for v in (value, source)]
-                if [value.shape[n] for n in long_axes[0]] != [source.shape[n] for n in long_axes[1]]:
-                    raise _NotIndexArithmetic
-                inner = long_axes[1][long_axes[0].index(axis)]
-            elif op.name == "permute":
-                inner = op.attrs["order"][axis]
-            attrs = {**op.attrs, "shape": shape} if "shape" in op.attrs else op.attrs
-            return self.op(op.name, *(cut(operand, inner) for operand in op.operands), **attrs)
-
-        return cut
-
-
-_SHAPING = ("constant", "arange", "broadcast", "reshape", "permute", "hint")
+    def _cut(self, tiles: Sequence[_Along], start: Value, count: int) -> list[Value]:
+        """Rebuilds tiles for the `count` indices from `start` along an axis."""
+        done: dict[_Along, Value] = {}
+        for value, axis in inputs_first(tiles, _operands_along):
+            op, shape = value.op, (*value.shape[:axis], count, *value.shape[axis + 1 :])
+            if op is None or not _extends(value, axis):
+                part = value
+            elif op.name == "constant":
+                part = self.constant(value.constant, value.type.with_shape(shape))
+            elif op.name == "arange":
+                part = self.add(self.op("arange", size=count), start)
+            else:
+                attrs = {**op.attrs, "shape": shape} if "shape" in op.attrs else op.attrs
+                part = self.op(op.name, *(done[operand] for operand in _operands_along((value, axis))), **attrs)
+            done[value, axis] = part
+        return [done[tile] for tile in tiles]
 
 
 def shape_fills(function: Function, hardware: Hardware, threads: int) -> Function:

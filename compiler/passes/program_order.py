@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
+from ..analysis.sources import sources
 from ..ir import Builder, Function, Op, Parameter, Value
 from ..ir.types import int1, int32
 from .dead_code import needed_for
@@ -11,17 +12,24 @@ from .dead_code import needed_for
 Grid = dict[tuple[str, int], Value]  # what each `program_id` and `num_programs` becomes, by name and axis
 
 
-def _trend(value: Value, axis: int, seen: dict[Value, int]) -> int:
+def _trend(count: Value, axis: int) -> int:
     """A guess at whether a count grows (1) or shrinks (-1) with the program's number."""
-    op = value.op
-    if op is None or op.regions or op.name == "program_id":
-        return int(op is not None and op.name == "program_id" and op.attrs["axis"] == axis)
-    if value not in seen:
-        trends = [_trend(operand, axis, seen) for operand in op.operands[op.name == "select" :]]
-        if op.name == "sub":
+    trend: dict[Value, int] = {}
+    for op in sources([count], lambda op: not op.regions):
+        trends = [trend.get(operand, 0) for operand in op.operands[op.name == "select" :]]
+        if op.name == "program_id":
+            trends = [int(op.attrs["axis"] == axis)]
+        elif op.name == "sub":
             trends[1] = -trends[1]
-        seen[value] = next(filter(None, trends), 0)
-    return seen[value]
+        trend.update(dict.fromkeys(op.results, next(filter(None, trends), 0)))
+    return trend.get(count, 0)
+
+
+def _may_talk(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
+    """Whether, by this operation, one program could notice when another runs."""
+    if op.name in ("atomic", "atomic_cas"):
+        return bool(users[op.result])
+    return op.name in ("print", "while") or bool(op.attrs.get("volatile"))
 
 
 class ProgramOrder:
@@ -33,19 +41,12 @@ class ProgramOrder:
         """Each `in_step` persistent workgroups make equally many trips, if need be with a program that is not real."""
         self.in_step = in_step
         ops, users = list(function.body.walk()), function.body.users()
-        independent = not any(
-            op.attrs.get("volatile")
-            or op.name in ("print", "while")
-            or "order" in op.attrs
-            and op.name != "permute"
-            and users[op.result]
-            for op in ops
-        )
+        independent = not any(_may_talk(op, users) for op in ops)
         trips = [op.operands[0] for op in ops if op.name == "for"]
-        sources = {op.name for count in trips for op in self._sources(count, function)}
-        self.persistent = independent and not sources & {"program_id", "load"}
-        uneven = independent and "num_programs" not in sources
-        self.reversed = [uneven and sum(_trend(count, axis, {}) for count in trips) > 0 for axis in range(3)]
+        inputs = {op.name for count in trips for op in self._sources(count, function)}
+        self.persistent = independent and not inputs & {"program_id", "load"}
+        uneven = independent and "num_programs" not in inputs
+        self.reversed = [uneven and sum(_trend(count, axis) for count in trips) > 0 for axis in range(3)]
         names = [f"grid.{axis}" for axis in "xyz"] if self.persistent else []
         self.extra_parameters = [Parameter(name, int32, non_negative=True) for name in names]
         self.extra_arguments = [Value(int32) for _ in names]

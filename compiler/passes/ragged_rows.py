@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from ..analysis.affine import AffineReader
 from ..analysis.axes import AxisAnalysis
+from ..analysis.sources import sources, terms_of
 from ..ir import Block, Builder, Effect, Function, Op, Rewriter, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW
 from ..ir.types import int32, int64
@@ -36,32 +37,46 @@ def _row(b: Builder, op: Op, axes: AxisAnalysis) -> tuple[Value, Value] | None:
     return (form.origin, b.select(box.alive, box.counts[0], 0)) if op.operands[2].dtype.bits <= 32 else None
 
 
-def _loose_terms(value: Value, axes: AxisAnalysis) -> list[Value]:
+def _loose_terms(address: Value, axes: AxisAnalysis) -> Counter[Value]:
     """The terms of an address that may not be multiples of a vector."""
-    if axes[value].common_divisor >= WIDEST_ACCESS:
-        return []
-    op = value.made_by("offset", "add") or (value.made_by("cast") if value.dtype is int64 else None)
-    if op is None or op.name == "cast" and not op.operands[0].dtype.is_int_signed():
-        return [value]
-    return [term for operand in op.operands for term in _loose_terms(operand, axes)]
+
+    def addends(value: Value) -> list[Value] | None:
+        if axes[value].common_divisor >= WIDEST_ACCESS:
+            return []
+        op = value.made_by("offset", "add") or (value.made_by("cast") if value.dtype is int64 else None)
+        return None if op is None or op.name == "cast" and not op.operands[0].dtype.is_int_signed() else op.operands
+
+    return terms_of(address, addends)
 
 
-def _fingerprint(value: Value) -> object:
-    op = value.op
-    pure = op is not None and (op.definition.elementwise or op.name in ("constant", "program_id", "num_programs"))
-    return (op.name, repr(op.attrs), *map(_fingerprint, op.operands)) if op and pure else value
+def _is_pure(op: Op) -> bool:
+    return op.effect is Effect.NONE and not op.regions and len(op.results) == 1
+
+
+def _same_terms(first: Counter[Value], second: Counter[Value]) -> bool:
+    """By what they compute: each address was read on its own, so equal terms may be different values."""
+    known: dict[object, Value] = {}
+    twin: dict[Value, Value] = {}
+    for op in sources([*first, *second], _is_pure):
+        key = (op.name, repr(op.attrs), *(twin.get(value, value) for value in op.operands))
+        twin[op.result] = known.setdefault(key, op.result)
+    balance = Counter[Value]()
+    for terms, sign in ((first, 1), (second, -1)):
+        for term, count in terms.items():
+            balance[twin.get(term, term)] += sign * count
+    return not any(balance.values())
 
 
 class _Rotator(Rewriter):
-    def __init__(self, function: Function, axes: AxisAnalysis, rows: dict[Op, list[Value]]) -> None:
+    def __init__(self, function: Function, axes: AxisAnalysis, rows: dict[Op, Counter[Value]]) -> None:
         super().__init__(function)
         self.axes, self.rows = axes, rows
         self.free: set[Value] = set()  # index arithmetic, which is rebuilt where it is used
         self.first: Op | None = None  # before which the shift is computed
-        self.terms: list[Value] = []
+        self.terms = Counter[Value]()
         self.shift: Value | None = None
 
-    def rotate_by(self, terms: list[Value], vector: int) -> bool:
+    def rotate_by(self, terms: Counter[Value], vector: int) -> bool:
         """Whether the tiles may be rotated by the sum of these terms, which must be known before any tile is used."""
         tiled = [op for op in self.function.body.walk() if any(v.shape for v in (*op.operands, *op.results))]
         if len({value.shape for op in tiled for value in (*op.operands, *op.results)} - {()}) > 1:
@@ -82,42 +97,35 @@ class _Rotator(Rewriter):
                 break
             block = inner[0]
             visible.update(block.args)
-
-        def known(value: Value) -> bool:
-            op = value.op
-            return value in visible or bool(
-                op and op.effect is Effect.NONE and not op.regions and all(map(known, op.operands))
-            )
-
-        if all(map(known, terms)):
+        ahead = sources(terms, lambda op: _is_pure(op) and op.result not in visible)
+        visible.update(op.result for op in ahead)
+        if visible.issuperset([*terms, *(value for op in ahead for value in op.operands)]):
             self.free, self.first, self.terms, self.vector = free, holders[0], terms, vector
         return self.first is not None
 
-    def rebuilt(self, value: Value) -> Value:
-        """A pure value built here, perhaps ahead of its place."""
-        op = value.op
-        if op is None or value in self.mapping and value not in self.free or op.regions or op.effect is not Effect.NONE:
-            return self.mapping[value]
-        if value not in self.built:
-            operands = [self.rebuilt(operand) for operand in op.operands]
-            new = operands[0] if op.name == "hint" and value.shape else self.op(op.name, *operands, **op.attrs)
-            if op.name == "arange" and self.shift:
-                new = self.op("row.indices", self.shift, **op.attrs)
-            self.built[value] = new
-        return self.built[value]
-
     def __getitem__(self, value: Value) -> Value:
-        self.built: dict[Value, Value] = {}
-        return self.rebuilt(value)
+        """Builds free tiles here, and pure scalars too if this is ahead of their place."""
+        built: dict[Value, Value] = {}
+        for op in sources(
+            [value], lambda op: _is_pure(op) and (op.result in self.free or op.result not in self.mapping)
+        ):
+            operands = [built.get(operand) or self.mapping[operand] for operand in op.operands]
+            if op.name == "arange" and self.shift:
+                built[op.result] = self.op("row.indices", self.shift, **op.attrs)
+            elif op.name == "hint" and op.result.shape:
+                built[op.result] = operands[0]
+            else:
+                built[op.result] = self.op(op.name, *operands, **op.attrs)
+        return built.get(value) or self.mapping[value]
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op is self.first:
             total = self.constant(0)
-            for term in self.terms:
+            for term, count in self.terms.items():
                 own = self[term]
                 if own.dtype.is_ptr():
                     own = self.quot(self.bitcast(own, int64), own.dtype.element_ty.itemsize)
-                total = self.add(total, self.cast(own, int32))
+                total = self.add(total, self.mul(self.cast(own, int32), count % self.vector))
             self.shift = self.and_(total, self.vector - 1)
         if self.free.intersection(op.results):
             return op.results
@@ -127,7 +135,7 @@ class _Rotator(Rewriter):
             return self.copy(op)
         row = _row(Builder(), op, self.axes)
         assert row
-        aligned = Counter(map(_fingerprint, self.rows[op])) == Counter(map(_fingerprint, self.terms))
+        aligned = _same_terms(self.rows[op], self.terms)
         where = [*self.mapped(row), self.shift or self.constant(0)]
         return self.emit(f"row.{op.name}", self[op.operands[2]], *where, aligned=aligned, **op.attrs).results
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..analysis.sources import inputs_first, sources
 from ..ir import Block, Effect, Function, Op, Rewriter, Value
 from ..ir.core import DEFINITIONS
 from ..ir.effects import CONTROL_FLOW, carried_groups
@@ -107,8 +108,12 @@ class Simplifier(Rewriter):
 
 def _is_bias(tile: Value) -> bool:
     """A constant, or a mask written as a choice of constants: as an accumulator it would only hold the dot up."""
-    op = tile.made_by("broadcast", "select")
-    return tile.constant is not None or op is not None and all(map(_is_bias, op.operands[op.name == "select" :]))
+
+    def choices(value: Value) -> list[Value]:
+        op = value.made_by("broadcast", "select")
+        return op.operands[op.name == "select" :] if op else []
+
+    return all(value.constant is not None or choices(value) for value in inputs_first([tile], choices))
 
 
 def _fills_where_true(chosen: Value, other: Value) -> bool:
@@ -143,19 +148,21 @@ class _BlockSimplifier(Simplifier):
 
     def _negated(self, mask: Value) -> Value | None:
         """`not mask`, if comparisons turned around can say it."""
-        op = mask.op
-        if op and op.name in ("lt", "le") and op.operands[0].dtype.is_int():
-            return self.op("le" if op.name == "lt" else "lt", *op.operands[::-1])
-        if op and op.name == "xor" and op.operands[1].constant is True:
-            return op.operands[0]
-        if op is None or op.name not in ("broadcast", "reshape", "or"):
-            return None
-        parts = [part for part in map(self._negated, op.operands) if part]
-        return (
-            self.op("and" if op.name == "or" else op.name, *parts, **op.attrs)
-            if len(parts) == len(op.operands)
-            else None
-        )
+        negated: dict[Value, Value | None] = {}
+
+        def of(value: Value) -> Value | None:
+            op = value.op
+            if op and op.name in ("lt", "le") and op.operands[0].dtype.is_int():
+                return self.op("le" if op.name == "lt" else "lt", *op.operands[::-1])
+            if op and op.name == "xor" and op.operands[1].constant is True:
+                return op.operands[0]
+            return negated.get(value)
+
+        for op in sources([mask], lambda op: op.name in ("broadcast", "reshape", "or")):
+            parts = [part for part in map(of, op.operands) if part]
+            if len(parts) == len(op.operands):
+                negated[op.result] = self.op("and" if op.name == "or" else op.name, *parts, **op.attrs)
+        return of(mask)
 
     def _narrow_equality(self, name: str, wide: Value, uniform: Value) -> Value | None:
         """Compares int32 indices with one int64, such as a label, without widening each of them."""

@@ -1,0 +1,56 @@
+"""Walks back from values to what they are computed from.
+
+An unrolled kernel has chains of thousands of operations, and a hash uses each step twice. So nothing that follows
+operands may recurse, or visit a value once for each of its uses.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from ..ir import Op, Value
+
+Node = TypeVar("Node", bound=Hashable)
+SHAPE_CHANGES = ("broadcast", "reshape", "permute", "hint")
+
+
+def inputs_first(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """Everything that can be reached from `roots`, once, and each after its own inputs."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    work = [(root, False) for root in reversed(list(roots))]
+    while work:
+        node, is_ready = work.pop()
+        if is_ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            work.append((node, True))
+            work += [(source, False) for source in reversed(list(inputs(node)))]
+    return order
+
+
+def sources(values: Iterable[Value], through: Callable[[Op], object]) -> list[Op]:
+    """The operations that compute these values, in order, as far back as `through` holds of them."""
+
+    def makers(values: Iterable[Value]) -> list[Op]:
+        return [value.op for value in values if value.op and through(value.op)]
+
+    return inputs_first(makers(values), lambda op: makers(op.operands))
+
+
+def is_index_arithmetic(op: Op) -> bool:
+    """Whether it makes a tile that can be built again anywhere, in whole or in part, from its operands alone."""
+    plain = op.definition.elementwise or op.name in ("constant", "arange", *SHAPE_CHANGES)
+    return plain and bool(op.result.shape)
+
+
+def terms_of(total: Value, addends: Callable[[Value], Sequence[Value] | None]) -> Counter[Value]:
+    """The values that add up to `total`, and how often each occurs. `addends` splits a sum; None marks a term."""
+    order, uses = inputs_first([total], lambda value: addends(value) or ()), Counter([total])
+    for value in reversed(order):
+        for addend in addends(value) or ():
+            uses[addend] += uses[value]
+    return Counter({value: uses[value] for value in order if addends(value) is None})

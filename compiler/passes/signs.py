@@ -1,0 +1,29 @@
+"""What it takes to treat `indices % size` as contiguous when the indices' sign cannot be proved.
+
+A remainder takes its dividend's sign, so its runs break where the dividend is negative. A start that comes from a
+grouped order of programs never is, but the analysis cannot tell. So two passes build the access twice, under a test.
+fills.py doubles one copy, whose tile is in shared memory either way. wrapped_indices.py doubles the whole loop, since
+a tile in registers has one layout in both arms of a branch, and the wide load needs its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..analysis.affine import AffineReader
+from ..analysis.axes import AxisAnalysis
+from ..ir import Builder, Op, Value
+
+
+def sign_test(op: Op, reader: AffineReader, axes: AxisAnalysis) -> Value | None:
+    """For a remainder whose dividend only counts up, and may be negative: a scalar that says that it is not."""
+    if op.name != "rem" or axes[op.operands[0]].non_negative:
+        return None
+    form = reader.form(op.operands[0])
+    counts_up = form and not form.conditions and all(stride.constant in (0, 1) for stride in form.strides)
+    return reader.b.le(0, form.origin) if form and counts_up else None
+
+
+def assuming_sign(b: Builder, dividend: Value, divisor: Value) -> Sequence[Value]:
+    """A remainder's operands, for where its test has passed."""
+    return b.op("hint", dividend, fact="non_negative", values=(1,) * len(dividend.shape)), divisor
