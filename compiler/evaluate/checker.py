@@ -120,6 +120,8 @@ class Checker(Interpreter):
             index = _first(mask & (pointer == live[~inside][0]))
             sources = [f"`{source.name}` has {source.tensor}" for source in self.launch.sources(op)]
             detail = f"outside the tensor ({'; '.join(sources)})" if sources else "which is outside every tensor"
+            if any(source.storage.holds(live[~inside], size).all() for source in self.launch.sources(op)):
+                detail += ", though inside its storage; if that is meant, use tw.checking(views=False)"
             raise self._fault(op, pointer, index, "out-of-bounds access", detail)
         if self.launch.races and (race := self.launch.races.access(op, self.program, live, size)):
             address, other = race

@@ -19,6 +19,7 @@ class Argument:
 
     name: str
     tensor: View
+    storage: View
     own: tuple[View, ...]
     spare: View  # more of its storage, which it may reach as well,
     strangers: tuple[View, ...]  # except where these other arguments lie
@@ -28,13 +29,14 @@ class Argument:
         tensor, start = buffer.tensor, buffer.tensor.address
         storage = View(buffer.address, (buffer.size,), (1,), 1)
         if not check_views:
-            return Argument(name, tensor, (storage,), storage, ())
+            return Argument(name, tensor, storage, (storage,), storage, ())
         # The parts of a tuple that start at one address cannot be told apart.
         own = tuple(b.tensor for b in everyone if (b.name, b.tensor.address) == (buffer.name, start))
         # PyTorch has no negative strides, so a kernel that walks backwards is given a view that starts further on.
         spare = storage if tensor.span == tensor.itemsize else View(buffer.address, (start - buffer.address,), (1,), 1)
         others = (b.tensor for b in everyone)
-        return Argument(name, tensor, own, spare, tuple(v for v in others if not 0 <= start - v.address < v.span))
+        strangers = tuple(view for view in others if not 0 <= start - view.address < view.span)
+        return Argument(name, tensor, storage, own, spare, strangers)
 
     def reaches(self, addresses: Array, size: int) -> Array:
         inside = reduce(np.logical_or, (view.holds(addresses, size) for view in self.own))

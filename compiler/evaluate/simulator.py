@@ -6,7 +6,7 @@ size 1 where all of them agree.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -267,7 +267,7 @@ class Machine:
         self.fixed: dict[int, dict[Value, Array]] = {}  # by subgroup
         self.tables: dict[Any, Any] = {}  # what instructions work out only once
 
-    def run(self, simulator: type[Simulator], seed: int = 0) -> None:
+    def run(self, simulator: Callable[..., Simulator], seed: int = 0) -> None:
         code = self.code
         args = [array.reshape(1) for array in argument_arrays(code.function, self.arguments)]
 

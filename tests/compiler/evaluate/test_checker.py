@@ -44,13 +44,16 @@ def test_a_view_is_its_own_elements_and_no_others():
     matrix, out = torch.arange(256.0).reshape(16, 16), torch.empty(16)
     copy[(1,)](matrix[:, 3], out, 0, 16)
     assert torch.equal(out, matrix[:, 3])
-    assert mentions(report(copy[(1,)], matrix[:, :10], out, 0, 1), "element 10 of `x`", "strides (16, 1)")
+    assert mentions(
+        report(copy[(1,)], matrix[:, :10], out, 0, 1), "element 10 of `x`", "strides (16, 1)", "views=False"
+    )
     copy[(1,)](matrix[2].expand(5, 16), out, 0, 1)
     copy[(1,)](matrix.T, out, 7, 3)
     copy[(1,)](matrix.flatten().unfold(0, 4, 2), out, 0, 1)
     with tw.checking(views=False):
         copy[(1,)](matrix[:, :10], out, 0, 1)
         assert mentions(report(copy[(1,)], matrix[15], out, 1, 1), "element 16 of `x`")
+    assert not mentions(report(copy[(1,)], matrix[15], out, 1, 1), "views=False")
     assert mentions(report(copy[(1,)], torch.empty(0), out, 0, 1), "element 0 of `x`")
 
 
