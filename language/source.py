@@ -44,7 +44,12 @@ class SourceFunction:
         # Dedenting would shift the columns and break multi-line strings, so an indented definition gets a parent.
         indented = self.src[0] in " \t"
         module = ast.parse("\n" * (self.first_line - 1 - indented) + "if 1:\n" * indented + self.src)
-        return next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+        definition = next((node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)), None)
+        code = self.fn.__code__
+        if definition is None or definition.name not in (code.co_name, code.co_qualname.rpartition(".")[2]):
+            message = f"the file of {self.__name__} has been edited since it was imported: import it again"
+            raise CompilationError(message, where)
+        return definition
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return tracer().call(self, args, kwargs)

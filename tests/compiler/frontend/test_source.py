@@ -70,6 +70,15 @@ def test_a_file_that_is_edited_after_its_import(load):
     assert stored(module.kernel) == [1, 2, 3, 4]
 
 
+def test_a_file_that_is_edited_before_its_factory_is_called(load):
+    text = "def make():\n    @tw.jit\n    def {}(out):\n        tl.store(out, {})\n    return kernel\n"
+    module = load(text.format("kernel", 1))
+    with open(module.__file__, "w") as file:
+        file.write("\n\n" + text.format("another", 20))
+    with pytest.raises(tw.CompilationError, match="edited since it was imported"):
+        stored(module.make())
+
+
 Pair = collections.namedtuple("Pair", "low high")
 
 
