@@ -28,10 +28,6 @@ def describe(op: Op, rank: int, values: Sequence[Value]) -> Site:
     }
 
 
-def _location(fields: dict[str, Any] | None) -> Location | None:
-    return Location(**{**fields, "caller": _location(fields["caller"])}) if fields else None
-
-
 def report(site: Site, words: int) -> None:
     """Print a line, or raise a failed assertion. At the address `words` are the program, the index and the values."""
 
@@ -41,7 +37,7 @@ def report(site: Site, words: int) -> None:
     x, y, z = (int(read(word, "i4")) for word in range(3))
     if site["name"] == "assert":
         message = f"assertion failed in program {(x, y, z)}: {site['attrs']['message']}"
-        raise ExecutionError(message, _location(site["location"]))
+        raise ExecutionError(message, Location.from_dict(site["location"]))
     index = [int(read(3 + axis, "i8")) for axis in range(site["rank"])]
     operands = [Value(DType(name) if name else PointerType(int8)) for name in site["dtypes"]]
     elements = [read(3 + len(index) + n, storage(value.dtype)) for n, value in enumerate(operands)]

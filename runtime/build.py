@@ -8,7 +8,6 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 from ..backends.interface import Artifact, Backend
 from ..compiler.ir import Function, Location, Options, Remark, Target
@@ -25,17 +24,11 @@ def _encode(artifact: Artifact) -> bytes:
     return json.dumps([artifact.asm, artifact.metadata, remarks]).encode() + b"\n" + artifact.binary
 
 
-def _location(fields: dict[str, Any] | None) -> Location | None:
-    if fields is None:
-        return None
-    caller = _location(fields.pop("caller"))
-    return Location(**fields, caller=caller)
-
-
 def _decode(content: bytes) -> Artifact:
     head, _, binary = content.partition(b"\n")
     asm, metadata, remarks = json.loads(head)
-    return Artifact(binary, asm, metadata, [Remark(r["topic"], r["text"], _location(r["location"])) for r in remarks])
+    remarks = [Remark(each["topic"], each["text"], Location.from_dict(each["location"])) for each in remarks]
+    return Artifact(binary, asm, metadata, remarks)
 
 
 @dataclasses.dataclass(eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,14 @@ class Location:
     function: str = ""
     caller: Location | None = None
     in_library: bool = False
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any] | None) -> Location | None:
+        """The inverse of `dataclasses.asdict`."""
+        if not fields:
+            return None
+        own = {name: value for name, value in fields.items() if name != "caller"}
+        return Location(**own, caller=Location.from_dict(fields["caller"]))
 
     def chain(self) -> list[Location]:
         """The calls that led here, outermost first, without the frames of Tilewright's own library."""
