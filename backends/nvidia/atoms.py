@@ -76,8 +76,12 @@ def widest_wgmma(registers: int) -> int:
     return 1 << log2(max(8, 2 * (registers - _BESIDE_ACCUMULATOR)))
 
 
+def is_wgmma(atom: MmaAtom | None) -> bool:
+    return atom is not None and atom.op == "nv.wgmma"
+
+
 def uses_wgmma(op: Op) -> bool:
-    return op.name == "dot" and op.attrs["mma"] is not None and op.attrs["mma"].atom.op == "nv.wgmma"
+    return op.name == "dot" and op.attrs["mma"] is not None and is_wgmma(op.attrs["mma"].atom)
 
 
 class NvidiaHardware(Hardware):

@@ -18,7 +18,7 @@ from .targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
 _MOST_REGISTERS, _REGISTER_STEP = 240, 8
 _RESERVED_SHARED = 1024  # the system's share of each resident program's shared memory
 _SMALL_BUFFERS = 1024  # left for mbarriers and reductions
-_DEEPEST_DEFAULT = 6
+_SHALLOW, _DEEP = 3, 6  # stages
 # Registers for a producer that only starts TMA, at the least and with room to spare, and one that computes addresses.
 _LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
 _BESIDE_TILES = 32  # registers that a consumer needs for all but its dots' tiles
@@ -93,14 +93,16 @@ def shared_plans(
         raise OutOfResources(max(looped.values()) * stages, limit, "shared memory")
     # Where warps compute between their dots, other programs must fill the gaps: that is worth more than deep rings.
     computes = sum(op.name == "dot" for op in function.body.walk()) > 1
+    # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
+    deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
     widest = max(op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op))
     for resident in (3, 2, 1):
         crowded = tile_registers(function.body, team) > room_for_tiles(team, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
             continue
         room = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED - _SMALL_BUFFERS - fixed
-        shallowest = 2 if resident == 1 or computes else stages or _DEEPEST_DEFAULT // 2
-        for depth in range(min(stages or _DEEPEST_DEFAULT, (room - slot) // per_stage), shallowest - 1, -1):
+        shallowest = 2 if resident == 1 or computes else min(deepest, max(_SHALLOW, (stages or 0) - 1))
+        for depth in range(min(deepest, (room - slot) // per_stage), shallowest - 1, -1):
             left = room - depth * per_stage
             ahead = persistent and left - fixed >= 2 * slot  # fetch the next program's tiles early too
             slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * fixed)

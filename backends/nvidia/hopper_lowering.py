@@ -38,6 +38,11 @@ class HopperLowering(RoleLowering):
         super().__init__(function, hardware)
         self.maps: list[TensorMap] = []
 
+    def lower_roles(self, op: Op) -> None:
+        # By a warp that has no mbarriers to set up.
+        self.emit("nv.map_prefetch", self.eq(self.thread(), self.team.subgroup_size))
+        super().lower_roles(op)
+
     def _partner_wants(self, tile: Sequence[Value]) -> Value:
         """Whether the neighbouring lane, which stands for the other program of the cluster, has the same tile."""
         same = [

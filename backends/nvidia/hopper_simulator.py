@@ -74,6 +74,9 @@ class HopperSimulator(MatrixSimulator):
     def do_nv_shared_address(self, op: Op, offset: Array) -> Array:
         return super().do_nv_shared_address(op, offset) + np.int32(self.program[0] % self.launch.cluster << 24)
 
+    def do_nv_map_prefetch(self, op: Op, mask: Array) -> None:
+        """It changes nothing that a program can see."""
+
     def do_nv_cluster_barrier(self, op: Op) -> Thread:
         arrived, cluster = self.launch.at_cluster_barrier, self.program[0] // self.launch.cluster
         arrived[cluster] += 1

@@ -14,9 +14,13 @@ _TURN_BARRIERS = 4  # the first of two named barriers; those before it are the p
 
 class HopperWriter(MatrixWriter):
     def add_tensor_maps(self, count: int) -> None:
-        self.extra_parameters += [
-            f'ptr byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant" %map{n}' for n in range(count)
-        ]
+        self.maps = [Typed("ptr", f"%map{n}") for n in range(count)]
+        passing = f'byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
+        self.extra_parameters += [f"ptr {passing} {tensor_map.name}" for tensor_map in self.maps]
+
+    def write_nv_map_prefetch(self, op: Op, mask: Registers) -> None:
+        for tensor_map in self.maps:
+            self.ptx("@$0 prefetch.tensormap [$1];", mask[0], tensor_map)
 
     def write_roles(self, op: Op) -> None:
         """ptxas honours setmaxnreg only where each role is one arm of a single branch."""
@@ -97,12 +101,12 @@ class HopperWriter(MatrixWriter):
         name = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = "[$1], [$2, {$3, $4, $5, $6}], [$7]"
         text = f"{name}.multicast::cluster {operands}, $8" if op.attrs["multicast"] else f"{name} {operands}"
-        tensor_map, both = Typed("ptr", f"%map{op.attrs['map']}"), Typed("i16", "3")
+        tensor_map, both = self.maps[op.attrs["map"]], Typed("i16", "3")
         self._at(op, text, mask, address, tensor_map, *box, *self.write_nv_shared_address(op, full), both)
 
     def write_nv_bulk_store(self, op: Op, mask: Registers, address: Registers, box: Registers) -> None:
         text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6}], [$1]"
-        self._at(op, text, mask, address, Typed("ptr", f"%map{op.attrs['map']}"), *box)
+        self._at(op, text, mask, address, self.maps[op.attrs["map"]], *box)
         self.ptx("cp.async.bulk.commit_group;")
 
     def write_nv_bulk_wait(self, op: Op) -> None:

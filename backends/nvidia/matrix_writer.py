@@ -57,7 +57,7 @@ class MatrixWriter(AssemblyWriter):
         size = op.attrs["size"]
         for pointer, mask, (address, offset) in zip(pointers, masks, self.hardware_addresses(op, addresses)):
             text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0{offset}], [$1], {size}, $2;"
-            self.ptx(text, address, pointer, self.select(mask, self.int32(size), self.int32(0)))
+            self.ptx(text, address, pointer, self.binary("xor", mask, 1))  # true for zeros, with nothing read
 
     def write_nv_cp_async_commit(self, op: Op) -> None:
         self.ptx("cp.async.commit_group;")

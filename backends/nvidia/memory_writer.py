@@ -43,6 +43,13 @@ class GlobalMemoryWriter(CommonWriter):
         vector = f".v{len(words)}" if len(words) > 1 else ""
         return words, word, f"{vector}.b{word.bits}"
 
+    def load_vector(self, pointer: Typed, dtype: Type, count: int, volatile: bool = False) -> Registers:
+        """LLVM would load two bytes into two registers, and then spend three instructions on joining them."""
+        if (dtype.bits, count) != (8, 2):
+            return super().load_vector(pointer, dtype, count, volatile)
+        pair = super().load_vector(pointer, t.int16, 1, volatile)
+        return self.repacked(self.ptx("", updated=pair, pure=True), t.int16, dtype)
+
     @staticmethod
     def _cache_hints(op: Op) -> str:
         if op.attrs.get("cache"):

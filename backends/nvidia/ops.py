@@ -54,4 +54,5 @@ _statement("nv.mbarrier_arrive_at")  # (mask, address, rank): in that program of
 _statement("nv.cluster_barrier")
 _statement("nv.mbarrier_wait")  # (address, parity): until the phase of that parity is over
 _statement("nv.bulk_wait")  # until at most `pending` stores are still reading, or if `complete` still writing
+_statement("nv.map_prefetch")  # (mask): starts to fetch every tensor map, which a first copy would wait for
 define("nv.map_base", lambda op: [int64])  # the address that every tensor map starts from

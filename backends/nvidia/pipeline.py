@@ -13,21 +13,24 @@ from ...compiler.layout.registers import Team
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code
-from ...compiler.passes.fills import shape_fills
+from ...compiler.passes.fills import shape_fills, split_fills_by_sign
 from ...compiler.passes.pipeline import pipeline_loops
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import tile_levels
+from ...compiler.passes.unwrap import unwrap_indices
 from ...compiler.passes.whole_tiles import skip_true_masks
 from ..interface import Artifact
 from . import assembler, ops  # noqa: F401 (importing ops defines them)
 from .atoms import NvidiaHardware
 from .budget import SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
 from .clusters import CLUSTER, pairing_pays
+from .exchange import exchange_operands
 from .hopper_lowering import HopperLowering
 from .hopper_writer import HopperWriter
 from .occupancy import with_one_more_resident
 from .promotion import promote_fills, promote_stores
+from .role_lowering import is_busy_fill
 from .roles import Fetch, find_fetches, specialise_warps
 from .rotation import drop_turns_around_barriers, rotate_loops
 from .targets import WARP, WARPGROUP, NvidiaTarget
@@ -49,7 +52,10 @@ class Lowered:
 
 
 def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered:
-    function = gpu.prepare(function, Team(WARP, options.num_warps))
+    asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
+    function = gpu.prepare(function, asked_for.team)
+    if any(op.name == "dot" for op in function.body.walk()):
+        function = simplify(exchange_operands(unwrap_indices(function), asked_for))
     warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)
@@ -72,7 +78,8 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
 
 def _cooperative(function: Function, hardware: NvidiaHardware, options: Options, stages: int) -> Lowered:
     function = simplify(pipeline_loops(function, hardware, stages))
-    function = simplify(skip_true_masks(shape_fills(function, hardware, hardware.team.size), options.enable_fp_fusion))
+    split_fills_by_sign(function)
+    function = simplify(skip_true_masks(shape_fills(function, hardware.team.size), options.enable_fp_fusion))
     return _finished(function, hardware, hardware.team, persistent=False)
 
 
@@ -94,6 +101,7 @@ def _specialised(
         split = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
         # Rotation copies a loop's body, so it goes before the passes that put branches in it.
         split = simplify(rotate_loops(split, team, room_for_tiles(team, plan.resident)))
+        split_fills_by_sign(split)
         promote_fills(split)
         return remove_dead_code(split)
 
@@ -101,9 +109,9 @@ def _specialised(
     paired = order.persistent and plan.resident == 1 and pairing_pays(alone)
     function = with_roles(ProgramOrder(function, CLUSTER)) if paired else alone
     promote_stores(function, plan.staging_slots)
-    function = simplify(skip_true_masks(shape_fills(function, hardware, WARPGROUP * WARP), options.enable_fp_fusion))
+    function = simplify(skip_true_masks(shape_fills(function, WARPGROUP * WARP), options.enable_fp_fusion))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
-    busy, roles = any(op.name == "ring.fill" for op in function.body.walk()), function.body.ops[-1]
+    busy, roles = any(map(is_busy_fill, function.body.walk())), function.body.ops[-1]
     roles.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)
     roles.attrs["registers"] = split_registers(function, team, plan.resident, busy)
     return _finished(function, hardware, Team(WARP, team.subgroups + WARPGROUP), order.persistent)

@@ -63,7 +63,7 @@ class _Promoter(Builder):
             for region in op.regions:
                 self.promote(region, obstacle, name)
             self.block, self.location = block, op.location
-            tile = None if op.name != name else obstacle(op) or self.read(op)
+            tile = None if op.name != name or op.attrs.get("rare") else obstacle(op) or self.read(op)
             if isinstance(tile, _Tile) and name == "ring.fill" and tile.axis != slot_layout(op.operands[3]).inner_axis:
                 tile = "the compiler could not tell in advance which axis is contiguous"
             if isinstance(tile, _Tile):
@@ -105,7 +105,8 @@ def _is_accumulator(tile: Value) -> bool:
         if op := value.made_by(*CONTROL_FLOW):
             regions = op.regions if op.name == "if" else op.regions[-1:]
             return [region.yields[op.results.index(value)] for region in regions]
-        return value.op.operands if value.op and value.op.definition.elementwise else []
+        op = value.op
+        return op.operands if op and (op.definition.elementwise or op.name == "permute") else []
 
     return any(value.op and uses_wgmma(value.op) for value in inputs_first([tile], laid_out_like))
 

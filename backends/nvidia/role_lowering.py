@@ -13,6 +13,16 @@ from .lowering import NvidiaLowering
 MBARRIER_BYTES = 8
 
 
+def is_busy_fill(op: Op) -> bool:
+    """Whether it is a copy by the producer's own threads, which has to be fast."""
+    return op.name == "ring.fill" and not op.attrs.get("rare")
+
+
+def _ring_of(slot: Value) -> Ring:
+    assert slot.op
+    return _ring_of(slot.op.operands[0]) if slot.op.name == "ring.part" else slot.op.attrs["ring"]
+
+
 class RoleLowering(NvidiaLowering):
     """Each slot of a ring between roles has two mbarriers. One lane of each producer warp arrives on *full*, which also
     waits for the copies' bytes; one lane of each consumer warp arrives on *empty*."""
@@ -23,9 +33,7 @@ class RoleLowering(NvidiaLowering):
         self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
         self.roles = next((op for op in function.body.ops if op.name == "roles"), None)
         self.cluster = self.roles.attrs["cluster"] if self.roles else 1
-        filled = [op.operands[-1] for op in function.body.walk() if op.name == "ring.fill"]
-        filled += [op.operands[0] for op in function.body.walk() if op.name == "ring.rows"]
-        self.filled_by_threads = {op.attrs["ring"] for tile in filled if (op := tile.made_by("ring.acquire"))}
+        self.filled_by_threads = {_ring_of(op.operands[3]) for op in function.body.walk() if is_busy_fill(op)}
 
     def first_lane(self) -> Value:
         return self.eq(self.lane(), 0)
@@ -74,10 +82,12 @@ class RoleLowering(NvidiaLowering):
         if tile.buffer not in self.filling:
             super().lower_ring_fill(op, pointers, masks, other, address)
             return
-        if self.copy_asynchronously(op, pointers, masks, other):
+        if is_busy_fill(op) and self.copy_asynchronously(op, pointers, masks, other):
             self.emit("nv.cp_async_arrive", self.constant(True, masks.dtype), self.filling[tile.buffer])
         else:
             self.write(tile, self.loaded(op, pointers, masks, other), op.operands[0].layout)
+        if not is_busy_fill(op):
+            self.emit("nv.proxy_fence")  # here, so that the consumers need none in every trip
         self.emit("subgroup_barrier")
 
     def lower_ring_commit(self, op: Op, base: Value) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Op, Options
 from ...compiler.ir import types as t
+from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
 from ...compiler.layout.bits import log2
 from ...compiler.llvm.lanes import LaneWriter
@@ -28,6 +29,7 @@ _APPROXIMATE = {
     "tanh": "tanh.approx",
     "div": "div.full",
 }
+_UNIT_STEPS = 2.0**23
 _PAIRED = {t.float16: "f16x2", t.bfloat16: "bf16x2", t.float8e4nv: "e4m3x2", t.float8e5: "e5m2x2"}
 
 
@@ -122,9 +124,23 @@ class CommonWriter(LaneWriter):
         words = [self.ptx(text, *pair, outputs=["i32"], pure=True)[0] for pair in pairs]
         return self.repacked(words, t.int32, dtype)[:count]
 
+    def _bytes_as_floats(self, values: Registers, source: DType) -> Registers:
+        """Puts each byte at the low end of 2²³, where floats are 1 apart. `cvt` runs at a quarter of this speed."""
+        excess, floats = 128 * source.is_int_signed(), []
+        base = self.int32(bits_of(_UNIT_STEPS, t.float32))
+        for pair in pairs_of(values):
+            word = self.convert("zext", self.convert("bitcast", self.vector(pair), "i16"), "i32")
+            unsigned = self.binary("xor", word, excess * 0x0101)
+            for byte in range(2):
+                (placed,) = self.ptx(f"prmt.b32 $0, $1, $2, 0x765{byte};", unsigned, base, outputs=["float"], pure=True)
+                floats.append(self.binary("fsub", placed, self.constant(_UNIT_STEPS + excess, t.float32)))
+        return floats
+
     def write_cast(self, op: Op, values: Registers) -> Registers:
         """Narrow floats convert two at a time."""
         source, to, count = op.operands[0].dtype, op.result.dtype, len(values)
+        if to is t.float32 and source.is_int() and source.bits == 8:
+            return self._bytes_as_floats(values, source)[:count]
         if not (to in _PAIRED or source.is_fp8()):
             return self.each(op, values)
         converted: Registers = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .core import Effect, Op, Value, declared_types, define
+from .core import Effect, Value, declared_types, define
 from .types import Type, int32
 
 # Its operand in the result's layout, which may be in shared memory.
@@ -39,18 +39,15 @@ def slot_layout(tile: Value) -> Any:
     return tile.op.attrs["ring"].layouts[tile.op.results.index(tile)]
 
 
-def _infer_rows(op: Op) -> list[Type]:
-    tile, axis = op.operands[0], op.attrs["axis"]
-    return [tile.type.with_shape((*tile.shape[:axis], op.attrs["count"], *tile.shape[axis + 1 :]))]
-
-
 # The producer acquires a slot, fills each of its tiles and commits it; the consumer waits for it and releases it.
 # Each of them goes through the slots in order. The operand is the result of `ring.new`; all have the attribute `ring`.
 define("ring.new", lambda op: [int32], effect=Effect.WRITE)
 define("ring.acquire", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
-define("ring.fill", declared_types, effect=Effect.WRITE)  # (pointer, mask, other, acquired tile): a load, into the slot
-# (acquired tile, start): `count` of its rows, which run across `axis`. A fill that is `at_once` ends before the commit.
-define("ring.rows", _infer_rows)
+# (pointer, mask, other, acquired tile): a load, into the slot. One that is `at_once` ends before the commit, and one
+# that is `rare` should be small rather than fast.
+define("ring.fill", declared_types, effect=Effect.WRITE)
+# (acquired tile, *starts): its part of `shape` that begins there, at a multiple of its size along each axis.
+define("ring.part", lambda op: [op.operands[0].type.with_shape(op.attrs["shape"])])
 define("ring.commit", declared_types, effect=Effect.WRITE)
 # When producer and consumer are the same threads, `pending` is the number of later commits, which need not have landed,
 # and waiting also releases the slot before.

@@ -23,7 +23,7 @@ from .hardware import Hardware
 from .mma import outer_product_layout
 from .registers import Layout, Team
 from .rules import MOVES, backward, forward, keeps_layout
-from .shared import SharedLayout
+from .shared import WIDEST_ACCESS, SharedLayout
 
 Node = Value | Op  # an operation stands for the layout that it works in
 _FROM_OPERAND, _FROM_USER, _FROM_MEMORY = range(3)  # between equal sizes, the earlier wins
@@ -91,8 +91,8 @@ class LayoutChoice:
                 self.shared.update(zip(op.results, op.attrs["ring"].layouts))
             elif op.name == "permute" and tiles[0] in self.shared:
                 self.shared[op.result] = self.shared[tiles[0]].permuted(op.attrs["order"])
-            elif op.name == "ring.rows":
-                self.shared[op.result] = self.shared[tiles[0]].with_axes(op.result.shape, range(2))
+            elif op.name == "ring.part":
+                self.shared[op.result] = self.shared[tiles[0]].with_axes(op.result.shape, range(len(op.result.shape)))
             elif op.name in ("constant", "arange", "row.indices", "broadcast") or self._is_cheap(op, tiles):
                 self.free.add(op.result)
             else:
@@ -174,7 +174,11 @@ class LayoutChoice:
         combined = [op.attrs["axis"] for op in ops if op.name in ("reduce", "scan", "butterfly")]
         accesses = {op: self.accesses[op] for op in ops if op in self.accesses}
         if not accesses:
-            return group.team.coalesced(group.shape, len(group.shape) - 1, 4, combined)
+            tile = next((value for op in ops for value in op.operands if value in self.shared), None)
+            if tile is None:
+                return group.team.coalesced(group.shape, len(group.shape) - 1, 4, combined)
+            axis = self.shared[tile].inner_axis % len(group.shape)
+            return group.team.coalesced(group.shape, axis, WIDEST_ACCESS // tile.dtype.itemsize, combined)
 
         def cost(layout: Layout) -> float:
             return sum(self._weight[op] * self._access_cost(a, layout, group.team)[0] for op, a in accesses.items())

@@ -104,6 +104,15 @@ class Team:
 
         return Layout(shape, fit(lanes, self.subgroup_size), fit(subgroups, self.subgroups))
 
+    def transposing(self, shape: Shape, axis: int, other: int, run: int) -> Layout:
+        """Each thread holds up to `run` neighbours along both axes, so that it moves vectors along either."""
+        own = max(1, math.prod(shape) // self.size)
+        down = min(run, shape[other], 1 << log2(own) // 2)
+        across = axis_bits(shape, axis)[log2(min(run, own // down)) :]
+        rest = [bit for n in range(len(shape)) if n not in (axis, other) for bit in axis_bits(shape, n)]
+        bits = [*across[:2], *axis_bits(shape, other)[log2(down) :], *across[2:], *rest]
+        return self.layout(shape, bits, bits[log2(self.subgroup_size) :])
+
     def coalesced(self, shape: Shape, axis: int, run: int, spare: Sequence[int] = ()) -> Layout:
         """Each thread holds up to `run` neighbours along `axis`, and the next lane the next ones.
 

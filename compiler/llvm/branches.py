@@ -8,6 +8,8 @@ from typing import Any
 from .registers import Registers, RegisterWriter
 from .writer import Typed
 
+_ROLLED = "!999"  # a metadata node, between a back end's own and the line table's
+
 
 class BranchWriter(RegisterWriter):
     def either(self, condition: Typed, then: Callable[[], Any], otherwise: Callable[[], Any] = list) -> Registers:
@@ -39,8 +41,15 @@ class BranchWriter(RegisterWriter):
         self.when(mask, act)
 
     def repeat(
-        self, initial: Registers, test: Callable[[Registers], Typed], body: Callable[[Registers], Registers]
+        self,
+        initial: Registers,
+        test: Callable[[Registers], Typed],
+        body: Callable[[Registers], Registers],
+        rolled: bool = False,
     ) -> Registers:
+        """A loop. If it is `rolled`, no later stage may unroll it."""
+        if rolled:
+            self.declarations[_ROLLED] = f'{_ROLLED} = distinct !{{{_ROLLED}, !{{!"llvm.loop.unroll.disable"}}}}'
         (head, inside, after), before = (self.fresh("b") for _ in range(3)), self.label
         self.line(f"br label %{head}")
         self.start_block(head)
@@ -54,6 +63,6 @@ class BranchWriter(RegisterWriter):
             f"  {own.name} = phi {own.type} [{first.name}, %{before}], [{last.name}, %{self.label}]"
             for own, first, last in zip(carried, initial, following)
         )
-        self.line(f"br label %{head}")
+        self.line(f"br label %{head}" + f", !llvm.loop {_ROLLED}" * rolled)
         self.start_block(after)
         return carried

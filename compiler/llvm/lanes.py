@@ -124,7 +124,8 @@ class LaneWriter(MemoryWriter):
             return [self.binary("add nuw nsw", carried[0], 1), *following]
 
         start = [Typed(trips[0].type, "0"), *self.packed(op.results, initial)]
-        carried = self.repeat(start, lambda carried: self.compare("icmp slt", carried[0], trips[0]), body)
+        rolled = op.attrs.get("rolled", False)
+        carried = self.repeat(start, lambda carried: self.compare("icmp slt", carried[0], trips[0]), body, rolled)
         return self.unpacked(op.results, carried[1:])
 
     def write_while(self, op: Op, *initial: Registers) -> list[Registers]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..ir import Op, Value
-from ..layout.bits import axis_bits, coordinate, powers_below, span
+from ..layout.bits import axis_bits, coordinate, log2, span
 from ..layout.mma import TiledMma
 from ..layout.registers import Layout
 from ..layout.shared import SharedLayout
@@ -59,13 +59,9 @@ class Dots(Rows):
                 return sum(n * (axis_bits(shape, axis) or (0,))[0] for axis, n in enumerate(steps))
 
             own: Layout = layout.renamed(shape, place)
-            rolled = [tile.layout.offset(bit) * tile.dtype.itemsize for bit in k_bits[len(powers_below(chunk)) :]]
-            shift, touched = self.constant(0), 0
-            for position, offset in enumerate(rolled):
-                shift = self.xor(shift, self.mul(self.bit_of(step, position), offset))
-                touched |= offset
-            bits = [bit for bit in own.registers if bit not in k_bits[len(powers_below(chunk)) :]]
-            values = self.cast(self.read(tile, own, bits, shift=(shift, touched)), c.dtype)
+            rolled = k_bits[log2(chunk) :]
+            bits = [bit for bit in own.registers if bit not in rolled]
+            values = self.cast(self.read(self.moved(tile, step, rolled), own, bits), c.dtype)
             register = {index: n for n, index in enumerate(span(bits))}
             wanted = [place(index) for index in layout.register_of]
             return [self.take(values, (register[n ^ k] for n in wanted)) for k in span(k_bits)[:chunk]]

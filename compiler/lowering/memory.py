@@ -24,7 +24,7 @@ class GlobalMemory(Reductions):
         return span(across), span([*within, *across])
 
     def access_attributes(self, op: Op) -> dict[str, Any]:
-        kept = {name: value for name, value in op.attrs.items() if name not in ("axis", "width", "at_once")}
+        kept = {name: value for name, value in op.attrs.items() if name not in ("axis", "width", "at_once", "rare")}
         return {**kept, "footprint": self.ownership.footprint(op)}
 
     def access(

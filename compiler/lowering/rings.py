@@ -5,13 +5,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..ir import Function, Op, Value
 from ..ir.lanes import Buffer
 from ..ir.planned import Ring
-from ..layout.bits import log2, stride
+from ..layout.bits import axis_bits, log2
 from ..layout.hardware import Hardware
 from .dots import Dots
 
@@ -73,11 +73,12 @@ class Rings(Dots):
         else:
             self.ring_of(op.operands[3]).at_commit.append(write)
 
-    def lower_ring_rows(self, op: Op, address: Value, start: Value) -> Value:
-        whole, count = op.operands[0], op.attrs["count"]
-        self.buffers[op.result] = self.buffers[whole]
-        pitch = whole.layout.offset(count * stride(whole.shape, op.attrs["axis"])) * whole.dtype.itemsize // count
-        return self.add(address, self.mul(start, pitch))
+    def lower_ring_part(self, op: Op, address: Value, *starts: Value) -> Value:
+        tile = self.shared_tile(op.operands[0])
+        for axis, (start, size) in enumerate(zip(starts, op.result.shape)):
+            tile = self.moved(tile, self.shr(start, log2(size)), axis_bits(tile.layout.shape, axis)[log2(size) :])
+        self.buffers[op.result], self.parts[op.result] = tile.buffer, replace(tile, layout=op.result.layout)
+        return address
 
     def lower_ring_commit(self, op: Op, base: Value) -> None:
         waiting = self.rings[op.attrs["ring"]].at_commit

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -24,6 +24,8 @@ class SharedTile:
     address: Value
     layout: SharedLayout
     dtype: Type
+    shift: Value | None = None  # for a part of a tile: a byte offset to XOR into each element's
+    shift_bits: int = 0  # those that the shift may have
 
 
 def in_memory(dtype: Type) -> Type:
@@ -34,9 +36,18 @@ class SharedMemory(Registers):
     def __init__(self, function: Function, hardware: Hardware) -> None:
         super().__init__(function, hardware)
         self.buffers: dict[Value, Buffer] = {}  # of the old values that are in shared memory
+        self.parts: dict[Value, SharedTile] = {}  # those of them that are part of a larger tile
 
     def shared_tile(self, old: Value) -> SharedTile:
-        return SharedTile(self.buffers[old], self[old], old.layout, old.dtype)
+        return self.parts.get(old) or SharedTile(self.buffers[old], self[old], old.layout, old.dtype)
+
+    def moved(self, tile: SharedTile, number: Value, bits: Sequence[int]) -> SharedTile:
+        """The part of a tile in which these bits of the index are those of a number that is known at run time."""
+        shift, shift_bits = tile.shift or self.constant(0), tile.shift_bits
+        for position, bit in enumerate(bits):
+            offset = tile.layout.offset(bit) * in_memory(tile.dtype).itemsize
+            shift, shift_bits = self.xor(shift, self.mul(self.bit_of(number, position), offset)), shift_bits | offset
+        return replace(tile, shift=shift, shift_bits=shift_bits)
 
     def allocate(self, layout: SharedLayout, dtype: Type, sharing: str = "program") -> SharedTile:
         size = layout.size * in_memory(dtype).itemsize
@@ -51,18 +62,18 @@ class SharedMemory(Registers):
         return (self.bitcast if dtype.is_ptr() else self.cast)(values, dtype)
 
     def shared_addresses(
-        self, tile: SharedTile, threads: Sequence[int], indices: Iterable[int], shift: tuple[Value, int] | None = None
+        self, tile: SharedTile, threads: Sequence[int], indices: Iterable[int]
     ) -> tuple[Value, tuple[int, ...]]:
         """The addresses of the elements `index ^ own`, where `threads` gives the bases of this thread's `own`.
 
         They come as registers and constant offsets: only the bits that a thread's number also touches need a
-        register each. `shift` is a run-time byte offset to XOR in as well, with the bits that it may have.
+        register each.
         """
         itemsize = in_memory(tile.dtype).itemsize
         bases = [tile.layout.offset(bit) * itemsize for bit in threads]
         own, touched = self.thread_image(bases), reduce(operator.or_, bases, 0)
-        if shift:
-            own, touched = self.xor(own, shift[0]), touched | shift[1]
+        if tile.shift:
+            own, touched = self.xor(own, tile.shift), touched | tile.shift_bits
         offsets = [tile.layout.offset(index) * itemsize for index in indices]
         addresses = self.add(tile.address, self.xor(own, self.literal(offset & touched for offset in offsets)))
         return addresses, tuple(offset & ~touched for offset in offsets)
@@ -92,19 +103,12 @@ class SharedMemory(Registers):
         attrs: dict[str, Any] = {"offsets": offsets, "writes": (tile.buffer,), **dict(copy.atom.attrs)}
         self.emit(copy.atom.op, addresses, ordered, self.constant(True, int1), **attrs)
 
-    def read(
-        self,
-        tile: SharedTile,
-        layout: Layout,
-        bits: Sequence[int] | None = None,
-        start: int = 0,
-        shift: tuple[Value, int] | None = None,
-    ) -> Value:
+    def read(self, tile: SharedTile, layout: Layout, bits: Sequence[int] | None = None, start: int = 0) -> Value:
         """Load the elements whose index is `start` plus any of `bits`, in ascending order. Bits that come first in
         `bits` share an instruction where there is a choice."""
         copy, starts, indices = self._plan_copy(False, tile, layout, layout.registers if bits is None else bits)
         threads = copy.addresses + layout.subgroups
-        addresses, offsets = self.shared_addresses(tile, threads, (start ^ n for n in starts), shift)
+        addresses, offsets = self.shared_addresses(tile, threads, (start ^ n for n in starts))
         type = in_memory(tile.dtype).with_shape((len(indices),))
         loaded = self.op(
             copy.atom.op, addresses, offsets=offsets, type=type, reads=(tile.buffer,), **dict(copy.atom.attrs)

@@ -122,7 +122,11 @@ class _Assigner(Rewriter):
         if value.layout == layout:
             return value
         if isinstance(layout, SharedLayout) and isinstance(value.layout, SharedLayout):
-            value = self._convert(value, self._in_registers(value, value.layout), user)
+            axes = [side.inner_axis % len(value.shape) for side in (value.layout, layout)]
+            between = self._in_registers(value, value.layout)
+            if axes[0] != axes[1]:
+                between = self.hardware.team.transposing(value.shape, *axes, WIDEST_ACCESS // value.dtype.itemsize)
+            value = self._convert(value, between, user)
         reason = _why_converted(value, layout, user)
         if user.location and self.location and user.location.user.line != self.location.user.line:
             reason += f" on line {user.location.user.line}"

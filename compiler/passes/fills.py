@@ -2,122 +2,121 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ..analysis.affine import AffineReader
+from ..analysis.along import Along, AxisLost, extends, operands_along
 from ..analysis.axes import AxisAnalysis
 from ..analysis.sources import inputs_first, is_index_arithmetic, sources
 from ..ir import Block, Builder, Function, Op, Value
 from ..ir.planned import slot_layout
+from ..ir.types import Shape
 from ..layout.accesses import describe_access
-from ..layout.hardware import Hardware
-from ..layout.shared import WIDEST_ACCESS
 from .signs import assuming_sign, sign_test
 
 _MOST_COPIES = 32  # that one thread has under way; more would spill, so they become a loop
-_Along = tuple[Value, int]  # a tile, and one of its axes
-
-
-class _NotIndexArithmetic(Exception):
-    pass
-
-
-def _extends(value: Value, axis: int) -> bool:
-    return bool(value.shape) and value.shape[axis] > 1
-
-
-def _operands_along(tile: _Along) -> list[_Along]:
-    """What a tile is made from, each with the axis that becomes this one."""
-    value, axis = tile
-    if not _extends(value, axis):
-        return []
-    op = value.op
-    if op is None or not is_index_arithmetic(op):
-        raise _NotIndexArithmetic
-    if op.name == "reshape":
-        (source,) = op.operands
-        new, old = ([n for n, size in enumerate(side.shape) if size > 1] for side in (value, source))
-        if [value.shape[n] for n in new] != [source.shape[n] for n in old]:
-            raise _NotIndexArithmetic
-        axis = old[new.index(axis)]
-    elif op.name == "permute":
-        axis = op.attrs["order"][axis]
-    return [(operand, axis) for operand in op.operands]
 
 
 class _Fills(Builder):
-    def __init__(self, function: Function, hardware: Hardware, threads: int) -> None:
+    def __init__(self, function: Function) -> None:
         super().__init__()
-        self.axes, self.threads = AxisAnalysis(function), threads
-        self.fewest_rows = hardware.bank_row // WIDEST_ACCESS  # after which a swizzle repeats
+        self.axes = AxisAnalysis(function)
 
-    def rewrite(self, block: Block) -> None:
+    def rewrite(self, block: Block, replace: Callable[[Op], None]) -> None:
         ops, block.ops = block.ops, []
         for op in ops:
             for region in op.regions:
-                self.rewrite(region)
+                self.rewrite(region, replace)
             self.block, self.location = block, op.location
-            if op.name == "ring.fill":
-                self._by_sign(op)
-            else:
-                self.append(op)
+            (replace if op.name == "ring.fill" else self.append)(op)
 
-    def _by_sign(self, fill: Op) -> None:
-        """Branches on the sign of wrapped indices, where knowing it makes the copy wider."""
+    def by_sign(self, fill: Op) -> None:
         reader, tests, assumed = AffineReader(self), [], dict[Value, Value]()
+        unwraps = False
         for op in sources(fill.operands[:1], is_index_arithmetic):
             operands = [assumed.get(operand, operand) for operand in op.operands]
             if test := sign_test(op, reader, self.axes):
                 tests.append(test)
-                operands = [*assuming_sign(self, *operands)]
-            if operands != op.operands:
+                unwraps |= op.attrs.get("masked", False)
+                assumed[op.result] = assuming_sign(self, op, operands)
+            elif operands != op.operands:
                 assumed[op.result] = self.op(op.name, *operands, **op.attrs)
         pointer, *rest = fill.operands
-        hopeful = Op(fill.name, [assumed.get(pointer, pointer), *rest], fill.attrs, (), fill.location)
-        if describe_access(hopeful, self.axes).widest > describe_access(fill, self.axes).widest:
-            self.branch(reader.all_of(tests), lambda: self._in_parts(hopeful, True), lambda: self._in_parts(fill, True))
-        else:
-            self._in_parts(fill, False)
+        usual = Op(fill.name, [assumed.get(pointer, pointer), *rest], fill.attrs | {"at_once": True}, (), fill.location)
+        if not unwraps and describe_access(usual, self.axes).widest <= describe_access(fill, self.axes).widest:
+            self.append(fill)
+            return
 
-    def _in_parts(self, fill: Op, nested: bool) -> None:
-        access, slot = describe_access(fill, self.axes), fill.operands[3]
-        axis = 1 - slot_layout(slot).inner_axis
-        copies = slot.type.numel // access.widest // self.threads
-        rows = max(self.fewest_rows, slot.shape[axis] * _MOST_COPIES // max(1, copies)) if len(slot.shape) == 2 else 0
-        attrs = {**fill.attrs, "at_once": True}
+        def as_usual() -> None:
+            self.append(usual)
+
+        def as_written() -> None:
+            self.emit(fill.name, *fill.operands, **usual.attrs, rare=True)
+
+        self.branch(reader.all_of(tests), as_usual, as_written)
+
+    def in_parts(self, fill: Op, threads: int) -> None:
+        slot = fill.operands[3]
+        most = threads * (1 if fill.attrs.get("rare") else _MOST_COPIES * describe_access(fill, self.axes).widest)
+        shape = _part_shape(slot.shape, slot_layout(slot).inner_axis, most)
+        counts = [whole // part for whole, part in zip(slot.shape, shape)]
 
         def part(index: Value) -> None:
-            start = self.mul(index, rows)
-            operands = self._cut([(value, axis) for value in fill.operands[:3]], start, rows)
-            self.emit(fill.name, *operands, self.op("ring.rows", slot, start, axis=axis, count=rows), **attrs)
+            operands, starts = fill.operands[:3], []
+            for axis, (size, count) in enumerate(zip(shape, counts)):
+                starts.append(self.mul(self.rem(self.quot(index, math.prod(counts[axis + 1 :])), count), size))
+                if count > 1:
+                    operands = self._cut([(value, axis) for value in operands], starts[-1], size)
+            view = self.op("ring.part", slot, *starts, shape=shape)
+            self.emit(fill.name, *operands, view, **fill.attrs | {"at_once": True})
 
-        try:
-            if 0 < rows < slot.shape[axis]:
-                self.loop(self.constant(slot.shape[axis] // rows), [], part)
+        with suppress(AxisLost):
+            if shape != slot.shape:
+                self.loop(self.constant(math.prod(counts)), [], part, rolled=True)
                 return
-        except _NotIndexArithmetic:
-            pass
-        self.emit(fill.name, *fill.operands, **(attrs if nested else fill.attrs))
+        if shape != slot.shape:
+            fill.attrs.pop("rare", None)  # it stays whole, and so needs as many threads as any other
+        self.append(fill)
 
-    def _cut(self, tiles: Sequence[_Along], start: Value, count: int) -> list[Value]:
+    def _cut(self, tiles: Sequence[Along], start: Value, count: int) -> list[Value]:
         """Rebuilds tiles for the `count` indices from `start` along an axis."""
-        done: dict[_Along, Value] = {}
-        for value, axis in inputs_first(tiles, _operands_along):
+        done: dict[Along, Value] = {}
+        for value, axis in inputs_first(tiles, operands_along):
             op, shape = value.op, (*value.shape[:axis], count, *value.shape[axis + 1 :])
-            if op is None or not _extends(value, axis):
+            if op is None or not extends(value, axis):
                 part = value
             elif op.name == "constant":
                 part = self.constant(value.constant, value.type.with_shape(shape))
             elif op.name == "arange":
                 part = self.add(self.op("arange", size=count), start)
             else:
-                attrs = {**op.attrs, "shape": shape} if "shape" in op.attrs else op.attrs
-                part = self.op(op.name, *(done[operand] for operand in _operands_along((value, axis))), **attrs)
+                attrs = op.attrs | {"shape": shape} if "shape" in op.attrs else dict(op.attrs)
+                if op.name == "hint":  # a promise about the start of a run is not one about a place inside it
+                    attrs["values"] = tuple(min(n, count) if at == axis else n for at, n in enumerate(attrs["values"]))
+                part = self.op(op.name, *(done[operand] for operand in operands_along((value, axis))), **attrs)
             done[value, axis] = part
         return [done[tile] for tile in tiles]
 
 
-def shape_fills(function: Function, hardware: Hardware, threads: int) -> Function:
-    """Works in place. `threads` is how many do each fill."""
-    _Fills(function, hardware, threads).rewrite(function.body)
+def _part_shape(shape: Shape, inner_axis: int, most: int) -> Shape:
+    """The largest part of at most `most` elements, with rows that are whole if they fit."""
+    part = [1] * len(shape)
+    for axis in dict.fromkeys([inner_axis % len(shape), *reversed(range(len(shape)))]):
+        part[axis] = min(shape[axis], most // math.prod(part))
+    return tuple(part)
+
+
+def split_fills_by_sign(function: Function) -> None:
+    """Branches on the sign of wrapped indices, where knowing it makes a copy wider. The other arm is `rare`."""
+    fills = _Fills(function)
+    fills.rewrite(function.body, fills.by_sign)
+
+
+def shape_fills(function: Function, threads: int) -> Function:
+    """Works in place. `threads` is how many do each fill. A rare one goes an element to a thread, and so costs the
+    kernel neither registers nor much code."""
+    fills = _Fills(function)
+    fills.rewrite(function.body, lambda fill: fills.in_parts(fill, threads))
     return function

@@ -24,6 +24,9 @@ def sign_test(op: Op, reader: AffineReader, axes: AxisAnalysis) -> Value | None:
     return reader.b.le(0, form.origin) if form and counts_up else None
 
 
-def assuming_sign(b: Builder, dividend: Value, divisor: Value) -> Sequence[Value]:
-    """A remainder's operands, for where its test has passed."""
-    return b.op("hint", dividend, fact="non_negative", values=(1,) * len(dividend.shape)), divisor
+def assuming_sign(b: Builder, remainder: Op, operands: Sequence[Value]) -> Value:
+    """A remainder of these operands, for where its test has passed. One that is `masked` matters only below its
+    divisor (see unwrap.py), where it changes nothing."""
+    dividend, divisor = operands
+    dividend = b.op("hint", dividend, fact="non_negative", values=(1,) * len(dividend.shape))
+    return dividend if remainder.attrs.get("masked") else b.rem(dividend, divisor)

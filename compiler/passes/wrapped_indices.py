@@ -39,9 +39,8 @@ class _Versioner(Rewriter):
             with self.own_mapping():
                 for source in before:
                     self.location, operands = source.location, self.mapped(source.operands)
-                    (self.mapping[source.result],) = self.copy(
-                        source, assuming_sign(self, *operands) if source in tests else operands
-                    )
+                    built = assuming_sign(self, source, operands) if source in tests else self.copy(source)[0]
+                    self.mapping[source.result] = built
                 self.location = op.location
                 return self.copy(op)
 

@@ -1,0 +1,58 @@
+"""Computes A·B as the transpose of Bᵀ·Aᵀ where B cannot go from its slot straight to the tensor cores.
+
+wgmma takes its left operand from registers, but its right one only from shared memory, and transposes only 16-bit
+types. So weights that are converted on the way, or an fp32 or fp8 matrix whose rows run along N, belong on the left.
+Otherwise they make a second trip through shared memory, between two barriers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.ir import Function, Op, Rewriter, Value
+from ...compiler.layout.accesses import describe_access
+from ...compiler.passes.pipeline import dots_fed_by
+from ...compiler.passes.tile_dots import computed_from
+from .atoms import WGMMA_ROWS, NvidiaHardware, is_wgmma
+
+
+class _Exchanger(Rewriter):
+    def __init__(self, function: Function, hardware: NvidiaHardware) -> None:
+        super().__init__(function)
+        self.hardware, self.axes, self.users = hardware, AxisAnalysis(function), function.body.users()
+        self.fetched: set[Op] = set()  # the dots of loops whose B is loaded in each trip
+        for loop in (op for op in function.body.walk() if op.name == "for"):
+            for load in (op for op in loop.regions[0].ops if dots_fed_by(op, self.users)):
+                uses = computed_from(load.result, self.users)
+                self.fetched.update(user for value, user in uses if user.name == "dot" and user.operands[1] is value)
+
+    def _is_read_in_place(self, tile: Value, along_k: int) -> bool:
+        if view := tile.made_by("permute"):
+            return self._is_read_in_place(view.operands[0], view.attrs["order"][along_k])
+        load = tile.made_by("load")
+        return load is not None and (tile.dtype.itemsize == 2 or describe_access(load, self.axes).axis == along_k)
+
+    def _pays(self, dot: Op) -> bool:
+        a, b, _ = dot.operands
+        if dot not in self.fetched or len(b.shape) != 2 or b.shape[1] < WGMMA_ROWS:
+            return False
+        # A result that goes on to another dot, or is reduced, wants its rows kept within a warp.
+        goes_on = any(user.name in ("dot", "reduce") for _, user in computed_from(dot.result, self.users))
+        return not goes_on and self._is_read_in_place(a, 1) and not self._is_read_in_place(b, 0)
+
+    def _transposed(self, tile: Value) -> Value:
+        return self.op("permute", tile, order=(1, 0))
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "dot" and self._pays(op):
+            a, b, c = map(self._transposed, self.mapped(op.operands))
+            exchanged = Op("dot", (b, a, c), dict(op.attrs), (), op.location)
+            if is_wgmma(self.hardware.mma_atom(exchanged)):
+                self.function.remark("dot", "computed transposed, so that B passes through registers", op.location)
+                return [self._transposed(self.append(exchanged).result)]
+        return self.copy(op)
+
+
+def exchange_operands(function: Function, hardware: NvidiaHardware) -> Function:
+    return _Exchanger(function, hardware).run()

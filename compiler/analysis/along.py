@@ -1,0 +1,87 @@
+"""Follows one axis of a tile: back to what the tile is made from, and on to the stores that it reaches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..ir import Op, Value
+from ..ir.effects import carried_groups
+from .sources import SHAPE_CHANGES, is_index_arithmetic
+
+Along = tuple[Value, int]  # a tile, and one of its axes
+
+
+class AxisLost(Exception):
+    """An operation mixes the positions along the axis, or is not one that can be followed."""
+
+
+def extends(value: Value, axis: int) -> bool:
+    return bool(value.shape) and value.shape[axis] > 1
+
+
+def _axis_pairs(op: Op) -> list[tuple[int, int]]:
+    """For a change of shape: each long axis of the operand, with the axis of the result that it becomes."""
+    old, new = op.operands[0].shape, op.result.shape
+    old_axes, new_axes = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (old, new))
+    if op.name == "permute":
+        return [(axis, op.attrs["order"].index(axis)) for axis in old_axes]
+    if op.name != "reshape":
+        return [(axis, axis) for axis in old_axes]
+    if [old[axis] for axis in old_axes] != [new[axis] for axis in new_axes]:
+        raise AxisLost
+    return list(zip(old_axes, new_axes))
+
+
+def operands_along(tile: Along) -> list[Along]:
+    """What a tile of index arithmetic is made from, each with the axis that becomes this one. Nothing, if the tile
+    does not extend along the axis."""
+    value, axis = tile
+    if not extends(value, axis):
+        return []
+    op = value.op
+    if op is None or not is_index_arithmetic(op):
+        raise AxisLost
+    if op.name in ("reshape", "permute"):
+        axis = next(old for old, new in _axis_pairs(op) if new == axis)
+    return [(operand, axis) for operand in op.operands]
+
+
+def _results_along(op: Op, value: Value, axis: int) -> Iterator[Along]:
+    rank = len(value.shape)
+    if op.definition.elementwise:
+        yield op.result, axis
+    elif op.name in SHAPE_CHANGES and extends(value, axis):
+        yield op.result, dict(_axis_pairs(op))[axis]
+    elif op.name == "reduce" and op.attrs["axis"] != axis:
+        yield from ((result, axis - (op.attrs["axis"] < axis)) for result in op.results)
+    elif op.name == "dot" and (value, axis) not in ((op.operands[0], rank - 1), (op.operands[1], rank - 2)):
+        yield op.result, axis
+    elif op.name in ("for", "if"):
+        yield from ((new, axis) for incoming, targets in carried_groups(op) if value in incoming for new in targets)
+    else:
+        raise AxisLost
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Where a tile ends up. A position along its axis matters only if one of `masks` is true there."""
+
+    masks: list[Along]  # of the stores and atomics that it reaches
+    passed: set[Op]  # everything on the way, with the loops that carry it
+
+
+def reach_of(tile: Along, users: Mapping[Value, Sequence[Op]]) -> Reach:
+    reach, seen, work = Reach([], set()), {tile}, [tile]
+    while work:
+        value, axis = work.pop()
+        for op in users[value]:
+            reach.passed.add(op)
+            only_writes = op.name == "store" or op.name == "atomic" and not users[op.result]
+            if only_writes and value not in op.operands[:2]:
+                reach.masks.append((op.operands[1], axis))
+                continue
+            fresh = [along for along in _results_along(op, value, axis) if along not in seen]
+            seen.update(fresh)
+            work += fresh
+    return reach
