@@ -77,6 +77,14 @@ class _Alias:
         if not self._real_exists:
             raise ModuleNotFoundError("No module named 'triton'", name="triton")
 
+    def _import_child(self, name: str, child: str) -> None:
+        """Left to itself, Python would look last in sys.modules, where the real Triton's submodule may stand."""
+        try:
+            self._ours(f"{name}.{child}")
+        except ModuleNotFoundError:
+            message = f"cannot import name {child!r} from {name!r}, for which Tilewright stands in"
+            raise ImportError(message, name=name) from None
+
     def _import(
         self,
         name: str,
@@ -91,12 +99,7 @@ class _Alias:
                 module = self._ours(name)
                 for child in fromlist or ():
                     if child != "*" and not hasattr(module, child):
-                        # Python's last resort would be sys.modules, where the real Triton's submodule may stand.
-                        try:
-                            self._ours(f"{name}.{child}")
-                        except ModuleNotFoundError:
-                            message = f"cannot import name {child!r} from {name!r}, for which Tilewright stands in"
-                            raise ImportError(message, name=name) from None
+                        self._import_child(name, child)
                 return module if fromlist else resolve("triton")
             self._require_real()
         return self._python_import(name, globals, locals, fromlist, level)
