@@ -14,5 +14,6 @@ def every_third(x, out, BLOCK: tl.constexpr):
 
 
 def test_a_load_of_too_many_instructions():
-    with pytest.raises(tw.OutOfResources, match="512 of instructions per thread"):
+    with pytest.raises(tw.OutOfResources, match="instructions per thread") as caught:
         every_third.compile(torch.int8, torch.int8, 16384, target="gfx1100", num_warps=1)
+    assert (caught.value.required, caught.value.limit) == (512, 256)
