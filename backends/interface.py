@@ -44,11 +44,19 @@ class Stages:
 
     functions: dict[str, Function]  # under their names in `Artifact.asm`
     code: LaneProgram | None = None
-    simulator: type[Simulator] | None = None  # if its banks of shared memory are not the usual ones
+    simulator: type[Simulator] | None = None  # that knows the target's instructions, and its banks of shared memory
 
     @staticmethod
     def of_gpu(source: Function, planned: Function, code: LaneProgram, **rest: Any) -> Stages:
         return Stages({"block": source, "layouts": planned, "lanes": code.function}, code, **rest)
+
+    def simulation(self) -> Simulation:
+        """What `Backend.simulator` returns for a GPU whose launch is nothing but its grid and its arguments."""
+        from ..compiler.evaluate.simulator import Machine, Simulator
+
+        code, simulator = self.code, self.simulator or Simulator
+        assert code
+        return lambda grid, arguments, memory: Machine(code, grid, arguments, memory).run(simulator)
 
 
 class Backend(abc.ABC):

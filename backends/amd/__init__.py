@@ -60,13 +60,7 @@ class AmdBackend(Backend):
         return Stages.of_gpu(function, *lower(function, target, options), simulator=SIMULATORS[target.family.name])
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
-        from ...compiler.evaluate.simulator import Machine
-        from .pipeline import lower
-        from .simulator import SIMULATORS
-
-        assert isinstance(target, AmdTarget)
-        (_, code), simulator = lower(function, target, options), SIMULATORS[target.family.name]
-        return lambda grid, arguments, memory: Machine(code, grid, arguments, memory).run(simulator)
+        return self.stages(function, target, options).simulation()
 
 
 BACKEND = AmdBackend()

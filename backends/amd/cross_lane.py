@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...compiler.ir import Block, Function, Value
-from ...compiler.lowering import Lowering
+from ...compiler.lowering.stepwise_dots import StepwiseDots
 from .atoms import AmdHardware
 from .targets import CDNA4
 
@@ -17,7 +17,7 @@ _XOR_CONTROLS |= {7: _HALF_ROW_MIRROR, 8: _ROW_ROTATE + 8, 15: _ROW_MIRROR}
 _ROW, _HALF = 16, 32  # lanes
 
 
-class CrossLane(Lowering):
+class CrossLane(StepwiseDots):
     def __init__(self, function: Function, hardware: AmdHardware) -> None:
         super().__init__(function, hardware)
         self.target = hardware.target

@@ -21,6 +21,7 @@ from ..reports import Site
 from .log import LOG_WORDS, replay
 
 _MOST_THREADS = 2**32 - 1  # along a grid's first axis: a dispatch counts threads, not programs
+_IMAGES: list[Any] = []  # the runtime may read one for as long as its module lives, and none is unloaded
 
 
 def _loaded_runtimes() -> set[Path]:
@@ -86,6 +87,7 @@ def load(artifact: Artifact, device: torch.device) -> Launch:
     metadata, _ = artifact.metadata, _api()
     index, threads = _call("hipGetDevice") if device.index is None else device.index, metadata["threads"]
     image, shared = ctypes.create_string_buffer(artifact.binary), metadata["shared"]
+    _IMAGES.append(image)
     module = _on_device(index, "hipModuleLoadData", ctypes.addressof(image))
     function = _on_device(index, "hipModuleGetFunction", module, metadata["symbol"].encode())
     types = [*metadata["parameters"], *["uint64"] * bool(metadata["sites"])]
@@ -110,5 +112,4 @@ def load(artifact: Artifact, device: torch.device) -> Launch:
         _on_device(index, "hipModuleLaunchKernel", function, *shape, stream, ctypes.addressof(pointers), None)
         idle.append((values, pointers))
 
-    launch.image = image  # type: ignore[attr-defined]  # the runtime may read it for as long as the module lives
     return _with_log(launch, metadata["sites"], device) if metadata["sites"] else launch

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 
 from ...compiler.ir import Function, Op, Value
 from ...compiler.ir.types import PointerType, int1, int8, int32, int64, integer
-from ...compiler.layout.bits import powers_below, span
-from ...compiler.layout.mma import TiledMma
-from ...compiler.layout.shared import WIDEST_ACCESS, SharedLayout
+from ...compiler.layout.mma import MmaAtom
+from ...compiler.layout.shared import SharedLayout
 from .atoms import AmdHardware
 from .cross_lane import CrossLane
 
@@ -20,7 +18,6 @@ _BEFORE, _WINDOW, _OUTSIDE = 2**30, 2**31 - 2, -(2**31)
 class AmdLowering(CrossLane):
     def __init__(self, function: Function, hardware: AmdHardware, compact_arguments: tuple[str, ...]) -> None:
         super().__init__(function, hardware)
-        self.slices: dict[tuple[str, int], Value] = {}  # what the current dot has read
         self.compact = [parameter.name.partition(".")[0] in compact_arguments for parameter in function.parameters]
 
     def lower_barrier(self, op: Op) -> None:
@@ -32,35 +29,12 @@ class AmdLowering(CrossLane):
             self.emit("amd.step")  # the next trip's loads can then have these registers
         return result
 
-    def _slice(self, op: Op, operand: str, starts: Sequence[int], outer: int) -> Value:
-        """The fragments that start at these indices, which all agree in the bits `outer`."""
-        old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
-        if not isinstance(old.layout, SharedLayout):
-            return self.fragments(mma, operand, self[old], starts)
-        layout, own, first = mma.layout(operand), mma.fragment_bits(operand), starts[0] & outer
-        bits = [bit for bit in mma.read_order(operand) if bit & ~outer]
-        if (operand, first) not in self.slices:
-            self.slices[operand, first] = self.read(self.shared_tile(old), layout, bits, first)
-        place = {index: n for n, index in enumerate(span(sorted(bits)))}
-        return self.take(self.slices[operand, first], (place[start ^ first ^ n] for start in starts for n in span(own)))
-
-    def lower_dot(self, op: Op, a: Value, b: Value, c: Value) -> Value:
-        """Reads the operands as they are needed, 16 bytes of K at a time."""
-        mma: TiledMma | None = op.attrs["mma"]
-        if mma is None:
-            return super().lower_dot(op, a, b, c)
-        (_, width, depth), self.slices = mma.workgroup_tile, {}
-        steps = [bit for bit in powers_below(depth) if bit not in (*mma.fragment_bits("a"), *mma.layout("a").lanes)]
-        outer = sum(bit for bit in steps if bit * op.operands[0].dtype.itemsize >= WIDEST_ACCESS)
-        total = self.fragments(mma, "c", c, [start for *_, start in mma.instructions(0)])
-        for k in span(steps):
-            in_a, in_b, _ = zip(*mma.instructions(k))
-            if k == k & outer:
-                self.emit("amd.step")
-            exchanged = self._slice(op, "b", in_b, outer * width), self._slice(op, "a", in_a, outer)
-            total = self.op("amd.mma", *exchanged, total, atom=mma.atom.detail)
+    def between_steps(self) -> None:
         self.emit("amd.step")
-        return self.from_fragments(mma, total)
+
+    def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value) -> Value:
+        """The instruction takes A and B exchanged: see arrangement.py."""
+        return self.op(atom.op, b, a, c, atom=atom.detail)
 
     def _compact_root(self, op: Op) -> Value | None:
         """The argument that a tile's access goes through, if there is one, and 32 bits reach all of its tensor."""

@@ -45,16 +45,12 @@ class IntelBackend(Backend):
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import lower
-
-        return Stages.of_gpu(function, *lower(function, target, options))
-
-    def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
-        from ...compiler.evaluate.simulator import Machine
-        from .pipeline import lower
         from .simulator import XeSimulator
 
-        _, code = lower(function, target, options)
-        return lambda grid, arguments, memory: Machine(code, grid, arguments, memory).run(XeSimulator)
+        return Stages.of_gpu(function, *lower(function, target, options), simulator=XeSimulator)
+
+    def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
+        return self.stages(function, target, options).simulation()
 
 
 BACKEND = IntelBackend()

@@ -59,5 +59,5 @@ def load(artifact: Artifact, queue: Callable[[], Any]) -> Launch:
         # SYCL lists a range's dimensions slowest first.
         queue().submit_async(kernel, passed, [z, y, x * threads], [1, 1, threads])
 
-    launch.program = program  # type: ignore[attr-defined]  # the kernel's code lives as long as this does
+    vars(launch)["program"] = program  # the kernel's code lives as long as this does
     return launch

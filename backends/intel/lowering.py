@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from ...compiler.analysis.ownership import Footprint
 from ...compiler.ir import Op, Value
 from ...compiler.layout.bits import log2, span
-from ...compiler.lowering import Lowering
+from ...compiler.lowering.stepwise_dots import StepwiseDots
 from .block_atoms import WORD, BlockCopy
 from .surfaces import LINE
 
 _TALLEST_PREFETCH = 32
 
 
-class XeLowering(Lowering):
+class XeLowering(StepwiseDots):
     def _subgroup_offset(self, steps: Sequence[int]) -> Value:
         """A block's coordinates must be the same in every lane, so they come from the subgroup's number."""
         offset, subgroup = self.constant(0), self.op("subgroup_id")

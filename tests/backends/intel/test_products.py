@@ -104,6 +104,15 @@ def test_tiles_of_any_size(tw_target, tile, warps, stages):
     check(*tensors, tile, num_warps=warps, num_stages=stages)
 
 
+@pytest.mark.parametrize("tile, dtype", [((4, 8, 64), torch.float16), ((32, 32, 128), torch.int8)], ids=str)
+def test_the_general_path_reads_its_operands_a_step_at_a_time(tw_target, tile, dtype):
+    torch.manual_seed(0)
+    shapes, types = [(9, 100), (100, 24), (9, 24), (9, 24)], [dtype, dtype, torch.float32, torch.float32]
+    kernel = check(*(matrix(tw_target.device, *shape, type, skip=1) for shape, type in zip(shapes, types)), tile)
+    order = "".join(name[0] for name in re.findall(r"= (shared\.load|xe\.dpas)", kernel.asm["lanes"]))
+    assert re.search("(s+x){4}", order)
+
+
 def test_the_three_tile_levels(tw_target):
     torch.manual_seed(0)
     shapes = [(250, 64), (64, 256), (250, 256), (250, 256)]
