@@ -11,8 +11,8 @@ from ...compiler.layout.registers import Team
 from ...compiler.lowering.rings import slot_sizes
 from .atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
 from .dot_queries import registers_of
+from .fetches import Fetch
 from .hopper_lowering import STAGING_SLOT
-from .roles import Fetch
 from .targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
 
 _MOST_REGISTERS, _REGISTER_STEP = 240, 8
@@ -80,6 +80,8 @@ class SharedPlan:
     stages: dict[Ring, int]
     staging_slots: int
     resident: int  # programs on a multiprocessor at once
+    size: int  # bytes, of the rings and the staging slots
+    limit: int  # for those and all other buffers, if that many programs are to fit
 
 
 def shared_plans(
@@ -100,12 +102,14 @@ def shared_plans(
         crowded = tile_registers(function.body, team) > room_for_tiles(team, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
             continue
-        room = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED - _SMALL_BUFFERS - fixed
+        share = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED
+        room = share - _SMALL_BUFFERS - fixed
         shallowest = 2 if resident == 1 or computes else min(deepest, max(_SHALLOW, (stages or 0) - 1))
         for depth in range(min(deepest, (room - slot) // per_stage), shallowest - 1, -1):
             left = room - depth * per_stage
             ahead = persistent and left - fixed >= 2 * slot  # fetch the next program's tiles early too
-            slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * fixed)
-            yield SharedPlan(dict.fromkeys(looped, depth) | dict.fromkeys(once, 1 + ahead), slots, resident)
-            if ahead or slots > 1:
-                yield SharedPlan(dict.fromkeys(looped, depth) | dict.fromkeys(once, 1), 1, resident)
+            most_slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * fixed)
+            for early, slots in dict.fromkeys([(ahead, most_slots), (False, 1)]):
+                depths = dict.fromkeys(looped, depth) | dict.fromkeys(once, 1 + early)
+                size = depth * per_stage + (1 + early) * fixed + slots * slot
+                yield SharedPlan(depths, slots, resident, size, share)

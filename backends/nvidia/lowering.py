@@ -13,9 +13,7 @@ from ...compiler.layout.shared import SharedLayout
 from ...compiler.lowering import Lowering
 from .atoms import NvidiaHardware, uses_wgmma
 from .descriptors import ADDRESS_MASK, CHUNK, derive_descriptor
-from .targets import WARPGROUP
-
-_NARROWEST_ASYNC_COPY = 4  # bytes
+from .targets import NARROWEST_ASYNC_COPY, WARPGROUP
 
 
 class NvidiaLowering(Lowering):
@@ -41,7 +39,7 @@ class NvidiaLowering(Lowering):
         tile, layout, width = self.shared_tile(op.operands[3]), op.operands[0].layout, op.attrs["width"]
         vector, size = axis_bits(layout.shape, op.attrs["axis"])[: log2(width)], width * tile.dtype.itemsize
         fills_with_zero = masks.constant is True or other.is_all_zero_bits
-        if size < _NARROWEST_ASYNC_COPY or tile.layout.adjacent()[: len(vector)] != vector or not fills_with_zero:
+        if size < NARROWEST_ASYNC_COPY or tile.layout.adjacent()[: len(vector)] != vector or not fills_with_zero:
             return False
         starts = self.vectors(op)[0]
         addresses, offsets = self.shared_addresses(tile, layout.threads, starts)

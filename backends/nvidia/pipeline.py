@@ -26,20 +26,22 @@ from .atoms import NvidiaHardware
 from .budget import SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
 from .clusters import CLUSTER, pairing_pays
 from .exchange import exchange_operands
+from .fetches import Fetch, find_fetches
 from .hopper_lowering import HopperLowering
 from .hopper_writer import HopperWriter
 from .occupancy import with_one_more_resident
 from .promotion import promote_fills, promote_stores
 from .role_lowering import is_busy_fill
-from .roles import Fetch, find_fetches, specialise_warps
+from .roles import specialise_warps
 from .rotation import drop_turns_around_barriers, rotate_loops
-from .targets import WARP, WARPGROUP, NvidiaTarget
+from .targets import NARROWEST_ASYNC_COPY, TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
 from .tensor_maps import TensorMap
 from .waits import place_waits
 from .writer import EXTERNALS, converts_natively
 
 _DEFAULT_STAGES = 3
 _MOST_CONSUMERS = 4 * WARPGROUP
+_PADDING = 3 * TILE_ALIGNMENT  # by which the same buffers may need more shared memory in one plan than in another
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,12 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
-    if fetches := find_fetches(function, hardware) if may_specialise else []:
-        order = ProgramOrder(function)
-        asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
-        stages, limit = max(asked, default=options.num_stages), target.shared_memory_limit
-        for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
-            with suppress(OutOfResources):
-                return _specialised(function.forked(), hardware, options, fetches, order, plan)
+    for with_asides in (True, False) if may_specialise else ():
+        fetches = find_fetches(function, hardware, with_asides)
+        if fetches and (lowered := _best_that_fits(function, hardware, options, fetches)):
+            return lowered
+        if not any(fetch.aside for fetch in fetches):
+            break
     # Kernels tuned for Triton count on a ring with one slot fewer than their stages.
     deepest = options.num_stages or _DEFAULT_STAGES
     *depths, shallowest = range(deepest, max(0, deepest - 2 if options.num_stages else 0), -1)
@@ -76,10 +77,31 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
     return _cooperative(function, hardware, options, shallowest)
 
 
+def _best_that_fits(
+    function: Function, hardware: NvidiaHardware, options: Options, fetches: list[Fetch]
+) -> Lowered | None:
+    order, limit = ProgramOrder(function), hardware.target.shared_memory_limit
+    asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
+    stages, other_buffers = max(asked, default=options.num_stages), 0  # whose size only lowering can tell
+    for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
+        if plan.size + other_buffers > plan.limit + _PADDING:
+            continue
+        try:
+            lowered = _specialised(function.forked(), hardware, options, fetches, order, plan)
+        except OutOfResources as error:
+            other_buffers = error.required - plan.size
+            continue
+        if lowered.code.shared_bytes <= plan.limit:
+            return lowered
+        other_buffers = lowered.code.shared_bytes - plan.size
+    return None
+
+
 def _cooperative(function: Function, hardware: NvidiaHardware, options: Options, stages: int) -> Lowered:
     function = simplify(pipeline_loops(function, hardware, stages))
     split_fills_by_sign(function)
-    function = simplify(skip_true_masks(shape_fills(function, hardware.team.size), options.enable_fp_fusion))
+    function = shape_fills(function, hardware.team.size, NARROWEST_ASYNC_COPY)
+    function = simplify(skip_true_masks(function, options.enable_fp_fusion))
     return _finished(function, hardware, hardware.team, persistent=False)
 
 
@@ -109,7 +131,8 @@ def _specialised(
     paired = order.persistent and plan.resident == 1 and pairing_pays(alone)
     function = with_roles(ProgramOrder(function, CLUSTER)) if paired else alone
     promote_stores(function, plan.staging_slots)
-    function = simplify(skip_true_masks(shape_fills(function, WARPGROUP * WARP), options.enable_fp_fusion))
+    function = shape_fills(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
+    function = simplify(skip_true_masks(function, options.enable_fp_fusion))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
     busy, roles = any(map(is_busy_fill, function.body.walk())), function.body.ops[-1]
     roles.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)

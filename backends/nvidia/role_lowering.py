@@ -11,11 +11,14 @@ from .atoms import NvidiaHardware
 from .lowering import NvidiaLowering
 
 MBARRIER_BYTES = 8
+_ONE_WARP_FILL = 256  # elements
 
 
 def is_busy_fill(op: Op) -> bool:
-    """Whether it is a copy by the producer's own threads, which has to be fast."""
-    return op.name == "ring.fill" and not op.attrs.get("rare")
+    """Whether it is a copy by the producer's own threads that one warp could not keep up with."""
+    if op.name != "ring.fill" or op.attrs.get("rare"):
+        return False
+    return not op.attrs["aside"] or op.operands[0].type.numel > _ONE_WARP_FILL
 
 
 def _ring_of(slot: Value) -> Ring:
@@ -33,7 +36,9 @@ class RoleLowering(NvidiaLowering):
         self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
         self.roles = next((op for op in function.body.ops if op.name == "roles"), None)
         self.cluster = self.roles.attrs["cluster"] if self.roles else 1
-        self.filled_by_threads = {_ring_of(op.operands[3]) for op in function.body.walk() if is_busy_fill(op)}
+        fills = [op for op in function.body.walk() if op.name == "ring.fill"]
+        # The rings whose slots the tensor cores see only after a fence by the consumers.
+        self.fenced = {_ring_of(op.operands[3]) for op in fills if not (op.attrs.get("rare") or op.attrs.get("aside"))}
 
     def first_lane(self) -> Value:
         return self.eq(self.lane(), 0)
@@ -82,11 +87,11 @@ class RoleLowering(NvidiaLowering):
         if tile.buffer not in self.filling:
             super().lower_ring_fill(op, pointers, masks, other, address)
             return
-        if is_busy_fill(op) and self.copy_asynchronously(op, pointers, masks, other):
+        if not op.attrs.get("rare") and self.copy_asynchronously(op, pointers, masks, other):
             self.emit("nv.cp_async_arrive", self.constant(True, masks.dtype), self.filling[tile.buffer])
         else:
             self.write(tile, self.loaded(op, pointers, masks, other), op.operands[0].layout)
-        if not is_busy_fill(op):
+        if op.attrs.get("rare"):
             self.emit("nv.proxy_fence")  # here, so that the consumers need none in every trip
         self.emit("subgroup_barrier")
 
@@ -103,7 +108,7 @@ class RoleLowering(NvidiaLowering):
             return super().lower_ring_wait(op, base)
         slot, parity = self.advance(ring, "wait")
         self._wait(ring, slot, False, parity)
-        if ring in self.filled_by_threads:
+        if ring in self.fenced:
             self.emit("nv.proxy_fence")
         return self.slot_tiles(op, base, slot)
 

@@ -8,7 +8,7 @@ from ...compiler.ir import Function, Op, Rewriter, Value
 from ...compiler.layout.registers import Team
 from .atoms import uses_wgmma
 from .dot_queries import leading_dots, registers_of, slot_of, with_sources
-from .roles import real_users
+from .fetches import real_users
 from .targets import WARPGROUP
 
 

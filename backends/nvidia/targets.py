@@ -10,6 +10,7 @@ WARP = 32
 REGISTER_FILE = 65536  # on a multiprocessor
 WARPGROUP = 4  # warps that issue a wgmma together
 SECTOR = 32  # bytes that the caches move as one
+NARROWEST_ASYNC_COPY = 4  # bytes, of cp.async
 # The PTX ISA manual, "Swizzling Modes": the widest has rows of 128 bytes, and each repeats after 8 rows. TMA and wgmma
 # go by the address, so a tile starts where the pattern does.
 WIDEST_SWIZZLE, SWIZZLE_ROWS = 128, 8

@@ -36,7 +36,7 @@ _PAIRED = {t.float16: "f16x2", t.bfloat16: "bf16x2", t.float8e4nv: "e4m3x2", t.f
 def converts_natively(target: NvidiaTarget, source: DType, to: DType, toward_zero: bool) -> bool:
     narrow = to if source is t.float32 else source
     available = narrow in _PAIRED and (not narrow.is_fp8() or "fp8" in target.capabilities)
-    return available and not toward_zero and source is not t.bfloat16  # widening bf16 is only a shift
+    return available and not toward_zero
 
 
 def operand_list(first: int, count: int) -> str:
@@ -136,11 +136,19 @@ class CommonWriter(LaneWriter):
                 floats.append(self.binary("fsub", placed, self.constant(_UNIT_STEPS + excess, t.float32)))
         return floats
 
+    def _bfloats_as_floats(self, values: Registers) -> Registers:
+        """One instruction each, from the word that holds two. Given the halves, ptxas spends two on the upper."""
+        words = [self.convert("bitcast", self.vector(pair), "i32") for pair in pairs_of(values)]
+        halves = [(self.binary("shl", word, 16), self.binary("and", word, -1 << 16)) for word in words]
+        return [self.convert("bitcast", half, "float") for pair in halves for half in pair]
+
     def write_cast(self, op: Op, values: Registers) -> Registers:
         """Narrow floats convert two at a time."""
         source, to, count = op.operands[0].dtype, op.result.dtype, len(values)
         if to is t.float32 and source.is_int() and source.bits == 8:
             return self._bytes_as_floats(values, source)[:count]
+        if source is t.bfloat16:
+            return self._bfloats_as_floats(values)[:count]
         if not (to in _PAIRED or source.is_fp8()):
             return self.each(op, values)
         converted: Registers = []

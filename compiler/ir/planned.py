@@ -43,9 +43,10 @@ def slot_layout(tile: Value) -> Any:
 # Each of them goes through the slots in order. The operand is the result of `ring.new`; all have the attribute `ring`.
 define("ring.new", lambda op: [int32], effect=Effect.WRITE)
 define("ring.acquire", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
-# (pointer, mask, other, acquired tile): a load, into the slot. One that is `at_once` ends before the commit, and one
-# that is `rare` should be small rather than fast.
+# (pointer, mask, other, acquired tile): a load, into the slot. One that is `at_once` ends before the commit; one that
+# is `rare` should be small rather than fast; and one that is `aside` is read by the threads, and not by a dot.
 define("ring.fill", declared_types, effect=Effect.WRITE)
+FILL_ATTRIBUTES = ("at_once", "rare", "aside")
 # (acquired tile, *starts): its part of `shape` that begins there, at a multiple of its size along each axis.
 define("ring.part", lambda op: [op.operands[0].type.with_shape(op.attrs["shape"])])
 define("ring.commit", declared_types, effect=Effect.WRITE)

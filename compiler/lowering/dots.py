@@ -11,7 +11,7 @@ from ..layout.registers import Layout
 from ..layout.shared import SharedLayout
 from .rows import Rows
 
-_FMAS_PER_TRIP = 256
+_FMAS_PER_TRIP = 1024
 
 
 class Dots(Rows):
@@ -47,7 +47,7 @@ class Dots(Rows):
 
     def _by_fma(self, op: Op, c: Value) -> Value:
         layout, depth, rank = op.result.layout, op.operands[0].shape[-1], len(op.result.shape)
-        chunk = min(depth, max(1, _FMAS_PER_TRIP // layout.count), 8)
+        chunk = min(depth, max(1, _FMAS_PER_TRIP // layout.count), 32)
 
         def read(side: int, step: Value) -> list[Value]:
             """For each k of a chunk, the element of A or B that each of C's registers needs."""

@@ -122,10 +122,10 @@ class _Assigner(Rewriter):
         if value.layout == layout:
             return value
         if isinstance(layout, SharedLayout) and isinstance(value.layout, SharedLayout):
-            axes = [side.inner_axis % len(value.shape) for side in (value.layout, layout)]
+            old, new = (side.inner_axis % len(value.shape) for side in (value.layout, layout))
             between = self._in_registers(value, value.layout)
-            if axes[0] != axes[1]:
-                between = self.hardware.team.transposing(value.shape, *axes, WIDEST_ACCESS // value.dtype.itemsize)
+            if old != new:
+                between = self.hardware.team.transposing(value.shape, old, new, WIDEST_ACCESS // value.dtype.itemsize)
             value = self._convert(value, between, user)
         reason = _why_converted(value, layout, user)
         if user.location and self.location and user.location.user.line != self.location.user.line:

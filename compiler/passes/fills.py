@@ -14,9 +14,11 @@ from ..ir import Block, Builder, Function, Op, Value
 from ..ir.planned import slot_layout
 from ..ir.types import Shape
 from ..layout.accesses import describe_access
+from ..layout.shared import WIDEST_ACCESS
 from .signs import assuming_sign, sign_test
 
 _MOST_COPIES = 32  # that one thread has under way; more would spill, so they become a loop
+_MOST_NARROW_COPIES = 8  # of those that it need not wait for: they gain nothing by number, and each holds an address
 
 
 class _Fills(Builder):
@@ -57,10 +59,12 @@ class _Fills(Builder):
 
         self.branch(reader.all_of(tests), as_usual, as_written)
 
-    def in_parts(self, fill: Op, threads: int) -> None:
+    def in_parts(self, fill: Op, threads: int, smallest_asynchronous: int) -> None:
         slot = fill.operands[3]
-        most = threads * (1 if fill.attrs.get("rare") else _MOST_COPIES * describe_access(fill, self.axes).widest)
-        shape = _part_shape(slot.shape, slot_layout(slot).inner_axis, most)
+        access = describe_access(fill, self.axes)
+        narrow = smallest_asynchronous <= access.widest * access.itemsize < WIDEST_ACCESS
+        each = 1 if fill.attrs.get("rare") else access.widest * (_MOST_NARROW_COPIES if narrow else _MOST_COPIES)
+        shape = _part_shape(slot.shape, slot_layout(slot).inner_axis, threads * each)
         counts = [whole // part for whole, part in zip(slot.shape, shape)]
 
         def part(index: Value) -> None:
@@ -70,7 +74,7 @@ class _Fills(Builder):
                 if count > 1:
                     operands = self._cut([(value, axis) for value in operands], starts[-1], size)
             view = self.op("ring.part", slot, *starts, shape=shape)
-            self.emit(fill.name, *operands, view, **fill.attrs | {"at_once": True})
+            self.emit(fill.name, *operands, view, **dict(fill.attrs, at_once=True))
 
         with suppress(AxisLost):
             if shape != slot.shape:
@@ -114,9 +118,9 @@ def split_fills_by_sign(function: Function) -> None:
     fills.rewrite(function.body, fills.by_sign)
 
 
-def shape_fills(function: Function, threads: int) -> Function:
-    """Works in place. `threads` is how many do each fill. A rare one goes an element to a thread, and so costs the
-    kernel neither registers nor much code."""
+def shape_fills(function: Function, threads: int, smallest_asynchronous: int) -> Function:
+    """Works in place. `threads` do each fill, and need not wait for copies of `smallest_asynchronous` bytes or more.
+    A rare fill goes an element to a thread, and so costs the kernel neither registers nor much code."""
     fills = _Fills(function)
-    fills.rewrite(function.body, lambda fill: fills.in_parts(fill, threads))
+    fills.rewrite(function.body, lambda fill: fills.in_parts(fill, threads, smallest_asynchronous))
     return function

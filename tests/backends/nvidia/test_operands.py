@@ -1,0 +1,146 @@
+"""Operands that are wrapped, converted, scaled or stored the wrong way round, on small integers, so all is exact."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+on_both = pytest.mark.parametrize("tw_target", ["sm_80", "sm_90a"], indirect=True)
+on_hopper = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+T = tl.constexpr(64)
+MARGIN = tl.constexpr(192)  # columns before column 0, for negative indices
+
+
+def integers(*shape, dtype=torch.float16, bound=4):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(-bound, bound, shape, generator=generator).float().to(dtype)
+
+
+def says(compiled, words):
+    return any(words in remark.text for remark in compiled.remarks)
+
+
+@tw.jit(do_not_specialize=["first"])
+def wrapping(a, b, c, M, N, K, pitch, first, stored_columns, HOW: tl.constexpr):
+    m, n, k = tl.program_id(0) * T + tl.arange(0, T), first + tl.program_id(1) * T + tl.arange(0, T), tl.arange(0, T)
+    b, c = b + MARGIN, c + MARGIN
+    rows, columns = m % M, n % N
+    if HOW == "where":
+        rows, columns = tl.where(m < M, m, 0), tl.where(n < N, n, 0)
+    if HOW == "hinted":
+        columns = tl.max_contiguous(tl.multiple_of(columns, 16), 16).to(tl.int64)
+    total = tl.zeros((T, T), tl.float32)
+    for start in range(0, K, T):
+        left = tl.load(a + rows[:, None] * K + start + k[None, :])
+        total += tl.dot(left, tl.load(b + (start + k[:, None]) * pitch + columns[None, :]))
+    if HOW == "summed":
+        total += tl.sum(total, 1)[:, None]
+    inside = (m[:, None] < M) & (n[None, :] < (stored_columns if HOW == "wider" else N))
+    tl.store(c + m[:, None] * pitch + n[None, :], total, inside)
+
+
+def check_wrapping(device, how, first):
+    M, N, K, width = 80, 80, 128, 128
+    a, b = integers(M, K), integers(K, MARGIN.value + width)
+    c = torch.full((M, MARGIN.value + width), -777.0)
+    moved = [tensor.to(device) for tensor in (a, b, c.clone())]
+    compiled = wrapping[2, 2](*moved, M, N, K, b.stride(0), first, 112, how)
+    n = first + torch.arange(width)
+    product = a.float() @ b[:, MARGIN.value + (torch.where(n < N, n, 0) if how == "where" else n.fmod(N))].float()
+    if how == "summed":
+        product += product.view(M, 2, T).sum(2).repeat_interleave(T, 1)
+    stored = n < (112 if how == "wider" else N)
+    c[:, MARGIN.value + n[stored]] = product[:, stored]
+    assert torch.equal(moved[2].cpu(), c)
+    return compiled
+
+
+@on_both
+@pytest.mark.parametrize("how", ["remainder", "where", pytest.param("hinted", marks=pytest.mark.slow)])
+def test_a_wrap_that_the_store_masks_off_becomes_a_mask(tw_target, how):
+    compiled = check_wrapping(tw_target.device, how, 0)
+    assert not says(compiled, "a test at run time finds regular") or how != "remainder"
+    if how != "hinted":  # a negative remainder would break that promise
+        check_wrapping(tw_target.device, how, -128)
+
+
+@on_hopper
+@pytest.mark.parametrize("how", ["wider", "summed"])
+def test_a_wrap_whose_columns_count_stays(tw_target, how):
+    check_wrapping(tw_target.device, how, 0)
+
+
+@tw.jit
+def converting(a, b, scales, c, N, K, a_m, a_k, b_k, b_n, M: tl.constexpr, SCALED: tl.constexpr):
+    m, n, k = tl.arange(0, M), tl.program_id(0) * T + tl.arange(0, T), tl.arange(0, T)
+    total = tl.zeros((M, T), tl.float32)
+    for step in range(tl.cdiv(K, T)):
+        at = step * T + k
+        left = tl.load(a + m[:, None] * a_m + at[None, :] * a_k, at[None, :] < K, 0.0)
+        right = tl.load(b + at[:, None] * b_k + n[None, :] * b_n, (at[:, None] < K) & (n[None, :] < N), 0.0)
+        product = tl.dot(left, right.to(left.dtype))
+        if SCALED:
+            product *= tl.load(scales + m * 8 + step)[:, None]
+            product *= tl.load(scales + 8 * M + step * N + n, n < N, 0.0)[None, :]
+        total += product
+    tl.store(c + m[:, None] * N + n[None, :], total, n[None, :] < N)
+
+
+def check_converting(device, a, b, scaled=False):
+    (M, K), N = a.shape, b.shape[1]
+    scales, c = integers(8 * (M + N), dtype=torch.float32), torch.empty(M, N, device=device)
+    moved = [tensor.to(device) for tensor in (a, b, scales)]
+    compiled = converting[(tw.cdiv(N, 64),)](*moved, c, N, K, *a.stride(), *b.stride(), M, scaled)
+    expected = torch.zeros(M, N)
+    for step, (left, right) in enumerate(zip(a.float().split(64, 1), b.float().split(64, 0))):
+        by_row, by_column = scales[: 8 * M].view(M, 8)[:, step], scales[8 * M :].view(8, N)[step]
+        expected += left @ right * (by_row[:, None] * by_column if scaled else 1)
+    assert torch.equal(c.cpu(), expected)
+    return compiled
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "left, right, rows",
+    [
+        (torch.bfloat16, torch.int8, 16),
+        (torch.float32, torch.float32, 64),
+        (torch.float8_e4m3fn, torch.float8_e4m3fn, 64),
+        pytest.param(torch.float16, torch.uint8, 128, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_right_operand_that_needs_registers_goes_on_the_left(tw_target, left, right, rows):
+    b = integers(144, 80, dtype=right) if right.is_floating_point else torch.arange(144 * 80).view(144, 80).to(right)
+    compiled = check_converting(tw_target.device, integers(rows, 144, dtype=left), b)
+    assert says(compiled, "computed transposed") and not says(compiled, "is written to shared memory")
+
+
+@on_hopper
+def test_two_operands_that_both_need_transposing(tw_target):
+    check_converting(tw_target.device, integers(144, 64, dtype=torch.float32).T, integers(144, 80, dtype=torch.float32))
+
+
+@on_hopper
+def test_scales_are_fetched_with_the_operands(tw_target):
+    compiled = check_converting(tw_target.device, integers(64, 464), integers(464, 80), scaled=True)
+    assert "ld.global" not in compiled.asm["ptx"]
+
+
+@tw.jit
+def rescaling(a, scales, same_scales, out, trips):
+    i = tl.arange(0, T)
+    tl.store(same_scales + i, tl.full((T,), 3.0, tl.float32))
+    total = tl.zeros((T, T), tl.float32)
+    for step in range(trips):
+        tile = tl.load(a + step * T * T + i[:, None] * T + i[None, :])
+        total += tl.dot(tile, tile) * tl.load(scales + i)[:, None]
+    tl.store(out + i[:, None] * T + i[None, :], total)
+
+
+@on_hopper
+def test_scales_are_not_fetched_past_a_store(tw_target):
+    scales = torch.ones(64)
+    compiled = rescaling.compile(integers(2, 64, 64), scales, scales, torch.empty(64, 64), 2, target=tw_target.name)
+    assert "ld.global" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
