@@ -16,6 +16,7 @@ from .passes.padding import pad_to_powers_of_two
 from .passes.ragged_rows import widen_ragged_rows
 from .passes.simplify import simplify
 from .passes.tile_dots import tile_dots, tile_levels
+from .passes.unwrap import unwrap_indices
 
 MOST_THREADS = 1024  # in a program, on every GPU that has a back end
 MOST_ELEMENTS_PER_THREAD = 2048  # registers are unrolled, so beyond this compiling would take minutes
@@ -30,6 +31,8 @@ def prepare(function: Function, team: Team) -> Function:
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")
     function = simplify(carry_offsets(function))
+    if any(op.name == "dot" for op in function.body.walk()):
+        return simplify(unwrap_indices(function))
     widened = widen_ragged_rows(function, team)
     return function if widened is function else simplify(widened)
 

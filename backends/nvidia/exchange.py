@@ -10,22 +10,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...compiler.analysis.axes import AxisAnalysis
-from ...compiler.ir import Function, Op, Rewriter, Value
+from ...compiler.ir import Builder, Function, Op, Rewriter, Value
 from ...compiler.layout.accesses import describe_access
 from ...compiler.passes.pipeline import dots_fed_by
+from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import computed_from
-from .atoms import WGMMA_ROWS, NvidiaHardware, is_wgmma
+from .atoms import NvidiaHardware, is_wgmma
+
+
+def _exchanged(b: Builder, dot: Op, operands: Sequence[Value]) -> Op:
+    left, right, total = (b.op("permute", tile, order=(1, 0)) for tile in operands)
+    return b.emit("dot", right, left, total, **dot.attrs)
 
 
 class _Exchanger(Rewriter):
     def __init__(self, function: Function, hardware: NvidiaHardware) -> None:
         super().__init__(function)
         self.hardware, self.axes, self.users = hardware, AxisAnalysis(function), function.body.users()
-        self.fetched: set[Op] = set()  # the dots of loops whose B is loaded in each trip
+        fetched: set[Op] = set()  # the dots of loops whose B is loaded in each trip
         for loop in (op for op in function.body.walk() if op.name == "for"):
             for load in (op for op in loop.regions[0].ops if dots_fed_by(op, self.users)):
                 uses = computed_from(load.result, self.users)
-                self.fetched.update(user for value, user in uses if user.name == "dot" and user.operands[1] is value)
+                fetched.update(user for value, user in uses if user.name == "dot" and user.operands[1] is value)
+        self.dots = set(filter(self._pays, fetched))
 
     def _is_read_in_place(self, tile: Value, along_k: int) -> bool:
         if view := tile.made_by("permute"):
@@ -35,24 +42,21 @@ class _Exchanger(Rewriter):
 
     def _pays(self, dot: Op) -> bool:
         a, b, _ = dot.operands
-        if dot not in self.fetched or len(b.shape) != 2 or b.shape[1] < WGMMA_ROWS:
+        if len(b.shape) != 2 or not is_wgmma(self.hardware.mma_atom(_exchanged(Builder(), dot, dot.operands))):
             return False
         # A result that goes on to another dot, or is reduced, wants its rows kept within a warp.
         goes_on = any(user.name in ("dot", "reduce") for _, user in computed_from(dot.result, self.users))
         return not goes_on and self._is_read_in_place(a, 1) and not self._is_read_in_place(b, 0)
 
-    def _transposed(self, tile: Value) -> Value:
-        return self.op("permute", tile, order=(1, 0))
-
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "dot" and self._pays(op):
-            a, b, c = map(self._transposed, self.mapped(op.operands))
-            exchanged = Op("dot", (b, a, c), dict(op.attrs), (), op.location)
-            if is_wgmma(self.hardware.mma_atom(exchanged)):
-                self.function.remark("dot", "computed transposed, so that B passes through registers", op.location)
-                return [self._transposed(self.append(exchanged).result)]
-        return self.copy(op)
+        if op not in self.dots:
+            return self.copy(op)
+        self.function.remark("dot", "computed transposed, so that B passes through registers", op.location)
+        return [self.op("permute", _exchanged(self, op, self.mapped(op.operands)).result, order=(1, 0))]
 
 
 def exchange_operands(function: Function, hardware: NvidiaHardware) -> Function:
-    return _Exchanger(function, hardware).run()
+    if "wgmma" in hardware.target.capabilities and any(op.name == "dot" for op in function.body.walk()):
+        exchanger = _Exchanger(function, hardware)
+        return simplify(exchanger.run()) if exchanger.dots else function
+    return function

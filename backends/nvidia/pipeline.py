@@ -18,7 +18,6 @@ from ...compiler.passes.pipeline import pipeline_loops
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import tile_levels
-from ...compiler.passes.unwrap import unwrap_indices
 from ...compiler.passes.whole_tiles import skip_true_masks
 from ..interface import Artifact
 from . import assembler, ops  # noqa: F401 (importing ops defines them)
@@ -55,9 +54,7 @@ class Lowered:
 
 def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered:
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
-    function = gpu.prepare(function, asked_for.team)
-    if any(op.name == "dot" for op in function.body.walk()):
-        function = simplify(exchange_operands(unwrap_indices(function), asked_for))
+    function = exchange_operands(gpu.prepare(function, asked_for.team), asked_for)
     warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)

@@ -141,14 +141,14 @@ class _Rotator(Rewriter):
 
 
 def widen_ragged_rows(function: Function, team: Team) -> Function:
-    """Returns its argument where there is nothing to do, or a dot, whose passes know only plain accesses."""
+    """Returns its argument where there is nothing to do. It is not for dots, whose passes know only plain accesses."""
     axes, rows, narrow = AxisAnalysis(function), {}, []
     for op in function.body.walk():
         if (row := _row(Builder(Block()), op, axes)) and op.operands[0].type.numel >= _FEWEST_PER_THREAD * team.size:
             rows[op] = _loose_terms(row[0], axes)
             access = describe_access(op, axes)
             narrow += [op] if access.widest * access.itemsize < WIDEST_ACCESS else []
-    if not narrow or any(op.name == "dot" for op in function.body.walk()):
+    if not narrow:
         return function
     # A misaligned store costs more than a misaligned load, so a store sets the shift if there is one.
     anchor = next((op for op in rows if op.name == "store"), narrow[0])

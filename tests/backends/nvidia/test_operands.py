@@ -23,7 +23,7 @@ def says(compiled, words):
 
 @tw.jit(do_not_specialize=["first"])
 def wrapping(a, b, c, M, N, K, pitch, first, stored_columns, HOW: tl.constexpr):
-    m, n, k = tl.program_id(0) * T + tl.arange(0, T), first + tl.program_id(1) * T + tl.arange(0, T), tl.arange(0, T)
+    m, n, k = tl.program_id(0) * T + tl.arange(0, T), (first + tl.program_id(1)) * T + tl.arange(0, T), tl.arange(0, T)
     b, c = b + MARGIN, c + MARGIN
     rows, columns = m % M, n % N
     if HOW == "where":
@@ -46,7 +46,7 @@ def check_wrapping(device, how, first):
     c = torch.full((M, MARGIN.value + width), -777.0)
     moved = [tensor.to(device) for tensor in (a, b, c.clone())]
     compiled = wrapping[2, 2](*moved, M, N, K, b.stride(0), first, 112, how)
-    n = first + torch.arange(width)
+    n = first * 64 + torch.arange(width)
     product = a.float() @ b[:, MARGIN.value + (torch.where(n < N, n, 0) if how == "where" else n.fmod(N))].float()
     if how == "summed":
         product += product.view(M, 2, T).sum(2).repeat_interleave(T, 1)
@@ -60,9 +60,9 @@ def check_wrapping(device, how, first):
 @pytest.mark.parametrize("how", ["remainder", "where", pytest.param("hinted", marks=pytest.mark.slow)])
 def test_a_wrap_that_the_store_masks_off_becomes_a_mask(tw_target, how):
     compiled = check_wrapping(tw_target.device, how, 0)
-    assert not says(compiled, "a test at run time finds regular") or how != "remainder"
+    assert not says(compiled, "a test at run time finds regular")
     if how != "hinted":  # a negative remainder would break that promise
-        check_wrapping(tw_target.device, how, -128)
+        check_wrapping(tw_target.device, how, -2)
 
 
 @on_hopper
