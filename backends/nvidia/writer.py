@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...compiler.evaluate.simulator import LaneProgram
-from ...compiler.ir import Op, Options
+from ...compiler.ir import CompilationError, Op, Options
 from ...compiler.ir import types as t
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
@@ -29,6 +29,7 @@ _APPROXIMATE = {
     "tanh": "tanh.approx",
     "div": "div.full",
 }
+_MOST_PRINTED = 32  # arguments of printf, three of which number the program
 _UNIT_STEPS = 2.0**23
 _PAIRED = {t.float16: "f16x2", t.bfloat16: "bf16x2", t.float8e4nv: "e4m3x2", t.float8e5: "e5m2x2"}
 
@@ -165,6 +166,9 @@ class CommonWriter(LaneWriter):
 
     def write_print_lanes(self, op: Op, masks: Registers, *columns: Registers) -> None:
         form, arguments = printf_call(self, op, columns, long="ll")
+        if len(arguments) + 3 > _MOST_PRINTED:
+            room = _MOST_PRINTED - 3 - op.attrs["rank"]
+            raise CompilationError(f"CUDA can print at most {room} such values at once: split this call", op.location)
         text = self.convert("addrspacecast", self.string(form, address_space=1), "ptr")
         program = [self.special_register(f"ctaid.{axis}")[0] for axis in "xyz"]
         record = f"{{{', '.join(['i32'] * 3 + [registers[0].type for registers in arguments])}}}"

@@ -47,6 +47,12 @@ def is_index_arithmetic(op: Op) -> bool:
     return plain and bool(op.result.shape)
 
 
+def is_uniform(tile: Value) -> bool:
+    """Whether, in simplified IR, all its elements are one number."""
+    spread = tile.made_by("broadcast")
+    return tile.constant is not None or spread is not None and not spread.operands[0].shape
+
+
 def terms_of(total: Value, addends: Callable[[Value], Sequence[Value] | None]) -> Counter[Value]:
     """The values that add up to `total`, and how often each occurs. `addends` splits a sum; None marks a term."""
     order, uses = inputs_first([total], lambda value: addends(value) or ()), Counter([total])

@@ -9,10 +9,10 @@ from ..ir import Function, Op, Value
 from ..ir.planned import FILL_ATTRIBUTES
 from ..layout.bits import axis_bits, log2, span
 from ..layout.hardware import Hardware
-from .reductions import Reductions
+from .running_totals import RunningTotals
 
 
-class GlobalMemory(Reductions):
+class GlobalMemory(RunningTotals):
     def __init__(self, function: Function, hardware: Hardware) -> None:
         super().__init__(function, hardware)
         self.ownership = OwnershipAnalysis(function)

@@ -15,7 +15,7 @@ Values = list[Value]  # one vector of registers for each tile being combined
 _MOST_PARTIALS_PER_THREAD = 4  # with more subgroups than this, lanes share the work of combining them
 
 
-def _is_symmetric(combiner: Block) -> bool:
+def is_symmetric(combiner: Block) -> bool:
     ops = combiner.ops
     return len(ops) == 1 and ops[0].name in COMMUTATIVE and set(ops[0].operands) == set(combiner.args)
 
@@ -43,7 +43,7 @@ class Reductions(Conversions):
 
     def _with_partner(self, combiner: Block, own: Values, other: Values, is_later: Value) -> Values:
         """Both partners combine in the same order, so that both get the very same result."""
-        if _is_symmetric(combiner):
+        if is_symmetric(combiner):
             return self.combined(combiner, own, other)
         return self.combined(combiner, self._chosen(is_later, other, own), self._chosen(is_later, own, other))
 
@@ -54,15 +54,24 @@ class Reductions(Conversions):
             values = self._with_partner(combiner, values, other, self.has_bit(position))
         return values
 
-    def _reduce_in_subgroup(self, combiner: Block, values: Values, layout: Layout, axis: int) -> Values:
+    def reduce_registers(self, combiner: Block, values: Values, layout: Layout, axis: int) -> Values:
         bits = axis_bits(layout.shape, axis)
         for position in reversed([n for n, bit in enumerate(layout.registers) if bit in bits]):
             values = self.combined(combiner, *self._halves(values, position))
+        return values
+
+    def _reduce_in_subgroup(self, combiner: Block, values: Values, layout: Layout, axis: int) -> Values:
+        bits = axis_bits(layout.shape, axis)
         return self.reduce_lanes(combiner, values, [n for n, bit in enumerate(layout.lanes) if bit in bits])
 
     def lower_reduce(self, op: Op, *operands: Value) -> Values:
+        own = self.reduce_registers(op.regions[0], list(operands), op.operands[0].layout, op.attrs["axis"])
+        return self.reduce_threads(op, own)
+
+    def reduce_threads(self, op: Op, values: Values) -> Values:
+        """The rest of a reduction, once each thread has combined its own registers."""
         (combiner,), layout, axis = op.regions, op.operands[0].layout, op.attrs["axis"]
-        values = self._reduce_in_subgroup(combiner, list(operands), layout, axis)
+        values = self._reduce_in_subgroup(combiner, values, layout, axis)
         across = [n for n, bit in enumerate(layout.subgroups) if bit in axis_bits(layout.shape, axis)]
         if across:
             # The subgroups' partial results form a last axis, which a conversion brings into every subgroup.
@@ -74,7 +83,9 @@ class Reductions(Conversions):
                 spare = iter(axis_bits(target.shape, -1))
                 target = Layout(target.shape, tuple(bit or next(spare, 0) for bit in target.lanes), target.subgroups)
             gathered = [self.converted(value, source, target) for value in values]
-            values = self._reduce_in_subgroup(combiner, gathered, target, -1)
+            values = self._reduce_in_subgroup(
+                combiner, self.reduce_registers(combiner, gathered, target, -1), target, -1
+            )
         return [self.shaped_like(value, result) for value, result in zip(values, op.results)]
 
     def lower_scan(self, op: Op, *operands: Value) -> Values:

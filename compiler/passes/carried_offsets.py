@@ -7,15 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..analysis.sources import inputs_first
+from ..analysis.sources import inputs_first, is_uniform
 from ..ir import Function, Op, Rewriter, Value
 from ..ir.effects import CONTROL_FLOW, carried_groups
 from ..ir.types import int64
-
-
-def _uniform(tile: Value) -> bool:
-    op = tile.made_by("broadcast")
-    return tile.constant is not None or op is not None and not op.operands[0].shape
 
 
 def _step_back(value: Value, start: Value) -> list[tuple[Value, Value]] | None:
@@ -25,7 +20,7 @@ def _step_back(value: Value, start: Value) -> list[tuple[Value, Value]] | None:
         return []
     if op is None or not (value.dtype.is_ptr() or value.dtype.is_int()):
         return None
-    if op.name == "hint" or op.name in ("offset", "add", "sub") and _uniform(op.operands[1]):
+    if op.name == "hint" or op.name in ("offset", "add", "sub") and is_uniform(op.operands[1]):
         return [(op.operands[0], start)]
     if op.name in CONTROL_FLOW:
         incoming, targets = carried_groups(op)[op.results.index(value)]
@@ -59,7 +54,7 @@ class _Scalariser(Rewriter):
             return self._branch(op)
         if op.name == "hint" and op.operands[0] in self.moved:
             self.moved[op.result] = self.moved[op.operands[0]]
-        if op.name in ("offset", "add", "sub") and op.operands[0] in self.moved and _uniform(op.operands[1]):
+        if op.name in ("offset", "add", "sub") and op.operands[0] in self.moved and is_uniform(op.operands[1]):
             (base, amount), step = self.moved[op.operands[0]], op.operands[1]
             scalar = (
                 self[step.op.operands[0]] if step.op and step.op.operands else self.constant(step.constant, step.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..analysis.sources import inputs_first, sources
+from ..analysis.sources import inputs_first, is_uniform, sources
 from ..ir import Block, Effect, Function, Op, Rewriter, Value
 from ..ir.core import DEFINITIONS
 from ..ir.effects import CONTROL_FLOW, carried_groups
@@ -124,6 +124,11 @@ def _fills_where_true(chosen: Value, other: Value) -> bool:
     )
 
 
+def _uniform_move(pointers: Value) -> Op | None:
+    move = pointers.made_by("offset")
+    return move if move and pointers.shape and is_uniform(move.operands[1]) else None
+
+
 class _BlockSimplifier(Simplifier):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
@@ -173,7 +178,17 @@ class _BlockSimplifier(Simplifier):
         fits = self.op(name, self.cast(low, int64), spread.operands[0])
         return self.apply("and" if name == "eq" else "or", self.apply(name, cast.operands[0], low), fits)
 
+    def _uniform_amount(self, offsets: Value) -> Value:
+        spread = offsets.made_by("broadcast")
+        return self.cast(spread.operands[0] if spread else self.constant(offsets.constant, offsets.dtype), int64)
+
     def op(self, name: str, *operands: Value, **attrs: Any) -> Value:
+        if name == "offset" and is_uniform(operands[1]) and (last := _uniform_move(operands[0])):
+            # An unrolled loop moves its pointers again and again, and LLVM takes quadratic time over such a chain.
+            if _uniform_move(last.operands[0]):
+                return self.offset(
+                    last.operands[0], self.add(*map(self._uniform_amount, (last.operands[1], operands[1])))
+                )
         if name in ("eq", "ne") and (narrow := self._narrow_equality(name, *operands)):
             return narrow
         if name == "select" and operands[0].shape and _fills_where_true(*operands[1:]):

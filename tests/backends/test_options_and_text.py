@@ -33,3 +33,13 @@ def test_a_prefix_cannot_end_or_extend_printfs_format(target):
         if "100" in line and "pid" in line
     ]
     assert line.endswith(r'100%%\5C0 of %f\0A\00"')
+
+
+@tw.jit
+def print_many(x):
+    tl.device_print("all", *[tl.load(x + n + tl.arange(0, 4)) for n in range(29)])
+
+
+def test_more_values_than_cuda_prints_are_refused():
+    with pytest.raises(tw.CompilationError, match="at most 28"):
+        print_many.compile(torch.float32, target="sm_80")

@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
+import tilewright as tw
+import tilewright.language as tl
 from tests.compiler.analysis.random_indices import ANY, SHAPE, Indices, values_of
 from tilewright.compiler.ir import to_text, verify
 from tilewright.compiler.passes.carried_offsets import carry_offsets
@@ -51,3 +54,19 @@ def test_a_tile_that_moves_as_one_is_carried_as_a_scalar_and_its_step_is_hoisted
     assert [result.shape for result in loop.results] == [()]
     assert [op.name for op in loop.regions[0].ops] == ["add"]
     assert sum(op.name == "mul" for op in function.body.walk()) == 1
+
+
+@tw.jit
+def walk(x, out, step, STEPS: tl.constexpr):
+    pointers = x + tl.arange(0, 16)
+    for n in tl.static_range(STEPS):
+        pointers += step if n % 3 else -1
+    tl.store(out + tl.arange(0, 16), tl.load(pointers))
+
+
+def test_pointers_that_an_unrolled_loop_moves_are_moved_once(tw_target):
+    x, out = torch.arange(2000.0, device=tw_target.device), torch.empty(16, device=tw_target.device)
+    compiled = walk.compile(x, out, 5, 300, target="sm_80")
+    assert compiled.asm["layouts"].count("= offset") < 8
+    walk[(1,)](x, out, 5, 300)
+    assert torch.equal(out.cpu(), 200 * 5 - 100 + torch.arange(16.0))
