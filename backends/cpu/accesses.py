@@ -9,72 +9,52 @@ from ...compiler.ir.types import DType
 from ...compiler.llvm.writer import Typed
 from ...compiler.passes.narrow_floats import is_narrow, widen_narrow_floats
 from .elements import Elements
+from .footprints import footprint
 from .indexing import At, row_axis
 from .sweep import Sweep
-from .writer import FALSE, TRUE, VectorWriter, i64
+from .trimming import Bound
+from .writer import FALSE, TRUE, ZERO, VectorWriter
 
 _ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
 
-def store(elements: Elements, op: Op, bypass: Typed) -> None:
+def store(elements: Elements, op: Op, bypass: Typed, trim: Bound | None) -> None:
     """A store of a tile. It does the loads that feed it as it goes, unless it would overwrite what they have yet to
     read: then the values wait in scratch until all are known.
 
     If `bypass` is true, whole cache lines are written past the cache."""
     w, value = elements.w, op.operands[2]
-    sweep = Sweep(elements, value.shape, [value], op, bypass=bypass)
-
-    def direct(at: At) -> None:
-        elements.store(op, at, lambda: elements.of(value, at))
-
+    sweep = Sweep(elements, value.shape, [value], op, bypass=bypass, trim=trim)
     if not sweep.loads:
-        sweep.everywhere(direct)
+        sweep.everywhere(lambda at: elements.store(op, at, elements.of(value, at)))
         return
     safe = w.all_of([_cannot_disturb(elements, op.operands[0], load.operands[0]) for load in sweep.loads])
     waiting = elements.scratch.take(value.type)
 
-    def general(at: At) -> None:
-        computed = elements.of(value, at)
-        w.branch(safe, lambda: elements.store(op, at, lambda: computed), lambda: waiting.write(w, at, computed))
+    def body(at: At) -> None:
+        if elements.mask(op, at) is not False:
+            computed = elements.of(value, at)
+            w.branch(safe, lambda: elements.store(op, at, computed), lambda: waiting.write(w, at, computed))
 
-    def from_scratch(at: At) -> None:
-        elements.store(op, at, lambda: waiting.read(w, at))
+    def from_scratch() -> None:
+        Sweep(elements, value.shape, (), op, trim=trim).everywhere(
+            lambda at: elements.store(op, at, waiting.read(w, at))
+        )
 
-    with sweep.rows() as row:
-        sweep.along(row, direct, general, safe)
-    w.branch(w.negate(safe), lambda: Sweep(elements, value.shape, (), op).everywhere(from_scratch))
+    sweep.everywhere(body)
+    w.branch(w.negate(safe), from_scratch)
     elements.scratch.free(waiting)
 
 
-def _amount(elements: Elements, pointer: Value) -> int:
-    step = elements.plan.steps.along(pointer, row_axis(pointer.shape))
-    assert step and not step.limited
-    return step.amount
-
-
-def _extent(elements: Elements, pointer: Value) -> tuple[Typed, Typed]:
-    """The lowest address in a tile of pointers, and the one past the highest."""
-    w, axis, itemsize = elements.w, row_axis(pointer.shape), pointer.dtype.element_ty.itemsize
-    if (pointer, "low") not in w.known:
-        low, high = w.variable(i64((1 << 63) - 1)), w.variable(i64(-(1 << 63)))
-        with w.each_index((*pointer.shape[:axis], 1, *pointer.shape[axis + 1 :])) as index:
-            first = w.convert("ptrtoint", elements.of(pointer, At(index)), "i64")
-            w.set(low, w.intrinsic("smin", w.get(low), first))
-            w.set(high, w.intrinsic("smax", w.get(high), first))
-        span = _amount(elements, pointer) * (pointer.shape[axis] - 1) * itemsize
-        w.known[pointer, "low"] = w.binary("add", w.get(low), min(span, 0))
-        w.known[pointer, "high"] = w.binary("add", w.get(high), max(span, 0) + itemsize)
-    return w.known[pointer, "low"], w.known[pointer, "high"]
-
-
 def _cannot_disturb(elements: Elements, written: Value, read: Value) -> Typed:
-    w = elements.w
-    (low, high), (read_low, read_high) = _extent(elements, written), _extent(elements, read)
-    apart = w.binary("or", w.test("sle", high, read_low), w.test("sle", read_high, low))
-    alike = _amount(elements, written) == _amount(elements, read) != 0 and written.type.numel == max(written.shape)
-    if alike and written.dtype.element_ty.itemsize == read.dtype.element_ty.itemsize:
-        return w.binary("or", apart, w.test("eq", low, read_low))  # in place: each element replaces its own input
-    return apart
+    w, axis = elements.w, row_axis(written.shape)
+    apart = footprint(elements, written).is_apart_from(w, footprint(elements, read))
+    step, other = (elements.plan.steps.along(pointer, axis) for pointer in (written, read))
+    alike = step and step == other and step.amount and not step.limited and written.type.numel == written.shape[axis]
+    if not alike or written.dtype.element_ty.itemsize != read.dtype.element_ty.itemsize:
+        return apart
+    firsts = (elements.of(pointer, At((ZERO,) * len(written.shape))) for pointer in (written, read))
+    return w.binary("or", apart, w.test("eq", *firsts))  # in place: each element replaces its own input
 
 
 def one_by_one(elements: Elements, op: Op, keep: Callable[[At, Typed], None]) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...compiler.ir import Function, Op, Rewriter, Value
+from .trimming import plain_combiner
 
 _SHORTEST_ROW = 128  # below it, finishing a reduction in every trip costs more than the tile does
 
@@ -28,14 +29,9 @@ class _Shrinker(Rewriter):
         (reduction,) = self.users[result]
         if reduction.name != "reduce" or len(reduction.operands) > 1 or update.attrs:
             return None
-        (combiner,), along_rows = reduction.regions, reduction.attrs["axis"] == len(result.shape) - 1
-        combine = combiner.yields[0].made_by(update.name)
-        plain = combine is not None and set(combine.operands) == set(combiner.args)
-        return (
-            reduction
-            if plain and along_rows and result.shape[-1] >= _SHORTEST_ROW and result.dtype.bits >= 32
-            else None
-        )
+        if plain_combiner(reduction) != update.name or reduction.attrs["axis"] != len(result.shape) - 1:
+            return None
+        return reduction if result.shape[-1] >= _SHORTEST_ROW and result.dtype.bits >= 32 else None
 
     def _reduced(self, value: Value, reduction: Op) -> Value:
         is_sum = reduction.regions[0].yields[0].made_by("add")

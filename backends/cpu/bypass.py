@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from ...compiler.analysis.roots import UNKNOWN, RootAnalysis
 from ...compiler.ir import Function, Op, Value
@@ -17,9 +17,10 @@ _LONG_ROW = 1 << 10  # bytes
 
 
 class Bypass:
-    def __init__(self, w: VectorWriter, function: Function, scalars: Mapping[Value, Typed]) -> None:
+    def __init__(self, w: VectorWriter, function: Function, scalars: Mapping[Value, Typed], merged: int) -> None:
         self.w, self.args, self.scalars, self.roots = w, function.body.args, scalars, RootAnalysis(function)
-        ops = list(function.body.walk())
+        self.merged, ops = merged, list(function.body.walk())
+        self.loops = [op for op in ops if op.name == "for"]
         self.read = {root for op in ops if op.name == "load" for root in self.roots[op.operands[0]]}
         # Such stores are ordered only at the end of a launch, which is too late if programs signal one another.
         self.allowed = w.processor.is_x86 and not any(map(signals, ops))
@@ -32,7 +33,9 @@ class Bypass:
             return FALSE
         if written & self.read or UNKNOWN in written | self.read:
             return FALSE
-        programs = reduce(w.mul, (w.convert("zext", size, "i64") for size in grid))
-        large = w.test("sge", programs, -(-_TOO_LARGE_TO_CACHE // (value.type.numel * itemsize)))
+        trips = [loop.operands[0] for loop in self.loops if store in loop.walk()]
+        counts = [w.convert("sext", count, "i64") for count in (*grid, *map(self.scalars.__getitem__, trips))]
+        size = value.type.numel * itemsize // self.merged
+        large = w.test("sge", reduce(partial(w.binary, "mul"), counts), -(-_TOO_LARGE_TO_CACHE // size))
         pairs = [[self.scalars[self.args[n]] for n in (x, y)] for x in sorted(written) for y in sorted(self.read)]
         return w.all_of([large, *(w.test("ne", *pair) for pair in pairs)])

@@ -7,26 +7,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...compiler.ir import Block, Op, Value
+from ...compiler.ir.types import int64
 from ...compiler.llvm.writer import Typed
 from .elements import Elements
 from .indexing import At, row_axis
 from .scratch import Buffer
 from .sweep import Sweep, fill
+from .trimming import Bound, plain_combiner
 from .writer import ZERO, VectorWriter, i32, i64, width_of
 
 
-def _identity(combiner: Block) -> Any:
+def _identity(reduction: Op) -> Any:
     """The number that a combiner of one plain operation leaves any other alone with, or None."""
-    op = combiner.yields[0].op
-    if len(combiner.yields) > 1 or op is None or set(op.operands) != set(combiner.args):
+    name, dtype = plain_combiner(reduction), reduction.results[0].dtype
+    if name is None:
         return None
-    dtype = op.result.dtype
     if dtype.is_floating():
-        return {"add": -0.0, "mul": 1.0, "min": math.nan, "max": math.nan}.get(op.name)
+        return {"add": -0.0, "mul": 1.0, "min": math.nan, "max": math.nan}.get(name)
     if not dtype.is_int():
         return None
     extremes = {"min": dtype.get_int_max_value(), "max": dtype.get_int_min_value()}
-    return {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1, **extremes}.get(op.name)
+    return {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1, **extremes}.get(name)
 
 
 def _halved(w: VectorWriter, combiner: Block, vectors: Sequence[Typed]) -> list[Typed]:
@@ -34,13 +35,15 @@ def _halved(w: VectorWriter, combiner: Block, vectors: Sequence[Typed]) -> list[
     return w.apply(combiner, [w.shuffle(v, v, range(start, start + half)) for start in (0, half) for v in vectors])
 
 
-def reduce(elements: Elements, op: Op, also: Sequence[tuple[Buffer, Value]], results: Sequence[Buffer]) -> list[Typed]:
+def reduce(
+    elements: Elements, op: Op, also: Sequence[tuple[Buffer, Value]], results: Sequence[Buffer], trim: Bound | None
+) -> list[Typed]:
     """The same nest fills the buffers in `also`. Results go to `results` if they are tiles; scalars are returned."""
     w, (combiner,), axis, shape = elements.w, op.regions, op.attrs["axis"], op.operands[0].shape
-    identity = _identity(combiner)
+    identity = _identity(op)
     across_rows = axis != row_axis(shape)
     values = [*(value for _, value in also), *op.operands]
-    sweep = Sweep(elements, shape, values, unroll=across_rows or identity is not None, reduces=True)
+    sweep = Sweep(elements, shape, values, unroll=across_rows or identity is not None, reduces=True, trim=trim)
 
     def operands(at: At) -> list[Typed]:
         for buffer, value in also:
@@ -78,10 +81,13 @@ def _reduce_row(sweep: Sweep, row: At, op: Op, identity: Any, operands: Callable
     accumulators = {
         width: [w.variable(w.constant(start, value.dtype, width)) for value in op.operands] for width in sweep.widths()
     }
+    latest = w.variable(w.constant(0, op.operands[0].dtype, sweep.narrow))
 
     def accumulate(at: At) -> None:
         new, own = operands(at), accumulators[at.width or 1]
         combined = w.apply(combiner, [*map(w.get, own), *new])
+        if at.width == sweep.narrow:
+            w.set(latest, new[0])
         for variable, first, later in zip(own, new, combined):
             if identity is None:
                 opening = 0 if at.width == sweep.wide else sweep.size - sweep.size % sweep.wide
@@ -94,7 +100,22 @@ def _reduce_row(sweep: Sweep, row: At, op: Op, identity: Any, operands: Callable
         totals = _halved(w, combiner, totals)
         if narrower := accumulators.get(width_of(totals[0])):
             totals = w.apply(combiner, [*totals, *map(w.get, narrower)])
-    return [w.lane(total) for total in totals]
+    totals = [w.lane(total) for total in totals]
+    if sweep.trim and plain_combiner(op) == "add":
+        return [_with_skipped(sweep, op, totals[0], w.lane(w.get(latest), sweep.narrow - 1))]
+    return totals
+
+
+def _with_skipped(sweep: Sweep, op: Op, total: Typed, each: Typed) -> Typed:
+    """A sum with the end of its row, which a trimmed loop left out. That is nearly always zeros."""
+    w, dtype, skipped = sweep.w, op.result.dtype, sweep.skipped()
+    prefix = "f" * dtype.is_floating()
+
+    def corrected() -> Typed:
+        return w.binary(f"{prefix}add", total, w.binary(f"{prefix}mul", each, w.cast(skipped, int64, dtype)))
+
+    is_nonzero = w.compare("fcmp une" if prefix else "icmp ne", each, w.constant(0, dtype))
+    return w.choose(w.all_of([w.test("sgt", skipped, 0), is_nonzero]), total.type, corrected, lambda: total)
 
 
 def _extreme_of_row(sweep: Sweep, row: At, op: Op, operands: Callable[[At], list[Typed]]) -> Typed:

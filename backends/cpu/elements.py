@@ -5,24 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from ...compiler.ir import Op, Value
-from ...compiler.ir.types import int1
+from ...compiler.ir.types import float32, int1
 from ...compiler.llvm.writer import Typed
+from .division import divide_by_scalar
+from .history import History
 from .host import CACHE_LINE
 from .indexing import At, is_view, row_axis, through
+from .merging import Merge
 from .plan import Plan
 from .prefetch import Prefetcher
 from .scratch import Buffer, Scratch
 from .writer import FALSE, VectorWriter
 
+MERGED = Typed("i64", "%merged")  # how many programs are running as one
+
 
 class Elements:
     """What is known of a value at a position is kept in `w.known`, where a loop may also put what it has proved."""
 
-    def __init__(self, w: VectorWriter, plan: Plan) -> None:
+    def __init__(self, w: VectorWriter, plan: Plan, merge: Merge) -> None:
         self.w, self.plan, self.scratch = w, plan, Scratch()
+        self.merge = merge
         self.scalars: dict[Value, Typed] = {}
         self.buffers: dict[Value, Buffer] = {}
-        self.prefetcher = Prefetcher(w, plan, self.of)
+        self.next_slots: dict[Value, Buffer] = {}  # for a tile on a shelf: where the next trip will probably find it
+        self.history = History(w)
+        self.prefetcher = Prefetcher(w, plan, self.history, self.of)
 
     def of(self, value: Value, at: At) -> Typed:
         if not value.shape:
@@ -31,6 +39,10 @@ class Elements:
             stored = self.buffers.get(value)
             self.w.known[value, at] = stored.read(self.w, at) if stored else self._computed(value, at)
         return self.w.known[value, at]
+
+    def length(self, size: int) -> int | Typed:
+        """How much of an axis is in use."""
+        return self.w.mul(MERGED, self.merge.size) if size == self.merge.size * self.merge.most else size
 
     def cone(self, values: Iterable[Value]) -> list[Op]:
         """The operations that a loop over `values` computes at its own position."""
@@ -44,9 +56,19 @@ class Elements:
                     work += value.op.operands
         return list(found)
 
+    def _has_one_slow_divisor(self, division: Op, at: At) -> bool:
+        """Not for single vectors, which mostly hold the end of a row, and so zeros."""
+        w, divisor = self.w, division.operands[1]
+        if not w.processor.divides_slowly or divisor.dtype is not float32 or (at.width or 1) <= w.lanes:
+            return False
+        spread = divisor.made_by("broadcast")
+        return divisor.constant is not None or spread is not None and through(spread, at).axis is None
+
     def _computed(self, value: Value, at: At) -> Typed:
         w, op = self.w, value.op
         assert op
+        if op.name in ("div", "div_rn") and self._has_one_slow_divisor(op, at):
+            return divide_by_scalar(w, self.of(op.operands[0], at), self.of(op.operands[1], at.first))
         if op.definition.elementwise:
             return w.elementwise(op, [self.of(operand, at) for operand in op.operands], at.width)
         if is_view(op):
@@ -73,7 +95,7 @@ class Elements:
         partner = source.read(w, at.moved(axis, w.binary("xor", at.index[axis], op.attrs["mask"] - within)))
         return w.shuffle(partner, partner, [n ^ within for n in range(at.width or 1)]) if within else partner
 
-    def _mask(self, op: Op, at: At) -> Typed | bool:
+    def mask(self, op: Op, at: At) -> Typed | bool:
         """An access's mask, or a bool if it is known to be that in every lane."""
 
         def conjunction(mask: Value) -> Typed | bool:
@@ -94,7 +116,7 @@ class Elements:
     def _load(self, op: Op, at: At) -> Typed:
         if at.width is None:
             return self.w.lane(self.of(op.result, At(at.index, row_axis(op.result.shape), 1)))
-        w, mask, other = self.w, self._mask(op, at), op.operands[2]
+        w, mask, other = self.w, self.mask(op, at), op.operands[2]
         if mask is False:
             return self.of(other, at)
         type = w.type(op.result.dtype, at.width)
@@ -106,9 +128,9 @@ class Elements:
         self._access(op, at, mask, lambda address, mask: w.set(result, w.load(type, address, mask, filler)))
         return w.get(result)
 
-    def store(self, op: Op, at: At, value: Callable[[], Typed]) -> None:
-        if (mask := self._mask(op, at)) is not False:
-            w, stored = self.w, value()
+    def store(self, op: Op, at: At, stored: Typed) -> None:
+        if (mask := self.mask(op, at)) is not False:
+            w = self.w
             whole_lines = mask is True and (at.width or 1) * op.operands[2].dtype.itemsize >= CACHE_LINE
             w.branch(
                 w.known.get((op, at, "bypass"), FALSE) if whole_lines else FALSE,

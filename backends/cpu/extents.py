@@ -11,12 +11,17 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ...compiler.analysis.affine import AffineReader
+from ...compiler.analysis.along import Along, AxisLost, reach_of
 from ...compiler.ir import Block, Builder, Function, Op, Value
-from ...compiler.ir.effects import carried_groups
-from .indexing import is_view, result_axes
 from .steps import Steps
 
-Along = tuple[Value, int]  # a tile, and one of its axes
+
+@dataclass(frozen=True)
+class Destination:
+    """Where the rows of a result will probably be stored."""
+
+    origin: Value
+    pitch: Value
 
 
 @dataclass(frozen=True)
@@ -26,27 +31,7 @@ class Extents:
     rows: Value | None = None
     columns: Value | None = None
     depth: Value | None = None
-
-
-class _Unbounded(Exception):
-    pass
-
-
-def _reached(op: Op, value: Value, axis: int) -> Iterator[Along]:
-    """What an operation makes of a value, provided that positions along the axis stay apart."""
-    rank = len(value.shape)
-    if op.definition.elementwise:
-        yield op.result, axis
-    elif is_view(op) and (moved := result_axes(op)[axis]) is not None:
-        yield op.result, moved
-    elif op.name == "reduce" and op.attrs["axis"] != axis:
-        yield from ((result, axis - (op.attrs["axis"] < axis)) for result in op.results)
-    elif op.name == "dot" and (value, axis) not in ((op.operands[0], rank - 1), (op.operands[1], rank - 2)):
-        yield op.result, axis
-    elif op.name in ("for", "if"):
-        yield from ((new, axis) for incoming, targets in carried_groups(op) if value in incoming for new in targets)
-    else:
-        raise _Unbounded
+    destination: Destination | None = None
 
 
 def _zero_filled(value: Value, axis: int) -> Along:
@@ -57,7 +42,7 @@ def _zero_filled(value: Value, axis: int) -> Along:
         if op.name not in ("cast", "permute"):
             break
         value, axis = op.operands[0], op.attrs["order"][axis] if op.name == "permute" else axis
-    raise _Unbounded
+    raise AxisLost
 
 
 class _Finder:
@@ -75,20 +60,9 @@ class _Finder:
             yield op
             op = self.owner.get(self.block_of[op])
 
-    def _stored(self, dot: Op, axis: int) -> tuple[list[Along], Op]:
-        """The masks of the stores that a result reaches, and the outermost loop that carries it on the way."""
-        masks, passed, seen, work = [], {dot}, {(dot.result, axis)}, [(dot.result, axis)]
-        while work:
-            value, axis = work.pop()
-            for op in self.users[value]:
-                passed.add(op)
-                if op.name == "store" and value not in op.operands[:2]:
-                    masks.append((op.operands[1], axis))
-                    continue
-                fresh = [along for along in _reached(op, value, axis) if along not in seen]
-                seen.update(fresh)
-                work += fresh
-        return masks, [op for op in self._outward(dot) if op in passed][-1]
+    def _outermost(self, dot: Op, passed: set[Op]) -> Op:
+        """The outermost loop that carries a result on its way, or else the dot itself."""
+        return [op for op in self._outward(dot) if op is dot or op in passed][-1]
 
     def _bound(self, reader: AffineReader, mask: Value, axis: int) -> Value:
         b, size = reader.b, mask.shape[axis]
@@ -121,7 +95,7 @@ class _Finder:
             elif not made or not (
                 made.definition.elementwise or made.name in ("constant", "program_id", "num_programs")
             ):
-                raise _Unbounded
+                raise AxisLost
             elif missing := [operand for operand in made.operands if operand not in copies]:
                 work += missing
             else:
@@ -136,8 +110,22 @@ class _Finder:
         try:
             if axis is None:
                 return self._count([_zero_filled(a, len(a.shape) - 1), _zero_filled(b, len(b.shape) - 2)], dot)
-            return self._count(*self._stored(dot, len(a.shape) + axis))
-        except _Unbounded:
+            reach = reach_of((dot.result, len(a.shape) + axis), self.users)
+            return self._count(reach.masks, self._outermost(dot, reach.passed))
+        except AxisLost:
+            return None
+
+    def destination(self, dot: Op) -> Destination | None:
+        try:
+            passed = reach_of((dot.result, 0), self.users).passed
+            pointers = [op.operands[0] for op in passed if op.name in ("store", "atomic")]
+            if len(pointers) != 1 or pointers[0].shape != dot.result.shape or len(dot.result.shape) != 2:
+                return None
+            form, before = AffineReader(Builder()).form(pointers[0]), self._outermost(dot, passed)
+            if form is None:
+                return None
+            return Destination(self._placed(form.origin, before), self._placed(form.strides[0], before))
+        except AxisLost:
             return None
 
 
@@ -145,4 +133,7 @@ def find_extents(function: Function) -> dict[Op, Extents]:
     """It adds the scalars to the function in place. Nothing uses them, so no pass may follow."""
     dots = [op for op in function.body.walk() if op.name == "dot"]
     finder = _Finder(function)
-    return {dot: Extents(*(finder.extent(dot, axis) for axis in (-2, -1, None))) for dot in dots}
+    return {
+        dot: Extents(finder.extent(dot, -2), finder.extent(dot, -1), finder.extent(dot, None), finder.destination(dot))
+        for dot in dots
+    }

@@ -39,6 +39,11 @@ class Processor:
     def converts_fp16(self) -> bool:
         return self.is_arm or self.has("f16c")
 
+    @property
+    def divides_slowly(self) -> bool:
+        """Whether dividing a vector takes longer than a dozen other instructions."""
+        return self.vector_bytes == 64
+
     def masks_slowly(self, access: str, itemsize: int) -> bool:
         """Whether a masked "load" or "store" costs more than a branch. AVX has them for 32 bits and more, but AMD's
         processors store through microcode."""

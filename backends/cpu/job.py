@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...compiler.ir import Op
 from ...compiler.llvm.writer import Typed
-from .writer import NULL, Variable, VectorWriter, i32, i64
+from .threads import OPENMP_NAMES
+from .writer import NULL, ZERO, Variable, VectorWriter, i32, i64
 
 JOB = Typed("ptr", "%job")
-WORK = Typed("ptr", "@work")  # work(job) runs programs until none is left
-HELP = Typed("ptr", "@help")  # the same, as a thread of its own
+WORK = Typed("ptr", "@work")  # work(job, thread, threads) runs programs until none is left
+TEAM = Typed("ptr", "@team")  # team(job) does so as one of the launch's threads
+HELP = Typed("ptr", "@help")  # help(job) does so as a thread that was started for a waiting program
+SHARE_BYTES = 128  # processors fetch cache lines in pairs
 
 # Each field is 64 bits, and the kernel's arguments follow them.
 _FIELDS = (
-    "next",  # the first program that no thread has claimed
     "total",
     "threads",
+    "joined",  # how many threads have taken a number, where OpenMP gives none
+    "shares",  # their address: see shares.py
+    "share_count",  # 0 if each thread just runs its own
     "x",
     "y",
     "z",
     "launcher",  # the Python thread that is waiting for this launch
     "failed",
+    "starved",  # a thread got no memory
     "helpers",  # how many threads that were started for the sake of waiting programs are still at work
 )
 _TRIPS_BETWEEN_NAPS, _NAP_MICROSECONDS = 1024, 50
@@ -59,8 +65,32 @@ class Job:
     def set(self, name: str, value: Typed) -> None:
         self.w.line(f"store atomic {value}, {self.field(name)} monotonic, align 8")
 
-    def claim(self, count: Typed) -> Typed:
-        return self.w.effect("i64", f"atomicrmw add {self.field('next')}, {count} monotonic")
+    def share(self, number: Typed) -> tuple[Typed, Typed]:
+        """The addresses of two numbers: the first program in a share that no thread has claimed, and its end."""
+        w = self.w
+        cursor = w.advance(w.convert("inttoptr", self.get("shares"), "ptr"), "i8", w.mul(number, SHARE_BYTES))
+        return cursor, w.advance(cursor, "i64", 1)
+
+    def unclaimed(self, share: Typed) -> Typed:
+        w, (cursor, end) = self.w, self.share(share)
+        return w.binary("sub", w.load("i64", end), w.effect("i64", f"load atomic i64, {cursor} monotonic, align 8"))
+
+    def openmp(self, name: str) -> Typed:
+        """One of the functions in threads.py, or null."""
+        self.w.declarations["tilewright_openmp"] = "@tilewright_openmp = external global ptr"
+        return self.w.load("ptr", self.w.advance(Typed("ptr", "@tilewright_openmp"), "ptr", OPENMP_NAMES.index(name)))
+
+    def ask_openmp(self, name: str, otherwise: Callable[[], Typed]) -> Typed:
+        w, function = self.w, self.openmp(name)
+
+        def ask() -> Typed:
+            return w.convert("zext", w.effect("i32", f"call i32 {function.name}()"), "i64")
+
+        return w.choose(w.test("ne", function, NULL), "i64", ask, otherwise)
+
+    def count(self, name: str, change: int) -> Typed:
+        """Changes a field, and gives what it was."""
+        return self.w.effect("i64", f"atomicrmw add {self.field(name)}, i64 {change} acq_rel")
 
     def report(self, site: int, values: Sequence[Typed]) -> None:
         """Hands values to reports.py, one in each 64-bit word."""
@@ -87,22 +117,19 @@ class Job:
             w.branch(w.test("ne", self.get("failed"), 0), w.leave)
             w.call("i32", "usleep", i32(_NAP_MICROSECONDS))
             patience_spent = w.test("eq", w.binary("urem", made, _TRIPS_BETWEEN_NAPS * _NAPS_BEFORE_HELP), 0)
-            w.branch(w.all_of([patience_spent, w.test("slt", self.get("next"), self.get("total"))]), start_helper)
+            w.branch(w.all_of([patience_spent, w.test("sgt", self.unclaimed(ZERO), 0)]), start_helper)
 
         def start_helper() -> None:
             thread = w.on_stack("i64")
-            self.count_helpers(1)
+            self.count("helpers", 1)
             w.branch(
                 w.test("eq", w.call("i32", "pthread_create", thread, NULL, HELP, self.address), 0),
                 lambda: w.call("i32", "pthread_detach", w.load("i64", thread)),
-                lambda: self.count_helpers(-1),
+                lambda: self.count("helpers", -1),
             )
 
         w.branch(w.test("eq", w.binary("urem", made, _TRIPS_BETWEEN_NAPS), 0), nap)
 
-    def count_helpers(self, change: int) -> Typed:
-        return self.w.effect("i64", f"atomicrmw add {self.field('helpers')}, i64 {change} acq_rel")
-
     def await_helpers(self) -> None:
-        with self.w.repeat(lambda: self.w.test("ne", self.count_helpers(0), 0)):
+        with self.w.repeat(lambda: self.w.test("ne", self.count("helpers", 0), 0)):
             self.w.call("i32", "usleep", i32(_NAP_MICROSECONDS))

@@ -20,8 +20,9 @@ EXTERNALS = (
     *("PyErr_BadArgument", "PyErr_NoMemory", "PyErr_Occurred", "PyEval_RestoreThread", "PyEval_SaveThread"),
     *("PyFloat_AsDouble", "PyLong_AsUnsignedLongLongMask", "PyObject_CallNoArgs", "PyThread_get_thread_ident"),
     *("Py_BuildValue", "Py_DecRef", "aligned_alloc", "free", "pthread_create", "pthread_detach", "usleep"),
-    *("pthread_join", "tilewright_report"),
+    *("madvise", "pthread_join", "tilewright_report"),
 )
+ARENAS = (ctypes.c_void_p * 256)()  # see arenas.py
 _METH_FASTCALL = 0x80
 
 
@@ -46,6 +47,7 @@ def _linker() -> Any:
 def load(artifact: Artifact) -> Launch:
     library = binding().JITLibraryBuilder().add_object_img(artifact.binary).add_current_process().export_symbol(ENTRY)
     library.import_symbol("tilewright_openmp", ctypes.addressof(OPENMP))
+    library.import_symbol("tilewright_arenas", ctypes.addressof(ARENAS))
     reporter = Reporter(artifact.metadata["sites"]) if artifact.metadata["sites"] else None
     if reporter:
         library.import_symbol("tilewright_report", ctypes.cast(reporter.callback, ctypes.c_void_p).value)

@@ -13,11 +13,14 @@ from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify
 from ..interface import Artifact
 from .accumulators import shrink_accumulators
-from .entry import write_entry, write_worker
+from .entry import write_entry
 from .host import Processor
 from .loader import EXTERNALS
+from .merging import merge_programs
 from .orientation import drop_hints, orient
 from .program import ProgramWriter
+from .worker import write_worker
+from .workload import work_of
 from .writer import VectorWriter
 
 
@@ -42,11 +45,11 @@ def assemble(assembly: str, machine: Any) -> bytes:
 
 
 def compile_kernel(function: Function, options: Options, processor: Processor) -> Artifact:
-    prepared, w = prepare(function, processor), VectorWriter(options, processor)
-    program = ProgramWriter(w, prepared)
+    (prepared, merge), w = merge_programs(prepare(function, processor)), VectorWriter(options, processor)
+    program, work = ProgramWriter(w, prepared, merge), work_of(prepared, merge)
     program.write(symbol(function.name))
-    write_worker(w, prepared, symbol(function.name), program.scratch.size, program.elements.prefetcher.words)
-    write_entry(w, prepared)
+    write_worker(program, symbol(function.name), work)
+    write_entry(w, prepared, work)
     machine = target_machine(processor.triple, processor.name, processor.features, reloc="pic", codemodel="small")
     module = optimised_module(w.text(), machine, EXTERNALS, level=2)
     assembly = machine.emit_assembly(module)

@@ -54,7 +54,6 @@ class Plan:
         self.readers: defaultdict[Value, set[Reader]] = defaultdict(set)
         # For a dot in a loop: the loads since the last one, whose next tiles it prefetches.
         self.loads_before: dict[Op, list[Op]] = {}
-        self.masks = {op.operands[1] for op in function.body.walk() if op.name in ("load", "store")}
         self._parent: dict[Block, tuple[Block, int]] = {}
         self._cost: dict[Value, int] = {}
         self._measure(function)
@@ -101,12 +100,13 @@ class Plan:
             here = Reader(block, position)
             if op.name == "dot" and is_loop:
                 next_dot = position
-            if next_dot is not None and self._is_worth_prefetching(op):
-                self.loads_before.setdefault(block.ops[next_dot], []).append(op)
-                self._read(op.operands[0], Reader(block, next_dot, aligned=False))
-            for region in op.regions if op.name in CONTROL_FLOW else ():
+            for load in op.regions[0].ops if op.name == "keep" else [op]:
+                if next_dot is not None and self._is_worth_prefetching(load):
+                    self.loads_before.setdefault(block.ops[next_dot], []).append(load)
+                    self._read(load.operands[0], Reader(block, next_dot, aligned=False))
+            for region in op.regions if op.name in (*CONTROL_FLOW, "keep") else ():
                 self._parent[region] = block, position
-                self._plan(region, op.name != "if")
+                self._plan(region, op.name in ("for", "while"))
             if has_formula(op) and op.results[0].shape:
                 self._plan_formula(op, here, writes)
             else:
@@ -136,7 +136,7 @@ class Plan:
             pointer, mask, value = op.operands
             self._read(pointer, replace(here, may_load=False))
             self._read(mask, replace(here, may_load=False))
-            self._read(value, replace(here, may_load=self._has_known_extent(pointer)))
+            self._read(value, replace(here, may_load=self._steps_evenly(pointer)))
         elif op.name in ("reduce", "scan", "reshape", "join", *CONTROL_FLOW):
             for value in op.operands:
                 self._read(value, here if op.name != "reshape" or op.result.shape else anywhere)
@@ -145,9 +145,8 @@ class Plan:
             for value in op.operands:
                 self._read(value, anywhere)
 
-    def _has_known_extent(self, pointer: Value) -> bool:
-        step = self.steps.along(pointer, row_axis(pointer.shape) if pointer.shape else None)
-        return step is not None and not step.limited
+    def _steps_evenly(self, index: Value) -> bool:
+        return self.steps.along(index, row_axis(index.shape) if index.shape else None) is not None
 
     def _plan_formula(self, op: Op, here: Reader, writes: list[int]) -> None:
         readers = set()
@@ -178,11 +177,12 @@ class Plan:
             return self.is_transposition(op)
         reread = any(not reader.aligned or reader.block is not here.block for reader in readers)
         if result in self.steps.indices:
-            return own_cost(op) > _CHEAP and (reread or len(readers) > 1)
+            # An index that steps evenly is worked out only where each stretch begins.
+            return own_cost(op) > _CHEAP and (reread or len(readers) > 1 and not self._steps_evenly(result))
         if op.name != "load":
             return reread or len(readers) > 1 and self._cost[result] > _CHEAP
         if reread or not all(r.may_load and writes[r.position] == writes[here.position] for r in readers):
             return True
         ops = here.block.ops
         stores = any(r.position < len(ops) and ops[r.position].name == "store" for r in readers)
-        return (stores or len(readers) > 1) and not self._has_known_extent(op.operands[0])
+        return (stores or len(readers) > 1) and not self._steps_evenly(op.operands[0])

@@ -8,23 +8,27 @@ from typing import Any
 
 from ...compiler.ir import Block, CompilationError, Function, Op, Value
 from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW
-from ...compiler.ir.types import int64
+from ...compiler.ir.types import Shape, int64
 from ...compiler.llvm.writer import Typed
 from ..reports import describe
 from . import accesses, combining
 from .bypass import Bypass
 from .dot import Product
-from .elements import Elements
+from .elements import MERGED, Elements
 from .extents import find_extents
+from .history import HISTORY
 from .indexing import At, is_view
 from .job import JOB, Job, spins
+from .merging import Merge
 from .plan import Plan, has_formula
-from .prefetch import HISTORY
+from .reuse import keep_operands
 from .scratch import SCRATCH, Buffer
+from .shelves import ARENA, HINTS, Shelves
 from .sweep import copy, fill
 from .transpose import transpose
+from .trimming import Bound, find_bounds, find_trims
 from .windows import Window, find_windows
-from .writer import FALSE, ZERO, Variable, VectorWriter, i64
+from .writer import ZERO, Variable, VectorWriter, i64
 
 PROGRAM_IDS = [Typed("i32", f"%program.{axis}") for axis in "xyz"]
 GRID = [Typed("i32", f"%grid.{axis}") for axis in "xyz"]
@@ -33,18 +37,21 @@ Home = Buffer | Variable  # of a value that control flow carries
 
 
 class ProgramWriter:
-    def __init__(self, w: VectorWriter, function: Function) -> None:
-        self.extents, self.windows = find_extents(function), find_windows(function)
+    def __init__(self, w: VectorWriter, function: Function, merge: Merge) -> None:
+        self.extents = find_extents(function)
+        keep_operands(function)
+        self.windows, bounds = find_windows(function), find_bounds(function)
         self.w, self.function, self.plan = w, function, Plan(function)
-        self.elements = Elements(w, self.plan)
+        self.trims = find_trims(function, self.plan, bounds, w.lanes) if merge.most == 1 else {}
+        self.elements = Elements(w, self.plan, merge)
         self.scalars, self.buffers, self.scratch = self.elements.scalars, self.elements.buffers, self.elements.scratch
         self.job = Job(w)
-        self.bypass = Bypass(w, function, self.scalars)
+        self.bypass = Bypass(w, function, self.scalars, merge.most)
         self.sites: list[dict[str, Any]] = []  # the prints and asserts, by number
         # Stored tiles wait here, so that neighbours of one shape and a reduction that follows them share one nest.
         self._pending: list[Value] = []
         self._needs_pending: set[Value] = set()
-        self._borrowed: dict[Value, Buffer] = {}  # tiles that live in a loop's buffer
+        self._borrowed: dict[Value, Buffer] = {}  # tiles that live in a loop's buffer, or on a shelf
         self._spares: dict[Value, Buffer] = {}  # where a window's tile is copied if it is not whole
 
     def write(self, name: str) -> None:
@@ -52,19 +59,23 @@ class ProgramWriter:
         self.scalars.update({arg: Typed(w.type(arg.dtype), f"%argument.{n}") for n, arg in enumerate(args)})
         parameters = [
             f"ptr noalias align 64 {SCRATCH.name}",
-            HISTORY,
+            f"ptr noalias {HISTORY.name}",
+            f"ptr noalias {ARENA.name}",
+            HINTS,
             JOB,
             *PROGRAM_IDS,
             *GRID,
+            MERGED,
             *map(self.scalars.get, args),
         ]
         with w.function("internal void", name, parameters):
+            self.shelves = Shelves(self.elements, self.function)
             self._block(self.function.body, ())
             w.line("ret void")
 
-    def _block(self, block: Block, homes: Sequence[Home], first_trip: Typed = FALSE) -> None:
+    def _block(self, block: Block, homes: Sequence[Home], trip: Typed | None = None) -> None:
         """Runs a region and puts what it yields in `homes`."""
-        with self.elements.prefetcher.inside(block, first_trip):
+        with self.elements.prefetcher.inside(block, trip):
             last_read: defaultdict[int, list[Value]] = defaultdict(list)
             finished: list[Value] = []
             for position, op in enumerate(block.ops):
@@ -97,9 +108,13 @@ class ProgramWriter:
         self._needs_pending.clear()
         return targets
 
+    def _nest_of(self, value: Value) -> tuple[Shape, Bound | None]:
+        assert value.op
+        return value.shape, self.trims.get(value.op)
+
     def _flush(self) -> None:
         if targets := self._take_pending():
-            fill(self.elements, targets)
+            fill(self.elements, targets, self._nest_of(targets[0][1])[1])
             self.buffers.update({value: buffer for buffer, value in targets})
 
     def _operation(self, op: Op) -> None:
@@ -120,6 +135,8 @@ class ProgramWriter:
             self._flush()
             if op.name in CONTROL_FLOW:
                 self._control(op)
+            elif op.name == "keep":
+                self._keep(op)
             else:
                 results = [self._buffer_for(value) for value in op.results if value.shape]
                 self._run(op, results)
@@ -135,6 +152,16 @@ class ProgramWriter:
         pitch = w.select(whole, self.scalars[window.pitch], i64(spare.strides[0]))
         self.buffers[load.result] = Buffer(0, spare.dtype, spare.shape, (pitch, 1), base)
 
+    def _keep(self, op: Op) -> None:
+        (region,), (tile,) = op.regions, op.regions[0].yields
+
+        def make(slot: Buffer) -> None:
+            if self.plan.is_transposition(region.ops[-1]):
+                self._borrowed[tile] = slot
+            self._block(region, [slot], self.elements.prefetcher.trip)
+
+        self.buffers[op.result] = self._borrowed[op.result] = self.shelves.of[op].fetch(make)
+
     def _formula(self, op: Op) -> None:
         aligned = op.definition.elementwise or op.name == "load"
         if not aligned and not self._needs_pending.isdisjoint(op.operands):
@@ -145,7 +172,7 @@ class ProgramWriter:
                 transpose(self.elements, target, self.buffers[op.operands[0]].permuted(op.attrs["order"]))
                 self.buffers[value] = target
             elif value in self.plan.stored:
-                if self._pending and self._pending[0].shape != value.shape:
+                if self._pending and self._nest_of(self._pending[0]) != self._nest_of(value):
                     self._flush()
                 self._pending.append(value)
                 self._needs_pending.add(value)
@@ -153,18 +180,20 @@ class ProgramWriter:
                 self._needs_pending.add(value)
 
     def _reduce(self, op: Op) -> None:
-        if self._pending and self._pending[0].shape != op.operands[0].shape:
+        trim = self.trims.get(op)
+        if self._pending and self._nest_of(self._pending[0]) != (op.operands[0].shape, trim):
             self._flush()
         also = self._take_pending()
         results = [self._buffer_for(value) for value in op.results if value.shape]
-        self.scalars.update(zip(op.results, combining.reduce(self.elements, op, also, results)))
+        self.scalars.update(zip(op.results, combining.reduce(self.elements, op, also, results, trim)))
         self.buffers.update([*zip(op.results, results), *((value, buffer) for buffer, value in also)])
 
     def _run(self, op: Op, results: list[Buffer]) -> None:
         """An operation that has its own loops."""
         w, elements = self.w, self.elements
+        self.shelves.before_write(op)
         if op.name == "store" and op.operands[0].shape:
-            accesses.store(elements, op, self.bypass.for_store(op, GRID))
+            accesses.store(elements, op, self.bypass.for_store(op, GRID), self.trims.get(op))
         elif op.name in ACCESSES and results:
             accesses.one_by_one(elements, op, lambda at, found: results[0].write(w, at, found))
         elif op.name in ACCESSES:
@@ -261,7 +290,7 @@ class ProgramWriter:
             with w.count(0, w.cast(self.scalars[trips], trips.dtype, int64)) as index:
                 self.scalars[body.args[0]] = w.convert("trunc", index, w.type(trips.dtype))
                 self._bind(body.args[1:], homes)
-                self._block(body, homes, w.test("eq", index, 0))
+                self._block(body, homes, index)
             return
         going_on, trips_made = w.variable(Typed("i1", "undef")), w.variable(ZERO)
 

@@ -27,7 +27,13 @@ class Buffer:
     dtype: Type
     shape: Shape
     strides: tuple[int | Typed, ...]  # in elements
-    base: Typed = SCRATCH  # otherwise, and with a stride that is not an int, only for a window onto memory
+    base: Typed = SCRATCH  # otherwise a slot on a shelf, or a window onto memory, whose stride is not an int
+    strip: int | None = None  # if given, the rows are cut to this length, and each cut is stored whole after the last
+
+    @property
+    def size(self) -> int:
+        """In bytes, if it has no gaps."""
+        return -(-math.prod(self.shape) * self.dtype.itemsize // CACHE_LINE) * CACHE_LINE
 
     @property
     def is_dense(self) -> bool:
@@ -50,6 +56,10 @@ class Buffer:
 
     def address(self, w: VectorWriter, index: Sequence[Typed]) -> Typed:
         offset = ZERO
+        if self.strip:
+            within = w.binary("and", index[-1], self.strip - 1)
+            offset = w.mul(w.binary("sub nsw", index[-1], within), math.prod(self.shape[:-1]))
+            index = (*index[:-1], within)
         for coordinate, stride in zip(index, self.strides):
             offset = w.add(offset, w.mul(coordinate, stride))
         return w.advance(w.advance(self.base, "i8", self.start), self._held_as(w), offset)
@@ -83,6 +93,11 @@ class Buffer:
         return self.read(w, at, w.advance(first, self._held_as(w), offsets))
 
     def write(self, w: VectorWriter, at: At, value: Typed) -> None:
+        if self.strip and at.axis is not None and (at.width or 1) > self.strip:
+            for start in range(0, width_of(value), self.strip):
+                place = At(at.index, at.axis, self.strip).moved(at.axis, w.add(at.index[at.axis], start))
+                self.write(w, place, w.shuffle(value, value, range(start, start + self.strip)))
+            return
         w.store(w.convert("zext", value, vector_of(self._held_as(w), at.width)), self._addresses(w, at))
 
 

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...compiler.analysis.roots import RootAnalysis, Roots
 from ...compiler.ir import Block, Function, Op, Value
 from .indexing import row_axis
 from .steps import Steps
 
-# The processor itself keeps ahead of rows that are shorter, and longer ones would push one another out of the cache.
-_ROW_BYTES = range(1 << 10, (1 << 16) + 1)
-_LONGEST_STRIP = 2 << 10  # bytes
+# The processor itself keeps ahead of shorter rows that follow one another, and longer ones would push one another out
+# of the cache.
+_SHORTEST_ROW, _LONGEST_ROW = 1 << 10, 1 << 18  # bytes
+_LONGEST_STRIP = 2 << 10
 
 
 @dataclass(frozen=True)
 class Streams:
     # A row that is reduced is read, worked on and written in separate loops, which would leave memory idle in turn.
-    # These are the accesses to such rows, by the block that runs once for each.
-    rows: dict[Block, list[Op]]
-    # Tiles of many short rows, each of which ends before the processor has noticed it.
-    strips: set[Op]
+    # These are the accesses to such rows, or to a few that lie together, by the block that runs once for each.
+    rows: dict[Block, list[Op]] = field(default_factory=dict)
+    hops: set[Op] = field(default_factory=set)  # shorter ones, where a loop may take them from far apart
+    strips: set[Op] = field(default_factory=set)  # many short rows, each over before the processor has noticed it
+    runs: set[Op] = field(default_factory=set)  # the long rows of an elementwise kernel
 
 
 def itemsize(access: Op) -> int:
     return access.operands[2].dtype.itemsize
+
+
+def tile_bytes(access: Op) -> int:
+    return access.operands[0].type.numel * itemsize(access)
 
 
 def _varying(block: Block, seeds: set[Value]) -> set[Value]:
@@ -34,36 +40,61 @@ def _varying(block: Block, seeds: set[Value]) -> set[Value]:
     return seeds
 
 
-def find_streams(function: Function, steps: Steps) -> Streams:
-    roots, ops, streams = RootAnalysis(function), list(function.body.walk()), Streams({}, set())
-    row_bytes: dict[Op, int] = {}
-    for op in ops:
-        if op.name in ("load", "store") and (shape := op.operands[0].shape):
-            step = steps.along(op.operands[0], row_axis(shape))
-            if step and step.amount == 1:
-                row_bytes[op] = shape[row_axis(shape)] * itemsize(op)
-    alone = {op for op, size in row_bytes.items() if op.operands[0].type.numel * itemsize(op) == size}
-    if not any(op.name == "dot" for op in ops):
-        streams.strips.update(op for op, size in row_bytes.items() if op not in alone and size <= _LONGEST_STRIP)
+def _is_pass(op: Op) -> bool:
+    return any(inner.name in ("reduce", "scan", "store") and inner.operands[0].shape for inner in op.walk())
 
-    def visit(block: Block, seeds: set[Value]) -> None:
-        passes = [
-            op
-            for op in block.ops
-            if any(i.name in ("reduce", "scan", "store") and i.operands[0].shape for i in op.walk())
-        ]
-        if len(passes) < 2 or not any(op.name in ("reduce", "scan") for op in block.walk()):
+
+class _Finder:
+    def __init__(self, function: Function, steps: Steps) -> None:
+        self.function, self.roots, self.streams = function, RootAnalysis(function), Streams()
+        self.has_dot = any(op.name == "dot" for op in function.body.walk())
+        self.row_bytes: dict[Op, int] = {}  # of each access whose rows are contiguous
+        for op in function.body.walk():
+            if op.name in ("load", "store") and (shape := op.operands[0].shape):
+                step = steps.along(op.operands[0], row_axis(shape))
+                if step and step.amount == 1:
+                    self.row_bytes[op] = shape[row_axis(shape)] * itemsize(op)
+
+    def _is_one_row(self, access: Op) -> bool:
+        return tile_bytes(access) == self.row_bytes[access]
+
+    def find_rows(self, block: Block, seeds: set[Value]) -> None:
+        """`seeds` are what differs between one run of the block and the next."""
+        passes = list(filter(_is_pass, block.ops))
+        combinations = [op for op in block.walk() if op.name in ("reduce", "scan")]
+        if len(passes) < 2 or not combinations:
             for region in (region for op in passes for region in op.regions):
-                visit(region, set(region.args) or seeds)
+                self.find_rows(region, set(region.args) or seeds)
             return
+        by_rows = not self.has_dot and all(op.attrs["axis"] == row_axis(op.operands[0].shape) for op in combinations)
         varying = _varying(block, set(seeds))
         first: dict[tuple[str, Roots], Op] = {}
         for outer in block.ops:
             for op in outer.walk():
-                if op in alone and row_bytes[op] in _ROW_BYTES and op.operands[0] in varying:
-                    # A later loop over the same argument is presumably going over the same row again.
-                    if first.setdefault((op.name, roots[op.operands[0]]), outer) is outer or op is outer:
-                        streams.rows.setdefault(block, []).append(op)
+                if op not in self.row_bytes or op.operands[0] not in varying or tile_bytes(op) > _LONGEST_ROW:
+                    continue
+                # A later loop over the same argument is presumably going over the same row again.
+                is_new = first.setdefault((op.name, self.roots[op.operands[0]]), outer) is outer or op is outer
+                if not is_new or not (self._is_one_row(op) or by_rows and op is outer):
+                    continue
+                if tile_bytes(op) >= _SHORTEST_ROW:
+                    self.streams.rows.setdefault(block, []).append(op)
+                elif block is not self.function.body and op is outer:
+                    self.streams.hops.add(op)
 
-    visit(function.body, {op.result for op in ops if op.name == "program_id"})
-    return streams
+    def find_others(self) -> None:
+        taken = {op for rows in self.streams.rows.values() for op in rows} | self.streams.hops
+        combines = any(op.name in ("reduce", "scan") for op in self.function.body.walk())
+        for op, size in self.row_bytes.items():
+            if size <= _LONGEST_STRIP and not self._is_one_row(op) and op not in taken:
+                self.streams.strips.add(op)
+            elif size > _LONGEST_STRIP and not combines:
+                self.streams.runs.add(op)
+
+
+def find_streams(function: Function, steps: Steps) -> Streams:
+    finder = _Finder(function, steps)
+    finder.find_rows(function.body, {op.result for op in function.body.walk() if op.name == "program_id"})
+    if not finder.has_dot:
+        finder.find_others()
+    return finder.streams

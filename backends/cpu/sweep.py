@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from ...compiler.ir import Op, Value
 from ...compiler.ir.types import Shape, int1
@@ -20,6 +21,7 @@ from .indexing import At, is_view, row_axis, through
 from .plan import own_cost
 from .runs import Runs
 from .scratch import Buffer
+from .trimming import Bound, is_only
 from .writer import FALSE, TRUE, ZERO, i64
 
 Body = Callable[[At], None]
@@ -37,53 +39,59 @@ class Sweep:
         unroll: bool = True,
         reduces: bool = False,
         bypass: Typed = FALSE,
+        trim: Bound | None = None,
     ) -> None:
-        """A nest that reads `values`, and may carry out `store`."""
+        """A nest that reads `values`, and may carry out `store`. With `trim`, it leaves out the end of each row."""
         self.elements, self.w, self.steps = elements, elements.w, elements.plan.steps
-        self.shape, self.axis = shape, row_axis(shape)
+        self.shape, self.axis, self.trim = shape, row_axis(shape), trim
         self.size = shape[self.axis]
         self.ops = elements.cone([*values, *(store.operands[:2] if store else ())])
         self.loads = [op for op in self.ops if op.name == "load"]
         accesses = [*self.loads, *([store] if store else ())]
         self._accesses, self._store, self._bypass = accesses, store, bypass
+        # A trimmed loop leaves the three paths before these turn false.
+        self._true = [op.result for op in self.ops if trim and is_only(op.results[0], trim)]
         self._masks = {op.operands[1]: self._steady_parts(op.operands[1]) for op in accesses}
-        self._filled: list[Op] = []  # earlier loads, which hold `other` on the dead path
-        if not accesses and self.size > _SHORT_ROW * self.w.lanes:
-            self._find_masks_in_scratch(values)
         steps = {op: self.steps.along(op.operands[0], self.axis) for op in accesses}
         self._amounts = {op: step.amount for op, step in steps.items() if step and step.amount in (0, 1)}
-
-        self.narrow = min(self.w.lanes, 1 << self.size.bit_length() - 1)
-        self._end = self.size - self.size % self.narrow  # of the whole vectors
-        # Several vectors at once give independent chains of instructions, until they run out of registers.
-        self._cost = cost = sum(own_cost(op) for op in self.ops if op.results[0] not in self.steps.indices)
-        gathers = len(self._amounts) < len(accesses) or any(op.name == "gather" for op in self.ops)
-        self.wide = self.narrow * (1 if gathers or not unroll else 4 if cost <= 32 else 2 if cost <= 96 else 1)
-        while self._end % self.wide:
-            self.wide //= 2
-        self._only_copies = cost <= _COPY and not store and not reduces
         limited = any(step and step.limited and op in self._amounts for op, step in steps.items())
         self._has_paths = limited or any(self._masks.values())
+        self._cost = sum(own_cost(op) for op in self.ops if op.results[0] not in self.steps.indices)
+        self._only_copies = self._cost <= _COPY and not store and not reduces
+        self._choose_widths(unroll)
 
-    def _find_masks_in_scratch(self, values: Sequence[Value]) -> None:
-        """A row that was loaded under a mask, or selected by it, still has a dead part."""
-        read = {*values, *(value for op in self.ops if op.definition.elementwise for value in op.operands)}
-        loads = [op for value in self.elements.buffers if value in read and (op := value.made_by("load"))]
-        self._filled = [op for op in loads if op.operands[2].constant is not None]
-        masks = [op.operands[1] for op in self._filled] + [op.operands[0] for op in self.ops if op.name == "select"]
-        for mask in masks:
-            if mask in self.elements.plan.masks and mask in self.steps.without_data and self._steady_parts(mask):
-                self._masks[mask] = self._steady_parts(mask)
-        self._filled = [op for op in self._filled if op.operands[1] in self._masks]
+    def _choose_widths(self, unroll: bool) -> None:
+        length, cost = self.elements.length(self.size), self._cost
+        part = length if isinstance(length, int) else self.elements.merge.size  # which divides the length
+        self.narrow = min(self.w.lanes, 1 << part.bit_length() - 1)
+        self._odd = part % self.narrow  # elements after the last whole vector
+        # Several vectors at once give independent chains of instructions, until they run out of registers.
+        gathers = len(self._amounts) < len(self._accesses) or any(op.name == "gather" for op in self.ops)
+        most = 1 if gathers or not unroll else 4 if cost <= 32 else 2 if cost <= 96 else 1
+        self.wide = math.gcd(self.narrow * most, part - self._odd)
+        self._end = length - self._odd if isinstance(length, int) else length  # of the part that takes the paths
+        if self.trim:
+            self._end = self.w.binary("and", self._live(), -self.wide)
+
+    def _live(self) -> Typed:
+        assert self.trim
+        return self.w.convert("sext", self.elements.scalars[self.trim.count], "i64")
+
+    def _trimmed_size(self) -> Typed:
+        """The whole vectors that hold a row's live elements, and one element more if there is one."""
+        return self.w.least(self.w.binary("and", self.w.add(self._live(), self.narrow), -self.narrow), i64(self.size))
+
+    def skipped(self) -> Typed:
+        return self.w.binary("sub", i64(self.size), self._trimmed_size())
 
     def widths(self) -> list[int]:
         """Those that the body may be asked for, widest first."""
-        used = {self.wide, self.narrow if self._has_paths else self.wide, 1 if self._end < self.size else self.wide}
+        used = {self.wide, self.narrow if self._has_paths or self.trim else self.wide, 1 if self._odd else self.wide}
         return sorted(used, reverse=True)
 
     def _steady_parts(self, mask: Value) -> list[Value]:
         """The conjuncts of a mask that keep their value for stretches of a row."""
-        if mask.constant is not None or mask not in self.steps.indices:
+        if mask.constant is not None or mask not in self.steps.indices or mask in self._true:
             return []
         if both := mask.made_by("and"):
             return [part for operand in both.operands for part in self._steady_parts(operand)]
@@ -105,17 +113,19 @@ class Sweep:
         with self.rows() as row:
             self.along(row, body)
 
-    def along(self, row: At, body: Body, general: Body | None = None, whole_allowed: Typed = TRUE) -> None:
-        """`general`, if given, stands in for `body` on the general path, which is taken unless `whole_allowed`."""
-        w, general = self.w, general or body
-        if not self._has_paths and whole_allowed == TRUE:
+    def along(self, row: At, body: Body) -> None:
+        if not self._has_paths:
             self._whole(row, body, 0, self._end)
-        elif self._end == self.wide or self._end <= _SHORT_ROW * w.lanes and self._only_copies:
-            self._short_row(row, body, general, whole_allowed)
+        elif isinstance(self._end, int) and self._end <= (
+            _SHORT_ROW * self.w.lanes if self._only_copies else self.wide
+        ):
+            self._short_row(row, body)
         else:
-            self._long_row(row, body, general, whole_allowed)
-        if self._end < self.size:
-            self._loop(row, general, self._end, self.size, 1)
+            self._long_row(row, body)
+        if self.trim:
+            self._loop(row, body, self._end, self._trimmed_size(), self.narrow)
+        elif self._odd:
+            self._loop(row, body, self._end, self.size, 1)
 
     def _loop(self, row: At, body: Body, start: int | Typed, stop: int | Typed, width: int) -> None:
         with self.w.count(start, stop, width) as position:
@@ -134,12 +144,13 @@ class Sweep:
         def unmasked(at: At) -> None:
             prefetch(self.wide)
             w.known[self._store, at, "bypass"] = bypass
-            for parts in self._masks.values():
+            for parts in (self._true, *self._masks.values()):
                 w.known.update({(part, at): w.constant(True, int1, at.width) for part in parts})
             for op, amount in self._amounts.items():
                 moved = w.mul(w.binary("sub nsw", at.index[self.axis], i64(start)), amount)
                 w.known[op, at] = w.advance(starts[op], w.type(op.operands[2].dtype), moved)
-                self.elements.prefetcher.for_strip(op, w.known[op, at], self.wide)
+                ahead = partial(self.elements.prefetcher.for_vector, op, w.known[op, at], self.wide)
+                w.branch(w.negate(bypass) if op is self._store else TRUE, ahead)
             body(at)
 
         self._loop(row, unmasked, start, stop, self.wide)
@@ -147,7 +158,6 @@ class Sweep:
     def _dead(self, row: At, body: Body, start: int | Typed, stop: int | Typed) -> None:
         def masked_off(at: At) -> None:
             self.w.known.update({(mask, at): self.w.constant(False, int1, at.width) for mask in self._masks})
-            self.w.known.update({(op.result, at): self.elements.of(op.operands[2], at) for op in self._filled})
             body(at)
 
         self._loop(row, masked_off, start, stop, self.wide)
@@ -161,29 +171,28 @@ class Sweep:
         live = [w.all_of(self.elements.of(part, at.first) for part in parts) for parts in self._masks.values()]
         return steady, consecutive, w.all_of(live), FALSE if TRUE in live or not live else w.all_of(map(w.negate, live))
 
-    def _short_row(self, row: At, body: Body, general: Body, whole_allowed: Typed) -> None:
+    def _short_row(self, row: At, body: Body) -> None:
         w, end = self.w, self._end
         steady, consecutive, whole, dead = self._survey(row, i64(end))
         w.branch(
-            w.all_of([whole, whole_allowed, w.test("sge", consecutive, end)]),
+            w.all_of([whole, w.test("sge", consecutive, end)]),
             lambda: self._whole(row, body, 0, end),
             lambda: w.branch(
                 dead if dead == FALSE else w.all_of([dead, w.test("sge", steady, end)]),
                 lambda: self._dead(row, body, 0, end),
-                lambda: self._loop(row, general, 0, end, self.narrow),
+                lambda: self._loop(row, body, 0, end, self.narrow),
             ),
         )
 
-    def _long_row(self, row: At, body: Body, general: Body, whole_allowed: Typed) -> None:
+    def _long_row(self, row: At, body: Body) -> None:
         """Every stretch starts at a multiple of the wide vector."""
         w, cursor = self.w, self.w.variable(ZERO)
         with w.repeat(lambda: w.test("slt", w.get(cursor), self._end)):
             start = w.get(cursor)
             left = w.binary("sub nsw", i64(self._end), start)
             steady, consecutive, whole, dead = self._survey(row.moved(self.axis, start), left)
-            wanted = w.all_of([whole, whole_allowed])
             # Addresses that were consecutive for a little may soon be so again; otherwise wait for a mask to change.
-            brief = w.all_of([wanted, w.test("sgt", consecutive, 0)])
+            brief = w.all_of([whole, w.test("sgt", consecutive, 0)])
             steady, consecutive = (w.binary("and", length, -self.wide) for length in (steady, consecutive))
 
             def stretch(length: Typed, loop: Callable[[Typed], None]) -> Callable[[], None]:
@@ -195,17 +204,17 @@ class Sweep:
 
             rest = w.select(brief, i64(self.wide), w.intrinsic("smax", steady, i64(self.wide)))
             w.branch(
-                w.all_of([wanted, w.test("sgt", consecutive, 0)]),
+                w.all_of([whole, w.test("sgt", consecutive, 0)]),
                 stretch(consecutive, lambda stop: self._whole(row, body, start, stop)),
                 lambda: w.branch(
                     dead if dead == FALSE else w.all_of([dead, w.test("sgt", steady, 0)]),
                     stretch(steady, lambda stop: self._dead(row, body, start, stop)),
-                    stretch(rest, lambda stop: self._loop(row, general, start, stop, self.narrow)),
+                    stretch(rest, lambda stop: self._loop(row, body, start, stop, self.narrow)),
                 ),
             )
 
 
-def fill(elements: Elements, targets: Sequence[tuple[Buffer, Value]]) -> None:
+def fill(elements: Elements, targets: Sequence[tuple[Buffer, Value]], trim: Bound | None = None) -> None:
     """Write tiles of one shape into buffers, in one nest."""
 
     def body(at: At) -> None:
@@ -213,7 +222,7 @@ def fill(elements: Elements, targets: Sequence[tuple[Buffer, Value]]) -> None:
             buffer.write(elements.w, at, elements.of(value, at))
 
     if targets[0][0].shape:
-        Sweep(elements, targets[0][0].shape, [value for _, value in targets]).everywhere(body)
+        Sweep(elements, targets[0][0].shape, [value for _, value in targets], trim=trim).everywhere(body)
     else:
         body(At())
 

@@ -22,11 +22,13 @@ def _was_forked() -> bool:
 
 
 def _leave_openmp() -> None:
-    OPENMP.value = None
+    OPENMP[:] = [None] * len(OPENMP)
 
 
-# Kernels call parallel(work, job, threads, 0) through this pointer. Every OpenMP runtime offers GNU's entry point.
-OPENMP = ctypes.c_void_p()
-if not _was_forked() and (_parallel := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)):
-    OPENMP.value = ctypes.cast(_parallel, ctypes.c_void_p).value
+# Kernels call these through the pointers in OPENMP. Every OpenMP runtime offers GNU's entry point.
+OPENMP_NAMES = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+OPENMP = (ctypes.c_void_p * len(OPENMP_NAMES))()
+_functions = [getattr(ctypes.CDLL(torch._C.__file__), name, None) for name in OPENMP_NAMES]
+if not _was_forked() and all(_functions):
+    OPENMP[:] = [ctypes.cast(function, ctypes.c_void_p) for function in filter(None, _functions)]
 os.register_at_fork(after_in_child=_leave_openmp)

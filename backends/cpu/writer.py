@@ -249,6 +249,11 @@ class VectorWriter(ArithmeticWriter):
         self.line(f"store {value}, {pointer}, align {CACHE_LINE}, !nontemporal !0")
         self.assembly("void", "", "")  # or LLVM would merge it with the plain store on the other side of a branch
 
+    def prefetch(self, address: Typed, offset: int, level: int = 1) -> None:
+        """Asks for a line, given as an integer, in that level of the data cache. It never faults."""
+        pointer = self.convert("inttoptr", self.binary("add", address, offset), "ptr")
+        self.call("void", "llvm.prefetch.p0", pointer, i32(0), i32(4 - level), i32(1))
+
     def finish_stores(self) -> None:
         if "!0" in self.declarations:
             self.call("void", "llvm.x86.sse.sfence")

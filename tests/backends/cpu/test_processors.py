@@ -92,3 +92,24 @@ def test_a_narrowing_store_of_one_lane_keeps_its_mask_under_avx512(monkeypatch):
     monkeypatch.setattr(pipeline, "assemble", lambda assembly, machine: assembly.encode())
     compiled = first_only.compile(torch.zeros(4, dtype=torch.int32), torch.zeros(4, dtype=torch.int16), target="cpu")
     assert re.search(r"(vpmovdw|vmovdqu16)\s+%\w+, \(%\w+\) \{%k\d\}", compiled.asm["assembly"])
+
+
+@tw.jit
+def divide_rows(x, divisors, out):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(out + at, tl.load(x + at) / tl.load(divisors + tl.program_id(0)))
+
+
+def test_division_by_multiplication_rounds_correctly(monkeypatch):
+    host = this_processor()
+    monkeypatch.setattr(cpu, "this_processor", lambda: Wider(host.triple, host.name, host.features))
+    x, divisors = (torch.randint(1 << 23, 1 << 24, (6000, size)) / -(2.0**23) for size in (256, 1))
+    divisors[:500, 0] = 2 - torch.arange(1, 501) / 2.0**23  # whose reciprocals are the hardest to round
+    x[3000:] *= 2.0 ** torch.randint(-140, 128, (3000, 1))
+    divisors[3000:] *= -(2.0 ** torch.randint(-60, 60, (3000, 1)))
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-45, 3e38])
+    x[1000:1007, 77], divisors[2000:2007, 0] = special, special
+    out, expected = torch.empty_like(x), x / divisors
+    tw.jit(divide_rows.fn)[(len(x),)](x, divisors, out)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(out[expected == 0].signbit(), expected[expected == 0].signbit())

@@ -225,3 +225,31 @@ def test_a_masked_access_of_two_registers_of_which_one_is_known_to_be_dead():
     read[6:], read[:, 4:], written[:6, 4:] = 0, 0, -1
     half_rows[(1,)](x, rows, out)
     assert torch.equal(out, read[rows]) and torch.equal(x, written)
+
+
+@tw.jit
+def beyond_the_mask(x, out, totals, n, FILL: tl.constexpr):
+    """Loops stop where the mask does, but what lies beyond it still counts."""
+    i, j = tl.arange(0, 2)[:, None], tl.arange(0, 256)[None, :]
+    early = tl.exp2(tl.load(x + i * 256 + j))
+    inside = j < n
+    values = tl.exp2(tl.load(x + i * 256 + j, inside, FILL))
+    tl.store(totals + i, tl.sum(values, 1)[:, None])
+    tl.store(totals + 2 + i, tl.max(values, 1)[:, None])
+    tl.store(totals + 4 + i, tl.sum(tl.where(inside, values, 3.0).to(tl.int32), 1)[:, None].to(tl.float32))
+    tl.store(totals + 6 + i, tl.sum(tl.where(inside, 1, j), 1)[:, None].to(tl.float32))
+    shifted = tl.exp2(tl.load(x + i * 256 + j, inside, FILL) + 1)
+    tl.store(out + i * 256 + j, shifted + early, inside)
+    tl.store(out + 512 + i * 256 + j, shifted + early, j < n + 40)
+
+
+@pytest.mark.parametrize("fill", [5.0, -torch.inf, torch.inf])
+def test_the_end_of_a_row_that_a_loop_leaves_out(fill):
+    x, j = torch.randint(0, 4, (2, 256)).float(), torch.arange(256)
+    for n in (-3, 0, 1, 7, 8, 31, 32, 33, 64, 100, 247, 248, 255, 256, 999):
+        out, totals = torch.zeros(2, 2, 256), torch.zeros(4, 2)
+        beyond_the_mask[(1,)](x, out, totals, n, fill)
+        values = x.where(j < n, fill).exp2()
+        sums = [values.sum(1), values.amax(1), values.where(j < n, 3).sum(1), j.where(j >= n, 1).sum().expand(2)]
+        torch.testing.assert_close(totals, torch.stack(sums))
+        torch.testing.assert_close(out, torch.stack([(2 * values + x.exp2()).where(j < n + m, 0) for m in (0, 40)]))

@@ -1,0 +1,126 @@
+"""Lets an elementwise kernel run several neighbouring programs as one, whose rows are that much longer.
+
+That is possible where column `c` of the next program is, in every respect, column `c + size` of this one. A value's
+*drift* is how much the first exceeds the second. It is 1 for the program's number and `-size` for an `arange` of
+columns, so it is 0 for `program_id * size + arange`, and for anything computed from that.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...compiler.ir import Function, Op, Rewriter, Value
+from ...compiler.ir.elementwise import COMPARISONS
+from ...compiler.ir.types import Shape
+from .indexing import is_view, result_axes, row_axis
+from .steps import is_plain_signed
+
+_LONGEST_ROW, _LARGEST_TILE = 2048, 1 << 16  # elements
+
+Use = tuple[Value, int | None]  # a value, and which of its axes runs along the columns
+
+
+@dataclass(frozen=True)
+class Merge:
+    axis: int = 0  # of the grid
+    size: int = 0  # of one program's rows
+    most: int = 1  # programs. Tiles have room for this many, and how many there are is known only at run time.
+
+
+class _Drifts(Exception):
+    pass
+
+
+def _operand_uses(op: Op, axis: int | None) -> list[Use]:
+    if not is_view(op):
+        return [(value, axis) for value in op.operands]
+    axes = result_axes(op)
+    return [(op.operands[0], axes.index(axis) if axis is not None and axis in axes else None)]
+
+
+def _drift(op: Op, drifts: Sequence[int]) -> int:
+    if not any(drifts):
+        return 0
+    if not all(value.dtype.is_ptr() or is_plain_signed(value) for value in op.operands):
+        raise _Drifts
+    if is_view(op) or op.name in ("add", "offset") or op.name == "cast" and is_plain_signed(op.result):
+        return sum(drifts)
+    if op.name == "sub":
+        return drifts[0] - drifts[1]
+    if op.name == "mul" and (factors := [value.constant for value in op.operands if value.constant is not None]):
+        return sum(drifts) * factors[0]
+    if op.name in COMPARISONS and drifts[0] == drifts[1]:
+        return 0
+    raise _Drifts
+
+
+class _Merger(Rewriter):
+    """One `arange` may serve as both rows and columns, so a value is built once for each of its uses."""
+
+    def __init__(self, function: Function, merge: Merge, columns: int) -> None:
+        super().__init__(function)
+        self.merge, self.columns = merge, columns
+        self.axes: defaultdict[Value, dict[int | None, None]] = defaultdict(dict)
+        for op in reversed(function.body.ops):
+            for axis in self._axes_of(op):
+                for value, inner in _operand_uses(op, axis):
+                    self.axes[value][inner] = None
+        self.built: dict[Use, Value] = {}
+        self.drifts: dict[Use, int] = {}
+
+    def _axes_of(self, op: Op) -> list[int | None]:
+        return list(self.axes[op.result]) if op.results else [self.columns]
+
+    def _longer(self, shape: Shape, axis: int | None) -> Shape:
+        return tuple(size * self.merge.most if n == axis else size for n, size in enumerate(shape))
+
+    def _build(self, op: Op, axis: int | None) -> None:
+        uses, attrs = _operand_uses(op, axis), dict(op.attrs)
+        operands = [self.built[use] if use[0].op else self[use[0]] for use in uses]
+        drift = _drift(op, [self.drifts.get(use, 0) for use in uses])
+        if op.name == "program_id":
+            drift = int(attrs["axis"] == self.merge.axis)
+        elif op.name == "arange" and axis is not None:
+            drift, attrs["size"] = -self.merge.size, self.merge.size * self.merge.most
+        elif op.name == "constant":
+            attrs["type"] = op.result.dtype.with_shape(self._longer(op.result.shape, axis))
+        elif op.name in ("broadcast", "reshape"):
+            attrs["shape"] = self._longer(op.result.shape, axis)
+        for old, new in zip(op.results, self.emit(op.name, *operands, **attrs).results):
+            self.built[old, axis], self.drifts[old, axis] = new, drift
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        for axis in self._axes_of(op):
+            self._build(op, axis)
+        return op.results
+
+
+def _is_elementwise(op: Op) -> bool:
+    if op.name in ("load", "store"):
+        return not op.attrs.get("volatile")
+    sources = ("constant", "arange", "program_id", "num_programs")
+    return op.definition.elementwise or op.name in sources or is_view(op)
+
+
+def merge_programs(function: Function) -> tuple[Function, Merge]:
+    ops = function.body.ops
+    stored = {op.operands[0].type.shape: op.operands[0].type for op in ops if op.name == "store"}
+    if len(stored) != 1 or () in stored or not all(map(_is_elementwise, ops)):
+        return function, Merge()
+    ((shape, tile),) = stored.items()
+    columns = row_axis(shape)
+    size = shape[columns]
+    most = min(_LONGEST_ROW // size, _LARGEST_TILE // tile.numel)
+    # Loops know a merged row by its length, and take it in vectors that divide one program's part.
+    is_distinct = all(size * most not in value.shape for op in ops for value in op.results)
+    if most < 2 or size < 2 or size & size - 1 or not is_distinct:
+        return function, Merge()
+    for axis in sorted({op.attrs["axis"] for op in ops if op.name == "program_id"}):
+        merge = Merge(axis, size, most)
+        try:
+            return _Merger(function, merge, columns).run(), merge
+        except _Drifts:
+            continue
+    return function, Merge()
