@@ -9,6 +9,7 @@ from ...compiler.ir import Block, Function, OutOfResources
 from ...compiler.ir.planned import Ring
 from ...compiler.layout.registers import Team
 from ...compiler.lowering.rings import slot_sizes
+from ...compiler.passes.program_order import deals_out_tiles
 from .atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
 from .dot_queries import registers_of
 from .fetches import Fetch
@@ -34,10 +35,12 @@ def tile_registers(block: Block, team: Team) -> int:
 
 
 def enough_warps(function: Function, warps: int) -> int:
-    """`num_warps`, or two warpgroups where one could not hold the accumulators."""
-    tall = all(op.result.shape[-2] >= 2 * WGMMA_ROWS for op in function.body.walk() if op.name == "dot")
+    """`num_warps`, or two warpgroups where one could not hold the accumulators, or would have a multiprocessor to
+    itself and leave it idle between its tiles."""
+    heights = [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
+    tall = min(heights, default=0) >= 2 * WGMMA_ROWS
     crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED
-    return 2 * warps if warps == WARPGROUP and tall and crowded else warps
+    return 2 * warps if warps == WARPGROUP and tall and (crowded or deals_out_tiles(function)) else warps
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ def shared_plans(
     # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
     deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
     widest = max(op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op))
-    for resident in (3, 2, 1):
+    for resident in (1,) if deals_out_tiles(function) and not computes else (3, 2, 1):
         crowded = tile_registers(function.body, team) > room_for_tiles(team, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
             continue

@@ -175,10 +175,10 @@ class HopperSimulator(MatrixSimulator):
             shared.written_at[words] = 0  # the copy engine's writes need no proxy fence
 
         for receiver in map(self._member, range(self.launch.cluster)) if op.attrs["multicast"] else [self]:
-            barrier = receiver._mbarrier(op, full)
-            barrier.copies.append(
-                partial(land, receiver.shared, receiver.shared.begin_copy(op, self.clock, chunks, 16))
-            )
+            barrier, words = receiver._mbarrier(op, full), receiver.shared.begin_copy(op, self.clock, chunks, 16)
+            if (receiver.shared.loaded_at.take(words, 1) > receiver.fences[:, None]).any():
+                raise ExecutionError(f"{op.name} overwrites what was loaded, with no proxy fence between", op.location)
+            barrier.copies.append(partial(land, receiver.shared, words))
             barrier.bytes_due -= data.size
             barrier.settle()
 

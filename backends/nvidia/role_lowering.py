@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...compiler.ir import Function, Op, Value
 from ...compiler.ir.lanes import Buffer
 from ...compiler.ir.planned import Ring
-from .atoms import NvidiaHardware
+from .atoms import NvidiaHardware, uses_wgmma
 from .lowering import NvidiaLowering
 
 MBARRIER_BYTES = 8
 _ONE_WARP_FILL = 256  # elements
+_NO_LOADS = ("permute", "ring.part", "ring.fill", "nv.tma_load")  # of the operations that take a slot's tile
 
 
 def is_busy_fill(op: Op) -> bool:
@@ -21,9 +22,16 @@ def is_busy_fill(op: Op) -> bool:
     return not op.attrs["aside"] or op.operands[0].type.numel > _ONE_WARP_FILL
 
 
-def _ring_of(slot: Value) -> Ring:
-    assert slot.op
-    return _ring_of(slot.op.operands[0]) if slot.op.name == "ring.part" else slot.op.attrs["ring"]
+def _place_in_ring(tile: Value) -> tuple[Ring, int] | None:
+    """For a slot's tile, or a view of one: the ring, and which of its tiles this is."""
+    while view := tile.made_by("ring.part", "permute"):
+        tile = view.operands[0]
+    slot = tile.made_by("ring.acquire", "ring.wait")
+    return (slot.attrs["ring"], slot.results.index(tile)) if slot else None
+
+
+def _places(ops: Iterable[Op]) -> set[tuple[Ring, int]]:
+    return {place for op in ops for place in map(_place_in_ring, op.operands) if place}
 
 
 class RoleLowering(NvidiaLowering):
@@ -36,9 +44,13 @@ class RoleLowering(NvidiaLowering):
         self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
         self.roles = next((op for op in function.body.ops if op.name == "roles"), None)
         self.cluster = self.roles.attrs["cluster"] if self.roles else 1
-        fills = [op for op in function.body.walk() if op.name == "ring.fill"]
-        # The rings whose slots the tensor cores see only after a fence by the consumers.
-        self.fenced = {_ring_of(op.operands[3]) for op in fills if not (op.attrs.get("rare") or op.attrs.get("aside"))}
+        ops = list(function.body.walk())
+        # The tensor cores see what threads have copied only after a proxy fence.
+        fills = [op for op in ops if op.name == "ring.fill" and not (op.attrs.get("rare") or op.attrs.get("aside"))]
+        self.fenced = {ring for ring, _ in _places(fills)}
+        # And without one, TMA could refill a slot before the threads' own loads from it have their values.
+        loaded = _places(op for op in ops if op.name not in _NO_LOADS and not uses_wgmma(op))
+        self.loaded_from = {ring for ring, _ in loaded & _places(op for op in ops if op.name == "nv.tma_load")}
 
     def first_lane(self) -> Value:
         return self.eq(self.lane(), 0)
@@ -79,6 +91,8 @@ class RoleLowering(NvidiaLowering):
             return super().lower_ring_acquire(op, base)
         slot, parity = self.advance(ring, "acquire")
         self._wait(ring, slot, True, self.xor(parity, 1))  # a new mbarrier counts the phase before its first as over
+        if ring in self.loaded_from and self.cluster == 1:
+            self.emit("nv.proxy_fence")
         self.filling[self.rings[ring].buffer] = self.mbarrier(ring, slot, empty=False)
         return self.slot_tiles(op, base, slot)
 
@@ -114,6 +128,8 @@ class RoleLowering(NvidiaLowering):
 
     def lower_ring_release(self, op: Op, base: Value) -> None:
         ring = op.attrs["ring"]
+        if ring in self.loaded_from and self.cluster > 1:  # the producer's own fence would not reach its partner
+            self.emit("nv.proxy_fence")
         self.emit("subgroup_barrier")
         empty = self.mbarrier(ring, self.advance(ring, "release")[0], empty=True)
         if self.cluster == 1:

@@ -50,6 +50,7 @@ class SharedMemory:
         self.size, self.bytes = size, np.full(words * _WORD, 0xFF, "u1")  # NaN in every float type
         self.writer, self.written_at = np.full(words, _NOBODY, "i4"), np.zeros(words, "i4")
         self.read_at = np.zeros((subgroups, words), "i4")
+        self.loaded_at = np.zeros((subgroups, words), "i4")  # the same, for the reads that go to registers
         self.held = np.zeros(words, "i4")  # by how many asynchronous reads
         # A subgroup that knows of everyone's last write needs no check word by word, unless copies are asynchronous.
         self.last_write, self.has_copies = np.zeros(subgroups, "i4"), False
@@ -92,7 +93,8 @@ class SharedMemory:
 
     def load(self, op: Op, clock: Clock, addresses: Array, size: int) -> Array:
         """For each address, `size` bytes along a new last axis."""
-        self.note_read(op, clock, self.words(op, addresses, size))
+        self.note_read(op, clock, words := self.words(op, addresses, size))
+        self.loaded_at[clock.subgroup][words] = clock.known[clock.subgroup]
         return self.units(size).take(addresses >> size.bit_length() - 1)[..., None].view("u1")
 
     def store(self, op: Op, clock: Clock, addresses: Array, data: Array) -> None:

@@ -32,6 +32,13 @@ def _may_talk(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
     return op.name in ("print", "while") or bool(op.attrs.get("volatile"))
 
 
+def deals_out_tiles(function: Function) -> bool:
+    """Whether the kernel is persistent as written: each program loops over its share of the results. Its grid then has
+    about one program for each multiprocessor."""
+    loops = [op for op in function.body.ops if op.name == "for" and any(i.name == "store" for i in op.walk())]
+    return any(op.name == "program_id" for op in sources([loop.operands[0] for loop in loops], lambda op: True))
+
+
 class ProgramOrder:
     """Programs that all do the same amount of work become *persistent*: as many workgroups as fit at once each loop
     over a share of them, and the real grid arrives in three more arguments. Otherwise the hardware deals them out, and

@@ -17,7 +17,7 @@ def product(a, b, c, K, SIZE: tl.constexpr, CENTRED: tl.constexpr):
     acc = tl.zeros((SIZE, SIZE), tl.float32)
     for k in range(0, K, SIZE):
         x = tl.load(a + (top + i[:, None]) * K + k + i[None, :])
-        acc = tl.dot(x, tl.load(b + (k + i[:, None]) * SIZE + i[None, :]), acc)
+        acc = tl.dot(x, tl.load(b + (k + i[:, None]) * SIZE + i[None, :]).to(x.dtype), acc)
     if CENTRED:  # this reuses the pipeline's shared memory, so the pipeline must have drained
         acc -= tl.max(acc)
     tl.store(c + (top + i[:, None]) * SIZE + i[None, :], acc)
@@ -31,8 +31,8 @@ def centred_transpose(x, out, trips, SIZE: tl.constexpr):
         tl.store(out + trip * SIZE * SIZE + offsets, tl.trans(tile) - tl.sum(tile))
 
 
-def product_case(stages, centred):
-    a, b, c = torch.randint(-3, 4, (320, 192)).half(), torch.randint(-3, 4, (192, 64)).half(), torch.empty(320, 64)
+def product_case(stages, centred, stored=torch.float16):
+    a, b, c = torch.randint(-3, 4, (320, 192)).half(), torch.randint(-3, 4, (192, 64)).to(stored), torch.empty(320, 64)
     tiles = (a.float() @ b.float()).reshape(5, 64, 64)
     expected = (tiles - centred * tiles.amax((1, 2), keepdim=True)).reshape(320, 64)
     return lambda: product[(5,)](a, b, c, 192, 64, centred, num_stages=stages), c, expected
@@ -50,7 +50,7 @@ def needed_synchronisation(function):
     for n, op in enumerate(ops):
         if op.name == "nv.proxy_fence":
             until_barrier = list(takewhile(lambda later: not later.name.endswith("barrier"), ops[n + 1 :]))
-            if not any("writes" in earlier.attrs for earlier in ops[:n]) or any(
+            if not any("writes" in earlier.attrs or earlier.name == "nv.wgmma" for earlier in ops[:n]) or any(
                 later.name == op.name for later in until_barrier
             ):
                 continue
@@ -78,6 +78,7 @@ def is_missed(op, launch):
         ("sm_80", product_case, (3, True)),
         ("sm_90a", product_case, (1, False)),
         ("sm_90a", product_case, (2, False)),
+        ("sm_90a", product_case, (2, False, torch.int8)),
     ],
 )
 def test_no_barrier_fence_or_wait_can_be_deleted(target, case, settings, monkeypatch):
