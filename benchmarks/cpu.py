@@ -44,6 +44,31 @@ def gated_silu(x, y, out, n, BLOCK: tl.constexpr):
 
 
 @tw.jit
+def add_tiles(x, y, out, M, N, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    j = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    at, inside = i * N + j, (i < M) & (j < N)
+    tl.store(out + at, tl.load(x + at, mask=inside) + tl.load(y + at, mask=inside), mask=inside)
+
+
+@tw.jit
+def add_bias(x, bias, out, n, N, pitch, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + i // N * pitch + i % N, mask=i < n)
+    tl.store(out + i, values + tl.load(bias + i % N, mask=i < n), mask=i < n)
+
+
+@tw.jit
+def softmax_tiles(x, out, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    j = tl.arange(0, BLOCK)[None, :]
+    for first in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
+        i = first + tl.arange(0, ROWS)[:, None]
+        values = tl.load(x + i * N + j, mask=(i < M) & (j < N), other=-float("inf"))
+        weights = tl.exp(values - tl.max(values, axis=1)[:, None])
+        tl.store(out + i * N + j, weights / tl.sum(weights, axis=1)[:, None], mask=(i < M) & (j < N))
+
+
+@tw.jit
 def layer_norm(x, weight, bias, out, means, scales, n, eps, BLOCK: tl.constexpr):
     row, j = tl.program_id(0), tl.arange(0, BLOCK)
     values = tl.load(x + row * n + j, mask=j < n, other=0.0)
@@ -56,10 +81,30 @@ def layer_norm(x, weight, bias, out, means, scales, n, eps, BLOCK: tl.constexpr)
     tl.store(out + row * n + j, result, mask=j < n)
 
 
-def _elementwise(kernel: Any, peer: Callable[..., torch.Tensor], n: int) -> Contest:
+def _elementwise(
+    kernel: Any, peer: Callable[..., torch.Tensor], n: int, block: int = 1024, programs: int | None = None
+) -> Contest:
     x, y, out, theirs = (torch.randn(n) for _ in range(4))
-    grid = (tw.cdiv(n, 1024),)
-    return Contest(lambda: kernel[grid](x, y, out, n, BLOCK=1024), out, lambda: peer(x, y, out=theirs))
+    grid = (programs or tw.cdiv(n, block),)
+    return Contest(lambda: kernel[grid](x, y, out, n, BLOCK=block), out, lambda: peer(x, y, out=theirs))
+
+
+def _add_tiles(M: int, N: int, block: int) -> Contest:
+    x, y, out, theirs = (torch.randn(M, N) for _ in range(4))
+    grid = (tw.cdiv(M, block), tw.cdiv(N, block))
+    return Contest(lambda: add_tiles[grid](x, y, out, M, N, block), out, lambda: torch.add(x, y, out=theirs))
+
+
+def _add_bias(M: int, N: int) -> Contest:
+    x, bias, out, theirs = torch.randn(M, 2 * N)[:, :N], torch.randn(N), torch.empty(M, N), torch.empty(M, N)
+    ours = partial(add_bias[(tw.cdiv(M * N, 1024),)], x, bias, out, M * N, N, 2 * N, 1024)
+    return Contest(ours, out, lambda: torch.add(x, bias, out=theirs))
+
+
+def _softmax_tiles(M: int, N: int, at_once: int, programs: int) -> Contest:
+    x, out, theirs = (torch.randn(M, N) for _ in range(3))
+    ours = partial(softmax_tiles[(programs,)], x, out, M, N, at_once, tw.next_power_of_2(N))
+    return Contest(ours, out, lambda: torch.softmax(x, 1, out=theirs))
 
 
 def _tiny() -> Contest:
@@ -110,12 +155,22 @@ def table() -> Iterator[Row]:
     for n in (100_003, 1 << 20, 1 << 24):
         yield Row(f"add {n}", 0.95, partial(_elementwise, rows.add, torch.add, n))
     yield Row(f"silu(x) * y {1 << 20}", 0.95, partial(_elementwise, gated_silu, gated, 1 << 20))
+    yield Row(f"add {1 << 20}, blocks of 128", 0.95, partial(_elementwise, rows.add, torch.add, 1 << 20, 128))
+    strided = partial(_elementwise, rows.add_strided_grid, torch.add, 1 << 20, programs=128)
+    yield Row(f"add {1 << 20}, grid-stride loop", 0.95, strided)
+    for shape in ((1024, 1024), (1000, 1001)):
+        yield Row(f"add {_times(shape)}, tile 32x32", 0.95, partial(_add_tiles, *shape, 32))
+    for shape in ((1300, 781), (16384, 64)):
+        yield Row(f"add a bias {_times(shape)}, flat indices", 0.95, partial(_add_bias, *shape))
+    for shape in ((8192, 100), (2048, 781)):
+        yield Row(f"softmax {_times(shape)}, persistent", 1.2, partial(_softmax_tiles, *shape, 1, 32))
+        yield Row(f"softmax {_times(shape)}, 8 rows a tile", 1.2, partial(_softmax_tiles, *shape, 8, shape[0] // 8))
     for name in ("softmax", "layer norm", "RMS norm"):
-        for shape in ((8192, 128), (2048, 781), (1024, 4096), (256, 12345)):
+        for shape in ((8192, 128), (4096, 257), (2048, 781), (1024, 4096), (256, 12345)):
             yield Row(f"{name} {_times(shape)}", 1.2, partial(_by_rows, name, *shape))
-    small, large = (64, 64, 32), (128, 128, 64)
+    tiny, small, large = (32, 32, 32), (64, 64, 32), (128, 128, 64)
     shapes = [(512,) * 3, (1024,) * 3, (2048,) * 3, (1000,) * 3, (777, 1234, 555)]
-    products = [("advanced", shape, "nn", tile) for shape in shapes for tile in (small, large)]
+    products = [("advanced", shape, "nn", tile) for shape in shapes for tile in (tiny, small, large)]
     products += [("advanced", (1024,) * 3, order, tile) for order in ("nt", "tn") for tile in (small, large)]
     products += [(spelling, (1000,) * 3, "nn", large) for spelling in ("wrapped", "recomputed", "block_pointers")]
     for spelling, shape, order, tile in products:

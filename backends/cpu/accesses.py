@@ -10,10 +10,10 @@ from ...compiler.llvm.writer import Typed
 from ...compiler.passes.narrow_floats import is_narrow, widen_narrow_floats
 from .elements import Elements
 from .footprints import footprint
-from .indexing import At, row_axis
+from .indexing import At
 from .sweep import Sweep
 from .trimming import Bound
-from .writer import FALSE, TRUE, ZERO, VectorWriter
+from .writer import FALSE, TRUE, VectorWriter, i64
 
 _ORDERS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
@@ -28,7 +28,7 @@ def store(elements: Elements, op: Op, bypass: Typed, trim: Bound | None) -> None
     if not sweep.loads:
         sweep.everywhere(lambda at: elements.store(op, at, elements.of(value, at)))
         return
-    safe = w.all_of([_cannot_disturb(elements, op.operands[0], load.operands[0]) for load in sweep.loads])
+    safe = w.all_of([_cannot_disturb(sweep, op.operands[0], load.operands[0]) for load in sweep.loads])
     waiting = elements.scratch.take(value.type)
 
     def body(at: At) -> None:
@@ -46,15 +46,24 @@ def store(elements: Elements, op: Op, bypass: Typed, trim: Bound | None) -> None
     elements.scratch.free(waiting)
 
 
-def _cannot_disturb(elements: Elements, written: Value, read: Value) -> Typed:
-    w, axis = elements.w, row_axis(written.shape)
+def _cannot_disturb(sweep: Sweep, written: Value, read: Value) -> Typed:
+    elements, w = sweep.elements, sweep.w
     apart = footprint(elements, written).is_apart_from(w, footprint(elements, read))
-    step, other = (elements.plan.steps.along(pointer, axis) for pointer in (written, read))
-    alike = step and step == other and step.amount and not step.limited and written.type.numel == written.shape[axis]
-    if not alike or written.dtype.element_ty.itemsize != read.dtype.element_ty.itemsize:
+    step, other = (elements.plan.steps.along(pointer, sweep.axis) for pointer in (written, read))
+    itemsize = written.dtype.element_ty.itemsize
+    if not step or step != other or step.limited or not step.amount or itemsize != read.dtype.element_ty.itemsize:
         return apart
-    firsts = (elements.of(pointer, At((ZERO,) * len(written.shape))) for pointer in (written, read))
-    return w.binary("or", apart, w.test("eq", *firsts))  # in place: each element replaces its own input
+
+    def is_in_place() -> Typed:
+        """Whether each element replaces its own input, and no other's: every row lies beyond the one before."""
+        holds, floor = w.variable(TRUE), w.variable(i64(-(1 << 63)))
+        with w.each_index(sweep.first_column) as index:
+            target, source = (w.convert("ptrtoint", elements.of(p, At(index)), "i64") for p in (written, read))
+            w.set(holds, w.all_of([w.get(holds), w.test("eq", target, source), w.test("sge", target, w.get(floor))]))
+            w.set(floor, w.binary("add", target, w.mul(sweep.live(), abs(step.amount) * itemsize)))
+        return w.get(holds)
+
+    return w.choose(apart, "i1", lambda: TRUE, is_in_place)
 
 
 def one_by_one(elements: Elements, op: Op, keep: Callable[[At, Typed], None]) -> None:

@@ -1,4 +1,4 @@
-"""Turns `for ...: acc += x`, followed by `sum(acc)`, into a sum in each trip; and likewise for max and min.
+"""Turns `for ...: acc += x`, followed by `sum(acc)`, into a sum in each trip; also under a mask, and for max and min.
 
 A GPU keeps such a tile in registers, and reducing it once saves shuffles. Here it would lie in memory, and be
 cleared, read and written in full even where the row is much shorter.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...compiler.ir import Function, Op, Rewriter, Value
-from .trimming import plain_combiner
+from .combiners import identity_of, plain_combiner
 
 _SHORTEST_ROW = 128  # below it, finishing a reduction in every trip costs more than the tile does
 
@@ -23,8 +23,12 @@ class _Shrinker(Rewriter):
     def _final_reduction(self, loop: Op, n: int) -> Op | None:
         body, result = loop.regions[0], loop.results[n]
         carried, final = body.args[1 + n], body.yields[n]
-        update = final.made_by("add", "max", "min")
-        if not update or (self.users[carried], self.users[final]) != ([update], [loop]) or len(self.users[result]) != 1:
+        choice = final.made_by("select") if final.op and final.op.operands[2:] == [carried] else None
+        update = (choice.operands[1] if choice else final).made_by("add", "max", "min")
+        steps = [op for op in (update, choice) if op]
+        if not update or self.users[carried] != steps or len(self.users[result]) != 1:
+            return None
+        if any(self.users[op.result] != [user] for op, user in zip(steps, [*steps[1:], loop])):
             return None
         (reduction,) = self.users[result]
         if reduction.name != "reduce" or len(reduction.operands) > 1 or update.attrs:
@@ -45,9 +49,17 @@ class _Shrinker(Rewriter):
         if op.name == "reduce" and op.operands[0] in self.reductions:
             return [self[op.operands[0]]]
         if op.definition.elementwise and (reduction := self.reductions.get(op.result)):
-            carried, term = op.operands if op.operands[0] in self.reductions else op.operands[::-1]
-            return [self.op(op.name, self[carried], self._reduced(self[term], reduction))]
+            return [self._accumulated(op, reduction)]
+        if op.definition.elementwise and any(value in self.reductions for value in op.operands):
+            return op.results  # an update under a mask, which is built with its `select`
         return self.copy(op)
+
+    def _accumulated(self, op: Op, reduction: Op) -> Value:
+        update = op.operands[1].op if op.name == "select" else op
+        assert update
+        carried, term = update.operands if update.operands[0] in self.reductions else update.operands[::-1]
+        terms = self[term] if update is op else self.select(self[op.operands[0]], self[term], identity_of(reduction))
+        return self.op(update.name, self[carried], self._reduced(terms, reduction))
 
     def _loop(self, op: Op) -> Sequence[Value]:
         (body,), operands = op.regions, self.mapped(op.operands)

@@ -9,25 +9,13 @@ from typing import Any
 from ...compiler.ir import Block, Op, Value
 from ...compiler.ir.types import int64
 from ...compiler.llvm.writer import Typed
+from .combiners import identity_of, plain_combiner
 from .elements import Elements
 from .indexing import At, row_axis
 from .scratch import Buffer
 from .sweep import Sweep, fill
-from .trimming import Bound, plain_combiner
+from .trimming import Bound
 from .writer import ZERO, VectorWriter, i32, i64, width_of
-
-
-def _identity(reduction: Op) -> Any:
-    """The number that a combiner of one plain operation leaves any other alone with, or None."""
-    name, dtype = plain_combiner(reduction), reduction.results[0].dtype
-    if name is None:
-        return None
-    if dtype.is_floating():
-        return {"add": -0.0, "mul": 1.0, "min": math.nan, "max": math.nan}.get(name)
-    if not dtype.is_int():
-        return None
-    extremes = {"min": dtype.get_int_max_value(), "max": dtype.get_int_min_value()}
-    return {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1, **extremes}.get(name)
 
 
 def _halved(w: VectorWriter, combiner: Block, vectors: Sequence[Typed]) -> list[Typed]:
@@ -40,7 +28,7 @@ def reduce(
 ) -> list[Typed]:
     """The same nest fills the buffers in `also`. Results go to `results` if they are tiles; scalars are returned."""
     w, (combiner,), axis, shape = elements.w, op.regions, op.attrs["axis"], op.operands[0].shape
-    identity = _identity(op)
+    identity = identity_of(op)
     across_rows = axis != row_axis(shape)
     values = [*(value for _, value in also), *op.operands]
     sweep = Sweep(elements, shape, values, unroll=across_rows or identity is not None, reduces=True, trim=trim)

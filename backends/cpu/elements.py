@@ -15,9 +15,9 @@ from .merging import Merge
 from .plan import Plan
 from .prefetch import Prefetcher
 from .scratch import Buffer, Scratch
-from .writer import FALSE, VectorWriter
+from .writer import FALSE, Variable, VectorWriter
 
-MERGED = Typed("i64", "%merged")  # how many programs are running as one
+MERGED = Variable("%merged", "i64")  # how many programs are running as one. The kernel may lower it.
 
 
 class Elements:
@@ -42,7 +42,10 @@ class Elements:
 
     def length(self, size: int) -> int | Typed:
         """How much of an axis is in use."""
-        return self.w.mul(MERGED, self.merge.size) if size == self.merge.size * self.merge.most else size
+        return self.w.mul(self.w.get(MERGED), self.merge.size) if size == self.merge.size * self.merge.most else size
+
+    def merge_at_most(self, programs: Typed) -> None:
+        self.w.set(MERGED, self.w.least(self.w.get(MERGED), self.w.convert("sext", programs, "i64")))
 
     def cone(self, values: Iterable[Value]) -> list[Op]:
         """The operations that a loop over `values` computes at its own position."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...compiler.ir import Function, Op, Rewriter, Value
 from ...compiler.ir.elementwise import COMPARISONS
@@ -17,7 +17,10 @@ from ...compiler.ir.types import Shape
 from .indexing import is_view, result_axes, row_axis
 from .steps import is_plain_signed
 
-_LONGEST_ROW, _LARGEST_TILE = 2048, 1 << 16  # elements
+# In elements. One row needs only to outweigh the work of starting it, but several should each be a long stream.
+_ONE_ROW, _EACH_ROW = 2048, 8192
+# With one store nearly everything is computed in its loop. Otherwise tiles pass through scratch, and must stay cached.
+_FUSED_TILE, _STORED_TILE = 1 << 19, 1 << 15
 
 Use = tuple[Value, int | None]  # a value, and which of its axes runs along the columns
 
@@ -27,6 +30,8 @@ class Merge:
     axis: int = 0  # of the grid
     size: int = 0  # of one program's rows
     most: int = 1  # programs. Tiles have room for this many, and how many there are is known only at run time.
+    # Where the kernel divides its number into a row and a column: a scalar that counts the programs left in the row.
+    limit: Value | None = None
 
 
 class _Drifts(Exception):
@@ -69,6 +74,7 @@ class _Merger(Rewriter):
                     self.axes[value][inner] = None
         self.built: dict[Use, Value] = {}
         self.drifts: dict[Use, int] = {}
+        self.period: Value | None = None
 
     def _axes_of(self, op: Op) -> list[int | None]:
         return list(self.axes[op.result]) if op.results else [self.columns]
@@ -76,10 +82,24 @@ class _Merger(Rewriter):
     def _longer(self, shape: Shape, axis: int | None) -> Shape:
         return tuple(size * self.merge.most if n == axis else size for n, size in enumerate(shape))
 
+    def _stop_at_multiples(self, number: Value, period: Value) -> None:
+        if period is self.period:
+            return
+        is_too_late = any(op.name in ("load", "store") and op.operands[0].shape for op in self.block.ops)
+        if self.period or is_too_late:
+            raise _Drifts
+        left = self.select(self.lt(0, period), self.sub(period, self.rem(number, period)), 1)
+        self.period, self.merge = period, replace(self.merge, limit=left)
+
     def _build(self, op: Op, axis: int | None) -> None:
         uses, attrs = _operand_uses(op, axis), dict(op.attrs)
         operands = [self.built[use] if use[0].op else self[use[0]] for use in uses]
-        drift = _drift(op, [self.drifts.get(use, 0) for use in uses])
+        drifts = [self.drifts.get(use, 0) for use in uses]
+        if op.name in ("quot", "rem") and drifts == [1, 0] and op.operands[0].made_by("program_id"):
+            self._stop_at_multiples(*operands)
+            drift = int(op.name == "rem")
+        else:
+            drift = _drift(op, drifts)
         if op.name == "program_id":
             drift = int(attrs["axis"] == self.merge.axis)
         elif op.name == "arange" and axis is not None:
@@ -106,21 +126,21 @@ def _is_elementwise(op: Op) -> bool:
 
 def merge_programs(function: Function) -> tuple[Function, Merge]:
     ops = function.body.ops
-    stored = {op.operands[0].type.shape: op.operands[0].type for op in ops if op.name == "store"}
-    if len(stored) != 1 or () in stored or not all(map(_is_elementwise, ops)):
+    stored = [op.operands[0].type for op in ops if op.name == "store"]
+    if len({tile.shape for tile in stored}) != 1 or not stored[0].shape or not all(map(_is_elementwise, ops)):
         return function, Merge()
-    ((shape, tile),) = stored.items()
-    columns = row_axis(shape)
-    size = shape[columns]
-    most = min(_LONGEST_ROW // size, _LARGEST_TILE // tile.numel)
+    columns, numel = row_axis(stored[0].shape), stored[0].numel
+    size = stored[0].shape[columns]
+    longest, largest = _ONE_ROW if size == numel else _EACH_ROW, _FUSED_TILE if len(stored) == 1 else _STORED_TILE
+    most = min(longest // size, largest // numel)
     # Loops know a merged row by its length, and take it in vectors that divide one program's part.
     is_distinct = all(size * most not in value.shape for op in ops for value in op.results)
     if most < 2 or size < 2 or size & size - 1 or not is_distinct:
         return function, Merge()
     for axis in sorted({op.attrs["axis"] for op in ops if op.name == "program_id"}):
-        merge = Merge(axis, size, most)
+        merger = _Merger(function, Merge(axis, size, most), columns)
         try:
-            return _Merger(function, merge, columns).run(), merge
+            return merger.run(), merger.merge
         except _Drifts:
             continue
     return function, Merge()

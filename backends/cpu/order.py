@@ -11,7 +11,7 @@ from ...compiler.ir import Function, Value
 from ...compiler.llvm.writer import Typed
 from .job import signals
 from .merging import Merge
-from .writer import ZERO, VectorWriter, i64
+from .writer import ZERO, Variable, VectorWriter, i64
 
 _BAND = 8  # programs
 
@@ -48,7 +48,7 @@ def _divided(w: VectorWriter, number: Typed, size: Typed) -> tuple[Typed, Typed]
 @contextmanager
 def each_program(
     w: VectorWriter, order: Order, grid: Sequence[Typed], first: Typed, stop: Typed
-) -> Iterator[tuple[list[Typed], Typed]]:
+) -> Iterator[tuple[list[Typed], Variable]]:
     """A loop over the places in the grid of a range of programs, with how many run as one from there."""
     width, height = grid[order.inner], grid[int(order.inner == 0)]
     cursor = w.variable(first)
@@ -62,8 +62,11 @@ def each_program(
         outer, start = _divided(w, rest, width)
         count = w.least(w.binary("sub", width, start), w.binary("sub", stop, number))
         w.set(cursor, w.add(number, count))
-        end = w.add(w.add(left, start), count)
-        with w.count(w.add(left, start), end, order.together) as inner:
+        inner = w.variable(w.add(left, start))
+        end = w.add(w.get(inner), count)
+        with w.repeat(lambda: w.test("slt", w.get(inner), end)):
             place = [outer, z]
-            place.insert(order.inner, inner)
-            yield place, w.least(w.binary("sub", end, inner), i64(order.together))
+            place.insert(order.inner, w.get(inner))
+            together = w.variable(w.least(w.binary("sub", end, w.get(inner)), i64(order.together)))
+            yield place, together
+            w.set(inner, w.add(w.get(inner), w.get(together)))

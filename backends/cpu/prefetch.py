@@ -26,7 +26,6 @@ _SHARE_BITS = 8  # after the binary point
 _NEARBY = 1 << 18  # bytes. A longer jump is believed only when it comes twice.
 _HOPS_AHEAD = 4
 _FIRST_LEVEL_ROW = 1 << 13  # bytes. A longer one would push out the row that is being worked on.
-_LEAD = 1 << 10  # bytes. A processor's own prefetcher stops at the end of each page.
 
 
 @dataclass(frozen=True)
@@ -107,12 +106,11 @@ class Prefetcher:
             for word in (self.track(access).wanted, self.track(access).cursor):
                 self.w.set(word, self.w.select(condition, ZERO, self.w.get(word)))
 
-    def for_vector(self, access: Op, pointer: Typed, width: int) -> None:
+    def for_strip(self, access: Op, pointer: Typed, width: int) -> None:
         """`width` consecutive elements are about to be accessed."""
-        w, streams = self.w, self.plan.streams
-        if access in streams.strips or access in streams.runs:
-            lead = w.get(self.track(access).jump) if access in streams.strips else _LEAD
-            address = w.binary("add", w.convert("ptrtoint", pointer, "i64"), lead)
+        if access in self.plan.streams.strips:
+            w = self.w
+            address = w.binary("add", w.convert("ptrtoint", pointer, "i64"), w.get(self.track(access).jump))
             for offset in range(0, width * itemsize(access), CACHE_LINE):
                 w.prefetch(address, offset)
 

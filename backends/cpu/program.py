@@ -42,7 +42,7 @@ class ProgramWriter:
         keep_operands(function)
         self.windows, bounds = find_windows(function), find_bounds(function)
         self.w, self.function, self.plan = w, function, Plan(function)
-        self.trims = find_trims(function, self.plan, bounds, w.lanes) if merge.most == 1 else {}
+        self.trims = find_trims(function, self.plan, bounds, w.lanes)
         self.elements = Elements(w, self.plan, merge)
         self.scalars, self.buffers, self.scratch = self.elements.scalars, self.elements.buffers, self.elements.scratch
         self.job = Job(w)
@@ -65,7 +65,7 @@ class ProgramWriter:
             JOB,
             *PROGRAM_IDS,
             *GRID,
-            MERGED,
+            f"ptr noalias {MERGED.address}",
             *map(self.scalars.get, args),
         ]
         with w.function("internal void", name, parameters):
@@ -82,6 +82,8 @@ class ProgramWriter:
                 with self.w.scope():
                     self._operation(op)
                 for value in op.results:
+                    if value is self.elements.merge.limit:
+                        self.elements.merge_at_most(self.scalars[value])
                     if value in self.plan.stored and value not in self._borrowed:
                         last_read[max(position, self.plan.last_read(value, block))].append(value)
                 finished += last_read.pop(position, ())

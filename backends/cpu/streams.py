@@ -22,7 +22,6 @@ class Streams:
     rows: dict[Block, list[Op]] = field(default_factory=dict)
     hops: set[Op] = field(default_factory=set)  # shorter ones, where a loop may take them from far apart
     strips: set[Op] = field(default_factory=set)  # many short rows, each over before the processor has noticed it
-    runs: set[Op] = field(default_factory=set)  # the long rows of an elementwise kernel
 
 
 def itemsize(access: Op) -> int:
@@ -82,19 +81,15 @@ class _Finder:
                 elif block is not self.function.body and op is outer:
                     self.streams.hops.add(op)
 
-    def find_others(self) -> None:
+    def find_strips(self) -> None:
         taken = {op for rows in self.streams.rows.values() for op in rows} | self.streams.hops
-        combines = any(op.name in ("reduce", "scan") for op in self.function.body.walk())
-        for op, size in self.row_bytes.items():
-            if size <= _LONGEST_STRIP and not self._is_one_row(op) and op not in taken:
-                self.streams.strips.add(op)
-            elif size > _LONGEST_STRIP and not combines:
-                self.streams.runs.add(op)
+        short = {op for op, size in self.row_bytes.items() if size <= _LONGEST_STRIP and not self._is_one_row(op)}
+        self.streams.strips.update(short - taken)
 
 
 def find_streams(function: Function, steps: Steps) -> Streams:
     finder = _Finder(function, steps)
     finder.find_rows(function.body, {op.result for op in function.body.walk() if op.name == "program_id"})
     if not finder.has_dot:
-        finder.find_others()
+        finder.find_strips()
     return finder.streams

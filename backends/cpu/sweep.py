@@ -44,7 +44,7 @@ class Sweep:
         """A nest that reads `values`, and may carry out `store`. With `trim`, it leaves out the end of each row."""
         self.elements, self.w, self.steps = elements, elements.w, elements.plan.steps
         self.shape, self.axis, self.trim = shape, row_axis(shape), trim
-        self.size = shape[self.axis]
+        self.size, self.first_column = shape[self.axis], (*shape[: self.axis], 1, *shape[self.axis + 1 :])
         self.ops = elements.cone([*values, *(store.operands[:2] if store else ())])
         self.loads = [op for op in self.ops if op.name == "load"]
         accesses = [*self.loads, *([store] if store else ())]
@@ -71,15 +71,20 @@ class Sweep:
         self.wide = math.gcd(self.narrow * most, part - self._odd)
         self._end = length - self._odd if isinstance(length, int) else length  # of the part that takes the paths
         if self.trim:
-            self._end = self.w.binary("and", self._live(), -self.wide)
+            self._end = self.w.binary("and", self.live(), -self.wide)
 
-    def _live(self) -> Typed:
-        assert self.trim
-        return self.w.convert("sext", self.elements.scalars[self.trim.count], "i64")
+    def live(self) -> Typed:
+        """How many elements at the start of a row matter."""
+        length = i64(self.elements.length(self.size))
+        if not self.trim:
+            return length
+        return self.w.least(length, self.w.convert("sext", self.elements.scalars[self.trim.count], "i64"))
 
     def _trimmed_size(self) -> Typed:
-        """The whole vectors that hold a row's live elements, and one element more if there is one."""
-        return self.w.least(self.w.binary("and", self.w.add(self._live(), self.narrow), -self.narrow), i64(self.size))
+        """The whole vectors that hold a row's live elements and, but for a store, one element more if there is one."""
+        w, length = self.w, i64(self.elements.length(self.size))
+        beyond = w.add(self.live(), self.narrow - bool(self._store))
+        return w.least(w.binary("and", beyond, -self.narrow), length)
 
     def skipped(self) -> Typed:
         return self.w.binary("sub", i64(self.size), self._trimmed_size())
@@ -102,7 +107,7 @@ class Sweep:
         """Gives the start of each row, having computed what is the same all along it."""
         for op in self._accesses:
             self.elements.prefetcher.note(op)
-        with self.w.each_index((*self.shape[: self.axis], 1, *self.shape[self.axis + 1 :])) as index:
+        with self.w.each_index(self.first_column) as index:
             row = At(index, self.axis, 1)
             for op in self.ops:
                 if is_view(op) and (inner := through(op, row)).axis is None:
@@ -149,7 +154,7 @@ class Sweep:
             for op, amount in self._amounts.items():
                 moved = w.mul(w.binary("sub nsw", at.index[self.axis], i64(start)), amount)
                 w.known[op, at] = w.advance(starts[op], w.type(op.operands[2].dtype), moved)
-                ahead = partial(self.elements.prefetcher.for_vector, op, w.known[op, at], self.wide)
+                ahead = partial(self.elements.prefetcher.for_strip, op, w.known[op, at], self.wide)
                 w.branch(w.negate(bypass) if op is self._store else TRUE, ahead)
             body(at)
 

@@ -14,24 +14,18 @@ from ...compiler.analysis.affine import AffineReader
 from ...compiler.analysis.along import Along
 from ...compiler.analysis.sources import inputs_first
 from ...compiler.ir import Block, Builder, Function, Op, Value
+from .combiners import plain_combiner
 from .indexing import is_view, result_axes, row_axis
 from .plan import Plan, Reader, has_formula
 from .steps import Steps
 
-_SHORTEST_ROW = 8  # vectors. A shorter row is one trip of a loop.
+_SHORTEST_ROW = 4  # vectors
 
 
 @dataclass(frozen=True)
 class Bound:
     comparison: Value
     count: Value  # of the elements at the start of every row for which it is true. It is false for all the others.
-
-
-def plain_combiner(reduction: Op) -> str | None:
-    """The name of the one operation by which a reduction or a scan combines, if that is all."""
-    (combiner,) = reduction.regions
-    op = combiner.yields[0].op
-    return op.name if len(combiner.yields) == 1 and op and set(op.operands) == set(combiner.args) else None
 
 
 def _parts(mask: Along) -> list[Along]:

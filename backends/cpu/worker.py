@@ -24,10 +24,12 @@ def _run_programs(program: ProgramWriter, name: str, work: int, scratch: Typed, 
     grid, order = [job.get(axis) for axis in "xyz"], choose_order(function, program.elements.merge)
     may_fail = any(op.name == "assert" for op in function.body.walk())
     with Shares(job, function, work).pieces(_THREAD, _THREADS) as (first, stop):
-        with each_program(w, order, grid, first, stop) as (ids, count):
+        with each_program(w, order, grid, first, stop) as (ids, together):
             place = [w.convert("trunc", number, "i32") for number in (*ids, *grid)]
             going = w.test("eq", job.get("failed"), 0) if may_fail else TRUE
-            w.branch(going, lambda: w.call("void", name, *memory, JOB, *place, count, *arguments))
+            w.branch(
+                going, lambda: w.call("void", name, *memory, JOB, *place, Typed("ptr", together.address), *arguments)
+            )
     w.finish_stores()
 
 

@@ -111,3 +111,21 @@ def test_accumulators_that_are_only_reduced(n):
     peak = (x.amax(1) - 99).clamp(min=-50) if n else torch.tensor([-50, -50])
     expected = [x.sum(1) + 128, peak, parts.sum(1).amax(1), x.sum(1) + parts.cumsum(1).sum((1, 2))]
     assert out.tolist() == torch.stack(expected).tolist()
+
+
+@tw.jit
+def masked_totals(x, out, n):
+    total, peak = tl.full((128,), 0.5, tl.float32), tl.full((128,), -50.0, tl.float32)
+    for start in range(0, n, 128):
+        j = start + tl.arange(0, 128)
+        part = tl.load(x + j)
+        total = tl.where(j < n, total + part, total)
+        peak = tl.where(j % 200 < 100, tl.maximum(part, peak), peak)
+    tl.store(out, tl.sum(total))
+    tl.store(out + 1, tl.max(peak))
+
+
+def test_accumulators_under_a_mask():
+    x, out = torch.randperm(384).float(), torch.empty(2)
+    masked_totals[(1,)](x, out, 300)
+    assert out.tolist() == [x[:300].sum() + 64, x[torch.arange(384) % 200 < 100].max()]

@@ -24,6 +24,9 @@ def line(x, out, n, HOW: tl.constexpr):
         tl.store(out + j, tl.load(x + j, j < n - program * 32) + 1, j < n - program * 32)
     elif HOW == "unmasked":
         tl.store(out + i, tl.load(x + i) * tl.num_programs(0))
+    elif HOW == "rows":
+        i = program // (n % 9) * 240 + program % (n % 9) * 32 + j
+        tl.store(out + i, tl.load(x + i, i < n) + program // (n % 9), (i < n) & (i % 240 < 200))
     elif HOW == "own number":
         tl.store(out + i, tl.load(x + i, i < n) + program, i < n)
     elif HOW == "own column":
@@ -36,10 +39,12 @@ def line(x, out, n, HOW: tl.constexpr):
         tl.store(out + 2 * i + 1, value, i < n)
 
 
-@pytest.mark.parametrize("how", ["moved pointers", "unmasked", "own number", "own column", "gaps", "two stores"])
+@pytest.mark.parametrize(
+    "how", ["moved pointers", "unmasked", "rows", "own number", "own column", "gaps", "two stores"]
+)
 def test_one_axis(how):
     memory = torch.randint(-99, 99, (16000,), dtype=torch.int32)
-    for programs, n in ((1, 5), (3, 4001), (67, 2141), (65, 2049)):
+    for programs, n in ((1, 5), (3, 4001), (67, 2140), (65, 2049)):
         for offsets in [(0, 8000)] + [(0, 0)] * (how not in ("own column", "gaps", "two stores")):
             same_as_interpreter(line, (programs,), memory, offsets, n, how)
 
@@ -57,7 +62,7 @@ def plane(x, vector, out, M, N, pitch, COLUMNS: tl.constexpr):
 @pytest.mark.parametrize("columns", [0, 1, 2])
 def test_two_axes_in_any_order(columns):
     memory = torch.randint(-99, 99, (30000,), dtype=torch.int32)
-    for M, N, pitch in ((19, 43, 43), (3, 2061, 2063), (9, 3, 5)):
+    for M, N, pitch in ((19, 43, 43), (3, 2061, 2063), (9, 3, 5), (9, 9, 9)):
         sizes = [tw.cdiv(N, 8), tw.cdiv(M, 8), 2]
         grid = tuple(sizes[(axis - columns) % 3] for axis in range(3))
         for offsets in ((0, 26000, 13000), (0, 26000, 0)):
@@ -86,3 +91,14 @@ def test_a_store_waits_for_loads_that_it_overlaps(how):
     memory[:8].view(torch.int64).copy_(torch.tensor([3, (1 << 62) + 5, -2, 0]))
     for target in range(400, 1400, 61):
         same_as_interpreter(shuffled, (1,), memory, (1000, target, 0), 50, how)
+
+
+@tw.jit
+def increment(x, out, pitch):
+    at = tl.arange(0, 4)[:, None] * pitch + tl.arange(0, 16)[None, :]
+    tl.store(out + at, tl.load(x + at) + 1)
+
+
+def test_rows_that_overlap_one_another_in_place():
+    for pitch in (0, 15, -15, 16, -16):
+        same_as_interpreter(increment, (1,), torch.arange(200), (100, 100), pitch)
