@@ -130,6 +130,8 @@ class JITFunction(SourceFunction, KernelInterface):
         return [arguments]
 
     def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._launch != self._first_launch:  # `kernel[grid]` was taken before the first launch, and kept
+            return self._launch(grid, *args, **kwargs)
         arguments, _ = self.bind(args, kwargs)
         if is_being_traced(arguments):
             return self._in_graph(grid)(*args, **kwargs)
