@@ -13,6 +13,7 @@ from .host import CACHE_LINE
 from .streams import itemsize
 from .writer import ZERO, i64
 
+_LONGEST_ROW = 4 << 10  # bytes, after which the processor has caught on
 _MOST_LINES = 4  # of each operand, in one trip of the innermost loop
 
 
@@ -44,7 +45,7 @@ class Lookahead:
     def _fetch_rows(self, turn: Typed, at_once: int, rows: int, span: int, start: Callable[[Typed], Typed]) -> None:
         w, first = self.w, self.w.mul(turn, at_once)
         with w.count(first, w.least(w.add(first, at_once), i64(rows))) as row:
-            for offset in (*range(0, span, CACHE_LINE), span - 1):
+            for offset in (*range(0, min(span, _LONGEST_ROW), CACHE_LINE), span - 1):
                 # Rows of a matrix often fall in the same few sets of the first level.
                 w.prefetch(start(row), offset, level=2)
 

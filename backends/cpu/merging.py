@@ -34,7 +34,7 @@ class Merge:
     limit: Value | None = None
 
 
-class _Drifts(Exception):
+class _Unmergeable(Exception):
     pass
 
 
@@ -49,7 +49,7 @@ def _drift(op: Op, drifts: Sequence[int]) -> int:
     if not any(drifts):
         return 0
     if not all(value.dtype.is_ptr() or is_plain_signed(value) for value in op.operands):
-        raise _Drifts
+        raise _Unmergeable
     if is_view(op) or op.name in ("add", "offset") or op.name == "cast" and is_plain_signed(op.result):
         return sum(drifts)
     if op.name == "sub":
@@ -58,7 +58,7 @@ def _drift(op: Op, drifts: Sequence[int]) -> int:
         return sum(drifts) * factors[0]
     if op.name in COMPARISONS and drifts[0] == drifts[1]:
         return 0
-    raise _Drifts
+    raise _Unmergeable
 
 
 class _Merger(Rewriter):
@@ -87,7 +87,7 @@ class _Merger(Rewriter):
             return
         is_too_late = any(op.name in ("load", "store") and op.operands[0].shape for op in self.block.ops)
         if self.period or is_too_late:
-            raise _Drifts
+            raise _Unmergeable
         left = self.select(self.lt(0, period), self.sub(period, self.rem(number, period)), 1)
         self.period, self.merge = period, replace(self.merge, limit=left)
 
@@ -109,6 +109,8 @@ class _Merger(Rewriter):
         elif op.name in ("broadcast", "reshape"):
             attrs["shape"] = self._longer(op.result.shape, axis)
         for old, new in zip(op.results, self.emit(op.name, *operands, **attrs).results):
+            if axis is not None and axis != row_axis(new.shape):
+                raise _Unmergeable  # as in a transposition: only the loops along rows can end at run time
             self.built[old, axis], self.drifts[old, axis] = new, drift
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -141,6 +143,6 @@ def merge_programs(function: Function) -> tuple[Function, Merge]:
         merger = _Merger(function, Merge(axis, size, most), columns)
         try:
             return merger.run(), merger.merge
-        except _Drifts:
+        except _Unmergeable:
             continue
     return function, Merge()

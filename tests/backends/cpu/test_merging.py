@@ -102,3 +102,17 @@ def increment(x, out, pitch):
 def test_rows_that_overlap_one_another_in_place():
     for pitch in (0, 15, -15, 16, -16):
         same_as_interpreter(increment, (1,), torch.arange(200), (100, 100), pitch)
+
+
+@tw.jit
+def turn(x, out):
+    i, j = tl.program_id(1) * 8 + tl.arange(0, 8), tl.program_id(0) * 8 + tl.arange(0, 8)
+    # Rows past the grid's would lie far outside any tensor.
+    tile = tl.load(x + (j * 16 + (j // 24 << 24))[:, None] + i[None, :])
+    tl.store(out + i[:, None] * 24 + j[None, :], tl.trans(tile))
+
+
+def test_a_transposition_reads_no_rows_but_its_own():
+    x, out = torch.randn(24, 16), torch.empty(16, 24)
+    turn[(3, 2)](x, out)
+    assert torch.equal(out, x.T)
