@@ -68,7 +68,8 @@ class ProgramWriter:
             f"ptr noalias {MERGED.address}",
             *map(self.scalars.get, args),
         ]
-        with w.function("internal void", name, parameters):
+        # Otherwise LLVM would optimise it twice: by itself, and again inside the loop over programs.
+        with w.function("internal void", name, parameters, "alwaysinline"):
             self.shelves = Shelves(self.elements, self.function)
             self._block(self.function.body, ())
             w.line("ret void")

@@ -90,6 +90,8 @@ def keep_operands(function: Function) -> None:
     keeper, ops = _Keeper(function), list(function.body.walk())
     if any(signals(op) and (op.name == "load" or keeper.users[op.result]) for op in ops):
         return  # such programs can order themselves, and so could tell a stale tile from a fresh one
+    if not any(op.name in ("program_id", "for", "while") for op in ops):
+        return
     blocks = [function.body, *(region for op in ops for region in op.regions)]
     dots = [(op, block) for block in blocks for op in block.ops if op.name == "dot"]
     for dot, block in dots[:_MOST_DOTS]:

@@ -61,12 +61,14 @@ class VectorWriter(ArithmeticWriter):
         self.known = self.known.parents
 
     @contextmanager
-    def function(self, returns: str, name: str, parameters: Sequence[object]) -> Iterator[None]:
+    def function(
+        self, returns: str, name: str, parameters: Sequence[object], inlining: str = "noinline"
+    ) -> Iterator[None]:
         self.lines, self._slots, self.label = [], [], "entry"
         with self.scope():
             yield
         # Without the preference, LLVM splits 512-bit vectors in two on most processors that have them.
-        attributes = f'nounwind "prefer-vector-width"="{8 * self.processor.vector_bytes}"'
+        attributes = f'{inlining} nounwind "prefer-vector-width"="{8 * self.processor.vector_bytes}"'
         attributes += ' "no-builtins"'  # or it would split a loop's copying off into a call of memcpy
         header = f"define {returns} @{name}({', '.join(map(str, parameters))}) {attributes} {{"
         self.declarations[name] = "\n".join([header, "entry:", *self._slots, *self.lines, "}"])

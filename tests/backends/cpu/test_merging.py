@@ -15,7 +15,7 @@ def same_as_interpreter(kernel, grid, memory, offsets, *args):
     assert torch.equal(ours, expected), (grid, offsets, args)
 
 
-@tw.jit
+@tw.jit(do_not_specialize=["n"])
 def line(x, out, n, HOW: tl.constexpr):
     program, j = tl.program_id(0), tl.arange(0, 32)
     i = program * 32 + j
@@ -49,7 +49,7 @@ def test_one_axis(how):
             same_as_interpreter(line, (programs,), memory, offsets, n, how)
 
 
-@tw.jit
+@tw.jit(do_not_specialize=["M", "N", "pitch"])
 def plane(x, vector, out, M, N, pitch, COLUMNS: tl.constexpr):
     r = tl.arange(0, 8)
     i, j = tl.program_id((COLUMNS + 1) % 3) * 8 + r, tl.program_id(COLUMNS) * 8 + r
@@ -69,7 +69,7 @@ def test_two_axes_in_any_order(columns):
             same_as_interpreter(plane, grid, memory, offsets, M, N, pitch, columns)
 
 
-@tw.jit
+@tw.jit(do_not_specialize=["out"])
 def shuffled(x, out, table, N, HOW: tl.constexpr):
     i, j = tl.arange(0, 4)[:, None], tl.arange(0, 64)[None, :]
     live = i < 4
@@ -93,7 +93,7 @@ def test_a_store_waits_for_loads_that_it_overlaps(how):
         same_as_interpreter(shuffled, (1,), memory, (1000, target, 0), 50, how)
 
 
-@tw.jit
+@tw.jit(do_not_specialize=["pitch"])
 def increment(x, out, pitch):
     at = tl.arange(0, 4)[:, None] * pitch + tl.arange(0, 16)[None, :]
     tl.store(out + at, tl.load(x + at) + 1)

@@ -227,18 +227,18 @@ def test_a_masked_access_of_two_registers_of_which_one_is_known_to_be_dead():
     assert torch.equal(out, read[rows]) and torch.equal(x, written)
 
 
-@tw.jit
-def beyond_the_mask(x, out, totals, n, FILL: tl.constexpr):
+@tw.jit(do_not_specialize=["n"])
+def beyond_the_mask(x, out, totals, n, fill):
     """Loops stop where the mask does, but what lies beyond it still counts."""
     i, j = tl.arange(0, 2)[:, None], tl.arange(0, 256)[None, :]
     early = tl.exp2(tl.load(x + i * 256 + j))
     inside = j < n
-    values = tl.exp2(tl.load(x + i * 256 + j, inside, FILL))
+    values = tl.exp2(tl.load(x + i * 256 + j, inside, fill))
     tl.store(totals + i, tl.sum(values, 1)[:, None])
     tl.store(totals + 2 + i, tl.max(values, 1)[:, None])
     tl.store(totals + 4 + i, tl.sum(tl.where(inside, values, 3.0).to(tl.int32), 1)[:, None].to(tl.float32))
     tl.store(totals + 6 + i, tl.sum(tl.where(inside, 1, j), 1)[:, None].to(tl.float32))
-    shifted = tl.exp2(tl.load(x + i * 256 + j, inside, FILL) + 1)
+    shifted = tl.exp2(tl.load(x + i * 256 + j, inside, fill) + 1)
     tl.store(out + i * 256 + j, shifted + early, inside)
     tl.store(out + 512 + i * 256 + j, shifted + early, j < n + 40)
 
