@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...compiler.ir import Block, Function, OutOfResources
+from ...compiler.ir import Function, OutOfResources
 from ...compiler.ir.planned import Ring
 from ...compiler.layout.registers import Team
 from ...compiler.lowering.rings import slot_sizes
 from ...compiler.passes.program_order import deals_out_tiles
 from .atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
-from .dot_queries import registers_of
+from .dot_queries import tile_registers
 from .fetches import Fetch
 from .hopper_lowering import STAGING_SLOT
 from .targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
@@ -24,14 +24,6 @@ _SHALLOW, _DEEP = 3, 6  # stages
 _LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
 _BESIDE_TILES = 32  # registers that a consumer needs for all but its dots' tiles
 _CROWDED = 176  # registers of dots' results per thread, from which a kernel would spill
-
-
-def tile_registers(block: Block, team: Team) -> int:
-    """Roughly the most that a thread holds of dots' results at once: all those of one block."""
-    dots = [op for op in block.ops if op.name == "dot"]
-    chained = {dot.operands[2] for dot in dots}
-    own = registers_of([dot.result for dot in dots if dot.result not in chained], team)
-    return max([own, *(tile_registers(region, team) for op in block.ops for region in op.regions)])
 
 
 def enough_warps(function: Function, warps: int) -> int:

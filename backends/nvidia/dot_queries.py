@@ -16,6 +16,14 @@ def registers_of(values: Sequence[Value], team: Team) -> int:
     return sum(value.type.numel * value.dtype.itemsize // 4 // team.size for value in values)
 
 
+def tile_registers(block: Block, team: Team) -> int:
+    """Roughly the most that a thread holds of dots' results at once: all those of one block."""
+    dots = [op for op in block.ops if op.name == "dot"]
+    chained = {dot.operands[2] for dot in dots}
+    own = registers_of([dot.result for dot in dots if dot.result not in chained], team)
+    return max([own, *(tile_registers(region, team) for op in block.ops for region in op.regions)])
+
+
 def slot_of(tile: Value) -> Op | None:
     """The `ring.wait` that a dot's operand comes straight from."""
     return slot_of(tile.op.operands[0]) if tile.op and tile.op.name == "permute" else tile.made_by("ring.wait")

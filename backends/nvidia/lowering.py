@@ -67,8 +67,8 @@ class NvidiaLowering(Lowering):
         """What an instruction that starts at an index takes; its descriptor's high word; whether it is transposed."""
         old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
         if not isinstance(old.layout, SharedLayout):
-            registers = self.op("nv.wgmma_fence", self[old], passes_through=1, operands_only=True)
-            return lambda start: self.fragments(mma, operand, registers, [start]), None, False
+            self.emit("nv.computed", self[old])
+            return lambda start: self.fragments(mma, operand, self[old], [start]), None, False
         descriptor = derive_descriptor(old.layout, mma.atom, operand)
         assert descriptor
         address = self.and_(self.op("nv.shared_address", self[old]), ADDRESS_MASK)

@@ -8,6 +8,7 @@ from ...compiler.ir.types import Type
 from ...compiler.llvm.registers import Registers, chunks
 from ...compiler.llvm.writer import Typed
 from .inline_assembly import AssemblyWriter
+from .targets import WARP
 from .writer import operand_list
 
 
@@ -74,7 +75,18 @@ class MatrixWriter(AssemblyWriter):
         return results[0] if len(results) == 1 else results
 
     def write_nv_wgmma_fence(self, op: Op, *operands: Registers) -> Registers | list[Registers]:
-        return self._passing(op, "" if op.attrs.get("operands_only") else "wgmma.fence.sync.aligned;", operands)
+        return self._passing(op, "wgmma.fence.sync.aligned;", operands)
+
+    def write_nv_renew(self, op: Op, *operands: Registers) -> Registers | list[Registers]:
+        """Each lane takes its own registers by a shuffle, behind a branch that nearly every grid skips."""
+        count = len(self.packed(op.operands, operands))
+        shuffles = " ".join(f"shfl.sync.idx.b32 ${n}, ${n}, own, {WARP - 1}, -1;" for n in range(count))
+        skip = "mov.u32 own, %nctaid.z; setp.ne.u32 usual, own, 65535; @usual bra.uni kept;"
+        text = f"{{ .reg .b32 own; .reg .pred usual; {skip} mov.u32 own, %laneid; {shuffles} kept: }}"
+        return self._passing(op, text, operands)
+
+    def write_nv_computed(self, op: Op, *operands: Registers) -> None:
+        self.ptx("", *self.packed(op.operands, operands))
 
     def write_nv_wgmma_commit(self, op: Op) -> None:
         self.ptx("wgmma.commit_group.sync.aligned;")

@@ -35,6 +35,9 @@ _statement("nv.wgmma_commit")
 # Registers pass through these two, or LLVM would move arithmetic on them to the wrong side.
 define("nv.wgmma_fence", _passed_through, effect=Effect.WRITE)
 define("nv.wgmma_wait", _passed_through, effect=Effect.WRITE)
+_statement("nv.computed")  # (registers): makes LLVM compute an A before the fence, with no copy of it
+# In both dialects: its operand, but ptxas cannot tell (see held_operands.py).
+define("nv.renew", lambda op: [op.operands[0].type], evaluate=lambda op, x: x, effect=Effect.WRITE)
 
 # TMA, in the block dialect. The tile is `origin + row × pitch + column` up to two counts; columns run along `axis`.
 _statement("nv.tma_load")  # (origin, columns, rows, pitch, acquired tile)

@@ -26,6 +26,7 @@ from .budget import SharedPlan, enough_warps, room_for_tiles, shared_plans, spli
 from .clusters import CLUSTER, pairing_pays
 from .exchange import exchange_operands
 from .fetches import Fetch, find_fetches
+from .held_operands import hold_in_registers, renew_held_operands
 from .hopper_lowering import HopperLowering
 from .hopper_writer import HopperWriter
 from .occupancy import with_one_more_resident
@@ -118,6 +119,7 @@ def _specialised(
 
     def with_roles(order: ProgramOrder) -> Function:
         split = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
+        hold_in_registers(split, team, room_for_tiles(team, plan.resident))
         # Rotation copies a loop's body, so it goes before the passes that put branches in it.
         split = simplify(rotate_loops(split, team, room_for_tiles(team, plan.resident)))
         split_fills_by_sign(split)
@@ -141,6 +143,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     # Waits go in before layouts, so that no conversion reads a result that is still being computed.
     place_waits(function)
     function, target = assign_layouts(function, hardware), hardware.target
+    renew_held_operands(function)
     lowering = HopperLowering(function, hardware)
     code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
     drop_turns_around_barriers(code.function)

@@ -213,8 +213,11 @@ class MatrixSimulator(Simulator):
         return _Unfinished(taken, running[-1].group, running[-1].op) if running else taken
 
     def do_nv_wgmma_fence(self, op: Op, *operands: Any) -> tuple[Any, ...]:
-        self.fenced |= not op.attrs.get("operands_only")
+        self.fenced = True
         return operands
+
+    def do_nv_computed(self, op: Op, registers: Array) -> None:
+        """It only holds back LLVM."""
 
     def do_nv_wgmma_commit(self, op: Op) -> None:
         self.products.commit()

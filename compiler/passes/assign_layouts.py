@@ -102,7 +102,11 @@ class _Assigner(Rewriter):
         value, mma, hardware = dot.operands["ab".index(operand)], dot.attrs["mma"], self.hardware
         home, rank = self.home(value), len(value.shape)
         in_registers = mma.layout(operand) if mma and getattr(mma.atom, operand) else None
-        if in_registers and (home is None or isinstance(home, Layout) and home.subgroups == in_registers.subgroups):
+        chosen = dot.attrs.get(f"{operand}_in_registers")  # by the back end, if it is not None
+        if in_registers and chosen:
+            return in_registers
+        near = home is None or isinstance(home, Layout) and in_registers and home.subgroups == in_registers.subgroups
+        if in_registers and near and chosen is None:
             if home in (None, in_registers) or not (value.op and value.op.name == "load"):
                 return in_registers
         along_k = rank - 1 if operand == "a" else rank - 2

@@ -262,6 +262,8 @@ def attention(k):
     k.start((queries.tiles,))
     first = k.assign("m", f"pid * {queries.block}")
     q = Matrix(k, dtype, queries, first, head, walked_first=False).load("0")
+    if k.chance(35):  # as when queries are scaled first, which leaves them in registers
+        q = Tile(k.assign("v", f"-{q}"), q.shape, dtype, DATA_BOUND)
     key_matrix, value_matrix = Matrix(k, dtype, head, "0", keys, False), Matrix(k, dtype, head, "0", keys, True)
     shape, rescaled, causal, backward = (queries.block, head.block), k.chance(70), k.chance(50), k.chance(20)
     k.say(f"acc = tl.zeros({shape}, tl.float32)")

@@ -144,3 +144,32 @@ def test_scales_are_not_fetched_past_a_store(tw_target):
     scales = torch.ones(64)
     compiled = rescaling.compile(integers(2, 64, 64), scales, scales, torch.empty(64, 64), 2, target=tw_target.name)
     assert "ld.global" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
+
+
+@tw.jit
+def two_held(left, right, out, trips, DEPTH: tl.constexpr, COMPUTED: tl.constexpr):
+    """As in attention's backward pass: two tiles serve every trip, and a third dot takes what they give."""
+    own, others = (tl.arange(0, rows)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :] for rows in (2 * T, T))
+    first, second = tl.load(left + own), tl.load(left + 2 * T * DEPTH + own)
+    if COMPUTED:
+        first, second = -first, -second
+    total = tl.zeros((2 * T, DEPTH), tl.float32)
+    for trip in range(trips):
+        x, y = tl.load(right + 2 * trip * T * DEPTH + others), tl.load(right + (2 * trip + 1) * T * DEPTH + others)
+        signs = tl.clamp(tl.dot(first, x.T), -1, 1)
+        total += tl.dot((signs * tl.dot(second, y.T)).to(x.dtype), x)
+    tl.store(out + own, total)
+
+
+@on_hopper
+@pytest.mark.parametrize("depth", [64, *(pytest.param(depth, marks=pytest.mark.slow) for depth in (16, 32, 128))])
+@pytest.mark.parametrize("computed", [False, True])
+def test_left_operands_in_registers_last_through_the_loop(tw_target, depth, computed):
+    left, right = integers(2, 128, depth, bound=2), integers(3, 2, 64, depth, bound=2)
+    out = torch.empty(128, depth, device=tw_target.device)
+    compiled = two_held[(1,)](left.to(out.device), right.to(out.device), out, 3, depth, computed, num_warps=8)
+    first, second = left.float()
+    expected = sum(((first @ x.T).sign() * (second @ y.T)) @ x for x, y in right.float())
+    assert torch.equal(out.cpu(), expected)
+    # Only a card shows what ptxas makes of them without this.
+    assert depth != 64 or compiled.asm["lanes"].count("nv.renew") == 2

@@ -55,7 +55,7 @@ def needed_synchronisation(function):
             ):
                 continue
         if op.name.endswith(("barrier", "fence", "wait", "arrive", "commit")) and op.name != "subgroup_barrier":
-            found += [] if op.attrs.get("operands_only") else [op]
+            found.append(op)
     return found
 
 
