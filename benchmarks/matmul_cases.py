@@ -32,6 +32,8 @@ def _configs(*choices: tuple[int, ...]) -> list[Config]:
 
 LARGE = _configs((128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 4), (128, 128, 64, 8, 4))
 FLAT = _configs((64, 128, 128, 4, 4), (64, 64, 128, 4, 4), (64, 128, 64, 4, 6))
+SMALL = _configs((64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (64, 64, 128, 4, 3))
+TF32 = _configs((128, 128, 32, 8, 3), (256, 128, 32, 8, 3), (128, 64, 32, 4, 4))
 EIGHT_BIT = _configs((128, 256, 128, 8, 4), (256, 128, 128, 8, 3), (128, 128, 128, 4, 3))
 
 
@@ -68,6 +70,20 @@ def matmul(kernel: str, order: str, shape: Shape, make: Inputs, dtype: torch.dty
         # Hopper's fp8 instructions add with fewer bits than float32 has.
         return Case(launches, [c], lambda: [a.to(c.dtype) @ b.to(c.dtype)], peers, 2 * m * n * k, tolerance=0.08)
     return Case(launches, [c], lambda: [a @ b], {"cuBLAS": [lambda: a @ b]}, 2 * m * n * k)
+
+
+def mixed(left: torch.dtype, right: torch.dtype, order: str, shape: Shape, make: Inputs) -> Case:
+    """Operands that the tensor cores cannot take as they lie: int8 weights, or float32 that is row-major."""
+    m, n, k = shape
+    torch.backends.cuda.matmul.allow_tf32 = True  # as it is by default in both compilers
+    a, c = make.normal(m, k, dtype=left), make.empty(m, n, dtype=left)
+    b = make.normal(k, n, dtype=right, spread=10) if order == "nn" else make.normal(n, k, dtype=right, spread=10).T
+    args = (a, b, c, m, n, k, *a.stride(), *b.stride(), n)
+
+    def launches(config: Config) -> list[Launch]:
+        return [Launch("matmul.advanced", (_tiles(m, n, config),), args, config)]
+
+    return Case(launches, [c], lambda: [a @ b.to(left)], {"PyTorch": [lambda: a @ b.to(left)]}, 2 * m * n * k)
 
 
 def batched(count: int, shape: Shape, make: Inputs) -> Case:
@@ -121,6 +137,15 @@ def rows(tiny: bool) -> Iterator[Row]:
         goal = NO_SLOWER if "descriptors" in kernel else PLAIN
         build = partial(matmul, kernel, "nt", sized(cube))
         yield Row(f"{kernel} {name(cube)} nt", build, LARGE[:3], goal, group="matmul, other spellings")
+    build = partial(matmul, "wrapped", "nt", sized(SHAPES[6]))
+    yield Row(f"wrapped {name(SHAPES[6])} nt", build, LARGE[:3], PLAIN, group="matmul, other spellings")
+    for side in (512, 1024):
+        build = partial(matmul, "wrapped", "nn", sized((side, side, side)))
+        yield Row(f"wrapped {name((side, side, side))} nn", build, SMALL, NO_SLOWER, group="matmul, small")
+    build = partial(mixed, torch.float32, torch.float32, "nn", sized(cube))
+    yield Row(f"tf32 {name(cube)} nn", build, TF32, NO_SLOWER, group="matmul, tf32")
+    build = partial(mixed, torch.bfloat16, torch.int8, "nt", sized(cube))
+    yield Row(f"int8 weights {name(cube)} nt", build, LARGE, NO_SLOWER, group="matmul, int8 weights")
     for shape in (cube, SHAPES[3]):
         build = partial(matmul, "bias_gelu", "nt", sized(shape))
         yield Row(f"bias_gelu {name(shape)} nt", build, LARGE, FUSED, group="matmul, bias and GELU")

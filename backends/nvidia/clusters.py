@@ -7,10 +7,16 @@ whether a tile is shared is one comparison at run time, whatever order the kerne
 from __future__ import annotations
 
 from ...compiler.analysis.axes import AxisAnalysis
-from ...compiler.ir import Function
+from ...compiler.analysis.sources import is_index_arithmetic, sources
+from ...compiler.ir import Block, Builder, Function, Op, Value
+from ...compiler.passes.dead_code import remove_dead_code
 from .targets import SECTOR, SWIZZLE_ROWS
 
 CLUSTER = 2
+
+
+def _producer(function: Function) -> Block:
+    return function.body.ops[-1].regions[1]
 
 
 def pairing_pays(function: Function) -> bool:
@@ -19,14 +25,47 @@ def pairing_pays(function: Function) -> bool:
     Rows that start in the middle of a sector double the requests that the L2 cache must serve. When all of a kernel's
     do, the cache limits it; otherwise keeping two programs in step costs more than it saves.
     """
-    producer, axes = list(function.body.ops[-1].regions[1].walk()), AxisAnalysis(function)
-    if any(
-        op.name in ("if", "while") or op.name != "ring.acquire" and any(v.shape for v in op.results) for op in producer
-    ):
-        return False  # lanes that stand for different programs can share neither branches nor tiles
-    loads = [op for op in producer if op.name == "nv.tma_load"]
-    return all(
+    axes, loads = AxisAnalysis(function), [op for op in _producer(function).walk() if op.name == "nv.tma_load"]
+    return bool(loads) and all(
         axes[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < SECTOR
         and op.attrs["sizes"][1] >= SWIZZLE_ROWS * CLUSTER
         for op in loads
     )
+
+
+def _rare_arm(op: Op) -> Op | None:
+    """The fill, if this is a branch to a rare one."""
+    fill = op.regions[1].ops[-1] if op.name == "if" and op.regions[1].ops else None
+    return fill if fill and fill.attrs.get("rare") else None
+
+
+def _branch_together(block: Block) -> None:
+    """If either program needs a rare fill then both take theirs, each with the numbers that its even lanes have."""
+    ops, block.ops = block.ops, []
+    for op in ops:
+        for region in op.regions:
+            _branch_together(region)
+        if fill := _rare_arm(op):
+            before, arm, own = Builder(block), Builder(op.regions[1]), dict[Value, Value]()
+            op.operands[0] = before.and_(*(before.op("nv.from_lane", op.operands[0], lane=lane) for lane in (0, 1)))
+            arm.block.ops.remove(fill)
+            for source in sources(fill.operands[:3], is_index_arithmetic):
+                operands = [own.get(v, v) if v.shape else arm.op("nv.from_lane", v, lane=0) for v in source.operands]
+                own[source.result] = arm.op(source.name, *operands, **source.attrs)
+            fill.operands[:3] = [own.get(value, value) for value in fill.operands[:3]]
+            arm.append(fill)
+        block.ops.append(op)
+
+
+def paired_producer(function: Function) -> Function | None:
+    """Finishes a kernel that was specialised in pairs. None if it cannot be: lanes that stand for different programs
+    can share neither branches nor tiles."""
+    _branch_together(_producer(function))
+    function = remove_dead_code(function)
+    ops = list(_producer(function).walk())
+    branches = {op for op in ops if _rare_arm(op)}
+    rare = {inner for op in branches for inner in op.regions[1].walk()}
+    for op in (op for op in ops if op not in rare and op not in branches):
+        if op.name in ("if", "while") or op.name != "ring.acquire" and any(value.shape for value in op.results):
+            return None
+    return function

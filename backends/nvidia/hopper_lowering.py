@@ -52,6 +52,9 @@ class HopperLowering(RoleLowering):
         ]
         return reduce(self.and_, same)
 
+    def lower_nv_from_lane(self, op: Op, value: Value) -> Value:
+        return self.op("take", self.shuffled("shuffle", value, self.constant(op.attrs["lane"])), indices=0)
+
     def _map(self, op: Op, itemsize: int, columns: int, rows: int) -> int:
         description = TensorMap(itemsize, columns, rows, columns * itemsize, op.attrs["pitch"])
         if description not in self.maps:

@@ -42,6 +42,7 @@ define("nv.renew", lambda op: [op.operands[0].type], evaluate=lambda op, x: x, e
 # TMA, in the block dialect. The tile is `origin + row × pitch + column` up to two counts; columns run along `axis`.
 _statement("nv.tma_load")  # (origin, columns, rows, pitch, acquired tile)
 _statement("nv.tma_store")  # (values, origin, columns, rows, pitch)
+define("nv.from_lane", lambda op: [op.operands[0].type])  # a scalar, as `lane` of the producer warp has it
 # Around all of a role's TMA stores: each warp gets `slots` boxes of shared memory to stage them in.
 _statement("nv.staging_begin", "nv.staging_end")
 # In both dialects: two warpgroups take turns between these, so that one's softmax runs under the other's dots.

@@ -23,7 +23,7 @@ from ..interface import Artifact
 from . import assembler, ops  # noqa: F401 (importing ops defines them)
 from .atoms import NvidiaHardware
 from .budget import SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
-from .clusters import CLUSTER, pairing_pays
+from .clusters import CLUSTER, paired_producer, pairing_pays
 from .exchange import exchange_operands
 from .fetches import Fetch, find_fetches
 from .held_operands import hold_in_registers, renew_held_operands
@@ -127,8 +127,8 @@ def _specialised(
         return remove_dead_code(split)
 
     alone = with_roles(order)
-    paired = order.persistent and plan.resident == 1 and pairing_pays(alone)
-    function = with_roles(ProgramOrder(function, CLUSTER)) if paired else alone
+    pays = order.persistent and plan.resident == 1 and pairing_pays(alone)
+    function = (paired_producer(with_roles(ProgramOrder(function, CLUSTER))) if pays else None) or alone
     promote_stores(function, plan.staging_slots)
     function = shape_fills(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
     function = simplify(skip_true_masks(function, options.enable_fp_fusion))

@@ -23,7 +23,7 @@ def product(a, b, m, n, M, N, K, a_m, a_k, b_k, b_n, BM: tl.constexpr, BN: tl.co
         left = K - step * BK
         x = tl.load(a, mask=(m[:, None] < M) & (k[None, :] < left), other=0.0)
         y = tl.load(b, mask=(k[:, None] < left) & (n[None, :] < N), other=0.0)
-        acc = tl.dot(x, y, acc)
+        acc = tl.dot(x, y.to(x.dtype), acc)
         a += BK * a_k
         b += BK * b_k
     return acc

@@ -71,6 +71,31 @@ def test_a_wrap_whose_columns_count_stays(tw_target, how):
     check_wrapping(tw_target.device, how, 0)
 
 
+@tw.jit(do_not_specialize=["first"])
+def wrapping_in_pairs(a, b, c, N, K, first):
+    """Both operands' rows start in the middle of a sector."""
+    m, n, k = (
+        tl.program_id(0) * 128 + tl.arange(0, 128),
+        (first + tl.program_id(1)) * 128 + tl.arange(0, 128),
+        tl.arange(0, T),
+    )
+    total = tl.zeros((128, 128), tl.float32)
+    for start in range(0, K, T):
+        left = tl.load(a + m[:, None] * K + start + k[None, :], k[None, :] < K - start, 0.0)
+        right = tl.load(b + (N + n % N)[None, :] * K + start + k[:, None], k[:, None] < K - start, 0.0)
+        total += tl.dot(left, right)
+    tl.store(c + m[:, None] * 384 + 128 + n[None, :], total, n[None, :] < N)
+
+
+@on_hopper
+def test_a_cluster_in_which_one_program_has_negative_indices(tw_target):
+    a, b, c = integers(128, 72), integers(160, 72), torch.zeros(128, 384, device=tw_target.device)
+    compiled = wrapping_in_pairs[1, 3](a.to(c.device), b.to(c.device), c, 80, 72, -1, num_warps=8)
+    n = torch.arange(-128, 256)
+    assert torch.equal(c.cpu(), a.float() @ b[80 + n.fmod(80)].float().T * (n < 80))
+    assert compiled.metadata.cluster == 2
+
+
 @tw.jit
 def converting(a, b, scales, c, N, K, a_m, a_k, b_k, b_n, M: tl.constexpr, SCALED: tl.constexpr):
     m, n, k = tl.arange(0, M), tl.program_id(0) * T + tl.arange(0, T), tl.arange(0, T)
