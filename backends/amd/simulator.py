@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...compiler.evaluate.banks import Banked
 from ...compiler.evaluate.simulator import Simulator
 from ...compiler.ir import ExecutionError, Op
 from ...compiler.ir.numbers import Array, decode, storage
@@ -132,6 +133,8 @@ class CdnaSimulator(WaveSimulator):
 
 
 class Cdna4Simulator(CdnaSimulator):
+    banked = Simulator.banked | {"amd.read_transposed": Banked(reads=True)}
+
     def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
         if not reads or size < 8:
             return super().bank_phases(size, reads)

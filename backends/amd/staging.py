@@ -74,7 +74,8 @@ def _reads(op: Op, tile: Value) -> Iterator[_Read]:
 
 
 def keep_invariants_in_registers(function: Function) -> Function:
-    """In place. An A that a loop would read from LDS on every trip, such as attention's queries, is read before it."""
+    """In place. An A that a loop would read from LDS on every trip, such as attention's queries, is read before it.
+    Asking `assign_layouts` for `a_in_registers` would skip the swizzle that suits these banks."""
 
     def visit(block: Block, before: list[Op] | None, inside: set[Value]) -> None:
         ops: list[Op] = []

@@ -54,9 +54,10 @@ class NvidiaBackend(Backend):
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import lower
+        from .simulator import MatrixSimulator
 
         lowered = lower(function, TARGETS[target.name], options)
-        return Stages.of_gpu(function, lowered.planned, lowered.code)
+        return Stages.of_gpu(function, lowered.planned, lowered.code, simulator=MatrixSimulator)
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         from .hopper_simulator import simulation

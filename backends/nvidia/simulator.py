@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...compiler.evaluate.banks import Banked
 from ...compiler.evaluate.simulator import Simulator, as_bytes, as_registers
 from ...compiler.ir import ExecutionError, Op
 from ...compiler.ir import types as t
@@ -113,6 +114,12 @@ def _registers(value: Any) -> Array:
 
 
 class MatrixSimulator(Simulator):
+    banked = Simulator.banked | {
+        "nv.ldmatrix": Banked(reads=True, row=16),
+        "nv.stmatrix": Banked(reads=False, row=16),
+        "nv.cp_async": Banked(reads=False, addresses=2),
+    }
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.copies, self.products, self.fenced = Queue(), Queue(), False

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +16,17 @@ from ..ir.numbers import Array
 WORD = 4  # bytes in a bank
 BANKS = 32  # unless a back end's simulator says otherwise
 CONFLICTS: ContextVar[Counter[Op] | None] = ContextVar("conflicts", default=None)
+
+
+@dataclass(frozen=True)
+class Banked:
+    """How a lane operation goes to shared memory. What it moves is its result or else its second operand, unless its
+    attribute `size` gives the bytes for each lane."""
+
+    reads: bool
+    addresses: int = 0  # which operand
+    mask: int | None = None
+    row: int | None = None  # if only the first lanes give addresses: the bytes at each
 
 
 @contextmanager

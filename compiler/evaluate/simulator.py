@@ -16,7 +16,7 @@ import numpy as np
 from ..ir import Block, ExecutionError, Function, Op, Value
 from ..ir.numbers import Array, from_python, storage
 from ..layout.registers import Team
-from .banks import BANKS, CONFLICTS, WORD, lost_cycles
+from .banks import BANKS, CONFLICTS, WORD, Banked, lost_cycles
 from .evaluator import Evaluator, Grid, Step, argument_arrays
 from .interpreter import print_line, programs_of
 from .memory import Memory
@@ -76,6 +76,9 @@ def _has_barrier(loop: Op) -> bool:
 
 class Simulator(Evaluator):
     """One subgroup."""
+
+    # The operations whose bank conflicts `explain` reports.
+    banked = {"shared.load": Banked(reads=True), "shared.store": Banked(reads=False, mask=2)}
 
     def __init__(self, machine: Machine, program: Grid, state: ProgramState, subgroup: int) -> None:
         super().__init__(machine.memory, machine.grid, program, machine.plans)

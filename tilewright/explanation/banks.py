@@ -16,9 +16,6 @@ from ..compiler.ir import Op, Remark, Value
 from ..compiler.ir.effects import CONTROL_FLOW, carried_groups
 from ..compiler.ir.numbers import Array, storage
 
-_READS = ("shared.load", "nv.ldmatrix", "amd.read_transposed")
-_WRITES = ("shared.store", "nv.stmatrix", "nv.cp_async")
-
 
 @dataclass(frozen=True)
 class _Access:
@@ -48,28 +45,26 @@ def _with_known_operands(code: LaneProgram, simulator: Simulator) -> Iterator[tu
             for (first, *_), targets in carried_groups(op):
                 if first in known:
                     known.update(dict.fromkeys(targets, known[first]))
-        elif op.name in _READS or op.name in _WRITES:
+        elif op.name in simulator.banked:
             yield op, operands
 
 
 def _access(op: Op, operands: Sequence[Array | None], simulator: Simulator) -> _Access | None:
-    starts = operands[2 if op.name == "nv.cp_async" else 0]
-    if starts is None:
+    kind = simulator.banked[op.name]
+    if (starts := operands[kind.addresses]) is None:
         return None
-    addresses, every_lane = simulator.shared_addresses(op, starts), np.ones(simulator.lanes, bool)
-    if op.name == "nv.cp_async":
-        return _Access(op, addresses, every_lane, op.attrs["size"])
-    moved = op.result if op.name in _READS else op.operands[1]
-    size = moved.type.numel * moved.dtype.itemsize // len(addresses)
-    if op.name.endswith("matrix"):  # eight lanes give the rows of each matrix, and a lane gets 4 bytes of each
-        return _Access(op, addresses, np.arange(simulator.lanes) < 2 * size, 16)
-    if op.name == "shared.store" and (mask := operands[2]) is not None and mask.any():
-        return _Access(op, addresses, simulator.full(mask), size)
-    return _Access(op, addresses, every_lane, size)
+    addresses, live = simulator.shared_addresses(op, starts), np.ones(simulator.lanes, bool)
+    moved = op.result if kind.reads else op.operands[1]
+    size = op.attrs.get("size") or moved.type.numel * moved.dtype.itemsize // len(addresses)
+    if kind.row:
+        return _Access(op, addresses, np.arange(simulator.lanes) < simulator.lanes * size // kind.row, kind.row)
+    if kind.mask is not None and (mask := operands[kind.mask]) is not None and mask.any():
+        live = simulator.full(mask)
+    return _Access(op, addresses, live, size)
 
 
 def _conflict(access: _Access, simulator: Simulator) -> Remark | None:
-    reads = access.op.name in _READS
+    reads = simulator.banked[access.op.name].reads
     phases, banks = simulator.bank_phases(access.size, reads)
     lost = lost_cycles(access.addresses, access.live, access.size, phases, banks)
     if not lost:
