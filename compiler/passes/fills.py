@@ -74,7 +74,7 @@ class _Fills(Builder):
                 if count > 1:
                     operands = self._cut([(value, axis) for value in operands], starts[-1], size)
             view = self.op("ring.part", slot, *starts, shape=shape)
-            self.emit(fill.name, *operands, view, **dict(fill.attrs, at_once=True))
+            self.append(Op(fill.name, [*operands, view], fill.attrs | {"at_once": True}, (), fill.location))
 
         with suppress(AxisLost):
             if shape != slot.shape:
