@@ -25,16 +25,23 @@ def store(elements: Elements, op: Op, bypass: Typed, trim: Bound | None) -> None
     If `bypass` is true, whole cache lines are written past the cache."""
     w, value = elements.w, op.operands[2]
     sweep = Sweep(elements, value.shape, [value], op, bypass=bypass, trim=trim)
+    written = op.operands[0]
+    apart = [_are_apart(elements, written, load.operands[0]) for load in sweep.loads]
+    sweep.may_repeat = w.all_of(apart)
     if not sweep.loads:
         sweep.everywhere(lambda at: elements.store(op, at, elements.of(value, at)))
         return
-    safe = w.all_of([_cannot_disturb(sweep, op.operands[0], load.operands[0]) for load in sweep.loads])
+    safe = w.all_of(
+        [_cannot_disturb(sweep, written, load.operands[0], known) for load, known in zip(sweep.loads, apart)]
+    )
     waiting = elements.scratch.take(value.type)
 
     def body(at: At) -> None:
         if elements.mask(op, at) is not False:
             computed = elements.of(value, at)
-            w.branch(safe, lambda: elements.store(op, at, computed), lambda: waiting.write(w, at, computed))
+            w.branch(
+                w.expect(safe, TRUE), lambda: elements.store(op, at, computed), lambda: waiting.write(w, at, computed)
+            )
 
     def from_scratch() -> None:
         Sweep(elements, value.shape, (), op, trim=trim).everywhere(
@@ -46,9 +53,12 @@ def store(elements: Elements, op: Op, bypass: Typed, trim: Bound | None) -> None
     elements.scratch.free(waiting)
 
 
-def _cannot_disturb(sweep: Sweep, written: Value, read: Value) -> Typed:
+def _are_apart(elements: Elements, written: Value, read: Value) -> Typed:
+    return footprint(elements, written).is_apart_from(elements.w, footprint(elements, read))
+
+
+def _cannot_disturb(sweep: Sweep, written: Value, read: Value, apart: Typed) -> Typed:
     elements, w = sweep.elements, sweep.w
-    apart = footprint(elements, written).is_apart_from(w, footprint(elements, read))
     step, other = (elements.plan.steps.along(pointer, sweep.axis) for pointer in (written, read))
     itemsize = written.dtype.element_ty.itemsize
     if not step or step != other or step.limited or not step.amount or itemsize != read.dtype.element_ty.itemsize:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ...compiler.ir import Function, Op, Rewriter, Value
 from .combiners import identity_of, plain_combiner
 
-_SHORTEST_ROW = 128  # below it, finishing a reduction in every trip costs more than the tile does
+_SHORTEST_ROW = 64  # below it, finishing a reduction in every trip costs more than the tile does
 
 
 class _Shrinker(Rewriter):

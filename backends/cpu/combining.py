@@ -100,6 +100,7 @@ def _with_skipped(sweep: Sweep, op: Op, total: Typed, each: Typed) -> Typed:
     prefix = "f" * dtype.is_floating()
 
     def corrected() -> Typed:
+        w.keep_branch()  # so that the usual sum does not wait for this
         return w.binary(f"{prefix}add", total, w.binary(f"{prefix}mul", each, w.cast(skipped, int64, dtype)))
 
     is_nonzero = w.compare("fcmp une" if prefix else "icmp ne", each, w.constant(0, dtype))

@@ -32,7 +32,7 @@ def divide_by_scalar(w: VectorWriter, dividends: Typed, divisor: Typed) -> Typed
         return w.intrinsic("fma", excess, reciprocals, guess)
 
     def divided() -> Typed:
-        w.assembly("void", "", "")  # or LLVM would divide on both sides of the branch
+        w.keep_branch()
         return w.binary("fdiv", dividends, divisors)
 
     all_moderate = w.across_lanes("and", _is_moderate(w, dividends, _DIVIDEND_RANGE, width))

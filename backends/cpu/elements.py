@@ -136,7 +136,7 @@ class Elements:
             w = self.w
             whole_lines = mask is True and (at.width or 1) * op.operands[2].dtype.itemsize >= CACHE_LINE
             w.branch(
-                w.known.get((op, at, "bypass"), FALSE) if whole_lines else FALSE,
+                w.expect(w.known.get((op, at, "bypass"), FALSE), FALSE) if whole_lines else FALSE,
                 lambda: w.store_past_the_cache(stored, w.known[op, at]),
                 lambda: self._access(op, at, mask, lambda address, mask: w.store(stored, address, mask)),
             )

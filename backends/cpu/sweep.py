@@ -21,11 +21,13 @@ from .indexing import At, is_view, row_axis, through
 from .plan import own_cost
 from .runs import Runs
 from .scratch import Buffer
+from .streams import itemsize
 from .trimming import Bound, is_only
 from .writer import FALSE, TRUE, ZERO, i64
 
 Body = Callable[[At], None]
 _SHORT_ROW = 16  # vectors. Where such a row is merely copied, it takes one path from end to end.
+_ALIGNED_TRIPS = 8  # the fewest that make up for one more
 _COPY = 4  # the cost of a load and a conversion
 
 
@@ -59,6 +61,7 @@ class Sweep:
         self._cost = sum(own_cost(op) for op in self.ops if op.results[0] not in self.steps.indices)
         self._only_copies = self._cost <= _COPY and not store and not reduces
         self._choose_widths(unroll)
+        self.may_repeat = FALSE  # a store may set it: whether it does no harm to visit an element twice
 
     def _choose_widths(self, unroll: bool) -> None:
         length, cost = self.elements.length(self.size), self._cost
@@ -67,7 +70,8 @@ class Sweep:
         self._odd = part % self.narrow  # elements after the last whole vector
         # Several vectors at once give independent chains of instructions, until they run out of registers.
         gathers = len(self._amounts) < len(self._accesses) or any(op.name == "gather" for op in self.ops)
-        most = 1 if gathers or not unroll else 4 if cost <= 32 else 2 if cost <= 96 else 1
+        registers = self.w.processor.vector_registers
+        most = 1 if gathers or not unroll else 4 if cost <= 2 * registers else 2 if cost <= 6 * registers else 1
         self.wide = math.gcd(self.narrow * most, part - self._odd)
         self._end = length - self._odd if isinstance(length, int) else length  # of the part that takes the paths
         if self.trim:
@@ -142,7 +146,7 @@ class Sweep:
         bypass = self._bypass if self._store and self._amounts.get(self._store) else FALSE
         if self._store and bypass != FALSE:
             misalignment = w.binary("and", w.convert("ptrtoint", starts[self._store], "i64"), CACHE_LINE - 1)
-            bypass = w.all_of([bypass, w.test("eq", misalignment, 0)])
+            bypass = w.all_of([bypass, w.test("eq", misalignment, 0), self._is_even(start, stop)])
             self.elements.prefetcher.stop(self._store, bypass)
         prefetch = self.elements.prefetcher.for_loop(math.prod(self.shape), self._cost)
 
@@ -158,7 +162,42 @@ class Sweep:
                 w.branch(w.negate(bypass) if op is self._store else TRUE, ahead)
             body(at)
 
-        self._loop(row, unmasked, start, stop, self.wide)
+        plain = partial(self._loop, row, unmasked, start, stop, self.wide)
+        if self._store and self._may_overlap() != FALSE:
+            self._overlapping(row, unmasked, i64(start), i64(stop), starts[self._store], plain)
+        else:
+            plain()
+
+    def _may_overlap(self) -> Typed:
+        """Whether the trips on the whole path may start anywhere, and overlap one another."""
+        if not self._store or self._amounts.get(self._store) != 1:
+            return FALSE
+        # The rows of other kernels come from scratch, which is aligned as they are, and end with their masks.
+        is_merged = not isinstance(self.elements.length(self.size), int)
+        return self.may_repeat if is_merged else FALSE
+
+    def _is_even(self, start: int | Typed, stop: int | Typed) -> Typed:
+        w = self.w
+        return w.test("eq", w.binary("and", w.binary("sub", i64(stop), i64(start)), self.wide - 1), 0)
+
+    def _overlapping(
+        self, row: At, body: Body, start: Typed, stop: Typed, target: Typed, plain: Callable[[], None]
+    ) -> None:
+        """The first and the last trip may overlap their neighbours. So a stretch can have any length, and all the other
+        trips store aligned vectors: one that straddles two cache lines costs as much as two."""
+        assert self._store
+        w = self.w
+        past_boundary = w.binary("udiv", w.convert("ptrtoint", target, "i64"), itemsize(self._store))
+        past_boundary = w.binary("and", past_boundary, self.narrow - 1)
+        is_long = w.test("sge", w.binary("sub", stop, start), _ALIGNED_TRIPS * self.wide)
+        shift = w.select(w.all_of([self.may_repeat, is_long]), past_boundary, ZERO)
+
+        def clamped() -> None:
+            with w.count(w.binary("sub", start, shift), stop, self.wide) as position:
+                within = w.intrinsic("smax", w.least(position, w.add(stop, -self.wide)), start)
+                body(At(row.moved(self.axis, within).index, self.axis, self.wide))
+
+        w.branch(w.all_of([self._is_even(start, stop), w.test("eq", shift, 0)]), plain, clamped)
 
     def _dead(self, row: At, body: Body, start: int | Typed, stop: int | Typed) -> None:
         def masked_off(at: At) -> None:
@@ -190,31 +229,35 @@ class Sweep:
         )
 
     def _long_row(self, row: At, body: Body) -> None:
-        """Every stretch starts at a multiple of the wide vector."""
+        """Stretches end at multiples of the wide vector, but for whole ones whose trips may overlap."""
         w, cursor = self.w, self.w.variable(ZERO)
+
+        def rounded(number: Typed) -> Typed:
+            return w.binary("and", number, -self.wide)
+
+        def stretch(loop: Callable[[Typed, Typed], None], start: Typed, stop: Typed) -> Callable[[], None]:
+            def run() -> None:
+                loop(start, stop)
+                w.set(cursor, stop)
+
+            return run
+
         with w.repeat(lambda: w.test("slt", w.get(cursor), self._end)):
             start = w.get(cursor)
             left = w.binary("sub nsw", i64(self._end), start)
             steady, consecutive, whole, dead = self._survey(row.moved(self.axis, start), left)
             # Addresses that were consecutive for a little may soon be so again; otherwise wait for a mask to change.
             brief = w.all_of([whole, w.test("sgt", consecutive, 0)])
-            steady, consecutive = (w.binary("and", length, -self.wide) for length in (steady, consecutive))
-
-            def stretch(length: Typed, loop: Callable[[Typed], None]) -> Callable[[], None]:
-                def run() -> None:
-                    loop(w.add(start, length))
-                    w.set(cursor, w.add(start, length))
-
-                return run
-
             rest = w.select(brief, i64(self.wide), w.intrinsic("smax", steady, i64(self.wide)))
+            exact = w.select(self._may_overlap(), consecutive, rounded(consecutive))
+            general = partial(self._loop, row, body, width=self.narrow)
             w.branch(
-                w.all_of([whole, w.test("sgt", consecutive, 0)]),
-                stretch(consecutive, lambda stop: self._whole(row, body, start, stop)),
+                w.all_of([whole, w.test("sge", consecutive, self.wide)]),
+                stretch(partial(self._whole, row, body), start, w.add(start, exact)),
                 lambda: w.branch(
-                    dead if dead == FALSE else w.all_of([dead, w.test("sgt", steady, 0)]),
-                    stretch(steady, lambda stop: self._dead(row, body, start, stop)),
-                    stretch(rest, lambda stop: self._loop(row, body, start, stop, self.narrow)),
+                    dead if dead == FALSE else w.all_of([dead, w.test("sge", steady, self.wide)]),
+                    stretch(partial(self._dead, row, body), start, w.add(start, rounded(steady))),
+                    stretch(general, rounded(start), rounded(w.add(start, rest))),
                 ),
             )
 

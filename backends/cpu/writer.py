@@ -115,6 +115,14 @@ class VectorWriter(ArithmeticWriter):
         self.branch(condition, lambda: self.set(result, then()), lambda: self.set(result, otherwise()))
         return self.get(result)
 
+    def expect(self, condition: Typed, usual: Typed) -> Typed:
+        """The same condition, with a hint that puts the usual side of a branch in line."""
+        return condition if condition in (TRUE, FALSE) else self.call("i1", "llvm.expect.i1", condition, usual)
+
+    def keep_branch(self) -> None:
+        """Stops LLVM from replacing the branch around this point with straight code."""
+        self.assembly("void", "", "")
+
     def leave(self, returned: Typed | None = None) -> None:
         """Return early."""
         self.line(f"ret {returned or 'void'}")
@@ -249,7 +257,7 @@ class VectorWriter(ArithmeticWriter):
         """Whole cache lines, which are then not read first. `finish_stores` must come before another thread looks."""
         self.declarations["!0"] = "!0 = !{i32 1}"
         self.line(f"store {value}, {pointer}, align {CACHE_LINE}, !nontemporal !0")
-        self.assembly("void", "", "")  # or LLVM would merge it with the plain store on the other side of a branch
+        self.keep_branch()  # or it would be merged with the plain store on the other side
 
     def prefetch(self, address: Typed, offset: int, level: int = 1) -> None:
         """Asks for a line, given as an integer, in that level of the data cache. It never faults."""

@@ -116,3 +116,22 @@ def test_a_transposition_reads_no_rows_but_its_own():
     x, out = torch.randn(24, 16), torch.empty(16, 24)
     turn[(3, 2)](x, out)
     assert torch.equal(out, x.T)
+
+
+@tw.jit(do_not_specialize=["x", "out", "N"])
+def add_bias(x, bias, out, n, N):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + i, tl.load(x + i, i < n) + tl.load(bias + i % N, i < n), (i < n) & (i % N < N - 3))
+
+
+def test_stretches_that_start_and_end_anywhere():
+    memory = torch.randint(-99, 99, (12000,), dtype=torch.int32)
+    for N in (5, 31, 36, 67, 300, 781, 2047, 2100):
+        for offsets in ((0, 9000, 4500), (3, 9000, 4503), (1, 9000, 4511), (7, 9000, 7)):
+            same_as_interpreter(add_bias, (5,), memory, offsets, 4400 - N, N)
+
+
+def test_uneven_stretches_of_an_output_that_bypasses_the_cache():
+    (x, out), bias = torch.zeros(2, 4200, 1040), torch.randn(1040)
+    add_bias[(4266,)](x, bias, out, x.numel(), 1040)
+    assert (out[:, :-3] == bias[:-3]).all() and not out[:, -3:].any()
