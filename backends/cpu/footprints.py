@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
 
+from ...compiler.analysis.sources import is_uniform
 from ...compiler.ir import Op, Value
 from ...compiler.ir.types import int64
 from ...compiler.llvm.writer import Typed, mangled, vector_of
@@ -39,11 +40,6 @@ def footprint(elements: Elements, pointer: Value) -> Interval:
     """In bytes."""
     low, high = _Bounds(elements).of(pointer)
     return Interval(low, elements.w.binary("add", high, pointer.dtype.element_ty.itemsize - 1))
-
-
-def _is_uniform(value: Value) -> bool:
-    spread = value.made_by("broadcast")
-    return value.constant is not None or spread is not None and not spread.operands[0].shape
 
 
 class _Bounds:
@@ -111,7 +107,7 @@ class _Bounds:
         if name == "mul":
             left, right = map(self.of, op.operands)
             return hull(w, *(w.binary("mul", x, y) for x in left for y in right))
-        if name in ("min", "max") or name in ("quot", "rem") and _is_uniform(op.operands[1]):
+        if name in ("min", "max") or name in ("quot", "rem") and is_uniform(op.operands[1]):
             return self._cut(op, *map(self.of, op.operands))
         return None
 
