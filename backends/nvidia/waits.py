@@ -111,20 +111,30 @@ class _Waiter(Builder):
         self.renamed.update(zip(totals, self.emit("nv.dot_wait", *totals, passes_through=count, pending=count).results))
         self.running = []
 
-        def release_if_positive(b: Builder, count: Value) -> None:
-            def release_all() -> None:
-                for op in releases:
-                    b.emit(op.name, *op.operands, **op.attrs)
+        def release_all(b: Builder) -> None:
+            for op in releases:
+                b.emit(op.name, *op.operands, **op.attrs)
 
-            b.branch(b.lt(0, count), release_all)
-
-        release_if_positive(self, self.block.args[0])
+        self.branch(self.lt(0, self.block.args[0]), lambda: release_all(self))
         after = Builder()
         after.location = loop.location
         results = [loop.results[self.block.yields.index(total)] for total in totals]
         after.emit("nv.dot_wait", *results, passes_through=count, pending=0)
-        release_if_positive(after, loop.operands[0])
+        release_all(after)
         return after.block.ops
+
+
+def _if_it_runs(b: Builder, loop: Op, after: Sequence[Op]) -> list[Value]:
+    """A loop and its last wait, which the way round the loop must not pass: ptxas would see accumulators being set
+    while a dot may run, and wait for each wgmma in turn."""
+    waited = dict(zip(after[0].operands, after[0].results))
+
+    def run() -> list[Value]:
+        b.block.ops += [loop, *after]
+        return [waited.get(value, value) for value in loop.results]
+
+    b.location = loop.location
+    return b.branch(b.lt(0, loop.operands[0]), run, lambda: loop.operands[1:])
 
 
 def _reads(dot: Op, ring: Ring) -> bool:
@@ -138,9 +148,10 @@ def _place_waits(block: Block, loop: Op | None, users: Mapping[Value, Sequence[O
         after = [
             later for region in op.regions for later in _place_waits(region, op if op.name == "for" else None, users)
         ]
-        block.ops += [op, *after]
         if after:
-            waiter.renamed.update(zip(after[0].operands, after[0].results))
+            waiter.renamed.update(zip(op.results, _if_it_runs(waiter, op, after)))
+        else:
+            block.ops.append(op)
     block.yields = [waiter.renamed.get(value, value) for value in block.yields]
     return _Waiter(block, users).schedule(loop) if any(map(uses_wgmma, block.ops)) else []
 

@@ -138,3 +138,19 @@ def test_bad_inline_assembly_is_a_compilation_error_at_its_line(text, constraint
 @needs_ptxas
 def test_quotes_in_good_assembly_stay_text():
     assert_clean(with_assembly.compile(torch.int32, 'brev.b32 $0, $1; // "}\\ ??/', "=r,r", target="sm_90a"))
+
+
+@tw.jit
+def scattered(a, b, c, lengths, K):
+    i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for start in range(0, tl.load(lengths), 64):
+        offsets = i[:, None] * K + start + i[None, :]
+        total += tl.dot(tl.load(a + offsets), tl.load(b + offsets).T)
+    tl.atomic_add(c + tl.load(lengths + i)[:, None] * 64 + i[None, :], total)
+
+
+def test_a_loop_that_may_not_run_leaves_its_dots_asynchronous():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    compiled = scattered.compile(torch.float16, torch.float16, torch.float32, torch.int32, 4096, target="sm_90a")
+    assert "wait_group.sync.aligned 1" in compiled.asm["ptx"]
+    assert [remark.text for remark in compiled.remarks if remark.topic == "ptxas"] == []
