@@ -43,9 +43,9 @@ class NvidiaBackend(Backend):
         return 2**31 - 1, 65535, 65535
 
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
-        from .pipeline import compile_kernel
+        from .pipeline import build
 
-        return compile_kernel(function, TARGETS[target.name], options)
+        return build(function, TARGETS[target.name], options)[1]
 
     def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
         from .driver import load
@@ -53,10 +53,10 @@ class NvidiaBackend(Backend):
         return load(artifact, device, native=_architecture(device) == TARGETS[target.name].architecture)
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
-        from .pipeline import lower
+        from .pipeline import build
         from .simulator import MatrixSimulator
 
-        lowered = lower(function, TARGETS[target.name], options)
+        lowered, _ = build(function, TARGETS[target.name], options)
         return Stages.of_gpu(function, lowered.planned, lowered.code, simulator=MatrixSimulator)
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:

@@ -19,6 +19,7 @@ from .targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
 _MOST_REGISTERS, _REGISTER_STEP = 240, 8
 _RESERVED_SHARED = 1024  # the system's share of each resident program's shared memory
 _SMALL_BUFFERS = 1024  # left for mbarriers and reductions
+MOST_RESIDENT = 3
 _SHALLOW, _DEEP = 3, 6  # stages
 # Registers for a producer that only starts TMA, at the least and with room to spare, and one that computes addresses.
 _LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
@@ -93,7 +94,7 @@ def shared_plans(
     # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
     deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
     widest = max(op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op))
-    for resident in (1,) if deals_out_tiles(function) and not computes else (3, 2, 1):
+    for resident in (1,) if deals_out_tiles(function) and not computes else range(MOST_RESIDENT, 0, -1):
         crowded = tile_registers(function.body, team) > room_for_tiles(team, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
             continue

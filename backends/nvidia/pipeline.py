@@ -22,7 +22,7 @@ from ...compiler.passes.whole_tiles import skip_true_masks
 from ..interface import Artifact
 from . import assembler, ops  # noqa: F401 (importing ops defines them)
 from .atoms import NvidiaHardware
-from .budget import SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
+from .budget import MOST_RESIDENT, SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
 from .clusters import CLUSTER, paired_producer, pairing_pays
 from .exchange import exchange_operands
 from .fetches import Fetch, find_fetches
@@ -41,6 +41,7 @@ from .writer import EXTERNALS, converts_natively
 
 _DEFAULT_STAGES = 3
 _MOST_CONSUMERS = 4 * WARPGROUP
+_MOST_SPILLS = 16  # registers
 _PADDING = 3 * TILE_ALIGNMENT  # by which the same buffers may need more shared memory in one plan than in another
 
 
@@ -51,9 +52,10 @@ class Lowered:
     maps: list[TensorMap]
     persistent: bool
     cluster: int
+    resident: int = 1  # the programs that are meant to share a multiprocessor, and so its registers
 
 
-def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered:
+def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
     function = exchange_operands(gpu.prepare(function, asked_for.team), asked_for)
     warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
@@ -62,7 +64,7 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
     for with_asides in (True, False) if may_specialise else ():
         fetches = find_fetches(function, hardware, with_asides)
-        if fetches and (lowered := _best_that_fits(function, hardware, options, fetches)):
+        if fetches and (lowered := _best_that_fits(function, hardware, options, fetches, most_resident)):
             return lowered
         if not any(fetch.aside for fetch in fetches):
             break
@@ -76,13 +78,13 @@ def lower(function: Function, target: NvidiaTarget, options: Options) -> Lowered
 
 
 def _best_that_fits(
-    function: Function, hardware: NvidiaHardware, options: Options, fetches: list[Fetch]
+    function: Function, hardware: NvidiaHardware, options: Options, fetches: list[Fetch], most_resident: int
 ) -> Lowered | None:
     order, limit = ProgramOrder(function), hardware.target.shared_memory_limit
     asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
     stages, other_buffers = max(asked, default=options.num_stages), 0  # whose size only lowering can tell
     for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
-        if plan.size + other_buffers > plan.limit + _PADDING:
+        if plan.resident > most_resident or plan.size + other_buffers > plan.limit + _PADDING:
             continue
         try:
             lowered = _specialised(function.forked(), hardware, options, fetches, order, plan)
@@ -90,7 +92,7 @@ def _best_that_fits(
             other_buffers = error.required - plan.size
             continue
         if lowered.code.shared_bytes <= plan.limit:
-            return lowered
+            return replace(lowered, resident=plan.resident)
         other_buffers = lowered.code.shared_bytes - plan.size
     return None
 
@@ -150,8 +152,24 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     return Lowered(function, code, lowering.maps, persistent, lowering.cluster)
 
 
-def compile_kernel(function: Function, target: NvidiaTarget, options: Options) -> Artifact:
+def build(function: Function, target: NvidiaTarget, options: Options) -> tuple[Lowered, Artifact]:
+    """The budget only estimates registers. Where ptxas runs short, fewer programs share them. (A simulation, which
+    does not wait for ptxas, keeps to the first plan.)"""
     lowered = lower(function, target, options)
+    artifact = _assembled(function, lowered, target, options)
+    while lowered.resident > 1 and _is_short_of_registers(artifact, lowered.resident):
+        lowered = lower(function, target, options, lowered.resident - 1)
+        artifact = _assembled(function, lowered, target, options)
+    return lowered, artifact
+
+
+def _is_short_of_registers(artifact: Artifact, resident: int) -> bool:
+    serialised = any(remark.topic == "ptxas" and "register resources" in remark.text for remark in artifact.remarks)
+    # With two programs, spills are usually the epilogue's, and the other program hides them.
+    return serialised or resident > 2 and artifact.metadata.get("n_spills", 0) > _MOST_SPILLS
+
+
+def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, options: Options) -> Artifact:
     planned, code = lowered.planned, lowered.code
     writer = HopperWriter(code, target, options)
     writer.add_tensor_maps(len(lowered.maps))
