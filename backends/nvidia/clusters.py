@@ -23,12 +23,13 @@ def pairing_pays(function: Function) -> bool:
     """For a specialised, persistent kernel whose fills have been promoted.
 
     Rows that start in the middle of a sector double the requests that the L2 cache must serve. When all of a kernel's
-    do, the cache limits it; otherwise keeping two programs in step costs more than it saves.
+    do, the cache limits it; otherwise keeping two programs in step costs more than it saves. So it does for a tile that
+    is wider than it is tall, whose many boxes the producer cannot start quickly enough.
     """
     axes, loads = AxisAnalysis(function), [op for op in _producer(function).walk() if op.name == "nv.tma_load"]
     return bool(loads) and all(
         axes[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < SECTOR
-        and op.attrs["sizes"][1] >= SWIZZLE_ROWS * CLUSTER
+        and op.attrs["sizes"][1] >= max(SWIZZLE_ROWS * CLUSTER, op.attrs["sizes"][0])
         for op in loads
     )
 
