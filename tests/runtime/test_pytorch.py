@@ -73,7 +73,7 @@ def test_gradients_with_dynamic_shapes_and_one_graph(name, backend):
     assert counter.frame_count == bool(backend)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_views_aliases_and_inputs_written_in_place(backend):
     def step(x, y):
         before = x + y
@@ -259,6 +259,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_cold_cache_under_torchrun(python, tmp_path):
     (tmp_path / "layers.py").write_text(LAYERS)
     (tmp_path / "train.py").write_text(TRAINING)

@@ -172,6 +172,7 @@ def test_the_picture_of_an_mma_accumulator_is_the_ptx_manuals():
     assert cells == [(row % 8 * 4 + pair, row // 8 * 2) for row in range(16) for pair in range(4)]
 
 
+@pytest.mark.slow
 def test_the_tutorial(pytestconfig, capsys):
     runpy.run_path(str(pytestconfig.rootpath / "tutorials" / "08_reading_explain.py"))["main"]()
     assert "matches PyTorch" in capsys.readouterr().out

@@ -47,7 +47,7 @@ def as_a_git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("offer", [as_a_wheel, as_a_git_url])
+@pytest.mark.parametrize("offer", [as_a_wheel, pytest.param(as_a_git_url, marks=pytest.mark.slow)])
 def test_installed(python, project, examples_of, tmp_path, offer):
     site, example = tmp_path / "site", examples_of("README.md")
     pip("install", "--no-compile", "--target", site, offer(project))

@@ -54,7 +54,7 @@ def table_of(text, separator):
     return {row[0].removeprefix("test_suite.py::"): row[1:] for row in rows}
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_a_run_ends_with_a_table_of_tests_by_target(python, tmp_path, workers):
     (tmp_path / "test_suite.py").write_text(SUITE)
     summary = tmp_path / "summary.md"

@@ -34,6 +34,7 @@ def test_demo(load, tw_target, capsys):
     assert printed.count("not timed" if tw_target.simulated else "ratio") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tw_target", ["cpu"], indirect=True)
 def test_pretrained_gpt2_keeps_its_logits_text_and_losses(load, capsys):
     hub = pytest.importorskip("huggingface_hub")

@@ -57,7 +57,9 @@ def check_wrapping(device, how, first):
 
 
 @on_both
-@pytest.mark.parametrize("how", ["remainder", "where", pytest.param("hinted", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", ["remainder", pytest.param("where", marks=pytest.mark.slow), pytest.param("hinted", marks=pytest.mark.slow)]
+)
 def test_a_wrap_that_the_store_masks_off_becomes_a_mask(tw_target, how):
     compiled = check_wrapping(tw_target.device, how, 0)
     assert not says(compiled, "a test at run time finds regular")
