@@ -66,31 +66,28 @@ class _Rotator(Rewriter):
             return [self[last.result] if n in totals else value for n, value in enumerate(state)]
 
         def trip(index: Value, *carried: Value) -> list[Value]:
-            first, outer = len(carried) == len(initial), dict(self.mapping)
-            self.mapping.update(zip(body.args, [index, *carried]))
-            self.copy_ops(inner for inner in leading if inner.name != "dot")
-            if takes_turns and not first:
-                self.emit("nv.turn_wait")
-            self.copy_ops(inner for inner in leading if inner.name == "dot")
-            if not first:
-                state = finish(carried)
-                self.mapping |= {value: outer[value] for value in (a, c) if value in outer}
-                self.mapping.update(zip(body.args[1:], state))
-                if takes_turns:
-                    self.emit("nv.turn_pass")
-            self.copy_ops(rest)
-            following = [self[c if n in totals else value] for n, value in enumerate(body.yields)] + [self[a]]
-            self.mapping = outer
-            return following
+            first, outer = len(carried) == len(initial), self.mapping
+            with self.own_mapping():
+                self.mapping.update(zip(body.args, [index, *carried]))
+                self.copy_ops(inner for inner in leading if inner.name != "dot")
+                if takes_turns and not first:
+                    self.emit("nv.turn_wait")
+                self.copy_ops(inner for inner in leading if inner.name == "dot")
+                if not first:
+                    state = finish(carried)
+                    self.mapping |= {value: outer[value] for value in (a, c) if value in outer}
+                    self.mapping.update(zip(body.args[1:], state))
+                    if takes_turns:
+                        self.emit("nv.turn_pass")
+                self.copy_ops(rest)
+                return [self[c if n in totals else value] for n, value in enumerate(body.yields)] + [self[a]]
 
         def run() -> list[Value]:
             started = trip(self.constant(0, trips.type), *initial)
-            outer = dict(self.mapping)
-            results = finish(
-                self.loop(self.sub(trips, 1), started, lambda index, *rest: trip(self.add(index, 1), *rest))
-            )
-            self.mapping = outer
-            return results
+            with self.own_mapping():
+                return finish(
+                    self.loop(self.sub(trips, 1), started, lambda index, *rest: trip(self.add(index, 1), *rest))
+                )
 
         return self.branch(self.lt(0, trips), run, lambda: initial)
 

@@ -89,8 +89,7 @@ class _Waiter(Builder):
 
     def _only_accumulates(self, loop: Op) -> bool:
         """Whether every dot of the trip still runs, reads only slots, and adds to a tile that nothing else uses."""
-        body, inside = self.block, set(self.block.walk())
-        dots = [running.dot for running in self.running]
+        body, dots = self.block, [running.dot for running in self.running]
         for dot in dots:
             c, layouts = dot.operands[2], map(layout_in_slot, dot.operands[:2])
             if c not in body.args[1:] or self.users[c] != [dot] or self.users[dot.result] != [loop]:
@@ -100,9 +99,7 @@ class _Waiter(Builder):
             )
             if body.yields[body.args.index(c) - 1] is not dot.result or not in_place:
                 return False
-        return dots == [op for op in body.ops if op.name == "dot"] and not any(
-            op.name == "dot" and op not in dots for op in inside
-        )
+        return dots == [op for op in body.walk() if op.name == "dot"]
 
     def _leave_running(self, loop: Op) -> list[Op]:
         """Each trip waits for the trip before, and releases that one's slots."""
