@@ -8,16 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from ..compiler import optimisations
 from . import targets
 from .arguments import PLAIN_TENSORS
 
-# The chosen target. `os.environ.get` takes as long as all the rest of a small launch, so this reads its dictionary.
-TARGET_KEY = "$chosen() or $environment.get($VARIABLE)"
+# Two parts of a key: the chosen target, and the optimisations that are off. `os.environ.get` takes as long as all the
+# rest of a small launch, so this reads its dictionary.
+TARGET_KEY = "$chosen() or $environment.get($VARIABLE), $environment.get($DISABLE)"
 _NAMES: dict[str, Any] = {builtin.__name__: builtin for builtin in (type, int, float, tuple, len, callable)} | {
     "TENSORS": PLAIN_TENSORS,
     "chosen": targets.CHOSEN.get,
     "environment": vars(os.environ)["_data"],
     "VARIABLE": os.environ.encodekey(targets.VARIABLE),
+    "DISABLE": os.environ.encodekey(optimisations.VARIABLE),
 }
 
 

@@ -94,6 +94,7 @@ class JITFunction(SourceFunction, KernelInterface):
     def _options(self, arguments: Mapping[str, Any], given: Mapping[str, Any], target: Target) -> Options:
         # A constexpr parameter with the name of an option is both, as in Triton.
         both = {p.name: arguments[p.name] for p in self.params if p.is_constexpr and p.name in OPTION_NAMES}
+        both.pop("disable", None)  # Triton has no such option, so a kernel's own `disable` means something else
         options = parse_options(self.__name__, {"debug": self.debug, **both, **given}, self.arg_names)
         if not target.tell_compact_apart:
             return options

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..compiler import optimisations
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.ir import Options
 from ..language.values import is_power_of_two, unwrap
@@ -35,6 +36,8 @@ def is_debugging() -> bool:
 
 
 def _checked(name: str, value: Any) -> Any:
+    if name == "disable":
+        return optimisations.parse_names(value, "the launch option `disable`")
     if isinstance(getattr(Options, name), bool):
         if value not in (False, True):
             raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -56,6 +59,10 @@ def parse_options(kernel: str, given: Mapping[str, Any], parameters: Iterable[st
             advice = f"did you mean `{close[0]}`?" if close else f"the options are {', '.join(OPTION_NAMES)}"
             raise TypeError(f"{kernel} has no parameter or launch option `{name}`; {advice}")
     values = {name: unwrap(value) for name, value in given.items() if name in OPTION_NAMES}
+    if values.get("disable") is None:
+        values["disable"] = optimisations.parse_names(
+            os.environ.get(optimisations.VARIABLE, ""), optimisations.VARIABLE
+        )
     if is_debugging():
         values["debug"] = True
     return Options(**{name: _checked(name, value) for name, value in values.items() if value is not None})

@@ -40,6 +40,7 @@ def make_tuning_key(
     key += [f"{x}.dtype if $type({x}) in $TENSORS else $attribute_key({x}, 'dtype')" for x in typed]
     placed = [x for x in typed if tensors_in(first[x])]
     key += [f"{x}.device if $type({x}) in $TENSORS else $attribute_key({x}, 'device')" for x in placed[:1]]
+    key.append("$value_key($other.get('disable')) if $other else None")
     declared = "".join(f"{p.name}=$default{p.num}, " for p in params)
     lines = [f"def $function({declared}*$surplus, **$other):", f" return ({', '.join([*key, TARGET_KEY])},)"]
     return generate(name, lines, names)

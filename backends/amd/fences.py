@@ -7,6 +7,8 @@ from ...compiler.ir import Function, Op
 
 
 def lds_only_barriers(function: Function) -> set[Op]:
+    if not function.allows("fence-narrowing"):
+        return set()
     ops = [op for outer in function.body.ops for op in outer.walk()]
     # Where each operation may run: at its place, or if it is in a loop anywhere in the outermost one.
     first, last = ({op: n for n, op in enumerate(ops)} for _ in range(2))

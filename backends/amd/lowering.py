@@ -88,7 +88,9 @@ class AmdLowering(CrossLane):
         self, name: str, op: Op, pointers: Value, masks: Value, *values: Value, width: int | None = None
     ) -> Value | None:
         """A masked-off lane gets an offset outside the buffer, and the hardware leaves it out."""
-        root = None if name == "global.atomic" else self._compact_root(op)
+        root = (
+            None if name == "global.atomic" or not self.function.allows("buffer-addressing") else self._compact_root(op)
+        )
         if root is None:
             return super().access(name, op, pointers, masks, *values, width=width)
         layout, (starts, indices) = self.layout_of(op.operands[0]), self.vectors(op, width)

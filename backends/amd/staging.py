@@ -39,7 +39,8 @@ def plan_fetches(function: Function, hardware: AmdHardware) -> Function:
         if op.name != "load" or len(op.result.shape) < 2 or not (found := _depth_axis(op, users)):
             continue
         (k_axis, itemsize), access, shape = found, describe_access(op, axes), op.result.shape
-        if access.axis == k_axis or any(atom.itemsize == itemsize for atom in hardware.shared_loads):
+        lds_transposes = any(atom.itemsize == itemsize for atom in hardware.shared_loads)
+        if access.axis == k_axis or lds_transposes or not function.allows("register-transposition"):
             # Through a transposition, the dot's own layout would otherwise spread back to the load.
             if not access.axis == k_axis == len(shape) - 1:
                 op.attrs["layout"] = access.coalesced(team)
@@ -92,7 +93,8 @@ def keep_invariants_in_registers(function: Function) -> Function:
             ops.append(op)
         block.ops = ops
 
-    visit(function.body, None, set())
+    if function.allows("register-operands"):
+        visit(function.body, None, set())
     return function
 
 
@@ -132,6 +134,8 @@ def _best_layout(tile: Value, source: Layout, targets: Sequence[_Read], hardware
 
 def swizzle_operands(function: Function, hardware: AmdHardware) -> Function:
     """In place. Lays out each operand in LDS anew, now that it is known which lanes write it and which read it."""
+    if not function.allows("operand-swizzling"):
+        return function
     users = function.body.users()
     for op in function.body.walk():
         if op.name != "convert" or not isinstance(op.result.layout, SharedLayout):

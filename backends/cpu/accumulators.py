@@ -71,4 +71,4 @@ class _Shrinker(Rewriter):
 
 
 def shrink_accumulators(function: Function) -> Function:
-    return _Shrinker(function).run()
+    return _Shrinker(function).run() if function.allows("accumulator-shrinking") else function

@@ -23,7 +23,7 @@ class Bypass:
         self.loops = [op for op in ops if op.name == "for"]
         self.read = {root for op in ops if op.name == "load" for root in self.roots[op.operands[0]]}
         # Such stores are ordered only at the end of a launch, which is too late if programs signal one another.
-        self.allowed = w.processor.is_x86 and not any(map(signals, ops))
+        self.allowed = w.processor.is_x86 and not any(map(signals, ops)) and function.allows("non-temporal-stores")
 
     def for_store(self, store: Op, grid: Sequence[Typed]) -> Typed:
         """True for a large output. Not for one that is also an input, whose lines have been read anyway."""

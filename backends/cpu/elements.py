@@ -62,7 +62,8 @@ class Elements:
     def _has_one_slow_divisor(self, division: Op, at: At) -> bool:
         """Not for single vectors, which mostly hold the end of a row, and so zeros."""
         w, divisor = self.w, division.operands[1]
-        if not w.processor.divides_slowly or divisor.dtype is not float32 or (at.width or 1) <= w.lanes:
+        is_slow = w.processor.divides_slowly and self.plan.function.allows("reciprocal-division")
+        if not is_slow or divisor.dtype is not float32 or (at.width or 1) <= w.lanes:
             return False
         spread = divisor.made_by("broadcast")
         return divisor.constant is not None or spread is not None and through(spread, at).axis is None

@@ -47,6 +47,7 @@ def _zero_filled(value: Value, axis: int) -> Along:
 
 class _Finder:
     def __init__(self, function: Function) -> None:
+        self.function = function
         self.users, self.steps = function.body.users(), Steps(function)
         self.block_of = dict.fromkeys(function.body.ops, function.body)
         self.owner: dict[Block, Op] = {}
@@ -106,6 +107,8 @@ class _Finder:
 
     def extent(self, dot: Op, axis: int | None) -> Value | None:
         """Along an axis of the result; or, for None, along the shared one."""
+        if not self.function.allows("dot-trimming"):
+            return None
         a, b, _ = dot.operands
         try:
             if axis is None:

@@ -137,7 +137,7 @@ def merge_programs(function: Function) -> tuple[Function, Merge]:
     most = min(longest // size, largest // numel)
     # Loops know a merged row by its length, and take it in vectors that divide one program's part.
     is_distinct = all(size * most not in value.shape for op in ops for value in op.results)
-    if most < 2 or size < 2 or size & size - 1 or not is_distinct:
+    if most < 2 or size < 2 or size & size - 1 or not is_distinct or not function.allows("program-merging"):
         return function, Merge()
     for axis in sorted({op.attrs["axis"] for op in ops if op.name == "program_id"}):
         merger = _Merger(function, Merge(axis, size, most), columns)

@@ -35,7 +35,9 @@ def choose_order(function: Function, merge: Merge) -> Order:
         return Order()
     # Where one operand of a dot goes with x and another with y, bands keep both in the cache.
     kept = [_axes(op.operands) for op in ops if op.name == "keep"]
-    if any(0 in one - other and 1 in other - one for one in kept for other in kept):
+    if any(0 in one - other and 1 in other - one for one in kept for other in kept) and function.allows(
+        "grid-blocking"
+    ):
         return Order(band=_BAND)
     return Order()
 

@@ -50,6 +50,7 @@ class _Orienter(Rewriter):
             a, b, c = self.mapped(op.operands)
             return self.copy(op, [self._widened(a, c.dtype), self._widened(b, c.dtype), c])
         shape = op.operands[0].shape if op.name in ("load", "store") else ()
+        shape = shape if self.function.allows("loop-interchange") else ()
         if len(shape) < 2 or (axis := self._contiguous_axis(op.operands[0])) == row_axis(shape):
             return self.copy(op)
         order = list(range(len(shape)))

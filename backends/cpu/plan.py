@@ -48,7 +48,7 @@ def has_formula(op: Op) -> bool:
 
 class Plan:
     def __init__(self, function: Function) -> None:
-        self.steps = Steps(function)
+        self.function, self.steps = function, Steps(function)
         self.streams = find_streams(function, self.steps)
         self.stored: set[Value] = set()
         self.readers: defaultdict[Value, set[Reader]] = defaultdict(set)

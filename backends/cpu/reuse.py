@@ -87,6 +87,8 @@ class _Keeper:
 
 def keep_operands(function: Function) -> None:
     """It works in place."""
+    if not function.allows("packed-operand-cache"):
+        return
     keeper, ops = _Keeper(function), list(function.body.walk())
     if any(signals(op) and (op.name == "load" or keeper.users[op.result]) for op in ops):
         return  # such programs can order themselves, and so could tell a stale tile from a fresh one

@@ -102,6 +102,8 @@ class Sweep:
         """The conjuncts of a mask that keep their value for stretches of a row."""
         if mask.constant is not None or mask not in self.steps.indices or mask in self._true:
             return []
+        if not self.elements.plan.function.allows("mask-elision"):
+            return []
         if both := mask.made_by("and"):
             return [part for operand in both.operands for part in self._steady_parts(operand)]
         return [mask] if self.steps.along(mask, self.axis) else []

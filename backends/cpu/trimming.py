@@ -60,7 +60,8 @@ def find_bounds(function: Function) -> dict[Value, Bound]:
         bounds[op.result] = Bound(op.result, box.counts[axis])
         return b.block.ops
 
-    if not any(op.name == "dot" for op in ops):  # it would split the loops between products
+    has_dot = any(op.name == "dot" for op in ops)  # trimming would split the loops between products
+    if not has_dot and function.allows("loop-trimming"):
         for block in (function.body, *(region for op in ops for region in op.regions)):
             block.ops[:] = [new for op in block.ops for new in (op, *counting(op))]
     return bounds

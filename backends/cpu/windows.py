@@ -52,5 +52,7 @@ def find_windows(function: Function) -> dict[Op, Window]:
     """It adds the scalars to the function in place. Nothing uses them, so no pass may follow."""
     users, steps = function.body.users(), Steps(function)
     blocks = [function.body, *(region for op in function.body.walk() for region in op.regions)]
-    loads = [(op, block) for block in blocks for op in block.ops if op.name == "load"]
+    loads = [
+        (op, block) for block in blocks for op in block.ops if op.name == "load" and function.allows("copy-elision")
+    ]
     return {op: window for op, block in loads if (window := _window(op, block, users, steps))}

@@ -261,6 +261,8 @@ class VectorWriter(ArithmeticWriter):
 
     def prefetch(self, address: Typed, offset: int, level: int = 1) -> None:
         """Asks for a line, given as an integer, in that level of the data cache. It never faults."""
+        if "prefetching" in self.options.disable:
+            return
         pointer = self.convert("inttoptr", self.binary("add", address, offset), "ptr")
         self.call("void", "llvm.prefetch.p0", pointer, i32(0), i32(4 - level), i32(1))
 

@@ -116,6 +116,7 @@ class _BlockCopier(Rewriter):
     def _two_loops(self, loop: Op, loads: list[Op]) -> Sequence[Value]:
         (body,), (trips, *initial), addressing = loop.regions, self.mapped(loop.operands), _addressing(loop, loads)
         ahead = max(0, min(loop.attrs.get("num_stages", self.stages), _MOST_STAGES) - 1)
+        ahead = ahead if self.function.allows("software-pipelining") else 0
         state = addressing.state_in(initial)
         for index in range(ahead):
             state = self._prefetch(loop, loads, self.constant(index, trips.type), state)

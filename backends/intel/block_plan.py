@@ -30,7 +30,7 @@ def _loads_behind(operand: Value, wanted: Layout) -> Iterator[tuple[Op, Layout]]
 
 def plan_block_copies(function: Function, hardware: Hardware) -> dict[Op, BlockCopy]:
     dots = [op for op in function.body.walk() if op.name == "dot" and op.attrs["mma"]]
-    if not dots:
+    if not dots or not function.allows("block-copies"):
         return {}
     wanted: dict[Op, tuple[Layout, bool]] = {}  # the layout, and whether it is B's
     for dot in dots:

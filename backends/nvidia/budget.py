@@ -30,6 +30,8 @@ _CROWDED = 176  # registers of dots' results per thread, from which a kernel wou
 def enough_warps(function: Function, warps: int) -> int:
     """`num_warps`, or two warpgroups where one could not hold the accumulators, or would have a multiprocessor to
     itself and leave it idle between its tiles."""
+    if not function.allows("extra-warps"):
+        return warps
     heights = [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
     tall = min(heights, default=0) >= 2 * WGMMA_ROWS
     crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED

@@ -58,5 +58,5 @@ class _Exchanger(Rewriter):
 def exchange_operands(function: Function, hardware: NvidiaHardware) -> Function:
     if "wgmma" in hardware.target.capabilities and any(op.name == "dot" for op in function.body.walk()):
         exchanger = _Exchanger(function, hardware)
-        return simplify(exchanger.run()) if exchanger.dots else function
+        return simplify(exchanger.run()) if exchanger.dots and function.allows("operand-swap") else function
     return function

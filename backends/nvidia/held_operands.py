@@ -22,7 +22,11 @@ def hold_in_registers(function: Function, team: Team, room: int) -> None:
         for dot in (dot for dot in dots if dot.operands[0] not in inside):
             a, mma = dot.operands[0], dot.attrs["mma"]
             needed = mma.layout("a").count * a.dtype.itemsize // 4
-            held = needed <= left and (not slot_of(a) or mma.mma_shape[1] <= _NARROW)
+            held = (
+                function.allows("register-operands")
+                and needed <= left
+                and (not slot_of(a) or mma.mma_shape[1] <= _NARROW)
+            )
             dot.attrs["a_in_registers"], left = held, left - needed * held
 
 

@@ -36,6 +36,8 @@ class NvidiaLowering(Lowering):
 
     def copy_asynchronously(self, op: Op, pointers: Value, masks: Value, other: Value) -> bool:
         """Start a fill as cp.async, if it can be one."""
+        if not self.function.allows("asynchronous-copies"):
+            return False
         tile, layout, width = self.shared_tile(op.operands[3]), op.operands[0].layout, op.attrs["width"]
         vector, size = axis_bits(layout.shape, op.attrs["axis"])[: log2(width)], width * tile.dtype.itemsize
         fills_with_zero = masks.constant is True or other.is_all_zero_bits

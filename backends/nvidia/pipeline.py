@@ -62,6 +62,7 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
+    may_specialise &= function.allows("warp-specialisation") and function.allows("software-pipelining")
     for with_asides in (True, False) if may_specialise else ():
         fetches = find_fetches(function, hardware, with_asides)
         if fetches and (lowered := _best_that_fits(function, hardware, options, fetches, most_resident)):
@@ -129,7 +130,7 @@ def _specialised(
         return remove_dead_code(split)
 
     alone = with_roles(order)
-    pays = order.persistent and plan.resident == 1 and pairing_pays(alone)
+    pays = order.persistent and plan.resident == 1 and function.allows("multicast") and pairing_pays(alone)
     function = (paired_producer(with_roles(ProgramOrder(function, CLUSTER))) if pays else None) or alone
     promote_stores(function, plan.staging_slots)
     function = shape_fills(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
@@ -185,7 +186,7 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
         if users := [op for op in function.body.walk() if op.name == "inline_asm"]:
             raise CompilationError(f"ptxas rejects the kernel's inline assembly:\n{error}", users[0].location) from None
         raise InvalidIR(str(error)) from None
-    if not options.maxnreg and not tile_levels(planned):
+    if not options.maxnreg and not tile_levels(planned) and function.allows("register-capping"):
         ptx, assembled = with_one_more_resident(ptx, assembled, writer.symbol, code, target)
     for warning in assembled.warnings():
         planned.remark("ptxas", warning, function.location)

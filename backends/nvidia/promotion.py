@@ -34,6 +34,8 @@ class _Promoter(Builder):
 
     def read(self, op: Op) -> _Tile | str:
         """An access as TMA sees it, or why it cannot."""
+        if not self.function.allows("tma"):
+            return "tma is disabled"
         (pointer, mask, other), itemsize = op.operands[:3], op.operands[0].dtype.element_ty.itemsize
         reader = AffineReader(self, lambda value: self.axes[value].non_negative)
         if isinstance(matrix := reader.matrix(pointer, mask), str):

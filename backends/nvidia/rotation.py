@@ -41,7 +41,7 @@ class _Rotator(Rewriter):
         return [op for op in body.ops if op in views or op is last or op.attrs.get("ring") is slot.attrs["ring"]]
 
     def visit(self, op: Op) -> Sequence[Value]:
-        trailing = self._trailing(op) if op.name == "for" else []
+        trailing = self._trailing(op) if op.name == "for" and self.function.allows("loop-rotation") else []
         if not trailing:
             return self.copy(op)
         (body,), (trips, *initial) = op.regions, self.mapped(op.operands)
@@ -55,7 +55,7 @@ class _Rotator(Rewriter):
             if inner in (a.op, c.op) and self.users[inner.results[0]] == [last] and len(inner.results) == 1
         ]
         rest = [*(inner for inner in rest if inner not in late), *sorted(late, key=lambda inner: inner is a.op)]
-        takes_turns = self.team.subgroups == 2 * WARPGROUP
+        takes_turns = self.team.subgroups == 2 * WARPGROUP and self.function.allows("ping-pong")
         self.takes_turns |= takes_turns
 
         def finish(carried: Sequence[Value]) -> list[Value]:

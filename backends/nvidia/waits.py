@@ -155,4 +155,5 @@ def _place_waits(block: Block, loop: Op | None, users: Mapping[Value, Sequence[O
 
 def place_waits(function: Function) -> None:
     """Makes each wgmma asynchronous, in place."""
-    _place_waits(function.body, None, function.body.users())
+    if function.allows("asynchronous-dots"):
+        _place_waits(function.body, None, function.body.users())

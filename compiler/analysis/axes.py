@@ -62,6 +62,7 @@ class AxisAnalysis:
     """`analysis[value]` is a value's facts. It also answers for values built later from those that it has seen."""
 
     def __init__(self, function: Function) -> None:
+        self.function = function
         self.facts: dict[Value, Facts] = {}
         for value, parameter in zip(function.body.args, function.parameters):
             self.facts[value] = self._make(value, [Axis(divisor=parameter.divisor)], parameter.non_negative)

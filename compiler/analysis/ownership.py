@@ -44,6 +44,7 @@ class OwnershipAnalysis:
     def __init__(self, function: Function) -> None:
         self.roots, self.axes, self.users = RootAnalysis(function), AxisAnalysis(function), function.body.users()
         self.depth: dict[Value, int] = {}
+        self.tells_owners = function.allows("barrier-elision")
         self._measure(function.body, 0)
 
     def _measure(self, block: Block, depth: int) -> None:
@@ -57,7 +58,7 @@ class OwnershipAnalysis:
 
     def _owned(self, kind: str, pointer: Value, tile: Value, contiguous: bool) -> Footprint:
         terms = terms_of(pointer, partial(self._addends, period=tile.type.numel if contiguous else None))
-        if kind == "read" and tile.layout.copies:
+        if kind == "read" and tile.layout.copies or not self.tells_owners:
             return Footprint(kind, self.roots[pointer])
         owners = (tile.layout, pointer.type, frozenset(terms.items()))
         return Footprint(kind, self.roots[pointer], owners, max(self.depth[term] for term in terms))

@@ -97,5 +97,5 @@ def trace(
     finally:
         ACTIVE.reset(token)
     location = Location(kernel.file, kernel.tree.lineno, function=kernel.__name__)
-    function = Function(kernel.__name__, tracer.parameters, tracer.block, location)
+    function = Function(kernel.__name__, tracer.parameters, tracer.block, location, disabled=frozenset(options.disable))
     return function, list(tracer.dependencies.found.values())

@@ -181,6 +181,10 @@ class Function:
     body: Block
     location: Location | None = None
     remarks: list[Remark] = field(default_factory=list)
+    disabled: frozenset[str] = frozenset()  # names from compiler/optimisations.py
+
+    def allows(self, optimisation: str) -> bool:
+        return optimisation not in self.disabled
 
     def forked(self) -> Function:
         """The same body with its own list of remarks, for work that should leave none on this one."""

@@ -69,6 +69,8 @@ def describe_access(op: Op, axes: AxisAnalysis) -> Access:
     adds_floats = op.name == "atomic" and op.attrs["kind"] == "add" and op.result.dtype.is_floating()
     if op.name in ("atomic", "atomic_cas") and not adds_floats:  # `Lowering.atomic_width` may narrow the rest
         widest = 1
+    if not axes.function.allows("vectorisation"):
+        widest = 1
     return Access(shape, itemsize, axis, facts.axes[axis].contiguity, widest, op.name not in ("load", "ring.fill"))
 
 
@@ -77,6 +79,8 @@ def why_narrow(op: Op, access: Access, axes: AxisAnalysis) -> str:
     pointer, full = op.operands[0], min(WIDEST_ACCESS // access.itemsize, access.shape[access.axis])
     if access.widest >= full:
         return ""
+    if not axes.function.allows("vectorisation"):
+        return "vectorisation is disabled"
     if access.contiguity < full:
         return "neighbouring elements are not known to be adjacent; a stride of 1 or tl.max_contiguous would say so"
     if axes.vector_width(pointer, access.axis) < full:

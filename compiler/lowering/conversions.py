@@ -29,7 +29,8 @@ class Conversions(SharedMemory):
                 choices = [n for n, bit in enumerate(target.threads) if bit in source.registers]
                 words = math.ceil(target.count * in_memory(values.dtype).bits / 32)
                 stays = all(was in (0, now) for was, now in zip(source.lanes, target.lanes))
-                if stays or not choices or words << len(choices) <= _MOST_SHUFFLES:
+                is_cheap = not choices or words << len(choices) <= _MOST_SHUFFLES
+                if stays or is_cheap and self.function.allows("shuffle-conversions"):
                     return self._by_shuffles(values, source, target, choices, stays)
         return self._through_shared(values, source, target)
 

@@ -50,7 +50,7 @@ class RunningTotals(Reductions):
 
     def lower_for(self, op: Op, trips: Value, *initial: Value) -> Sequence[Value]:
         (body,), starts = op.regions, list(initial)
-        pairs = enumerate(zip(body.args[1:], body.yields))
+        pairs = enumerate(zip(body.args[1:], body.yields) if self.function.allows("reduction-sinking") else ())
         totals = {n: reduction for n, pair in pairs if (reduction := self._reduction_into(op, *pair))}
         for n, reduction in totals.items():
             self.deferred.add(reduction)

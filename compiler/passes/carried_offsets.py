@@ -98,4 +98,4 @@ class _Scalariser(Rewriter):
 
 def carry_offsets(function: Function) -> Function:
     """Run it on simplified IR, in which a uniform tile is a broadcast scalar, and simplify again after."""
-    return _Scalariser(function).run()
+    return _Scalariser(function).run() if function.allows("induction-variables") else function

@@ -114,8 +114,9 @@ def _part_shape(shape: Shape, inner_axis: int, most: int) -> Shape:
 
 def split_fills_by_sign(function: Function) -> None:
     """Branches on the sign of wrapped indices, where knowing it makes a copy wider. The other arm is `rare`."""
-    fills = _Fills(function)
-    fills.rewrite(function.body, fills.by_sign)
+    if function.allows("sign-versioning"):
+        fills = _Fills(function)
+        fills.rewrite(function.body, fills.by_sign)
 
 
 def shape_fills(function: Function, threads: int, smallest_asynchronous: int) -> Function:

@@ -144,4 +144,4 @@ class Pipeliner(Rewriter):
 
 def pipeline_loops(function: Function, hardware: Hardware, stages: int) -> Function:
     """The threads that compute also fetch. `stages` is for the loops that do not give their own."""
-    return Pipeliner(function, hardware, stages).run()
+    return Pipeliner(function, hardware, stages).run() if function.allows("software-pipelining") else function

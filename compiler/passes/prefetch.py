@@ -46,4 +46,4 @@ class _Prefetcher(Pipeliner):
 
 def prefetch_into_registers(function: Function, hardware: Hardware, stages: int) -> Function:
     """`stages` is for the loops that do not give their own. Any number above 1 means 2."""
-    return _Prefetcher(function, hardware, stages).run()
+    return _Prefetcher(function, hardware, stages).run() if function.allows("software-pipelining") else function

@@ -51,8 +51,8 @@ class ProgramOrder:
         independent = not any(_may_talk(op, users) for op in ops)
         trips = [op.operands[0] for op in ops if op.name == "for"]
         inputs = {op.name for count in trips for op in self._sources(count, function)}
-        self.persistent = independent and not inputs & {"program_id", "load"}
-        uneven = independent and "num_programs" not in inputs
+        self.persistent = independent and not inputs & {"program_id", "load"} and function.allows("persistent-programs")
+        uneven = independent and "num_programs" not in inputs and function.allows("longest-first")
         self.reversed = [uneven and sum(_trend(count, axis) for count in trips) > 0 for axis in range(3)]
         names = [f"grid.{axis}" for axis in "xyz"] if self.persistent else []
         self.extra_parameters = [Parameter(name, int32, non_negative=True) for name in names]

@@ -148,7 +148,7 @@ def widen_ragged_rows(function: Function, team: Team) -> Function:
             rows[op] = _loose_terms(row[0], axes)
             access = describe_access(op, axes)
             narrow += [op] if access.widest * access.itemsize < WIDEST_ACCESS else []
-    if not narrow:
+    if not narrow or not function.allows("row-alignment") or not function.allows("vectorisation"):
         return function
     # A misaligned store costs more than a misaligned load, so a store sets the shift if there is one.
     anchor = next((op for op in rows if op.name == "store"), narrow[0])

@@ -55,11 +55,11 @@ class Simplifier(Rewriter):
             operands = frozenset(op.operands) if op.name in COMMUTATIVE else tuple(op.operands)
             key = (op.name, operands, *(repr(v) if isinstance(v, float) else (k, v) for k, v in op.attrs.items()))
             for scope in reversed(scopes):
-                if key in scope.known:
+                if key in scope.known and (op.name == "constant" or self.function.allows("common-subexpressions")):
                     return scope.known[key]
                 if scope.kind in ("reduce", "scan"):
                     break
-            if self.may_hoist(op):
+            if self.may_hoist(op) and (op.name == "constant" or self.function.allows("loop-invariant-motion")):
                 lowest = max((self.depth[value] for value in op.operands), default=0)
                 passable = CONTROL_FLOW if op.name == "constant" else ("for", "while")
                 while depth > lowest and scopes[depth].kind in passable:
@@ -74,7 +74,8 @@ class Simplifier(Rewriter):
             condition = self[op.operands[0]]
             if condition.constant is not None:
                 return self.inline(op.regions[not condition.constant], ())
-            if all(self._is_cheap(inner) for region in op.regions for inner in region.ops):
+            is_cheap = all(self._is_cheap(inner) for region in op.regions for inner in region.ops)
+            if is_cheap and self.function.allows("if-conversion"):
                 then, otherwise = (self.inline(region, ()) for region in op.regions)
                 if not any(value.shape for value in then):
                     return [self.select(condition, *pair) for pair in zip(then, otherwise)]
@@ -143,7 +144,7 @@ class _BlockSimplifier(Simplifier):
             matrix = tuple(size for size in shape if size > 1)
             results = self.copy(op, [self.reshape(value, matrix) for value in self.mapped(op.operands)])
             return [self.reshape(result, shape) for result in results]
-        if op.name == "add":
+        if op.name == "add" and self.function.allows("dot-accumulation"):
             for product, addend in (op.operands, op.operands[::-1]):
                 dot = self[product].made_by("dot")
                 if dot and dot.operands[2].constant == 0 and len(self.users[product]) == 1:
@@ -183,15 +184,16 @@ class _BlockSimplifier(Simplifier):
         return self.cast(spread.operands[0] if spread else self.constant(offsets.constant, offsets.dtype), int64)
 
     def op(self, name: str, *operands: Value, **attrs: Any) -> Value:
-        if name == "offset" and is_uniform(operands[1]) and (last := _uniform_move(operands[0])):
+        peepholes = self.function.allows("peepholes")
+        if peepholes and name == "offset" and is_uniform(operands[1]) and (last := _uniform_move(operands[0])):
             # An unrolled loop moves its pointers again and again, and LLVM takes quadratic time over such a chain.
             if _uniform_move(last.operands[0]):
                 return self.offset(
                     last.operands[0], self.add(*map(self._uniform_amount, (last.operands[1], operands[1])))
                 )
-        if name in ("eq", "ne") and (narrow := self._narrow_equality(name, *operands)):
+        if peepholes and name in ("eq", "ne") and (narrow := self._narrow_equality(name, *operands)):
             return narrow
-        if name == "select" and operands[0].shape and _fills_where_true(*operands[1:]):
+        if peepholes and name == "select" and operands[0].shape and _fills_where_true(*operands[1:]):
             # Other passes look for tiles that are whole, so the fill belongs on the false side.
             if mask := self._negated(operands[0]):
                 operands = (mask, operands[2], operands[1])
@@ -200,7 +202,7 @@ class _BlockSimplifier(Simplifier):
             sources = [op.operands[0] for op in made if op and op.operands]
             shapes = [source.shape for source in sources if source.shape]
             small = tuple(map(max, zip(*shapes)))
-            if small != operands[0].shape:
+            if small != operands[0].shape and self.function.allows("broadcast-sinking"):
                 narrowed = [
                     self.broadcast(op.operands[0], small) if op.operands else self._constant_like(op.result, small)
                     for op in filter(None, made)

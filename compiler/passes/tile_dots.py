@@ -32,10 +32,14 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
                 by_rows |= {dot, user}
     for dot in dots:
         atom, shape, depth = hardware.mma_atom(dot), dot.result.shape, dot.operands[0].shape[-1]
+        atom = atom if function.allows("matrix-instructions") else None
         # An atom that reads B from shared memory is the more efficient the wider it is.
         whole_rows = dot in by_rows or atom is not None and atom.b is None
         dot.attrs["mma"] = atom and tile_mma(atom, shape, depth, hardware.team, whole_rows)
-        function.remark("dot", _in_words(dot), dot.location)
+        text = (
+            _in_words(dot) if function.allows("matrix-instructions") else "scalar FMA: matrix-instructions is disabled"
+        )
+        function.remark("dot", text, dot.location)
     return function
 
 

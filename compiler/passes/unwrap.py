@@ -105,4 +105,4 @@ class _Unwrapper(Rewriter):
 
 def unwrap_indices(function: Function) -> Function:
     """A remainder whose dividend may be negative has to stay. It is marked `masked`, for signs.py."""
-    return _Unwrapper(function).run()
+    return _Unwrapper(function).run() if function.allows("modulo-elimination") else function

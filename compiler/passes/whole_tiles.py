@@ -108,4 +108,4 @@ class _Skipper(Rewriter):
 
 
 def skip_true_masks(function: Function, may_fuse: bool) -> Function:
-    return _Skipper(function, may_fuse).run()
+    return _Skipper(function, may_fuse).run() if function.allows("mask-elision") else function

@@ -55,4 +55,4 @@ class _Versioner(Rewriter):
 
 
 def version_wrapped_indices(function: Function) -> Function:
-    return _Versioner(function).run()
+    return _Versioner(function).run() if function.allows("sign-versioning") else function

@@ -1,0 +1,77 @@
+"""The optimisations that can be switched off, by name.
+
+A pass asks `function.allows("name")`. A kernel is right with any of them off, though its floats may round differently.
+docs/debugging.md lists this table for users, and tests/corpus has a kernel that each entry changes.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+VARIABLE = "TILEWRIGHT_DISABLE"
+
+OPTIMISATIONS = {
+    # Every target.
+    "common-subexpressions": "computes equal expressions once",
+    "loop-invariant-motion": "moves out of a loop what is the same in every iteration",
+    "if-conversion": "turns a cheap `if` on scalars into a select",
+    "peepholes": "rewrites comparisons, selects and chains of pointer additions into cheaper forms",
+    "broadcast-sinking": "computes on a row or a column before it is broadcast",
+    "dot-accumulation": "adds inside the dot in `acc + tl.dot(a, b)`",
+    "induction-variables": "carries one offset through a loop in place of a tile of pointers",
+    "mask-elision": "skips a mask where a test at run time finds it true throughout",
+    # GPUs.
+    "vectorisation": "moves up to 16 bytes of global memory in one instruction",
+    "row-alignment": "shifts a row that starts or ends anywhere, so that it moves in aligned vectors",
+    "modulo-elimination": "turns `rows % M` in the address of a dot's operand into a mask",
+    "sign-versioning": "branches on the sign of a wrapped index, to load vectors where it is not negative",
+    "matrix-instructions": "does a dot on the matrix units, and not by scalar FMA",
+    "software-pipelining": "fetches a loop's tiles some iterations ahead",
+    "reduction-sinking": "combines the threads' shares of a running total once, after the loop",
+    "shuffle-conversions": "changes a tile's layout by shuffles, and not through shared memory",
+    "barrier-elision": "leaves out the barrier between two accesses in which each address has one thread",
+    "register-operands": "keeps a dot's loop-invariant operand in registers",
+    "operand-swap": "computes the transposed product where the right operand must pass through registers",
+    "extra-warps": "doubles `num_warps` where the accumulators would crowd the registers",
+    "asynchronous-copies": "copies from global to shared memory without passing through registers",
+    "asynchronous-dots": "waits for a dot only where its result is needed",
+    "warp-specialisation": "gives the fetching of tiles to producer warps",
+    "tma": "moves tiles with the tensor memory accelerator",
+    "multicast": "pairs programs in a cluster, which fetches a tile that both want once",
+    "persistent-programs": "runs many programs in one resident workgroup",
+    "longest-first": "starts the programs with the most iterations first",
+    "loop-rotation": "moves a loop's last dot into the next iteration, to overlap it with other work",
+    "ping-pong": "makes two warpgroups take turns at the matrix units",
+    "register-capping": "asks for fewer registers where that fits one more program on a multiprocessor",
+    "buffer-addressing": "addresses a tensor by 32-bit offsets, and masks by the hardware's range check",
+    "register-transposition": "transposes a dot's operand in registers on its way to shared memory",
+    "operand-swizzling": "fits the swizzle of a dot's operand to the lanes that write and read it",
+    "fence-narrowing": "lets a barrier order shared memory alone, where global memory needs no order",
+    "block-copies": "moves a dot's tiles by 2D block loads and stores",
+    # The CPU.
+    "accumulator-shrinking": "reduces in each iteration, in place of carrying a tile that is reduced afterwards",
+    "loop-interchange": "runs the vectors of an access along the axis that is contiguous in memory",
+    "program-merging": "runs neighbouring programs of an elementwise kernel as one",
+    "grid-blocking": "runs the grid in bands, which keep both operands of a dot in the cache",
+    "loop-trimming": "stops a loop over a row where its mask ends",
+    "dot-trimming": "skips the part of a dot that lies beyond the edge of a matrix",
+    "packed-operand-cache": "keeps a dot's packed operands for later programs",
+    "copy-elision": "reads a whole tile where it lies in memory, without a copy",
+    "prefetching": "asks the cache for what the next iteration or program will touch",
+    "non-temporal-stores": "writes a large output past the cache",
+    "reciprocal-division": "divides a vector by one number with a reciprocal and a correction",
+}
+
+
+def parse_names(names: str | Iterable[str], origin: str) -> tuple[str, ...]:
+    """The table's names, in its order, from a sequence or from text with commas. `origin` says who gave them."""
+    given = list(names) if isinstance(names, tuple | list | set | frozenset) else [names]
+    if not all(isinstance(name, str) for name in given):
+        raise TypeError(f"{origin} must be names of optimisations, such as ('tma',), not {names!r}")
+    chosen = {name.strip() for text in given for name in str(text).split(",")} - {""}
+    if unknown := sorted(chosen - {"all", *OPTIMISATIONS}):
+        close = difflib.get_close_matches(unknown[0].lower(), ["all", *OPTIMISATIONS], n=1)
+        advice = f"did you mean `{close[0]}`?" if close else f"the names are all, {', '.join(OPTIMISATIONS)}"
+        raise ValueError(f"{origin} names `{unknown[0]}`, which is not an optimisation; {advice}")
+    return tuple(name for name in OPTIMISATIONS if name in chosen or "all" in chosen)
