@@ -10,8 +10,11 @@ from collections.abc import Callable
 from functools import cached_property
 
 from ..backends.interface import Artifact, Backend
+from ..compiler.analysis.roots import UNKNOWN, RootAnalysis
 from ..compiler.ir import Function, Location, Options, Remark, Target
 from . import cache
+from .fingerprints import digest
+from .overlap import AliasGroups
 
 # Held while anything is traced, compiled or loaded: threads that need one kernel then build it once, and a process
 # never forks with the compiler halfway through something.
@@ -19,16 +22,16 @@ COMPILING = threading.RLock()
 os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
-def _encode(artifact: Artifact) -> bytes:
+def _encode(artifact: Artifact, written: frozenset[int]) -> bytes:
     remarks = [dataclasses.asdict(remark) for remark in artifact.remarks]
-    return json.dumps([artifact.asm, artifact.metadata, remarks]).encode() + b"\n" + artifact.binary
+    return json.dumps([artifact.asm, artifact.metadata, remarks, sorted(written)]).encode() + b"\n" + artifact.binary
 
 
-def _decode(content: bytes) -> Artifact:
+def _decode(content: bytes) -> tuple[Artifact, frozenset[int]]:
     head, _, binary = content.partition(b"\n")
-    asm, metadata, remarks = json.loads(head)
+    asm, metadata, remarks, written = json.loads(head)
     remarks = [Remark(each["topic"], each["text"], Location.from_dict(each["location"])) for each in remarks]
-    return Artifact(binary, asm, metadata, remarks)
+    return Artifact(binary, asm, metadata, remarks), frozenset(written)
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,24 +44,47 @@ class Build:
     target: Target
     options: Options
     _artifact: Artifact | None = None
+    _written: frozenset[int] | None = None
 
     @cached_property
     def function(self) -> Function:
         return self.trace()
 
+    @property
+    def written(self) -> frozenset[int]:
+        """The parameters that the kernel may write through. It is kept with the artifact, which saves a trace."""
+        if self._written is None:
+            written = RootAnalysis(self.function).written
+            self._written = frozenset(range(len(self.function.parameters))) if UNKNOWN in written else written
+        return self._written
+
+    def with_aliases(self, groups: AliasGroups) -> Build:
+        """The same kernel, for launches in which these parameters overlap."""
+        numbers = {place: number for number, group in enumerate(groups) for place in group}
+
+        def trace() -> Function:
+            function = self.function.forked()
+            function.parameters = [
+                dataclasses.replace(parameter, alias_group=numbers.get(place))
+                for place, parameter in enumerate(function.parameters)
+            ]
+            return function
+
+        return Build(digest(self.key, groups), trace, self.backend, self.target, self.options, _written=self.written)
+
     def is_done(self) -> bool:
         """Whether this process or the disk has the artifact."""
         if self._artifact is None and (content := cache.read(self.key, cache.KERNEL)):
-            self._artifact = _decode(content)
+            self._artifact, self._written = _decode(content)
         return self._artifact is not None
 
     def compile(self) -> bytes:
-        return _encode(self.backend.compile(self.function, self.target, self.options))
+        return _encode(self.backend.compile(self.function, self.target, self.options), self.written)
 
     def finish(self, content: bytes) -> None:
         """Take what `compile` returned, here or in another process."""
         cache.write(self.key, cache.KERNEL, content)
-        self._artifact = _decode(content)
+        self._artifact, self._written = _decode(content)
 
     def complete(self) -> Artifact:
         """Read the artifact from the disk, or else compile it now."""

@@ -20,6 +20,7 @@ from . import targets
 from .arguments import PLAIN_TENSORS
 from .build import COMPILING, Build
 from .options import OPTION_NAMES
+from .overlap import AliasGroups
 
 if TYPE_CHECKING:
     from .jit import JITFunction
@@ -61,6 +62,14 @@ class CompiledKernel:
         self.target: Target = build.target
         self._launches: dict[torch.device, Launch] = {}
         self._simulation: Simulation | None = None
+        self._aliased: dict[AliasGroups, CompiledKernel] = {}
+
+    def _with_aliases(self, groups: AliasGroups) -> CompiledKernel:
+        """The variant for launches in which these parameters overlap."""
+        if groups and groups not in self._aliased:
+            build = self.build.with_aliases(groups)
+            self._aliased[groups] = CompiledKernel(self.kernel, build, self.dependencies, self.constants)
+        return self._aliased[groups] if groups else self
 
     @property
     def function(self) -> Function:

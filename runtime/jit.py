@@ -19,16 +19,15 @@ from . import hooks, targets
 from .arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
 from .build import COMPILING
 from .compiled import CompiledKernel
-from .fast_path import make_dispatcher, make_launcher
+from .fast_path import Launchers, make_dispatcher
 from .launchable import KernelInterface
 from .options import OPTION_NAMES, checked_grid, parse_options
+from .overlap import Extent, alias_groups, pointer_extents
 from .specialisation import is_current, specialise
 from .survey import Survey
 from .wrappers import MockTensor, TensorWrapper, named_tensors, reinterpret, storage_bytes
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
-
-MAX_FAST_KEYS = 4096  # for one kernel; more would only be a leak
 
 
 class JITFunction(SourceFunction, KernelInterface):
@@ -52,7 +51,7 @@ class JITFunction(SourceFunction, KernelInterface):
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self.debug, self.launch_metadata = debug, launch_metadata
         self._compiled: dict[Any, CompiledKernel] = {}
-        self._launchers: dict[Any, Callable[..., Any]] = {}
+        self._launchers = Launchers()
         self._launch = self._first_launch
         self.jit_function = self
         self._enlist()
@@ -106,7 +105,13 @@ class JITFunction(SourceFunction, KernelInterface):
         return [number for number, _ in pairs], tuple(kind for _, kind in pairs)
 
     def _specialise(
-        self, values: Sequence[Any], kinds: tuple[Kind, ...], options: Options, backend: Backend, target: Target
+        self,
+        values: Sequence[Any],
+        kinds: tuple[Kind, ...],
+        extents: Mapping[int, Extent],
+        options: Options,
+        backend: Backend,
+        target: Target,
     ) -> CompiledKernel:
         key = tuple(map(without_device, kinds)), options, target.name
         with COMPILING:
@@ -116,7 +121,7 @@ class JITFunction(SourceFunction, KernelInterface):
                 constants = {p.name: value for p, value in zip(self.params, values) if p.is_constexpr}
                 build, watched = specialise(self, described, backend, target, options)
                 compiled = self._compiled[key] = CompiledKernel(self, build, watched, constants)
-            return compiled
+            return compiled._with_aliases(alias_groups(extents, compiled.build.written))
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
         arguments, given = self.bind(args, kwargs)
@@ -125,7 +130,8 @@ class JITFunction(SourceFunction, KernelInterface):
             place = targets.target_for(targets.common_device(named_tensors(arguments)))
         else:
             place = registry.by_name(target)
-        return self._specialise(values, kinds, self._options(arguments, given, place[1]), *place)
+        extents = pointer_extents(list(arguments.values()), values, kinds)
+        return self._specialise(values, kinds, extents, self._options(arguments, given, place[1]), *place)
 
     def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
         return [arguments]
@@ -146,6 +152,9 @@ class JITFunction(SourceFunction, KernelInterface):
         arguments, given = self.bind(args, kwargs)
         if is_being_traced(arguments):
             return self._in_graph(grid)(**arguments, **given)
+        if callable(grid):
+            parse_options(self.__name__, given, self.arg_names)  # or the function might trip over a misspelt name first
+            grid = grid(dict(arguments))
         values, kinds = self._read(arguments)
         tensors = named_tensors(arguments)
         places = [(n, path, part) for n, kind in enumerate(kinds) for path, part in passed(kind)]
@@ -157,7 +166,8 @@ class JITFunction(SourceFunction, KernelInterface):
                 _check_pointer(self.arg_names[n], part, runs_on_host)
         limits = backend.grid_limits(target)
         grid = checked_grid(grid, limits)
-        compiled = self._specialise(values, kinds, self._options(arguments, given, target), backend, target)
+        extents = pointer_extents(list(arguments.values()), values, kinds)
+        compiled = self._specialise(values, kinds, extents, self._options(arguments, given, target), backend, target)
 
         def proceed() -> None:
             compiled.build.complete()  # a simulated launch builds the real binary too
@@ -171,9 +181,7 @@ class JITFunction(SourceFunction, KernelInterface):
             # With no tensors, or with host tensors beside a GPU's, the key does not say all that was checked above.
             key_says_all = key is not None and tensors and all(tensor.device == device for _, tensor in tensors)
             if key_says_all and not hooks.HOOKS:
-                if len(self._launchers) >= MAX_FAST_KEYS:
-                    self._launchers.clear()
-                self._launchers[key] = make_launcher(compiled, launch, self.params, kinds, limits)
+                self._launchers.add(key, compiled, launch, kinds, extents, limits)
 
         hooks.run_through_hooks(hooks.PendingLaunch(self, grid, arguments, given, device, compiled), proceed)
         return compiled

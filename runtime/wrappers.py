@@ -13,6 +13,8 @@ from ..compiler.ir.types import DType
 from ..language.descriptors import MAX_DESCRIPTOR_RANK
 from ..language.values import like
 
+_OF_THE_BASE = frozenset("data data_ptr device element_size is_contiguous nbytes numel shape size stride".split())
+
 
 class TensorWrapper:
     """A tensor's memory, which the kernel sees as elements of `dtype`."""
@@ -21,7 +23,7 @@ class TensorWrapper:
         self.base, self.dtype = base, dtype
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("data", "data_ptr", "device", "element_size", "numel", "shape", "size", "stride"):
+        if name in _OF_THE_BASE:
             return getattr(self.base, name)
         raise AttributeError(f"a reinterpreted tensor has no attribute {name!r}; its tensor is `.base`")
 

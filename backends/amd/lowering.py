@@ -39,7 +39,7 @@ class AmdLowering(CrossLane):
     def _compact_root(self, op: Op) -> Value | None:
         """The argument that a tile's access goes through, if there is one, and 32 bits reach all of its tensor."""
         pointer = op.operands[0]
-        roots = list(self.ownership.roots[pointer])
+        roots = list(self.ownership.roots.arguments(pointer))
         if len(roots) != 1 or roots[0] < 0 or pointer.type.numel == 1 or op.attrs.get("volatile"):
             return None
         if op.operands[2].dtype.is_ptr():

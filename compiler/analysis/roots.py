@@ -1,4 +1,9 @@
-"""Which of a kernel's arguments each pointer comes from."""
+"""Alias analysis: which of a kernel's arguments each pointer comes from, and so which memory it may reach.
+
+Memory that is written through one parameter is reached through no other, unless the two are in one `alias_group`. The
+launch sees to that (runtime/overlap.py). A pointer's roots are all the parameters of its group, so equal roots do not
+mean equal addresses: the members of a group may lie any number of bytes apart, and have different types.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +15,27 @@ Roots = frozenset[int]  # indices into the function's parameters
 
 
 def may_share(first: Roots, second: Roots) -> bool:
-    """Whether accesses through these must keep their order. Different arguments are taken to be apart."""
+    """Whether accesses through these must keep their order."""
     return bool(first and second and (first & second or UNKNOWN in first | second))
 
 
 class RootAnalysis:
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.roots = {arg: frozenset({n}) for n, arg in enumerate(function.body.args) if arg.dtype.is_ptr()}
+        self._arguments = {arg: frozenset({n}) for n, arg in enumerate(function.body.args) if arg.dtype.is_ptr()}
+        groups = {n: p.alias_group for n, p in enumerate(function.parameters) if p.alias_group is not None}
+        self._aliases = {n: [other for other in groups if groups[other] == groups[n]] for n in groups}
         while self._block(function.body):
             pass
         self.written: Roots = frozenset().union(*map(self.written_by, function.body.walk()))
 
     def __getitem__(self, pointer: Value) -> Roots:
-        return self.roots.get(pointer, frozenset())
+        arguments = self.arguments(pointer)
+        return arguments.union(*(self._aliases.get(n, ()) for n in arguments)) if self._aliases else arguments
+
+    def arguments(self, pointer: Value) -> Roots:
+        """The parameters that a pointer is computed from, without their aliases. Not for deciding on order."""
+        return self._arguments.get(pointer, frozenset())
 
     def written_by(self, op: Op) -> Roots:
         if op.name == "row.store":
@@ -44,9 +56,9 @@ class RootAnalysis:
                         pointers = (
                             [] if op.name in (*ACCESSES, "inline_asm") else [v for v in sources if v.dtype.is_ptr()]
                         )
-                        found = frozenset().union(*(self[v] for v in pointers)) if pointers else frozenset({UNKNOWN})
-                        changed |= not found <= self[target]
-                        self.roots[target] = self[target] | found
+                        found = frozenset().union(*map(self.arguments, pointers)) if pointers else frozenset({UNKNOWN})
+                        changed |= not found <= self.arguments(target)
+                        self._arguments[target] = self.arguments(target) | found
         return changed
 
 

@@ -40,7 +40,7 @@ class CheckedLaunch:
         self.plans: dict[Block, list[Step]] = {}
         if function not in _ANALYSES:
             analysis = RootAnalysis(function)
-            roots = {op: analysis[op.operands[0]] for op in function.body.walk() if op.name in ACCESSES}
+            roots = {op: analysis.arguments(op.operands[0]) for op in function.body.walk() if op.name in ACCESSES}
             _ANALYSES[function] = roots, address_arithmetic(function)
         self.roots, self.followed = _ANALYSES[function]
         self.races = RaceDetector(grid) if self.checks.races else None

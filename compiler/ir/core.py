@@ -161,6 +161,7 @@ class Parameter:
     type: Type
     divisor: int = 1  # of an integer's value, or of a pointer's address in bytes
     non_negative: bool = False
+    alias_group: int | None = None  # pointers with one number here may overlap; see analysis/roots.py
 
 
 @dataclass(frozen=True)

@@ -394,3 +394,19 @@ def test_host_tensors_beside_a_gpus():
         scale[(1,)](x, out, 16)
     with tw.target("gfx942"), pytest.raises(ValueError, match="gfx942 cannot run on cuda:0"):
         scale[(1,)](out, out, 16)
+
+
+@pytest.mark.parametrize("grid", [(1,), lambda args: (tw.cdiv(args["n"], args["BLOCK"]),)])
+def test_a_warm_launch_words_mistakes_as_a_cold_one_does(grid):
+    x, warm = torch.zeros(16), tw.jit(scale.fn)
+    warm[grid](x, x, 16)
+    mistakes = [
+        ((x, x), {"nn": 16}, "no parameter or launch option `nn`; did you mean `n`"),
+        ((x, x, 16), {"BLOK": 16}, "did you mean `BLOCK`"),
+        ((x, x), {}, "in the launch of scale.*missing a required argument: 'n'"),
+        ((x,), {"n": 16}, "in the launch of scale.*missing a required argument: 'out_ptr'"),
+    ]
+    for args, kwargs, message in mistakes:
+        for kernel in (tw.jit(scale.fn), warm):
+            with pytest.raises(TypeError, match=message):
+                kernel[grid](*args, **kwargs)
