@@ -69,7 +69,7 @@ class block_pointer(Composite):
 
     @property
     def dtype(self) -> t.PointerType:
-        return t.PointerType(self.base.dtype.element_ty.with_shape(self.block_shape))
+        return t.PointerType(self.base.dtype.element_ty.with_shape(self.block_shape), const=self.base.dtype.is_const())
 
     type = dtype
 

@@ -19,7 +19,7 @@ pi32_t = t.PointerType(t.int32)
 
 
 class const:
-    """Annotates a pointer parameter that the kernel only reads."""
+    """Annotates a pointer parameter that the kernel only reads. A store or an atomic through it is an error."""
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> t.DType:
@@ -30,7 +30,7 @@ def get_int_dtype(bitwidth: int, signed: bool) -> t.DType:
 def str_to_ty(name: str, c: Any = None) -> t.Type:
     """The type that a signature spells `i32`, `u8`, `fp16` or `*bf16`."""
     if name.startswith("*"):
-        return t.PointerType(str_to_ty(name[1:].removeprefix("k")))
+        return t.PointerType(str_to_ty(name[1:].removeprefix("k")), const=name.startswith("*k"))
     if name[1:].isdigit() and name[0] in "iu":
         return t.integer(int(name[1:]), signed=name[0] == "i")
     return t.int1 if name == "B" else t.DType(name)

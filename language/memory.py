@@ -24,7 +24,7 @@ def _address(pointer: Any, mask: Any) -> list[tensor]:
     if not isinstance(pointer, tensor) or not pointer.dtype.is_ptr():
         raise TypeError(f"expected a pointer, not {show(pointer)}: pass a torch tensor for this argument")
     if pointer.dtype.element_ty is t.int1:
-        pointer = cast(pointer, t.PointerType(t.int8))
+        pointer = cast(pointer, t.PointerType(t.int8, const=pointer.dtype.is_const()))
     mask = to_tensor(True if unwrap(mask) is None else mask)
     if not mask.dtype.is_int():
         raise TypeError(f"a mask must be boolean, not {mask.dtype}")
@@ -115,7 +115,8 @@ def _atomic(
 
 def _on_bits(pointer: tensor, values: list[tensor], signed: bool = True) -> tuple[tensor, list[tensor]]:
     bits = t.integer(values[0].dtype.bits, signed)
-    return cast(pointer, t.PointerType(bits)), [cast(value, bits, bitcast=True) for value in values]
+    address = cast(pointer, t.PointerType(bits, const=pointer.dtype.is_const()))
+    return address, [cast(value, bits, bitcast=True) for value in values]
 
 
 def _read_modify_write(kind: str) -> Callable[..., tensor]:

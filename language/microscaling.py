@@ -1,4 +1,4 @@
-"""`dot_scaled`: products in the OCP microscaling formats, by decoding to a float type that holds them exactly."""
+"""`dot_scaled`: products in the OCP microscaling formats, by decoding to a 16-bit float type."""
 
 from __future__ import annotations
 
@@ -64,11 +64,11 @@ def dot_scaled(
         raise TypeError(f"dot_scaled gives fp32, not {out_dtype}")
     a = _elements(lhs, lhs_format, known(lhs_k_pack, "lhs_k_pack"), "lhs")
     b = _elements(rhs, rhs_format, not known(rhs_k_pack, "rhs_k_pack"), "rhs")
-    # bf16 has the range of the scales, but not the digits of fp16; tf32 has both.
-    common = t.float32 if t.float16 in (a.dtype, b.dtype) else t.bfloat16
+    # bf16 has the range of the scales, but not the digits of an fp16 operand.
+    common = t.float16 if t.float16 in (a.dtype, b.dtype) else t.bfloat16
     fast_math = known(fast_math, "fast_math")
     if unwrap(lhs_scale) is not None:
         a = cast(a, t.float32) * stretch(_factors(to_tensor(lhs_scale), a.shape[-1], fast_math), a.shape)
     if unwrap(rhs_scale) is not None:
         b = cast(b, t.float32) * stretch(trans(_factors(to_tensor(rhs_scale), b.shape[-2], fast_math)), b.shape)
-    return dot(cast(a, common), cast(b, common), acc, input_precision="tf32")
+    return dot(cast(a, common), cast(b, common), acc)

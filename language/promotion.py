@@ -129,13 +129,16 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
     b, value, to = tracer(), to_tensor(input).handle, known_dtype(dtype)
     source = value.dtype
     toward_zero = one_of(fp_downcast_rounding, {None: False, "rtne": False, "rtz": True}, "fp_downcast_rounding")
-    if source == to:
+    if source == to and source.is_const() == to.is_const():
         return tensor(value)
     if source.is_ptr() or to.is_ptr():
         if source.is_floating() or to.is_floating():
             raise TypeError(f"cannot cast {source} to {to}")
         address = b.bitcast(value, t.int64) if source.is_ptr() else b.cast(value, t.int64)
-        return tensor(b.bitcast(address, to) if to.is_ptr() else b.cast(address, to))
+        result = b.bitcast(address, to) if to.is_ptr() else b.cast(address, to)
+        if result.dtype.is_const() != to.is_const():  # folding sees no difference between the two
+            result = b.emit("bitcast", result, to=to).result
+        return tensor(result)
     if bitcast:
         if source.bits != to.bits:
             raise TypeError(f"cannot bitcast {source} to {to}: they have {source.bits} and {to.bits} bits")

@@ -48,6 +48,7 @@ _ELEMENTS = {getattr(torch, name): getattr(t, name) for name in _COMMON_NAMES} |
 _ANNOTATIONS = t.DType.by_name | {name: getattr(t, name) for name in _COMMON_NAMES}
 _ANNOTATIONS |= {f"{letter}{bits}": t.integer(bits, letter == "i") for letter in "iu" for bits in (1, 8, 16, 32, 64)}
 _ANNOTATIONS |= {"int1": t.int1, "bool": t.int1, "float": t.float32}
+_CONST = re.compile(r"const|\*k\w+|pointer_type\(.*const ?= ?True\)")  # in an annotation that is still text
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
@@ -64,6 +65,7 @@ class KernelParam:
     do_not_specialize: bool = False
     do_not_specialize_on_alignment: bool = False
     is_keyword_only: bool = False
+    is_const: bool = False  # whether its pointers are only for reading
 
     @staticmethod
     def of(num: int, parameter: inspect.Parameter, unspecialised: Names, unaligned: Names) -> KernelParam:
@@ -78,6 +80,7 @@ class KernelParam:
             do_not_specialize=not {num, name}.isdisjoint(unspecialised),
             do_not_specialize_on_alignment=not {num, name}.isdisjoint([*unspecialised, *unaligned]),
             is_keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
+            is_const=annotation.is_const() if isinstance(annotation, t.Type) else bool(_CONST.fullmatch(spelling)),
         )
 
     @property
@@ -214,11 +217,11 @@ def _read_descriptor(descriptor: TensorDescriptor, param: KernelParam) -> tuple[
     return (address, shape, strides), ("descriptor", fields, tuple(descriptor.block_shape), descriptor.padding)
 
 
-def describe(name: str, value: Any, kind: Kind) -> Any:
+def describe(name: str, value: Any, kind: Kind, const: bool = False) -> Any:
     """What the front end is told of an argument that `read` returned. The parts of `x` are named `x.0`, `x.1`..."""
     match kind:
         case "pointer", element, divisor, _:
-            return Parameter(name, t.PointerType(element), max(divisor, element.itemsize))
+            return Parameter(name, t.PointerType(element, const=const), max(divisor, element.itemsize))
         case "integer", dtype, divisor, non_negative:
             return Parameter(name, dtype, divisor, non_negative)
         case "one", dtype:
@@ -226,10 +229,10 @@ def describe(name: str, value: Any, kind: Kind) -> Any:
         case "scalar", dtype:
             return Parameter(name, dtype)
         case "tuple", cls, kinds:
-            parts = [describe(f"{name}.{n}", item, kind) for n, (item, kind) in enumerate(zip(value, kinds))]
+            parts = [describe(f"{name}.{n}", item, kind, const) for n, (item, kind) in enumerate(zip(value, kinds))]
             return getattr(cls, "_make", tuple)(parts)
         case "descriptor", fields, block_shape, padding:
-            base, shape, strides = describe(name, value, fields)
+            base, shape, strides = describe(name, value, fields, const)
             return tensor_descriptor(base, shape, strides, known_shape(block_shape), padding)
     return _plain_constant(value)
 

@@ -116,7 +116,8 @@ def make_dispatcher(
 
     def without_missing(key: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if any(value is _MISSING for value in args):
-            args, kwargs = (), {**{param.name: value for param, value in zip(params, args)}, **kwargs}
+            kwargs = {param.name: value for param, value in zip(params, args)} | dict(kwargs)
+            args = ()
         return general(key, grid, args, {name: value for name, value in kwargs.items() if value is not _MISSING})
 
     names: dict[str, Any] = {"find": launchers.by_key.get, "general": without_missing, "MISSING": _MISSING}

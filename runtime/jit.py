@@ -98,7 +98,8 @@ class JITFunction(SourceFunction, KernelInterface):
         if not target.tell_compact_apart:
             return options
         compact = (name for name, value in arguments.items() if storage_bytes(value) <= COMPACT_BYTES)
-        return dataclasses.replace(options, compact_arguments=tuple(compact))
+        pinned = any(tensor.is_cpu and tensor.is_pinned() for _, tensor in named_tensors(arguments))
+        return dataclasses.replace(options, compact_arguments=tuple(compact), has_pinned_argument=pinned)
 
     def _read(self, arguments: Mapping[str, Any]) -> tuple[list[Any], tuple[Kind, ...]]:
         pairs = [read(value, param) for value, param in zip(arguments.values(), self.params)]
@@ -117,7 +118,7 @@ class JITFunction(SourceFunction, KernelInterface):
         with COMPILING:
             compiled = self._compiled.get(key)
             if compiled is None or not all(map(is_current, compiled.dependencies)):
-                described = dict(zip(self.arg_names, map(describe, self.arg_names, values, kinds)))
+                described = {p.name: describe(p.name, values[p.num], kinds[p.num], p.is_const) for p in self.params}
                 constants = {p.name: value for p, value in zip(self.params, values) if p.is_constexpr}
                 build, watched = specialise(self, described, backend, target, options)
                 compiled = self._compiled[key] = CompiledKernel(self, build, watched, constants)

@@ -195,8 +195,9 @@ class CommonWriter(LaneWriter):
         ]
 
     def atomic_notes(self, op: Op) -> str:
-        """Without this LLVM expects memory on the host, and loops over compare-and-swap."""
-        if op.attrs["scope"] == "system":
+        """Without this LLVM expects memory on the host, and loops over compare-and-swap. Pinned tensors need that loop:
+        they are fine-grained memory, on which the hardware's float atomics may do nothing."""
+        if op.attrs["scope"] == "system" or self.options.has_pinned_argument:
             return ""
         return f", !amdgpu.no.fine.grained.memory {_FLAG}, !amdgpu.ignore.denormal.mode {_FLAG}"
 

@@ -12,6 +12,7 @@ from ...language.values import Composite, like, tensor, unwrap
 from ..ir import CompilationError, Function, Location, Op, Options, Parameter, Target, Value
 from ..ir.types import Type
 from .dependencies import Dependencies, Dependency
+from .read_only import check_read_only
 from .statements import Call
 
 MAX_CALL_DEPTH = 40
@@ -98,4 +99,5 @@ def trace(
         ACTIVE.reset(token)
     location = Location(kernel.file, kernel.tree.lineno, function=kernel.__name__)
     function = Function(kernel.__name__, tracer.parameters, tracer.block, location, disabled=frozenset(options.disable))
+    check_read_only(function)
     return function, list(tracer.dependencies.found.values())

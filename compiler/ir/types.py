@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 Shape = tuple[int, ...]
@@ -143,6 +143,8 @@ class PointerType(Type):
     """A 64-bit address in global memory."""
 
     element_ty: Type
+    # Only the front end heeds this, so it plays no part in whether two types are equal.
+    const: bool = field(compare=False)
     kind = "pointer"
     bits = 64
 
@@ -151,6 +153,10 @@ class PointerType(Type):
             raise TypeError(f"a pointer's element must be a dtype, not {element_ty!r}")
         object.__setattr__(self, "element_ty", element_ty)
         object.__setattr__(self, "name", f"pointer<{element_ty}>")
+        object.__setattr__(self, "const", bool(const))
+
+    def is_const(self) -> bool:
+        return self.const
 
 
 class TileType(Type):

@@ -119,3 +119,16 @@ def test_dot_scaled(check, left, right, pack_k):
     a_factor, b_factor = (s.view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1) for s in (a_scale, b_scale))
     expected = (a * a_factor) @ (b if right == "fp16" else b * b_factor).T + c
     check(scaled, [a_bits, a_scale, b_bits.T, b_scale, c], [expected], left, right, pack_k)
+
+
+def test_dot_scaled_multiplies_an_fp16_operand_as_fp16():
+    @tw.jit
+    def kernel(a, b, scales, out):
+        m, k = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+        scale = tl.load(scales + m * 2 + tl.arange(0, 2)[None, :])
+        product = tl.dot_scaled(tl.load(a + m * 64 + k), None, "fp16", tl.load(b + m * 64 + k), scale, "e5m2")
+        tl.store(out + m * 64 + k, product)
+
+    compiled = kernel.compile(torch.float16, E5M2, torch.uint8, torch.float32, target="interpreter")
+    dots = [op for op in compiled.function.body.walk() if op.name == "dot"]
+    assert [(op.operands[0].dtype, op.operands[1].dtype) for op in dots] == [(tl.float16, tl.float16)]

@@ -217,3 +217,16 @@ def test_what_llvm_would_die_of_is_an_error():
         one_product.compile(*[torch.float32] * 3, 64, 256, "ieee", target="gfx942")
     with pytest.raises(tw.OutOfResources, match="threads"):
         copy.compile(torch.float32, torch.float32, 8, target="gfx942", num_warps=32)
+
+
+def test_a_float_atomic_on_pinned_memory_is_not_left_to_the_hardware(monkeypatch):
+    """Pinned memory is fine-grained, and there gfx90a's float atomics do nothing."""
+
+    @tw.jit
+    def count(total):
+        tl.atomic_add(total, 1.0)
+
+    assert "global_atomic_add_f32" in count.compile(torch.zeros(1), target="gfx90a").asm["amdgcn"]
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)
+    code = count.compile(torch.zeros(1), target="gfx90a").asm["amdgcn"]
+    assert "global_atomic_add_f32" not in code and "global_atomic_cmpswap" in code
