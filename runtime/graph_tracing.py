@@ -34,7 +34,9 @@ def _operand(sort: str, value: Any, operands: dict[str, list[Any]]) -> tuple[Any
 def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple[Any, ...]:
     """A constant that depends on a dynamic size ties the graph to its present value."""
     if isinstance(value, torch.Tensor):
-        return _operand("tensor", value, operands)
+        # A tensor passed twice is one operand, or PyTorch could have the kernel write a copy and read the original.
+        is_same = [earlier is value for earlier in operands["tensor"]]
+        return ("tensor", is_same.index(True)) if any(is_same) else _operand("tensor", value, operands)
     if value is None or isinstance(value, str):
         return "value", value
     if isinstance(value, (bool, torch.SymBool)):

@@ -90,6 +90,26 @@ def test_views_aliases_and_inputs_written_in_place(backend):
         assert torch.equal(compiled(x, y), before + expected_x) and torch.equal(x, expected_x)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_tensor_passed_twice_is_one_memory_in_a_graph(backend):
+    @tw.jit
+    def increment_and_read_back(source, target, seen):
+        at = tl.arange(0, 8)
+        tl.store(target + at, tl.load(source + at) + 1)
+        tl.store(seen + at, tl.load(source + at))
+
+    @torch.compile(fullgraph=True, backend=backend)
+    def step(x, y):
+        seen = torch.empty_like(x)
+        increment_and_read_back[(1,)](x, y, seen)
+        return seen
+
+    x, y = torch.zeros(8, device=DEVICE), torch.zeros(8, device=DEVICE)
+    assert step(x, x).eq(1).all() and x.eq(1).all()
+    assert step(x, y).eq(1).all() and x.eq(1).all() and y.eq(2).all()
+    assert step(y, y).eq(3).all()
+
+
 def test_constants_heuristics_and_structured_arguments():
     @tw.jit
     def negate(x):
