@@ -373,4 +373,4 @@ def test_a_store_lands_before_the_next_trip_reads_it_through_another_argument(tw
     x, total = integers(3, 64, 64, device=tw_target.device), torch.zeros(64, 64, device=tw_target.device)
     compiled = accumulate_in_memory[(1,)](x, total, total, 3)
     assert torch.equal(total, x.float().sum(0))
-    assert_refused(compiled, "tl.store", "through another argument")
+    assert_refused(compiled, "tl.store", "must stay in order with it")
