@@ -31,9 +31,12 @@ class Driver:
         self.get_device_interface().set_device(device)
 
     def get_current_stream(self, device: int | None = None) -> int:
-        if targets.default_device().type != "cuda":
-            return 0
-        return torch.cuda.current_stream(device).cuda_stream
+        match targets.default_device().type:
+            case "cuda":
+                return torch.cuda.current_stream(device).cuda_stream
+            case "xpu":
+                return torch.xpu.current_stream(device).sycl_queue
+        return 0
 
     def get_benchmarker(self) -> Callable[..., Any]:
         return do_bench
@@ -55,7 +58,7 @@ class Driver:
             # With no shared memory there is no limit, but libraries size their tiles by this figure.
             "max_shared_mem": target.shared_memory_limit or 64 << 10,
             "max_num_regs": getattr(card, "regs_per_multiprocessor", 64 << 10),
-            "multiprocessor_count": getattr(card, "multi_processor_count", torch.get_num_threads()),
+            "multiprocessor_count": torch.get_num_threads() if card is None else targets.multiprocessor_count(card),
             "max_threads_per_sm": getattr(card, "max_threads_per_multi_processor", 2048),
             "warpSize": target.subgroup_size,
             "sm_clock_rate": getattr(card, "clock_rate", 0),

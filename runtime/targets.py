@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def chosen_target() -> str | None:
 
 
 def default_device() -> torch.device:
-    """The current GPU, unless there is none or it cannot run the chosen target; then the CPU."""
+    """The current GPU, unless there is none, it is unsupported, or it cannot run the chosen target; then the CPU."""
     if not torch.accelerator.is_available() or (kind := torch.accelerator.current_accelerator()) is None:
         return HOST
     device, name = torch.device(kind.type, torch.accelerator.current_device_index()), chosen_target()
@@ -45,9 +46,17 @@ def default_device() -> torch.device:
 @cache
 def _can_run(device: torch.device, name: str | None) -> bool:
     if name is None:
-        return any(backend.device_target(device) for backend in registry.backends())
+        try:
+            return any(backend.device_target(device) for backend in registry.backends())
+        except ValueError:  # why a card is unsupported matters only to a launch on its tensors
+            return False
     backend, chosen = registry.by_name(name)
     return backend.runs_on(chosen, device)
+
+
+def multiprocessor_count(card: Any) -> int:
+    """From PyTorch's properties of a GPU. Intel's counterpart is the Xe-core, which SYCL calls a subslice."""
+    return getattr(card, "multi_processor_count", None) or card.gpu_subslice_count
 
 
 def is_simulated(backend: Backend, target: Target, device: torch.device) -> bool:

@@ -91,6 +91,18 @@ def _forget_gradients(tensors: Iterable[torch.Tensor] | None) -> None:
         tensor.grad = None
 
 
+def _awaited(fn: Callable[[], Any]) -> Callable[[], Any]:
+    """`fn` may give PyTorch work for a GPU that we do not launch on, and the clock has to wait for that."""
+    in_use = [module for module in (torch.cuda, torch.xpu) if module.is_initialized()]
+
+    def call() -> None:
+        fn()
+        for module in in_use:
+            module.synchronize()
+
+    return call if in_use else fn
+
+
 def do_bench(
     fn: Callable[[], Any],
     warmup: float = 25,
@@ -105,7 +117,10 @@ def do_bench(
     """
     summarise = _summariser(quantiles, return_mode)
     fn()  # this one compiles
-    stopwatch = Stopwatch(fn, targets.default_device(), lambda: _forget_gradients(grad_to_none))
+    device = targets.default_device()
+    stopwatch = Stopwatch(
+        _awaited(fn) if device == targets.HOST else fn, device, lambda: _forget_gradients(grad_to_none)
+    )
     return summarise(stopwatch.times_for(rep, warmup))
 
 

@@ -14,7 +14,7 @@ import torch
 
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
-from ..bindings import checked
+from ..bindings import checked, importing
 from ..interface import Artifact, Launch, MissingDriver
 from ..packing import format_of, is_narrow_float, new_buffer
 from ..reports import Site
@@ -31,10 +31,8 @@ def _loaded_runtimes() -> set[Path]:
 
 @cache
 def _api() -> Any:
-    try:
+    with importing("AMD", "hip-python", "hip.hip"):
         from hip import hip
-    except ImportError:
-        raise MissingDriver("launching on an AMD GPU needs hip-python: pip install 'tilewright[amd]'") from None
     # PyTorch's streams and memory mean nothing to a second copy of the runtime. hip-python opens its own on the first
     # call, and looks under ROCM_PATH.
     ours, chosen = _loaded_runtimes(), os.environ.get("ROCM_PATH")

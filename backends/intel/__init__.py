@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...compiler.ir import Function, Options, Target
 from ..interface import Artifact, Backend, Launch, Simulation, Stages
-from .targets import SUBGROUP, TARGETS
+from .targets import TARGETS, for_card
 
 if TYPE_CHECKING:
     import torch
+
+
+def _card(device: torch.device) -> Any:
+    import torch
+
+    return torch.xpu.get_device_properties(device) if device.type == "xpu" else None
 
 
 class IntelBackend(Backend):
@@ -21,17 +27,14 @@ class IntelBackend(Backend):
         return TARGETS.get(name)
 
     def device_target(self, device: torch.device) -> Target | None:
-        import torch
-
-        if device.type != "xpu":
+        if (card := _card(device)) is None:
             return None
-        properties = torch.xpu.get_device_properties(device)
-        if not properties.has_subgroup_2d_block_io or min(properties.sub_group_sizes) != SUBGROUP:
-            raise ValueError(f"{properties.name} has no 2D block copies: Tilewright needs Data Center Max, or Xe2 on")
-        return TARGETS["pvc" if "Max" in properties.name else "bmg"]
+        if target := for_card(card):
+            return target
+        raise ValueError(f"{card.name} has no 2D block copies or no DPAS: Tilewright needs Data Center Max, or Xe2 on")
 
     def runs_on(self, target: Target, device: torch.device) -> bool:
-        return self.device_target(device) is not None
+        return (card := _card(device)) is not None and for_card(card) is not None
 
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
         from .pipeline import compile_kernel

@@ -11,7 +11,8 @@ import torch
 
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
-from ..interface import Artifact, Launch, MissingDriver
+from ..bindings import importing
+from ..interface import Artifact, Launch
 
 _UNSIGNED = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
 _QUEUE_CAPSULE = b"SyclQueueRef"  # a capsule does not copy its name, so this must outlive it
@@ -19,10 +20,8 @@ _QUEUE_CAPSULE = b"SyclQueueRef"  # a capsule does not copy its name, so this mu
 
 @cache
 def _api() -> Any:
-    try:
+    with importing("Intel", "dpctl", "dpctl.program"):
         import dpctl.program
-    except ImportError:
-        raise MissingDriver("launching on an Intel GPU needs dpctl: pip install 'tilewright[intel]'") from None
     return dpctl
 
 

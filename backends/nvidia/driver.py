@@ -13,8 +13,8 @@ import torch
 
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
-from ..bindings import checked
-from ..interface import Artifact, Launch, MissingDriver
+from ..bindings import checked, importing
+from ..interface import Artifact, Launch
 from ..packing import format_of, is_narrow_float, new_buffer
 from .tensor_maps import MAP_BYTES, TensorMap, pitch_source
 
@@ -24,12 +24,8 @@ _EX_VERSION = 11080  # of the driver API that brought cuLaunchKernelEx
 
 @cache
 def _api() -> Any:
-    try:
+    with importing("NVIDIA", "cuda-bindings", "cuda.bindings.driver"):
         from cuda.bindings import driver
-    except ImportError:
-        raise MissingDriver(
-            "launching on an NVIDIA GPU needs cuda-bindings: pip install 'tilewright[nvidia]'"
-        ) from None
     return driver
 
 

@@ -11,7 +11,7 @@ import torch
 from ..backends import registry
 from ..compiler.ir import Target
 from ..runtime.sizes import cdiv, next_power_of_2
-from ..runtime.targets import chosen_target
+from ..runtime.targets import chosen_target, multiprocessor_count
 
 _MATRIX_UNITS = frozenset({"mma", "wgmma", "mfma", "wmma", "dpas"})
 _LONGEST_WHOLE_ROW = 16384  # a longer row does not fit in registers, and is read in chunks
@@ -66,7 +66,7 @@ def _machine(device: torch.device, name: str | None) -> Machine:
     if device.type == "cpu":
         return Machine(target, torch.get_num_threads() if target.vendor == "cpu" else 2)
     facts = torch.get_device_module(device).get_device_properties(device)
-    return Machine(target, facts.multi_processor_count if device.type == "cuda" else facts.gpu_subslice_count)
+    return Machine(target, multiprocessor_count(facts))
 
 
 def dot_precision(dtype: torch.dtype) -> str | None:

@@ -12,8 +12,8 @@ from tilewright.backends.intel import BACKEND, driver
 from tilewright.backends.interface import MissingDriver
 
 
-def target_for(monkeypatch, name, sizes, block_copies):
-    properties = SimpleNamespace(name=name, sub_group_sizes=sizes, has_subgroup_2d_block_io=block_copies)
+def target_for(monkeypatch, name, sizes, block_copies, **more):
+    properties = SimpleNamespace(name=name, sub_group_sizes=sizes, has_subgroup_2d_block_io=block_copies, **more)
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
     return BACKEND.device_target(torch.device("xpu", 0)).name
 
@@ -24,6 +24,26 @@ def test_a_device_gets_its_target_or_a_reason(monkeypatch):
     assert target_for(monkeypatch, "Intel(R) Arc(TM) B580 Graphics", [16, 32], True) == "bmg"
     with pytest.raises(ValueError, match="A770 Graphics has no 2D block copies"):
         target_for(monkeypatch, "Intel(R) Arc(TM) A770 Graphics", [8, 16, 32], False)
+
+
+@pytest.mark.parametrize(
+    "identity, name",
+    [
+        ({"device_id": 0xE20B}, "bmg"),
+        ({"device_id": 0x64A0}, "bmg"),
+        ({"device_id": 0x0BDA}, "pvc"),
+        ({"device_id": 1, "architecture": 0x30F000700}, "pvc"),
+        ({"device_id": 1, "architecture": 0x500400400}, "bmg"),
+    ],
+)
+def test_a_card_that_reports_no_features_is_known_by_what_it_is(monkeypatch, identity, name):
+    assert target_for(monkeypatch, "Intel(R) Graphics", [16, 32], False, **identity) == name
+
+
+@pytest.mark.parametrize("architecture", [0x30DC00800, 0x99 << 56], ids=["Arc A770", "unknown"])
+def test_other_architectures_are_refused(monkeypatch, architecture):
+    with pytest.raises(ValueError, match="no 2D block copies"):
+        target_for(monkeypatch, "Intel(R) Graphics", [8, 16, 32], False, device_id=0x56A0, architecture=architecture)
 
 
 @tw.jit
