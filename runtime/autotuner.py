@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,15 +13,22 @@ import torch
 from ..compiler.ir import CompilationError, OutOfResources
 from .arguments import is_being_traced
 from .compiled import CompiledKernel
-from .config import Config
-from .errors import AutotunerError
+from .config import Config, refuse_keywords
+from .errors import AutotunerError, advice
 from .heuristics import Heuristics, heuristics
-from .launchable import KernelInterface, KernelWrapper
+from .launchable import KERNELS, KernelInterface, KernelWrapper
+from .options import is_option, parse_options
 from .tuning import Search
-from .tuning_key import make_tuning_key
+from .tuning_key import check_key, make_tuning_key, misspelt_as
 from .wrappers import TensorDescriptor, map_tensors, tensors_in
 
 __all__ = ["Autotuner", "Config", "Heuristics", "autotune", "heuristics"]
+
+_PRUNING = ("early_config_prune", "perf_model", "top_k")
+
+
+def _names(given: Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 class Autotuner(KernelWrapper):
@@ -43,11 +51,14 @@ class Autotuner(KernelWrapper):
     ) -> None:
         super().__init__(fn, arg_names)
         self.configs = list(configs or [Config({})])
-        self.keys = [key] if isinstance(key, str) else list(key)
-        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.keys = _names(key)
+        self.reset_to_zero, self.restore_value = _names(reset_to_zero), _names(restore_value)
         self.pre_hook, self.post_hook, self.do_bench, self.cache_results = pre_hook, post_hook, do_bench, cache_results
         self.user_defined_pre_hook, self.user_defined_post_hook = pre_hook is not None, post_hook is not None
         pruning = prune_configs_by or {}
+        for name in pruning:
+            if meant := misspelt_as(name, [rule for rule in _PRUNING if rule not in pruning]):
+                raise ValueError(f"prune_configs_by has no rule `{name}`; did you mean `{meant}`?")
         self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
         self.configs_top_k = pruning.get("top_k")
         for config in self.configs:
@@ -65,8 +76,27 @@ class Autotuner(KernelWrapper):
         with self._searching:
             if self._key == self._first_key:
                 params, first = self.jit_function.params, self._named(args, kwargs)
+                self._check_names(first)
                 self._key = make_tuning_key(self.__name__, params, self.keys, first)
         return self._key(*args, **kwargs)
+
+    def _check_names(self, first: Mapping[str, Any]) -> None:
+        """At the first launch and not before, so that one kernel's mistake does not stop a library's import."""
+        check_key(self.__name__, self.keys, self.arg_names, first)
+        for setting in ("reset_to_zero", "restore_value"):
+            for name in getattr(self, setting):
+                # With one configuration these are never used.
+                if name not in self.arg_names and (len(self.configs) > 1 or misspelt_as(name, self.arg_names)):
+                    raise ValueError(
+                        f"{setting} names `{name}`, which {self.__name__} does not take; {advice(name, self.arg_names)}"
+                    )
+
+    def _checked(self, config: Config) -> Config:
+        """Before a hook or a heuristic trips over the name that it expected."""
+        given = {name: value for name, value in config.kwargs.items() if value is not None}
+        if unknown := {name: given[name] for name in given if name not in self.arg_names and not is_option(name)}:
+            parse_options(self.__name__, unknown, self.arg_names)
+        return config
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         key = self._key(*args, **kwargs)
@@ -90,10 +120,7 @@ class Autotuner(KernelWrapper):
 
     def _tune(self, key: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Config:
         if len(self.configs) == 1:
-            return self.cache.setdefault(key, self.configs[0])
-        for name in (*self.reset_to_zero, *self.restore_value):
-            if name not in self.arg_names:
-                raise ValueError(f"reset_to_zero or restore_value names `{name}`, which {self.__name__} does not take")
+            return self.cache.setdefault(key, self._checked(self.configs[0]))
         with self._searching:
             if key in self.cache:
                 return self.cache[key]
@@ -128,7 +155,7 @@ class Autotuner(KernelWrapper):
             if len(configs) > keep:
                 given = dict(zip(self.arg_names, args)) | dict(kwargs)
                 configs = sorted(configs, key=lambda config: model(**given | config.all_kwargs()))[: max(1, keep)]
-        return list(dict.fromkeys(configs))
+        return [self._checked(config) for config in dict.fromkeys(configs)]
 
     @staticmethod
     def _rules_out(error: Exception) -> bool:
@@ -174,9 +201,19 @@ class Autotuner(KernelWrapper):
         return [found for config in self.configs for found in self.fn._candidates(self._with(config, arguments))]
 
 
+def _forget_searches() -> None:
+    """The threads that were searching do not exist in the child of a fork, and would never release their locks."""
+    for kernel in list(KERNELS.values()):
+        if isinstance(kernel, Autotuner):
+            kernel._searching = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_searches)
+
+
 def autotune(
-    configs: Sequence[Config],
-    key: Sequence[str],
+    configs: Sequence[Config] | None = None,
+    key: Sequence[str] | None = None,
     prune_configs_by: Mapping[str, Any] | None = None,
     reset_to_zero: Sequence[str] | None = None,
     restore_value: Sequence[str] | None = None,
@@ -187,11 +224,17 @@ def autotune(
     use_cuda_graph: bool = False,
     do_bench: Callable[..., Any] | None = None,
     cache_results: bool = True,
+    **unknown: Any,
 ) -> Callable[[KernelInterface], Autotuner]:
     """Time `configs` whenever the arguments named in `key`, or any dtype, are new, and launch with the fastest.
 
     The trials never change the caller's tensors, and results are kept on disk unless `cache_results=False`.
     `warmup`, `rep` and `use_cuda_graph`, which Triton has deprecated, are accepted and have no effect.
     """
+    refuse_keywords(autotune, unknown)
+    if key is None:  # it has a default only so that `keys=` gets as far as a suggestion
+        raise TypeError("autotune needs a `key`: the names of the arguments that the choice depends on, or []")
     settings = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph
-    return lambda fn: Autotuner(fn, getattr(fn, "arg_names", ()), configs, key, *settings, do_bench, cache_results)
+    return lambda fn: Autotuner(
+        fn, getattr(fn, "arg_names", ()), configs or (), key, *settings, do_bench, cache_results
+    )

@@ -7,7 +7,6 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from functools import cached_property
 
 from ..backends.interface import Artifact, Backend
 from ..compiler.analysis.roots import UNKNOWN, RootAnalysis
@@ -45,10 +44,16 @@ class Build:
     options: Options
     _artifact: Artifact | None = None
     _written: frozenset[int] | None = None
+    _function: Function | None = None
 
-    @cached_property
+    @property
     def function(self) -> Function:
-        return self.trace()
+        # Not a cached_property: up to Python 3.11 that has a lock, which a fork would leave held in the child.
+        if self._function is None:
+            with COMPILING:
+                if self._function is None:
+                    self._function = self.trace()
+        return self._function
 
     @property
     def written(self) -> frozenset[int]:

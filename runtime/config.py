@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .arguments import constant_key
+from .errors import advice
+
+
+def refuse_keywords(function: Callable[..., Any], unknown: Iterable[str]) -> None:
+    for name in unknown:
+        known = [p.name for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        raise TypeError(f"{function.__name__} has no keyword `{name}`; {advice(name, known)}")
 
 
 class Config:
@@ -20,7 +28,9 @@ class Config:
         maxnreg: int | None = None,
         pre_hook: Callable[[dict[str, Any]], Any] | None = None,
         ir_override: str | None = None,
+        **unknown: Any,
     ) -> None:
+        refuse_keywords(Config, unknown)
         self.kwargs, self.num_warps, self.num_stages, self.num_ctas = kwargs, num_warps, num_stages, num_ctas
         self.maxnreg, self.pre_hook, self.ir_override = maxnreg, pre_hook, ir_override
 

@@ -1,5 +1,11 @@
 """The errors that a launch can raise, under the names that code written for Triton imports."""
 
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
 from ..backends.interface import MissingDriver
 from ..compiler.ir import CompilationError, ExecutionError, OutOfResources
 
@@ -15,3 +21,19 @@ class PTXASError(RuntimeError):
 
 
 __all__ = ["AutotunerError", "CompilationError", "InterpreterError", "MissingDriver", "OutOfResources", "PTXASError"]
+
+
+def advice(name: str, choices: Iterable[str]) -> str:
+    """What to write in place of a name that is not among `choices`."""
+    by_spelling = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(str(name).casefold(), by_spelling, n=1)
+    return f"did you mean `{by_spelling[close[0]]}`?" if close else f"the choices are {', '.join(by_spelling.values())}"
+
+
+def warn(message: str) -> None:
+    """A warning at the user's own line, however many of our frames lie between."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "tilewright.").startswith("tilewright."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import statistics
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,19 +15,23 @@ from ..compiler.ir import CompilationError, OutOfResources
 from . import cache, hooks, targets
 from .compiled import CompiledKernel
 from .config import Config
+from .errors import warn
 from .fingerprints import OWN_CODE, digest
+from .heuristics import Heuristics
+from .launchable import KernelWrapper
 from .progress import Progress
-from .rehearsal import Rehearsal, written_arguments
+from .rehearsal import Rehearsal, is_out_of_memory, steering_arguments, written_arguments
 from .survey import Survey
 from .timing import Stopwatch, is_capturing
 from .workers import compile_in_parallel
-from .wrappers import named_tensors
+from .wrappers import named_tensors, tensors_in
 
 if TYPE_CHECKING:
     from .autotuner import Autotuner
 
 MILLISECONDS_PER_CANDIDATE = 25
 MOST_TRIALS = 50
+_STORES_ELSEWHERE = "it stores through a pointer that is not one of the launch's tensors"
 
 
 def is_verbose() -> bool:
@@ -96,10 +99,15 @@ class Search:
             return self._first_that_fits(), True
         builds = [candidate.build for candidate in candidates.values()]
         compile_in_parallel(builds, lambda done, total: self.progress.step("compiled", done, total))
-        with rehearsal, hooks.hidden():
-            for done, config in enumerate(candidates, 1):
-                self._attempt(config, lambda config: self._time(config, candidates[config], rehearsal))
-                self.progress.step("timed", done, len(candidates))
+        try:
+            with rehearsal, hooks.hidden():
+                for done, config in enumerate(candidates, 1):
+                    self._attempt(config, lambda config: self._time(config, candidates[config], rehearsal))
+                    self.progress.step("timed", done, len(candidates))
+        except torch.OutOfMemoryError:
+            self._warn_untuned("there is no memory to time it")
+            self.failures.clear()
+            return self._first_that_fits(), True
         if len(self.failures) >= len(self.configs):
             raise self._nothing_fits()
         best = min(candidates, key=self.timings.__getitem__)
@@ -121,17 +129,44 @@ class Search:
     def _rehearsal(self, candidates: list[CompiledKernel]) -> Rehearsal | None:
         tuner, written = self.tuner, written_arguments(candidates)
         named = {*tuner.restore_value, *tuner.reset_to_zero}
-        if written is None and not (named or tuner.post_hook):
-            reason = "it stores through a pointer that is not an argument; list what it changes in restore_value"
-        else:
-            try:
-                if written is None:
-                    return Rehearsal(self.arguments, self.arguments.keys(), in_place=True)
-                return Rehearsal(self.arguments, written | named, in_place=False)
-            except torch.OutOfMemoryError:
-                reason = "there is no memory for a copy of the tensors that it writes"
-        warnings.warn(f"{tuner.__name__} is not tuned, and takes its first configuration: {reason}", stacklevel=2)
-        return None
+        passed = self._passed_tensors()
+        in_place = written is None or not written <= passed
+        if in_place and not (tuner.restore_value or tuner.post_hook):
+            self._warn_untuned(f"{_STORES_ELSEWHERE}; pass what it changes, and list that in restore_value")
+            return None
+        protected = self.arguments.keys() if written is None or in_place else written | named
+        try:
+            rehearsal = Rehearsal(self.arguments, protected, in_place)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._warn_untuned("there is no memory for a copy of the tensors that it writes")
+            return None
+        if in_place:
+            warn(
+                f"{tuner.__name__} is tuned in place, because {_STORES_ELSEWHERE}. The tensors that were passed are "
+                "put back afterwards, but every trial changes again any other memory that it writes"
+            )
+        return rehearsal
+
+    def _passed_tensors(self) -> set[str]:
+        """The parameters that a trial can give a copy: not those set by a default, a config or a heuristic."""
+        given = dict(zip(self.tuner.arg_names, self.args)) | dict(self.kwargs)
+        names, layer = {name for name, value in given.items() if tensors_in(value)}, self.tuner.fn
+        while isinstance(layer, KernelWrapper):
+            if isinstance(layer, Heuristics):
+                names.difference_update(layer.values)
+            layer = layer.fn
+        return names
+
+    def _warn_untuned(self, reason: str) -> None:
+        warn(f"{self.tuner.__name__} is not tuned, and takes its first configuration: {reason}")
+
+    def _needs_fresh_data(self, candidate: CompiledKernel, rehearsal: Rehearsal) -> bool:
+        """Whether a run on the last run's results could go out of bounds or hang, or a hook would see them pile up."""
+        if self.tuner.post_hook or (steering := steering_arguments(candidate.function)) is None:
+            return True
+        return any(rehearsal.protects(self.arguments.get(name)) for name in steering)
 
     def _time(self, config: Config, candidate: CompiledKernel, rehearsal: Rehearsal) -> None:
         candidate.build.complete()
@@ -140,11 +175,13 @@ class Search:
         seen_by_hooks = tuner._named(args, kwargs) | config.all_kwargs()
         kwargs = tuner._with(config, kwargs)
 
-        def prepare() -> None:
-            rehearsal.reset()
+        def prepare(with_fresh_data: bool = True) -> None:
+            if with_fresh_data:
+                rehearsal.reset()
             if config.pre_hook:
                 config.pre_hook(seen_by_hooks)
-            tuner._before_trial(seen_by_hooks)
+            if with_fresh_data or tuner.pre_hook:
+                tuner._before_trial(seen_by_hooks)
 
         def launch() -> None:
             failure = None
@@ -157,11 +194,17 @@ class Search:
                 if tuner.post_hook:
                     tuner.post_hook(seen_by_hooks, exception=failure)
 
-        def trial() -> None:
-            prepare()
-            launch()
-
         if tuner.do_bench:
+            # The user's timer counts all that the call does, so the data is put back ahead of it where that is safe.
+            needs_fresh_data = self._needs_fresh_data(candidate, rehearsal)
+
+            def trial() -> None:
+                prepare(needs_fresh_data)
+                launch()
+
+            rehearsal.reset()
+            if not tuner.pre_hook:
+                tuner._before_trial(seen_by_hooks)
             result = tuner.do_bench(trial, quantiles=(0.5, 0.2, 0.8))
             self.timings[config] = float(result[0] if isinstance(result, Sequence) else result)
             return

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .arguments import PLAIN_TENSORS, KernelParam, constant_key, is_symbolic
+from .errors import warn
 from .generated import TARGET_KEY, generate
 from .wrappers import TensorDescriptor, leaves, tensors_in
 
@@ -44,3 +47,34 @@ def make_tuning_key(
     declared = "".join(f"{p.name}=$default{p.num}, " for p in params)
     lines = [f"def $function({declared}*$surplus, **$other):", f" return ({', '.join([*key, TARGET_KEY])},)"]
     return generate(name, lines, names)
+
+
+def _is_near_miss(name: str, meant: str) -> bool:
+    """Names that differ only in short words, as BLOCK_M and BLOCK_N or NC and BC do, are siblings and not slips."""
+    name, meant = (re.sub(r"(.)\1+", r"\1", text.casefold()) for text in (name, meant))
+    if name == meant:
+        return True
+    words, meant_words = name.split("_"), meant.split("_")
+    if len(words) == len(meant_words) and all(a == b or max(len(a), len(b)) <= 2 for a, b in zip(words, meant_words)):
+        return False
+    return sorted(name) == sorted(meant) or difflib.SequenceMatcher(None, name, meant).ratio() >= 0.75
+
+
+def misspelt_as(name: str, choices: Iterable[str]) -> str | None:
+    """The choice that `name` is surely a misspelling of."""
+    near = [choice for choice in choices if _is_near_miss(name, choice)]
+    return next(iter(difflib.get_close_matches(name, near, n=1, cutoff=0)), None)
+
+
+def check_key(kernel: str, keys: Sequence[str], parameters: Sequence[str], first: Mapping[str, Any]) -> None:
+    """Libraries keep names in a key after the parameter has gone, so only a misspelling is an error."""
+    unused = [name for name in parameters if name in first and name not in keys]
+    for name in keys:
+        if name in parameters:
+            continue
+        problem = f"the autotuner's key names `{name}`, which {kernel} does not take"
+        # Kernels often have both a pointer `h` and a size `H`.
+        meant = misspelt_as(str(name), [other for other in unused if len(other) > 2 or not tensors_in(first[other])])
+        if meant:
+            raise ValueError(f"{problem}; did you mean `{meant}`?")
+        warn(f"{problem}, so it has no effect; the parameters are {', '.join(parameters)}")

@@ -1,15 +1,18 @@
 """Autotuning and heuristics."""
 
 import itertools
+import multiprocessing
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.runtime import cache, workers
+from tilewright.runtime import cache, rehearsal, workers
 from tilewright.runtime.build import Build
 from tilewright.tools.tensor_descriptor import TensorDescriptor
 
@@ -120,8 +123,130 @@ def test_stores_through_a_table_need_restore_value():
     with pytest.warns(UserWarning, match="restore_value"):
         tuned(bump, key=[])[(1,)](table, data)
     kernel = tuned(bump, key=[], restore_value=["data_ptr"], do_bench=scripted(3, 2, 1))
-    kernel[(1,)](table, data)
+    with pytest.warns(UserWarning, match="tuned in place"):
+        kernel[(1,)](table, data)
     assert data.item() == 2 and kernel.best_config is CONFIGS[2]
+
+
+def test_reset_to_zero_does_not_let_trials_store_through_a_table():
+    def bump(table_ptr, count_ptr, BLOCK: tl.constexpr):
+        tl.atomic_add(tl.load(table_ptr).to(count_ptr.dtype), 1)
+        tl.atomic_add(count_ptr, 1)
+
+    data, count = torch.zeros(1), torch.ones(1)
+    with pytest.warns(UserWarning, match="not tuned") as caught:
+        tuned(bump, key=[], reset_to_zero=["count_ptr"])[(1,)](torch.tensor([data.data_ptr()]), count)
+    assert data.item() == count.item() == 1 and caught[0].filename == __file__
+
+
+def test_a_tensor_from_a_heuristic_is_written_once():
+    out = torch.zeros(20)
+    kernel = tw.autotune(CONFIGS, ["n"])(tw.heuristics({"out_ptr": lambda args: out})(tw.jit(accumulate)))
+    with pytest.warns(UserWarning, match="not tuned"):
+        kernel[grid](torch.ones(20), n=20)
+    assert (out == 1).all()
+
+
+@pytest.mark.parametrize("refuser", ["allocator", "system"])
+def test_with_no_memory_for_copies_the_first_candidate_runs(monkeypatch, refuser):
+    if refuser == "allocator":
+        monkeypatch.setattr(torch.Tensor, "clone", lambda x: torch.empty(1 << 60, dtype=torch.uint8))
+    else:
+        monkeypatch.setattr(rehearsal, "free_host_bytes", lambda: 10)
+    kernel, x = tuned(), torch.ones(20)
+    with pytest.warns(UserWarning, match="no memory"):
+        kernel[grid](x, x, 20)
+    assert (x == 2).all() and kernel.best_config is CONFIGS[0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"restore_value": ["out_ptr"]}, {"reset_to_zero": ["out_ptr"]}])
+def test_a_users_timer_sees_only_the_kernel(settings):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    def timer(call, quantiles):
+        with Watch():
+            call(), call()
+        return 1.0
+
+    seen, out = [], torch.zeros(20)
+    tuned(do_bench=timer, **settings)[grid](torch.ones(20), out, 20)
+    assert not seen and (out == 1).all()
+
+
+@pytest.mark.parametrize("alias", [False, True])
+def test_a_users_timer_never_runs_a_counter_out_of_bounds(alias):
+    def append(read_ptr, count_ptr, out_ptr, ALIAS: tl.constexpr, BLOCK: tl.constexpr):
+        at = 0
+        for _ in range(2):
+            at = tl.load(read_ptr if ALIAS else count_ptr)
+            tl.store(count_ptr, at + 1)
+        tl.store(out_ptr + at, 1.0)
+
+    count, out = torch.zeros(1, dtype=torch.int32), torch.zeros(2)
+    with tw.target("interpreter"):  # which checks bounds
+        tuned(append, key=[], do_bench=scripted(1))[(1,)](count, count, out, alias)
+    assert count.item() == 2 and out.tolist() == [0, 1]
+
+
+def test_a_child_forked_during_a_search_can_tune():
+    parent, searching, forked = os.getpid(), threading.Event(), threading.Event()
+
+    def timer(call, quantiles):
+        if os.getpid() == parent:
+            searching.set()
+            forked.wait(60)
+        return 1.0
+
+    kernel = tuned(do_bench=timer)
+    launch = {"target": kernel[grid], "args": (torch.ones(20), torch.ones(20), 20)}
+    thread, child = threading.Thread(**launch), multiprocessing.get_context("fork").Process(**launch)
+    thread.start()
+    assert searching.wait(60)
+    child.start()
+    forked.set()
+    thread.join()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    "settings, meant",
+    [
+        ({"key": ["N"]}, "n"),
+        ({"key": ["nn"]}, "n"),
+        ({"key": ["n", "outptr"]}, "out_ptr"),
+        ({"key": ["N"], "configs": CONFIGS[:1]}, "n"),
+        ({"reset_to_zero": ["out_prt"]}, "out_ptr"),
+        ({"restore_value": "out_prt", "configs": CONFIGS[:1]}, "out_ptr"),
+        ({"restore_values": ["out_ptr"]}, "restore_value"),
+        ({"keys": ["n"]}, "key"),
+        ({"prune_configs_by": {"topk": 1}}, "top_k"),
+        ({"configs": [CONFIGS[0], tw.Config({"BLOK": 16})]}, "BLOCK"),
+    ],
+)
+def test_a_misspelt_name_gets_a_suggestion(settings, meant):
+    with pytest.raises((ValueError, TypeError), match=f"did you mean `{meant}`"):
+        tuned(**settings)[grid](torch.ones(20), torch.ones(20), 20)
+
+
+def test_a_misspelt_option_of_a_config_gets_a_suggestion():
+    with pytest.raises(TypeError, match="did you mean `num_warps`"):
+        tw.Config({}, num_warp=4)
+
+
+@pytest.mark.parametrize("stale", ["NC", "BT", "H", "USE_GK"])
+def test_a_key_that_outlived_its_parameter_only_warns(stale):
+    def fill(h, T, BC: tl.constexpr, USE_G: tl.constexpr, BLOCK: tl.constexpr):
+        tl.store(h, T)
+
+    x = torch.zeros(1)
+    with pytest.warns(UserWarning, match=f"`{stale}`.*no effect"):
+        tuned(fill, CONFIGS[:1], [stale])[(1,)](x, 3, 16, True)
+    assert x.item() == 3
 
 
 def test_pruning():
