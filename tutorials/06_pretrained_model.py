@@ -6,6 +6,7 @@
 It runs on a CPU, or on a GPU if there is one. `tilewright.ops` has the signatures of `torch.nn.functional`, so
 converting a model means replacing the `forward` of a few kinds of module. The parameters stay where they are, and
 optimisers and checkpoints do not notice. Llama-shaped models, such as HuggingFaceTB/SmolLM2-135M-Instruct, work too.
+A model whose attention asks for something that `attention` below does not do gets an error.
 """
 
 import sys
@@ -15,36 +16,59 @@ import torch
 import transformers
 from common import DEVICE
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from tilewright import ops
 
 PROMPT = "The best way to learn how a compiler works is"
 LESSON = "A kernel describes the work of one program. A launch runs a grid of them, and each works on whole tiles."
 
+# By exact class: a subclass, or another library's class of the same name, computes something else.
 FORWARDS = {
-    "Linear": lambda self, x: ops.linear(x, self.weight, self.bias),
+    torch.nn.Linear: lambda self, x: ops.linear(x, self.weight, self.bias),
     # GPT-2's linear layers keep their weights transposed. A view costs nothing, since kernels take strides.
-    "Conv1D": lambda self, x: ops.linear(x, self.weight.T, self.bias),
-    "LayerNorm": lambda self, x: ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps),
-    "LlamaRMSNorm": lambda self, x: ops.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon),
-    "LlamaMLP": lambda self, x: self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x))),
+    transformers.Conv1D: lambda self, x: ops.linear(x, self.weight.T, self.bias),
+    torch.nn.LayerNorm: lambda self, x: ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps),
+    LlamaRMSNorm: lambda self, x: ops.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon),
+    LlamaMLP: lambda self, x: self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x))),
 }
+# transformers hands these to every layer. They do not concern attention, or are already part of its mask.
+BYSTANDERS = {
+    "position_ids", "cache_position", "use_cache", "return_dict", "num_items_in_batch", "output_hidden_states",
+    "output_router_logits", "logits_to_keep", "labels", "shift_labels",
+}  # fmt: skip
 
 
-def attention(module, query, key, value, attention_mask, dropout=0.0, scaling=None, **_):
+def attention(
+    module, query, key, value, attention_mask, dropout=0.0, scaling=None, is_causal=None, softcap=None,
+    sliding_window=None, **rest,
+):  # fmt: skip
+    # Sinks, a position bias, packed sequences or sparse indices change the result, so they must not be passed over.
+    if asked := [name for name, x in rest.items() if name not in BYSTANDERS and x is not None and x is not False]:
+        raise NotImplementedError(f"{type(module).__name__} asks for {', '.join(asked)}, which this attention lacks")
+    if sliding_window and attention_mask is None and key.shape[2] > sliding_window:
+        raise NotImplementedError(f"{type(module).__name__} has a sliding_window, and no mask that holds it")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
     # transformers leaves the mask out when it would be plainly causal. One new token sees all the cached keys.
-    causal = attention_mask is None and query.shape[2] > 1
-    out = ops.scaled_dot_product_attention(query, key, value, attention_mask, dropout, causal, scaling, enable_gqa=True)
+    is_causal = is_causal and attention_mask is None and query.shape[2] > 1
+    out = ops.scaled_dot_product_attention(  # it refuses dropout
+        query, key, value, attention_mask, dropout, is_causal, scaling, enable_gqa=True, softcap=softcap
+    )
     return out.transpose(1, 2), None
 
 
 def convert(model):
     for module in model.modules():
-        if forward := FORWARDS.get(type(module).__name__):
+        if type(module) is LlamaMLP and module.config.hidden_act not in ("silu", "swish"):
+            continue  # its linear layers are still converted
+        if forward := FORWARDS.get(type(module)):
             module.forward = MethodType(forward, module)
     transformers.AttentionInterface.register("tilewright", attention)
     AttentionMaskInterface.register("tilewright", sdpa_mask)
     model.set_attn_implementation("tilewright")
+    if model.config._attn_implementation != "tilewright":
+        raise NotImplementedError(f"{type(model).__name__} does not let its attention be replaced")
     return model
 
 

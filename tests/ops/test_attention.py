@@ -61,3 +61,17 @@ def test_masks(shape, sweep_device, agree):
 def test_heads_stay_innermost(sweep_device):
     x = randn(2, 5, 3, 8, device=sweep_device).transpose(1, 2)
     assert ops.scaled_dot_product_attention(x, x, x).transpose(1, 2).is_contiguous()
+
+
+def capped_attention(q, k, v, attn_mask=None, is_causal=False, softcap=None):
+    scores = softcap * torch.tanh(q @ k.mT / q.shape[-1] ** 0.5 / softcap)
+    if is_causal:
+        scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
+    return (scores if attn_mask is None else scores + attn_mask).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("dtype, masked", [(torch.float16, False), (torch.float64, True)])
+def test_soft_cap(dtype, masked, sweep_device, agree):
+    q, k, v = (randn(1, 2, 70, 16, dtype=dtype) for _ in range(3))
+    options = {"attn_mask": 3 * randn(70, 70, dtype=dtype)} if masked else {"is_causal": True}
+    agree(BOTH[0], capped_attention, sweep_device, 2 * q, k, v, softcap=1.3, **options)

@@ -1,6 +1,7 @@
 """The operators as PyTorch sees them: registration, tracing, autocast and errors."""
 
 import inspect
+import io
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
+import tilewright.language as tl
 from tilewright import ops
 from tilewright.ops.configurations import Machine, for_attention, for_product
 
@@ -96,6 +98,7 @@ class Block(torch.nn.Module):
         h = ops.linear(ops.rms_norm(x, (16,), self.scale), self.weight, self.scale, epilogue=doubled)
         h = ops.rope(h.unflatten(-1, (2, 8)).transpose(1, 2), angles.cos(), angles.sin())
         h = ops.scaled_dot_product_attention(h, h[:, :1], h[:, 1:], is_causal=True, enable_gqa=True)
+        h = ops.scaled_dot_product_attention(h, h, h, softcap=2.0)
         h = h.transpose(1, 2).flatten(2)
         h = ops.matmul(h, self.weight, epilogue=ops.epilogues.scale_and_add, epilogue_args=(0.5, 2.0, x))
         h = ops.softmax(ops.swiglu(ops.layer_norm(h, (16,))), -1)
@@ -121,10 +124,31 @@ def test_one_compiled_graph_serves_every_length(backend):
         )
 
 
+def saved_and_loaded(model, inputs, **options):
+    torch.export.save(torch.export.export(model, inputs, **options), file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     block, inputs = Block(), block_inputs(5)
-    torch.testing.assert_close(torch.export.export(block, inputs, strict=strict).module()(*inputs), block(*inputs))
+    torch.testing.assert_close(saved_and_loaded(block, inputs, strict=strict)(*inputs), block(*inputs))
+
+
+@tw.jit
+def blend(acc, weight, count, negate, floor, length):
+    return tl.maximum(tl.where(negate, -acc, acc) * weight + count // 2 + length, floor)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_keeps_an_epilogues_numbers_of_every_type(strict):
+    class Blend(torch.nn.Module):
+        def forward(self, x):
+            return ops.matmul(x, x.T, epilogue=blend, epilogue_args=(0.1, 7, True, -torch.inf, x.shape[0]))
+
+    dynamic, x = [{0: torch.export.Dim.DYNAMIC}], torch.randn(6, 8)
+    loaded = saved_and_loaded(Blend(), (torch.randn(4, 8),), strict=strict, dynamic_shapes=dynamic)
+    torch.testing.assert_close(loaded(x), -(x @ x.T) * 0.1 + 3 + 6)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -198,6 +222,7 @@ def second_derivative():
         (lambda: ops.cross_entropy(X, LABELS, reduction="max"), ValueError, "reduction"),
         (lambda: ops.cross_entropy(X, LABELS, size_average=False), NotImplementedError, "size_average"),
         (lambda: ATTEND(X, X, X, dropout_p=0.1), NotImplementedError, "dropout_p"),
+        (lambda: ATTEND(X, X, X, softcap=0), ValueError, "softcap"),
         (lambda: ATTEND(X, X.T, X), ValueError, "key"),
         (lambda: ATTEND(HEADS, HEADS[:, :2], HEADS[:, :2]), ValueError, "enable_gqa"),
         (lambda: ATTEND(HEADS, HEADS[:, :3], HEADS[:, :3], enable_gqa=True), ValueError, "divide"),

@@ -59,3 +59,36 @@ def test_a_small_llama_converts_too(load, tw_target):
     tokens = torch.arange(3, 11, device=tw_target.device)[None]
     _, losses = load("06_pretrained_model").compare(build, tokens[:, :-1], tokens, 2, 2)
     assert losses[1] < losses[0]
+
+
+def tiny_model(family, **settings):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.3, **sizes, **heads, **settings)
+    return transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+
+
+@pytest.mark.parametrize("tw_target", ["interpreter"], indirect=True)
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("gemma2", {"attn_logit_softcapping": 2.0, "sliding_window": 4, "query_pre_attn_scalar": 16}),
+        ("llama", {"hidden_act": "relu"}),
+        ("bert", {}),
+    ],
+)
+def test_a_converted_model_keeps_its_cap_window_activation_and_direction(load, family, settings):
+    model, tokens = tiny_model(family, **settings), torch.arange(3, 12)[None]
+    wanted = model(tokens).last_hidden_state
+    found = load("06_pretrained_model").convert(model)(tokens).last_hidden_state
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("tw_target", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("name", ["s_aux", "position_bias", "cu_seq_lens_q", "dropout", "sliding_window"])
+def test_the_tutorials_attention_refuses_what_it_lacks(load, name):
+    pytest.importorskip("transformers")
+    x = torch.ones(1, 1, 4, 16)
+    with pytest.raises(NotImplementedError, match=name):
+        load("06_pretrained_model").attention(torch.nn.Module(), x, x, x, None, **{name: 1})

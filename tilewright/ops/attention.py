@@ -43,7 +43,7 @@ def _dense_features(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
 
 
-def _launch(kernel: Any, tensors: list[Any], scale: float, causal: bool, **flags: bool) -> None:
+def _launch(kernel: Any, tensors: list[Any], scale: float, causal: bool, softcap: float, **flags: bool) -> None:
     """`tensors` start with query, key, value and mask."""
     q, k, v, mask = tensors[:4]
     (batch, heads, queries, d), (_, key_heads, keys, dv) = q.shape, v.shape
@@ -57,12 +57,13 @@ def _launch(kernel: Any, tensors: list[Any], scale: float, causal: bool, **flags
     with_strides = [x if x is None or x.ndim < 4 else strided(x) for x in tensors]
     kernel[(batch * heads * cdiv(own, tiling.rows),)](
         *with_strides, heads, heads // key_heads, queries, keys, scale, **flags, CAUSAL=causal, D=d, DV=dv,
-        PRECISION=dot_precision(q.dtype), WIDE=wide, OWN=tiling.rows, STEP=tiling.columns,
+        PRECISION=dot_precision(q.dtype), WIDE=wide, OWN=tiling.rows, STEP=tiling.columns, CAP=softcap,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
 
 
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal"
+# Saved programs may have no softcap, and the dispatcher drops one that equals the default, which means no cap.
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal, float softcap=0.0"
 
 
 @primitive(
@@ -71,7 +72,7 @@ _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool caus
 )
 def _gradients(
     outputs: Any, upstream: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-    scale: float, causal: bool,
+    scale: float, causal: bool, softcap: float = 0.0,
 ) -> None:  # fmt: skip
     upstream, out, q, k, v = _dense_features(upstream, out, q, k, v)
     (batch, heads, queries, _), (_, key_heads, keys, dv) = q.shape, v.shape
@@ -80,9 +81,9 @@ def _gradients(
         strided(out), strided(upstream), sums, heads, queries, DV=dv, WIDE=is_wide(out, upstream), OWN=_SUM_ROWS
     )
     given = [q, k, v, mask, upstream, lse, sums]
-    _launch(kernels.attention_backward_queries, [*given, outputs[0]], scale, causal)
+    _launch(kernels.attention_backward_queries, [*given, outputs[0]], scale, causal, softcap)
     by_head = outputs[1:] if heads == key_heads else [_like(x, x.shape[3], heads) for x in (k, v)]
-    _launch(kernels.attention_backward_keys, [*given, *by_head], scale, causal)
+    _launch(kernels.attention_backward_keys, [*given, *by_head], scale, causal, softcap)
     for parts, total in zip(by_head, outputs[1:]):
         if parts is not total:
             kernels.attention_group_sums[(batch * key_heads * cdiv(keys, _SUM_ROWS),)](
@@ -105,14 +106,17 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Any, ...]:
     if ctx.needs_input_grad[3]:
         raise NotImplementedError(f"{_NAME} has no gradient for attn_mask: detach it")
     if upstream is None:
-        return (None,) * 6
+        return (None,) * 7
     lse, out, *inputs = ctx.saved_tensors
-    return *_gradients(upstream, out, lse, *inputs, *ctx.options), None, None, None
+    return *_gradients(upstream, out, lse, *inputs, *ctx.options), None, None, None, None
 
 
 @primitive(f"_{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _save, _backward)
-def _attention(outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool) -> None:
-    _launch(kernels.attention_forward, [*_dense_features(q, k, v), mask, *outputs], scale, causal, POSITIVE=scale > 0)
+def _attention(
+    outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, softcap: float = 0.0
+) -> None:
+    tensors = [*_dense_features(q, k, v), mask, *outputs]
+    _launch(kernels.attention_forward, tensors, scale, causal, softcap, POSITIVE=scale > 0)
 
 
 def _four_axes(name: str, x: Tensor, leading: tuple[int, ...], matrix: Any) -> Tensor:
@@ -133,7 +137,7 @@ def _leading_for_keys(q: Tensor, k: Tensor, v: Tensor, leading: tuple[int, ...],
 
 @public(
     f"{_NAME}(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, "
-    "bool is_causal=False, float? scale=None, bool enable_gqa=False) -> Tensor"
+    "bool is_causal=False, float? scale=None, bool enable_gqa=False, *, float? softcap=None) -> Tensor"
 )
 def scaled_dot_product_attention(
     query: Tensor,
@@ -144,10 +148,17 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    softcap: float | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout."""
+    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
+
+    With `softcap`, each scaled score s becomes `softcap * tanh(s / softcap)` before the mask applies.
+    """
     check_tensors(_NAME, query=query, key=key, value=value, attn_mask=attn_mask, optional=("attn_mask",))
-    check_numbers(_NAME, scale=scale)
+    check_numbers(_NAME, scale=scale, softcap=softcap)
+    if softcap is not None and not 0 < softcap < 1e38:
+        raise ValueError(f"{_NAME}: softcap must be None, or above 0 and below 1e38, not {softcap}")
     q, k, v = autocast(query), autocast(key), autocast(value)
     check_dtypes(_NAME, FLOATS, query=q)
     check_dtypes(_NAME, (q.dtype,), key=k, value=v)
@@ -171,5 +182,6 @@ def scaled_dot_product_attention(
         None if attn_mask is None else _four_axes("attn_mask", attn_mask, leading, (queries, keys)),
         1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale,
         is_causal,
+        0.0 if softcap is None else float(softcap),
     )
     return out if len(leading) == 2 else out.view(*leading, queries, v.shape[-1])

@@ -69,6 +69,21 @@ def _masked(scores, mask, i, j, height, width):
 
 
 @jit
+@no_type_check
+def _capped(scores, CAP: tl.constexpr):
+    """The soft cap `CAP * tanh(scores / CAP)`, and its derivative. A CAP of 0 stands for none."""
+    if CAP == 0:
+        return scores, None
+    ratio = tl.math.tanh(scores * (1 / (CAP * _LOG2_E)))
+    return ratio * (CAP * _LOG2_E), 1 - ratio * ratio
+
+
+@jit
+def _through_cap(d_scores, slope):
+    return d_scores if slope is None else d_scores * slope
+
+
+@jit
 def _visible(m, n, Lk, CAUSAL: tl.constexpr):
     return n[None, :] <= tl.minimum(m, Lk - 1)[:, None] if CAUSAL else n[None, :] < Lk
 
@@ -85,7 +100,7 @@ def _key_ranges(top, Lk, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.const
 def attention_forward(
     q, k, v, mask, out, lse, heads, group, Lq, Lk, scale: tl.float64, POSITIVE: tl.constexpr, CAUSAL: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     z, head, top = _place(heads, Lq, OWN, CAUSAL)
     q, mask, out = [_head(x, z, head, WIDE) for x in (q, mask, out)]
@@ -99,10 +114,11 @@ def attention_forward(
         for start in range(ranges[EDGE][0], ranges[EDGE][1], STEP):
             n = start + tl.arange(0, STEP)
             scores = tl.dot(queries, tl.trans(_load(k, n, Lk, D)), input_precision=PRECISION)
-            if POSITIVE and mask is None:  # scaling keeps the order, so it can wait and join the subtraction in an FMA
+            # Scaling keeps the order, so it can wait and join the subtraction in an FMA.
+            if POSITIVE and mask is None and CAP == 0:
                 factor = scale
             else:
-                scores, factor = _masked(scores * scale, mask, m, n, Lq, Lk), 1
+                scores, factor = _masked(_capped(scores * scale, CAP)[0], mask, m, n, Lq, Lk), 1
             if EDGE:
                 scores = tl.where(_visible(m, n, Lk, CAUSAL), scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1) * factor)
@@ -131,7 +147,7 @@ def attention_row_sums(out, upstream, sums, heads, Lq, DV: tl.constexpr, WIDE: t
 def attention_backward_queries(
     q, k, v, mask, upstream, lse, sums, d_q, heads, group, Lq, Lk, scale: tl.float64, CAUSAL: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     z, head, top = _place(heads, Lq, OWN, CAUSAL)
     q, mask, upstream, d_q = [_head(x, z, head, WIDE) for x in (q, mask, upstream, d_q)]
@@ -147,10 +163,12 @@ def attention_backward_queries(
             keys, values = _load(k, n, Lk, D), _load(v, n, Lk, DV)
             scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
             d_weights = tl.dot(gradients, tl.trans(values), input_precision=PRECISION)
-            weights = tl.exp2(_masked(scores * factor, mask, m, n, Lq, Lk) - normalisers)
+            scores, slope = _capped(scores * factor, CAP)
+            weights = tl.exp2(_masked(scores, mask, m, n, Lq, Lk) - normalisers)
             if EDGE:
                 weights = tl.where(_visible(m, n, Lk, CAUSAL), weights, 0)
-            acc = tl.dot((weights * (d_weights - means)).to(keys.dtype), keys, acc, input_precision=PRECISION)
+            d_scores = _through_cap(weights * (d_weights - means), slope)
+            acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision=PRECISION)
     _store(d_q, acc * scale.to(acc.dtype), m, Lq, D)
 
 
@@ -159,7 +177,7 @@ def attention_backward_queries(
 def attention_backward_keys(
     q, k, v, mask, upstream, lse, sums, d_k, d_v, heads, group, Lq, Lk, scale: tl.float64, CAUSAL: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     """Scores are held transposed. Queries past the end load as zeros and so add nothing: only the diagonal is an edge.
 
@@ -182,11 +200,12 @@ def attention_backward_keys(
             queries, gradients = _load(q, m, Lq, D), _load(upstream, m, Lq, DV)
             scores = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
             d_weights = tl.dot(values, tl.trans(gradients), input_precision=PRECISION)
-            weights = tl.exp2(_masked(scores * factor, mask, n, m, Lk, Lq) - load_vector(lse, m, Lq)[None, :])
+            scores, slope = _capped(scores * factor, CAP)
+            weights = tl.exp2(_masked(scores, mask, n, m, Lk, Lq) - load_vector(lse, m, Lq)[None, :])
             if EDGE:
                 weights = tl.where(n[:, None] <= m[None, :], weights, 0)
             for_values = tl.dot(weights.to(gradients.dtype), gradients, for_values, input_precision=PRECISION)
-            d_scores = weights * (d_weights - load_vector(sums, m, Lq)[None, :])
+            d_scores = _through_cap(weights * (d_weights - load_vector(sums, m, Lq)[None, :]), slope)
             for_keys = tl.dot(d_scores.to(queries.dtype), queries, for_keys, input_precision=PRECISION)
     _store(d_k, for_keys * scale.to(for_keys.dtype), n, Lk, D)
     _store(d_v, for_values, n, Lk, DV)

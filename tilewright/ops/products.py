@@ -99,6 +99,10 @@ def _backward_fused(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     return *operands, *[None] * 5, *extras
 
 
+def _literal(text: str) -> float:
+    return text == "True" if text in ("True", "False") else float(text)
+
+
 @primitive(
     "_fused_product(Tensor a, Tensor b, Tensor? bias, ScalarType dtype, str epilogue, Scalar[] numbers, "
     "str order, int? pick, Tensor[] tensors) -> Tensor",
@@ -110,10 +114,12 @@ def _fused(
     out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, epilogue: str, numbers: list[float],
     order: str, pick: int | None, tensors: list[Tensor],
 ) -> None:  # fmt: skip
-    """`order` says how the tensors (t) and numbers (n) interleave as the epilogue's arguments."""
+    """`order` says how the tensors (t), numbers (n) and literals (l) interleave as the epilogue's arguments. The
+    literals follow it, each after a space."""
     function = named(epilogue) if pick is None else vars(named(epilogue))["gradient"]
-    supplies = {"t": iter(tensors), "n": iter(numbers)}
-    extras = [next(supplies[kind]) for kind in order]
+    kinds, *literals = order.split(" ")
+    supplies = {"t": iter(tensors), "n": iter(numbers), "l": map(_literal, literals)}
+    extras = [next(supplies[kind]) for kind in kinds]
     try:
         multiply_into(out, a, b, bias, function, extras, pick)
     except CompilationError:
@@ -144,8 +150,15 @@ def _multiply(
         return _shaped(_product(a, b, bias, dtype), shape)
     if not isinstance(epilogue, JITFunction):
         raise TypeError(f"{operator}: the epilogue must be a @tw.jit function, not {type(epilogue).__name__}")
-    tensors, numbers, order = [], [], ""
+    # torch.export cannot save a list of numbers that is empty or of mixed types. So there, floats and bools are
+    # written out as text, and the list has the integers, or else one that nothing reads.
+    is_exported = torch.compiler.is_exporting()
+    tensors, numbers, order, literals = [], [], "", ""
     for position, arg in enumerate(args):
+        if is_exported and isinstance(arg, (float, bool)):
+            literals += f" {arg}"
+            order += "l"
+            continue
         if isinstance(arg, NUMBERS):
             numbers.append(arg)
             order += "n"
@@ -155,8 +168,10 @@ def _multiply(
         check_dtypes(operator, _STORABLE, **{name: arg})
         tensors.append(_shaped(broadcast(operator, name, arg, shape), (*a.shape[:-1], b.shape[-1])))
         order += "t"
+    if is_exported and not numbers:
+        numbers.append(0)
     name = name_of(epilogue._handle)
-    return _shaped(_fused(a, b, bias, dtype, name, numbers, order, None, tensors), shape)
+    return _shaped(_fused(a, b, bias, dtype, name, numbers, order + literals, None, tensors), shape)
 
 
 @public("matmul(Tensor input, Tensor other, *, ScalarType? out_dtype=None) -> Tensor")
