@@ -25,6 +25,8 @@ _LOOP_OVERHEAD = 3  # in the units of a loop's cost
 _SHARE_BITS = 8  # after the binary point
 _NEARBY = 1 << 18  # bytes. A longer jump is believed only when it comes twice.
 _HOPS_AHEAD = 4
+# Each loop takes up a row's cursor where the last left it, and LLVM's time doubles with every two links of that chain.
+_MOST_LOOPS = 8
 _FIRST_LEVEL_ROW = 1 << 13  # bytes. A longer one would push out the row that is being worked on.
 
 
@@ -117,6 +119,8 @@ class Prefetcher:
     def for_loop(self, size: int, cost: int) -> Callable[[int], None]:
         """What a loop over `size` elements calls in each trip, with the number that the trip covers."""
         w, rows, name = self.w, [op for op in self._rows if op.operands[0].type.numel == size], self.w.fresh("@share")
+        if len(self._costs) == _MOST_LOOPS:
+            rows = []
         if rows:
             self._costs[name] = cost + _LOOP_OVERHEAD, size
 

@@ -1,4 +1,7 @@
-"""Picks the accesses that are worth prefetching, other than those that feed a `dot`."""
+"""Picks the accesses that are worth prefetching, other than those that feed a `dot`.
+
+These are guesses, and no result depends on them: a prefetch never faults.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from .steps import Steps
 # of the cache.
 _SHORTEST_ROW, _LONGEST_ROW = 1 << 10, 1 << 18  # bytes
 _LONGEST_STRIP = 2 << 10
+_MOST_ROWS = 8  # in a block, since several of its loops each ask for all of them
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,8 @@ class _Finder:
                 if not is_new or not (self._is_one_row(op) or by_rows and op is outer):
                     continue
                 if tile_bytes(op) >= _SHORTEST_ROW:
-                    self.streams.rows.setdefault(block, []).append(op)
+                    if len(rows := self.streams.rows.setdefault(block, [])) < _MOST_ROWS:
+                        rows.append(op)
                 elif block is not self.function.body and op is outer:
                     self.streams.hops.add(op)
 

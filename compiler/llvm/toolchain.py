@@ -17,6 +17,8 @@ def binding() -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    # In a function of fewer blocks than this, CodeGenPrepare starts again after each change, which takes cubic time.
+    llvm.set_option("tilewright", "--cgpp-huge-func=400")
     return llvm
 
 

@@ -129,3 +129,21 @@ def test_accumulators_under_a_mask():
     x, out = torch.randperm(384).float(), torch.empty(2)
     masked_totals[(1,)](x, out, 300)
     assert out.tolist() == [x[:300].sum() + 64, x[torch.arange(384) % 200 < 100].max()]
+
+
+@tw.jit
+def best(x, out, K: tl.constexpr):
+    i = tl.arange(0, 1024)
+    values = tl.load(x + tl.program_id(0) * 1024 + i)
+    for k in tl.static_range(K):
+        at = tl.argmax(values, 0)
+        tl.store(out + tl.program_id(0) * K + k, at)
+        values = tl.where(i == at, -1e30, values)
+
+
+def test_an_unrolled_chain_of_reductions_prefetches_in_few_of_its_loops():
+    x, out = torch.randn(3, 1024), torch.zeros(3, 12, dtype=torch.int64)
+    best[(3,)](x, out, 12)
+    assert torch.equal(out, x.topk(12).indices)
+    longer, shorter = (best.compile(x, out, k, target="cpu").asm["llvm"].count("@llvm.prefetch") for k in (12, 6))
+    assert longer == shorter > 0
