@@ -1,4 +1,8 @@
-"""Stores, and the accesses that go one element at a time: scalars, volatile loads and atomics."""
+"""Stores, and the accesses that go one element at a time: scalars, volatile loads and atomics.
+
+A store may run interleaved with its loads only if a test at run time finds their bytes apart (footprints.py), or finds
+that each element replaces its own input. Atomics and volatile loads go in the order of the tile's elements.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from ...compiler.ir.types import DType
 from ...compiler.llvm.writer import Typed
 from ...compiler.passes.narrow_floats import is_narrow, widen_narrow_floats
 from .elements import Elements
-from .footprints import footprint
+from .footprints import are_apart
 from .indexing import At
 from .sweep import Sweep
 from .trimming import Bound
@@ -26,7 +30,7 @@ def store(elements: Elements, op: Op, bypass: Typed, trim: Bound | None) -> None
     w, value = elements.w, op.operands[2]
     sweep = Sweep(elements, value.shape, [value], op, bypass=bypass, trim=trim)
     written = op.operands[0]
-    apart = [_are_apart(elements, written, load.operands[0]) for load in sweep.loads]
+    apart = [are_apart(elements, written, load.operands[0]) for load in sweep.loads]
     sweep.may_repeat = w.all_of(apart)
     if not sweep.loads:
         sweep.everywhere(lambda at: elements.store(op, at, elements.of(value, at)))
@@ -53,15 +57,13 @@ def store(elements: Elements, op: Op, bypass: Typed, trim: Bound | None) -> None
     elements.scratch.free(waiting)
 
 
-def _are_apart(elements: Elements, written: Value, read: Value) -> Typed:
-    return footprint(elements, written).is_apart_from(elements.w, footprint(elements, read))
-
-
 def _cannot_disturb(sweep: Sweep, written: Value, read: Value, apart: Typed) -> Typed:
     elements, w = sweep.elements, sweep.w
     step, other = (elements.plan.steps.along(pointer, sweep.axis) for pointer in (written, read))
     itemsize = written.dtype.element_ty.itemsize
-    if not step or step != other or step.limited or not step.amount or itemsize != read.dtype.element_ty.itemsize:
+    if not step or not other or step.limited or other.limited:
+        return apart
+    if step.amount != other.amount or not step.amount or itemsize != read.dtype.element_ty.itemsize:
         return apart
 
     def is_in_place() -> Typed:

@@ -2,6 +2,9 @@
 
 A GPU keeps such a tile in registers, and reducing it once saves shuffles. Here it would lie in memory, and be
 cleared, read and written in full even where the row is much shorter.
+
+It only regroups the terms: the tile must have no other reader, and the loop and the reduction must use one operation.
+That is exact for integers, which wrap, and for max and min. A sum of floats is rounded in another order.
 """
 
 from __future__ import annotations

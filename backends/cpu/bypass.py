@@ -1,4 +1,8 @@
-"""Decides when a store should go past the cache, which saves reading each line before overwriting it."""
+"""Decides when a store should go past the cache, which saves reading each line before overwriting it.
+
+Only speed depends on the guess of the size. A thread sees its own such stores, and a fence ends its share of the
+launch; so kernels whose programs signal one another get none. Alignment is tested for each stretch.
+"""
 
 from __future__ import annotations
 

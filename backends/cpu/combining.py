@@ -1,4 +1,7 @@
-"""Reductions, scans and histograms."""
+"""Reductions, scans and histograms.
+
+A reduction may combine its elements in any order, as the language allows. A scan keeps their order, and regroups them.
+"""
 
 from __future__ import annotations
 

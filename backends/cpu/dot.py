@@ -1,4 +1,8 @@
-"""Matrix products: a block of the result stays in registers while a strip of each operand streams past."""
+"""Matrix products: a block of the result stays in registers while a strip of each operand streams past.
+
+Each element adds its products in the order of the shared axis. Whatever lies beyond the extents (extents.py) is left as
+it was found in scratch.
+"""
 
 from __future__ import annotations
 

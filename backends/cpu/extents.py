@@ -2,6 +2,9 @@
 
 Rows and columns do not matter if all that they reach is masked out of every store. The end of the shared axis does
 not matter if both operands were loaded with zeros there.
+
+Zeros in just one operand would not do, since the other may hold an infinity. A mask counts only where its box's
+conditions hold at run time. The destination is a guess, which serves only to prefetch.
 """
 
 from __future__ import annotations

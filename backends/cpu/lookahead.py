@@ -1,4 +1,7 @@
-"""What a `dot` prefetches while it works: its next operands, and the memory that its result will go to."""
+"""What a `dot` prefetches while it works: its next operands, and the memory that its result will go to.
+
+The addresses are guesses, and no result depends on them: a prefetch never faults.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,10 @@
 That is possible where column `c` of the next program is, in every respect, column `c + size` of this one. A value's
 *drift* is how much the first exceeds the second. It is 1 for the program's number and `-size` for an `arange` of
 columns, so it is 0 for `program_id * size + arange`, and for anything computed from that.
+
+Drifts hold modulo the size of a type. Where a value with a drift is compared, widened or added to a pointer, it must
+not wrap in any of the programs, nor in the longer row: that is proven, or tested before each run. Programs are
+unordered, so it is assumed that none writes what another reads or writes.
 """
 
 from __future__ import annotations
@@ -11,10 +15,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...compiler.ir import Function, Op, Rewriter, Value
+from ...compiler.analysis.sources import sources
+from ...compiler.ir import Block, Function, Op, Rewriter, Value
 from ...compiler.ir.elementwise import COMPARISONS
 from ...compiler.ir.types import Shape
 from .indexing import is_view, result_axes, row_axis
+from .ranges import Ranges
 from .steps import is_plain_signed
 
 # In elements. One row needs only to outweigh the work of starting it, but several should each be a long stream.
@@ -30,7 +36,7 @@ class Merge:
     axis: int = 0  # of the grid
     size: int = 0  # of one program's rows
     most: int = 1  # programs. Tiles have room for this many, and how many there are is known only at run time.
-    # Where the kernel divides its number into a row and a column: a scalar that counts the programs left in the row.
+    # A scalar that says how many may run as one from this program on, where the drifts hold only for so many.
     limit: Value | None = None
 
 
@@ -56,9 +62,14 @@ def _drift(op: Op, drifts: Sequence[int]) -> int:
         return drifts[0] - drifts[1]
     if op.name == "mul" and (factors := [value.constant for value in op.operands if value.constant is not None]):
         return sum(drifts) * factors[0]
-    if op.name in COMPARISONS and drifts[0] == drifts[1]:
+    if op.name in COMPARISONS and drifts[0] == drifts[1] and not op.operands[0].dtype.is_ptr():
         return 0
     raise _Unmergeable
+
+
+def _sees_wrapping(op: Op, operand: Value) -> bool:
+    """Whether it needs the operand's drift to hold of the number itself, and not just modulo the size of its type."""
+    return op.name in COMPARISONS or op.name in ("cast", "offset") and operand.dtype.bits < op.result.dtype.bits
 
 
 class _Merger(Rewriter):
@@ -74,7 +85,7 @@ class _Merger(Rewriter):
                     self.axes[value][inner] = None
         self.built: dict[Use, Value] = {}
         self.drifts: dict[Use, int] = {}
-        self.period: Value | None = None
+        self.ranges = Ranges(self)
 
     def _axes_of(self, op: Op) -> list[int | None]:
         return list(self.axes[op.result]) if op.results else [self.columns]
@@ -82,14 +93,40 @@ class _Merger(Rewriter):
     def _longer(self, shape: Shape, axis: int | None) -> Shape:
         return tuple(size * self.merge.most if n == axis else size for n, size in enumerate(shape))
 
-    def _stop_at_multiples(self, number: Value, period: Value) -> None:
-        if period is self.period:
-            return
-        is_too_late = any(op.name in ("load", "store") and op.operands[0].shape for op in self.block.ops)
-        if self.period or is_too_late:
+    def _limit(self, programs: Value) -> None:
+        if programs.constant == 1:
             raise _Unmergeable
-        left = self.select(self.lt(0, period), self.sub(period, self.rem(number, period)), 1)
-        self.period, self.merge = period, replace(self.merge, limit=left)
+        if programs.constant != self.merge.most:
+            self.merge = replace(self.merge, limit=self.min(self.merge.limit or programs, programs))
+
+    def _stop_at_multiples(self, number: Value, period: Value) -> None:
+        self._limit(self.select(self.lt(0, period), self.sub(period, self.rem(number, period)), 1))
+
+    def _forbid_wrapping(self, value: Value, drift: int) -> None:
+        """Programs run singly unless a new value stays within its type when each one's drift is added to it."""
+        reach, dtype = drift * (self.merge.most - 1), value.dtype
+        if abs(reach) > dtype.get_int_max_value() or not (found := self.ranges.of(value)):
+            raise _Unmergeable
+        if drift > 0:
+            fits = self.le(found.high, dtype.get_int_max_value() - reach)
+        else:
+            fits = self.le(dtype.get_int_min_value() - reach, found.low)
+        self._limit(self.select(self.and_(found.holds, fits), self.merge.most, 1))
+
+    def _limit_first(self, body: Block) -> None:
+        """Moves the limit ahead of every tile, whose rows it cuts."""
+        needed = set(sources([self.merge.limit] if self.merge.limit else [], lambda op: True))
+        has_stored = False
+        for op in body.ops:
+            if op in needed and (op.result.shape or op.name == "load" and has_stored):
+                raise _Unmergeable
+            has_stored |= op.name == "store"
+        body.ops.sort(key=lambda op: op not in needed)
+
+    def run(self) -> Function:
+        merged = super().run()
+        self._limit_first(merged.body)
+        return merged
 
     def _build(self, op: Op, axis: int | None) -> None:
         uses, attrs = _operand_uses(op, axis), dict(op.attrs)
@@ -100,6 +137,9 @@ class _Merger(Rewriter):
             drift = int(op.name == "rem")
         else:
             drift = _drift(op, drifts)
+            for value, own in zip(operands, drifts):
+                if own and _sees_wrapping(op, value):
+                    self._forbid_wrapping(value, own)
         if op.name == "program_id":
             drift = int(attrs["axis"] == self.merge.axis)
         elif op.name == "arange" and axis is not None:

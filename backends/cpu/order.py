@@ -1,4 +1,7 @@
-"""The order in which the programs of a grid run. It is x first, unless another is faster and none could tell."""
+"""The order in which the programs of a grid run. It is x first, unless another is faster and none could tell.
+
+The language promises no order. Kernels that print, assert, wait or signal keep the plain one all the same.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Rewrites of block IR that put it in the form which the CPU's loops want."""
+"""Rewrites of block IR that put it in the form which the CPU's loops want.
+
+None changes a value. A transposed store visits its elements in another order, which shows only where one store writes
+different values to one address: as on a GPU, any one of them may stay.
+"""
 
 from __future__ import annotations
 

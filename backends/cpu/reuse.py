@@ -2,6 +2,9 @@
 
 An operand that is computed from scalars, and from memory that the kernel does not write, is the same wherever those
 scalars are the same. So they are its key on a shelf (shelves.py), and it is loaded, converted and packed only once.
+
+Programs are unordered, so it is assumed that none writes what another reads, unless they signal one another; such
+kernels keep nothing. What a program itself overwrites, through any argument, is found at run time.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Works out at run time how many elements, from a position in a row, keep to the steps that steps.py found."""
+"""Works out at run time how many elements, from a position in a row, keep to the steps that steps.py found.
+
+It reads each operand's first element as the kernel computes it, wrapped, and ends the stretch before the operand would
+wrap again. The arithmetic here is in 64 bits, and cannot overflow: a step is below 2^31, and a row is shorter than
+2^31.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,7 @@ from ...compiler.ir.types import int64
 from ...compiler.llvm.writer import Typed
 from .elements import Elements
 from .indexing import At, is_view, through
-from .steps import is_plain_signed
+from .steps import is_plain_signed, widens_signed
 from .writer import ZERO, i64
 
 _FAR = i64(1 << 40)  # longer than any row
@@ -28,7 +33,7 @@ class Runs:
 
     def _limits(self, value: Value, at: At) -> Iterator[Typed]:
         step, op = self.steps.along(value, at.axis), value.op
-        if not (op and step and step.limited) or (value, at) in self._seen:
+        if not (op and step and (step.limited or step.widened)) or (value, at) in self._seen:
             return
         self._seen.add((value, at))
         for operand in op.operands:
@@ -47,7 +52,7 @@ class Runs:
     def _own_limits(self, op: Op, at: At) -> Iterator[Typed]:
         w, name, left, right = self.w, op.name, op.operands[0], op.operands[-1]
         if name in ("offset", "cast"):
-            if self._amount(right, at) and not is_plain_signed(right):
+            if self._amount(right, at) and (not is_plain_signed(right) or widens_signed(op)):
                 yield self._until_overflow(right, at)
         elif name == "mul":
             factor = right if self._amount(left, at) else left

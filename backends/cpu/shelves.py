@@ -6,6 +6,8 @@ in order, so the tiles that a loop went through lie one after another, and the n
 Filling a ring that nobody reads would only flush the caches. So an *idle* shelf passes every tile through its first
 slot, and merely notes hashes until one comes again. A shelf goes idle when its ring has been filled without a hit, and
 starts a launch as it ended the last.
+
+A hit compares the whole key, bit for bit, so hashes and stale entries can only cost time.
 """
 
 from __future__ import annotations

@@ -2,6 +2,11 @@
 
 It looks at one row at a time, so rows that were gathered, or that wrap round with `%`, are still found contiguous.
 A step may hold only for a stretch of the row: runs.py works out how far, when the kernel runs.
+
+A step holds modulo the size of the value's type, so sums and products keep it even where they wrap. Whatever depends on
+the number itself (a comparison, a division, a clamp, an unsigned offset) is `limited`, and is tested for wrapping. One
+thing is assumed: a signed 32-bit offset on its way to an address does not wrap between the start of a stretch and a
+live lane in it.
 """
 
 from __future__ import annotations
@@ -10,9 +15,11 @@ from dataclasses import dataclass
 
 from ...compiler.ir import Function, Op, Value
 from ...compiler.ir.elementwise import COMPARISONS
+from ...compiler.ir.types import int32
 from .indexing import is_view, result_axes
 
 _MOST_OPERATIONS = 96  # in an expression that is recomputed wherever it is needed
+_LINEAR = ("add", "sub", "mul", "shl", "offset", "cast", "select")
 
 
 @dataclass(frozen=True)
@@ -20,11 +27,22 @@ class Step:
     amount: int  # for a bool, 0: it keeps its value
     limited: bool = False  # it holds only for a stretch
     guessed: bool = False  # it takes a stride that is given at run time to be 1
+    widened: bool = False  # it fails where an int32 wraps before it becomes an int64, which an address may not do
 
 
 def is_plain_signed(value: Value) -> bool:
-    """Like every GPU compiler, we take it that such offsets do not overflow on their way into an address."""
+    """Whether it is the kernel's own fault if such an offset overflows and is then used in a live access."""
     return value.dtype.is_int_signed() and value.dtype.bits >= 32
+
+
+def widens_signed(op: Op) -> bool:
+    """Whether it is a cast of an int32 that may have wrapped to 64 bits."""
+    if op.name != "cast" or op.operands[0].dtype is not int32 or op.result.dtype.bits != 64:
+        return False
+    source = op.operands[0]
+    while source.op and is_view(source.op):
+        source = source.op.operands[0]
+    return not source.made_by("arange")
 
 
 class Steps:
@@ -71,7 +89,10 @@ class Steps:
         if own is None or abs(own.amount) >= 1 << min(31, op.result.dtype.bits - 1):
             return None
         steps.append(own)
-        return Step(own.amount, any(step.limited for step in steps), any(step.guessed for step in steps))
+        widened = any(step.widened for step in steps)
+        # Only sums and products are on their way to an address. Anything else must see the numbers as they wrapped.
+        limited = any(step.limited for step in steps) or widened and op.name not in _LINEAR
+        return Step(own.amount, limited, any(step.guessed for step in steps), widened)
 
     def _own(self, op: Op, *amounts: int) -> Step | None:
         """The step of an operation that has a moving operand."""
@@ -81,7 +102,8 @@ class Steps:
         if name == "offset":
             return Step(left + right, bool(right) and not is_plain_signed(op.operands[1]))
         if name == "cast":
-            return Step(left, not is_plain_signed(op.operands[0])) if op.result.dtype.bits >= 32 else None
+            step = Step(left, not is_plain_signed(op.operands[0]), widened=widens_signed(op))
+            return step if op.result.dtype.bits >= 32 else None
         if name == "mul" and not (left and right):
             factor = op.operands[bool(left)].constant
             return Step(left + right, True, True) if factor is None else Step((left + right) * factor)

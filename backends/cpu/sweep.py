@@ -3,6 +3,9 @@
 Where a loop touches memory, each stretch of a row takes one of three paths. On the *whole* path every mask is true and
 every address consecutive, so it has no masks and wide vectors. On the *dead* path every mask is false, so it touches
 no memory. The *general* path takes the rest, such as the one vector in which a mask ends.
+
+The paths assume only what runs.py has measured for the stretch. An element is visited twice only by a store that is
+known to be apart from all its loads.
 """
 
 from __future__ import annotations
@@ -75,14 +78,16 @@ class Sweep:
         self.wide = math.gcd(self.narrow * most, part - self._odd)
         self._end = length - self._odd if isinstance(length, int) else length  # of the part that takes the paths
         if self.trim:
-            self._end = self.w.binary("and", self.live(), -self.wide)
+            self._end = self.w.binary("and", self._at_most(self.trim.count), -self.wide)
+
+    def _at_most(self, count: Value) -> Typed:
+        return self.w.least(
+            i64(self.elements.length(self.size)), self.w.convert("sext", self.elements.scalars[count], "i64")
+        )
 
     def live(self) -> Typed:
         """How many elements at the start of a row matter."""
-        length = i64(self.elements.length(self.size))
-        if not self.trim:
-            return length
-        return self.w.least(length, self.w.convert("sext", self.elements.scalars[self.trim.count], "i64"))
+        return self._at_most(self.trim.end) if self.trim else i64(self.elements.length(self.size))
 
     def _trimmed_size(self) -> Typed:
         """The whole vectors that hold a row's live elements and, but for a store, one element more if there is one."""

@@ -3,6 +3,9 @@
 A store may, since it writes nothing further on. A sum, max or min may if its operand has one value from there on, as
 `exp(x - peak)` has when `x` was loaded under the mask: the loop then takes in the first such element, which stands for
 the rest. And a stored tile may if all the loops that read it do.
+
+Where the comparison is not one true stretch and then one false one, as when its index wraps, a test at run time sends
+the whole row down the general path.
 """
 
 from __future__ import annotations
@@ -25,7 +28,8 @@ _SHORTEST_ROW = 4  # vectors
 @dataclass(frozen=True)
 class Bound:
     comparison: Value
-    count: Value  # of the elements at the start of every row for which it is true. It is false for all the others.
+    count: Value  # of the elements at the start of every row for which it is known to be true
+    end: Value  # from which it is known to be false. The two differ only where an index wraps or is clamped.
 
 
 def _parts(mask: Along) -> list[Along]:
@@ -54,10 +58,12 @@ def find_bounds(function: Function) -> dict[Value, Bound]:
         if op.name not in ("lt", "le") or op.result not in steps.without_data:
             return []
         axis = row_axis(op.result.shape)
-        box = AffineReader(b := Builder()).box(op.result) if op.result.type.numel == op.result.shape[axis] else None
-        if box is None or box.conditions or not box.alive.constant or box.counts[axis].constant is not None:
+        size, reader = op.result.shape[axis], AffineReader(b := Builder())
+        box = reader.box(op.result) if op.result.type.numel == size else None
+        if box is None or not box.alive.constant or box.counts[axis].constant is not None:
             return []
-        bounds[op.result] = Bound(op.result, box.counts[axis])
+        holds, count = reader.all_of(box.conditions), box.counts[axis]
+        bounds[op.result] = Bound(op.result, b.select(holds, count, 0), b.select(holds, count, size))
         return b.block.ops
 
     has_dot = any(op.name == "dot" for op in ops)  # trimming would split the loops between products

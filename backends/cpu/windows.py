@@ -2,6 +2,9 @@
 
 The left operand of a `dot` is read a scalar at a time, and a transposition in small blocks, so both can as well read
 rows where they lie.
+
+Nothing may be written between the load and its one reader. That the mask is all true and the rows are contiguous is
+tested at run time, and the tile is otherwise copied.
 """
 
 from __future__ import annotations

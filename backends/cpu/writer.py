@@ -1,4 +1,8 @@
-"""Structured control flow, variables and vector memory accesses, as LLVM text."""
+"""Structured control flow, variables and vector memory accesses, as LLVM text.
+
+`add` and `mul` carry `nsw`, so they are for positions and sizes, never for a kernel's own numbers. Those get no `nsw`,
+no `inbounds` and no fast-math flag but `contract`.
+"""
 
 from __future__ import annotations
 

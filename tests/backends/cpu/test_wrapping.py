@@ -1,0 +1,107 @@
+"""Kernels aimed at what the CPU's optimisations assume of integers, against PyTorch, whose integers wrap too."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+TOP = (1 << 31) - 1
+
+
+def lanes(n):
+    return torch.arange(n, dtype=torch.int32)
+
+
+@tw.jit(do_not_specialize=["n"])
+def merged(out, n, HOW: tl.constexpr):
+    start, j = tl.program_id(0) * 32, tl.arange(0, 32)
+    if HOW == "product":
+        value = start.to(tl.int64) * (1 << 22) + j * (1 << 22)
+    elif HOW == "widened scalar":
+        value = (start + n).to(tl.int64) + j
+    elif HOW == "widened tile":
+        value = (j + n).to(tl.int64) + start
+    elif HOW == "comparison":
+        value = j < n - start
+    elif HOW == "wide comparison":
+        value = j + ((n.to(tl.int64) << 32) + 0xFFFFFF00) < -start.to(tl.int64)
+    tl.store(out + start + j, value)
+
+
+@pytest.mark.parametrize("how", ["product", "widened scalar", "widened tile", "comparison", "wide comparison"])
+def test_merged_programs_wrap_as_each_would_alone(how):
+    start, j, out = lanes(128)[:, None] * 32, lanes(32), torch.zeros(128, 32, dtype=torch.int64)
+    for n in (1000, TOP - 1000, TOP - 10, TOP, -TOP + 1000):
+        expected = {
+            "product": (start + j).long() << 22,
+            "widened scalar": (start + n).long() + j,
+            "widened tile": (j + n).long() + start,
+            "comparison": j < n - start,
+            "wide comparison": j.long() + ((n << 32) + 0xFFFFFF00) < -start.long(),
+        }[how]
+        merged[(128,)](out, n, how)
+        assert torch.equal(out, expected.long()), n
+
+
+@tw.jit(do_not_specialize=["n"])
+def far_offsets(x, out, n):
+    start, j = tl.program_id(0) * 32, tl.arange(0, 32)
+    tl.store(out + start + j, tl.load(x + (start - n.to(tl.int64)) + (j + n)))
+
+
+def test_merging_makes_no_offset_overflow():
+    x, out = torch.randn(4096), torch.zeros(4096)
+    far_offsets[(128,)](x, out, TOP - 31)
+    assert torch.equal(out, x)
+
+
+@tw.jit(do_not_specialize=["n"])
+def masked(x, out, sums, n, HOW: tl.constexpr):
+    j = tl.arange(0, 256)
+    if HOW == "widened":
+        live = (j + n).to(tl.int64) > 0
+    elif HOW == "difference":
+        live = ((j + n).to(tl.int64) - j) >> 31 == 0
+    elif HOW == "remainder":
+        live = (j + n).to(tl.int64) % 1000 >= 0
+    elif HOW == "hash":
+        live = j * 0x61C88647 + n < 0
+    values = tl.load(x + j, live, 2)
+    tl.store(sums, tl.sum(values))
+    tl.store(out + j, values, live)
+
+
+@pytest.mark.parametrize("how", ["widened", "difference", "remainder", "hash"])
+def test_masks_whose_indices_wrap(how):
+    x, j, sums = lanes(256) + 5, lanes(256), lanes(1)
+    for n in (TOP - 1000, TOP - 100, TOP - 3, -TOP, -100):
+        live = {
+            "widened": j + n > 0,
+            "difference": ((j + n).long() - j) >> 31 == 0,
+            "remainder": torch.fmod((j + n).long(), 1000) >= 0,
+            "hash": j * 0x61C88647 + n < 0,
+        }[how]
+        out = torch.zeros_like(x)
+        masked[(1,)](x, out, sums, n, how)
+        assert torch.equal(out, x * live) and sums == torch.where(live, x, 2).sum(), n
+
+
+@tw.jit(do_not_specialize=["out", "far"])
+def shifted(x, out, table, far, HOW: tl.constexpr):
+    i, j = tl.arange(0, 4)[:, None], tl.arange(0, 64)[None, :]
+    if HOW == "large numbers cancel":
+        rows, live = tl.load(table + i) - far, i < 4
+    else:
+        rows, live = i.to(tl.int64) * far, i < 1
+    tl.store(out + i * 64 + j, tl.load(x + rows * 64 + j, live, 0) + 1)
+
+
+@pytest.mark.parametrize("how", ["large numbers cancel", "dead rows overflow"])
+def test_overlap_is_seen_whatever_the_size_of_the_indices(how):
+    for far in (1 << 54, 3 << 52, (1 << 55) + (1 << 20), -(1 << 54)):
+        memory = torch.arange(400)
+        expected = memory.clone()
+        expected[8:264] = memory[:256] * (lanes(256) < (256 if how == "large numbers cancel" else 64)) + 1
+        shifted[(1,)](memory, memory[8:], torch.arange(4) + far, far, how)
+        assert torch.equal(memory, expected), far
