@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any, overload
 
 import torch
@@ -50,16 +50,19 @@ class JITFunction(SourceFunction, KernelInterface):
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self.debug, self.launch_metadata = debug, launch_metadata
+        self._params: list[KernelParam] | None = None
         self._compiled: dict[Any, CompiledKernel] = {}
         self._launchers = Launchers()
         self._launch = self._first_launch
         self.jit_function = self
         self._enlist()
 
-    @cached_property
+    @property
     def params(self) -> list[KernelParam]:
-        exempt = self.do_not_specialize, self.do_not_specialize_on_alignment
-        return [KernelParam.of(n, parameter, *exempt) for n, parameter in enumerate(self.signature.parameters.values())]
+        if self._params is None:  # not a cached_property, whose lock a fork could leave held
+            exempt = self.do_not_specialize, self.do_not_specialize_on_alignment
+            self._params = [KernelParam.of(n, p, *exempt) for n, p in enumerate(self.signature.parameters.values())]
+        return self._params
 
     @property
     def constexprs(self) -> list[int]:
