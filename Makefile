@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-opencl lint fuzz bench clean
+.PHONY: demo test test-all test-opencl lint fuzz replay bench clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -37,6 +37,9 @@ lint: $(VENV)/.installed-dev
 
 fuzz: $(VENV)/.installed-dev
 	$(PYTEST) --slow tests/fuzz $(ARGS)
+
+replay: $(VENV)/.installed-dev
+	$(RUN) tests.corpus replay $(ARGS)
 
 bench: $(VENV)/.installed-dev
 	$(RUN) benchmarks.cpu

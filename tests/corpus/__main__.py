@@ -1,0 +1,40 @@
+"""The corpus's commands: `replay` compares machine code with another tree's, and `pin` rewrites the decisions."""
+
+import argparse
+import os
+import sys
+
+from tilewright.backends.registry import target_names
+
+from .cases import Tensors, all_cases
+from .decisions import FAMILIES, pin
+from .replay import replay
+
+
+def main():
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--targets", default=",".join(FAMILIES), help="with commas between (default: %(default)s)")
+    shared.add_argument("--only", default="", help="a regular expression to search the cases' names for")
+    shared.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
+    parser = argparse.ArgumentParser(prog="python -m tests.corpus", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("pin", parents=[shared], help="rewrite the files in tests/corpus/pinned")
+    compare = commands.add_parser("replay", parents=[shared], help="exits with 1 if any machine code changed")
+    compare.add_argument("--against", default="HEAD", help="a git revision, or a folder (default: %(default)s)")
+    compare.add_argument("--diff", action="store_true", help="also print how each listing changed")
+    compare.add_argument("--every-config", action="store_true", help="of the benchmarks, and not only each row's first")
+    args = parser.parse_args()
+
+    targets, cases = args.targets.split(","), all_cases(args.only, getattr(args, "every_config", False))
+    if not cases:
+        parser.error(f"no case's name matches {args.only!r}")
+    if unknown := set(targets) - set(FAMILIES if args.command == "pin" else target_names()):
+        parser.error(f"cannot {args.command} for {', '.join(sorted(unknown))}")
+    if args.command == "pin":
+        return pin(list(cases), targets, args.jobs)
+    launches = ((name, case(Tensors())) for name, case in cases.items())
+    return int(replay(args.against, launches, targets, args.jobs, args.diff) > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

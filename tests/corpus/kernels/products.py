@@ -1,0 +1,240 @@
+"""Matrix products as libraries write them. The plain spellings are the benchmarks'."""
+
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+import tilewright.language as tl
+
+from ..cases import launch
+
+TILES = {"BM": 128, "BN": 128, "BK": 64, "num_warps": 8, "num_stages": 3}
+
+
+@tw.jit
+def tile_indices(BM: tl.constexpr, BN: tl.constexpr):
+    return tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
+
+
+@tw.jit
+def rows_times_rows(a, b, m, n, live, K, first, last, BK: tl.constexpr):
+    """Some rows of A, of which only the `live` ones exist, times some rows of B, over a range of K."""
+    acc = tl.zeros((m.shape[0], n.shape[0]), tl.float32)
+    for start in range(first, last, BK):
+        k = start + tl.arange(0, BK)
+        x = tl.load(a + m[:, None] * K + k[None, :], live[:, None], 0.0)
+        acc += tl.dot(x, tl.load(b + n[None, :] * K + k[:, None]))
+    return acc
+
+
+@tw.jit
+def split_k(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    share = K // BK // tl.num_programs(2) * BK
+    acc = rows_times_rows(a, b, m, n, m < M, K, tl.program_id(2) * share, (tl.program_id(2) + 1) * share, BK)
+    tl.atomic_add(c + m[:, None] * N + n[None, :], acc, m[:, None] < M, sem="relaxed")
+
+
+def case_split_k_by_atomics(t):
+    m, n, k = t.size((128, 4096, 16384), (70, 128, 256))
+    a, b, c = t.normal(m, k), t.normal(n, k), t.zeros(m, n, dtype=torch.float32)
+    return launch(split_k, (1, n // 128, 4), a, b, c, m, n, k, **TILES).gives(c, by=lambda: [a.float() @ b.float().T])
+
+
+@tw.jit
+def split_k_counted(a, b, c, parts, counters, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """The last of a tile's two programs to finish adds up their parts."""
+    m, n = tile_indices(BM, BN)
+    half, at = K // BK // 2 * BK, m[:, None] * N + n[None, :]
+    acc = rows_times_rows(a, b, m, n, m < M, K, tl.program_id(2) * half, (tl.program_id(2) + 1) * half, BK)
+    tl.store(parts + tl.program_id(2) * M * N + at, acc, m[:, None] < M)
+    if tl.atomic_add(counters + tl.program_id(1), 1) == 1:
+        other = tl.load(parts + (1 - tl.program_id(2)) * M * N + at, m[:, None] < M, cache_modifier=".cg")
+        tl.store(c + at, acc + other, m[:, None] < M)
+
+
+def case_split_k_with_a_counter(t):
+    m, n, k = t.size((128, 4096, 16384), (70, 128, 256))
+    a, b, c, parts = t.normal(m, k), t.normal(n, k), t.zeros(m, n), t.uniform(2, m, n)
+    call = launch(split_k_counted, (1, n // 128, 2), a, b, c, parts, t.zeros(n, dtype=torch.int32), m, n, k, **TILES)
+    return call.gives(c, by=lambda: [a.float() @ b.float().T])
+
+
+@tw.jit
+def persistent(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    for tile in range(tl.program_id(0), tl.cdiv(M, BM) * (N // BN), tl.num_programs(0)):
+        m, n = tile // (N // BN) * BM + tl.arange(0, BM), tile % (N // BN) * BN + tl.arange(0, BN)
+        tl.store(c + m[:, None] * N + n[None, :], rows_times_rows(a, b, m, n, m < M, K, 0, K, BK), m[:, None] < M)
+
+
+def case_persistent(t):
+    m, n, k, programs = t.size((4096, 4096, 4096, 132), (140, 256, 128, 3))
+    a, b, c = t.normal(m, k), t.normal(n, k), t.zeros(m, n)
+    call = launch(persistent, (programs,), a, b, c, m, n, k, **TILES | {"num_warps": 4})
+    return call.gives(c, by=lambda: [a.float() @ b.float().T])
+
+
+@tw.jit
+def grouped(a, b, c, ends, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """Each group has its own B, and the rows of A up to its end."""
+    group, n = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)
+    end = tl.load(ends + group)
+    for top in range(tl.load(ends + group - 1, group > 0, 0), end, BM):
+        m = top + tl.arange(0, BM)
+        acc = rows_times_rows(a, b + group.to(tl.int64) * N * K, m, n, m < end, K, 0, K, BK)
+        tl.store(c + m[:, None] * N + n[None, :], acc, m[:, None] < end)
+
+
+def case_grouped(t):
+    m, n, k = t.size((8192, 4096, 4096), (170, 128, 128))
+    a, b, c = t.normal(m, k), t.normal(2, n, k), t.zeros(m, n)
+    ends = torch.tensor([30, m], dtype=torch.int32, device=a.device)
+    call = launch(grouped, (2, n // 128), a, b, c, ends, n, k, **TILES)
+    return call.gives(c, by=lambda: [torch.cat([a[:30] @ b[0].T, a[30:] @ b[1].T])])
+
+
+@tw.jit
+def routed(a, b, c, slots, experts, weights, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """Each token has two slots. A tile of slots belongs to one expert, or to none."""
+    i, n = tile_indices(BM, BN)
+    slot, expert = tl.load(slots + i), tl.load(experts + tl.program_id(0)).to(tl.int64)
+    if expert < 0:
+        return
+    live = slot < 2 * M
+    acc = rows_times_rows(a, b + expert * N * K, slot // 2, n, live, K, 0, K, BK)
+    tl.store(c + slot[:, None] * N + n[None, :], acc * tl.load(weights + slot, live)[:, None], live[:, None])
+
+
+def case_mixture_of_experts(t):
+    m, n, k = t.size((4096, 4096, 2048), (128, 128, 128))
+    a, b, c, weights = t.normal(m, k), t.normal(4, n, k), t.zeros(2 * m, n), t.uniform(2 * m)
+    slots, experts = t.distinct(2 * m, 2 * m), t.integers(0, 4, m // 64)
+
+    def expected():
+        products = (a[slots // 2].view(-1, 128, k) @ b[experts].mT).flatten(0, 1)
+        return [products[slots.argsort()] * weights[:, None]]
+
+    call = launch(routed, (m // 64, n // 128), a, b, c, slots, experts, weights, m, n, k, **TILES)
+    return call.gives(c, by=expected)
+
+
+@tw.jit
+def lora(x, down, up, out, M, N, K, RANK: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    r = tl.arange(0, RANK)
+    thin = rows_times_rows(x, down, m, r, m < M, K, 0, K, BK).to(x.dtype.element_ty)
+    out += m[:, None] * N + n[None, :]
+    update = tl.dot(thin, tl.load(up + n[None, :] * RANK + r[:, None]))
+    tl.store(out, tl.load(out, m[:, None] < M) + update, m[:, None] < M)
+
+
+def case_lora(t):
+    m, n, k = t.size((4096, 4096, 4096), (70, 128, 128))
+    x, down, up, out = t.normal(m, k), t.normal(16, k, spread=0.05), t.normal(n, 16), t.normal(m, n)
+    call = launch(lora, (tw.cdiv(m, 64), n // 128), x, down, up, out, m, n, k, RANK=16, BM=64, BN=128, BK=64)
+    return call.gives(out, by=lambda: [out + x @ down.T @ up.T])
+
+
+@tw.jit
+def gated(x, gate, up, out, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    g, u = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        k = start + tl.arange(0, BK)
+        rows, at = tl.load(x + m[:, None] * K + k[None, :]), k[:, None] * N + n[None, :]
+        g, u = tl.dot(rows, tl.load(gate + at), g), tl.dot(rows, tl.load(up + at), u)
+    tl.store(out + m[:, None] * N + n[None, :], g * tl.sigmoid(g) * u)
+
+
+def case_gate_and_up(t):
+    m, n, k = t.size((4096, 14336, 4096), (128, 128, 128))
+    x, gate, up, out = t.normal(m, k, spread=0.1), t.normal(k, n), t.normal(k, n), t.zeros(m, n)
+    call = launch(gated, (m // 128, n // 128), x, gate, up, out, n, k, **TILES)
+    return call.gives(out, by=lambda: [F.silu(x @ gate) * (x @ up)])
+
+
+@tw.jit
+def block_scaled(a, b, c, a_scales, b_scales, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    acc, steps = tl.zeros((BM, BN), tl.float32), K // BK
+    for step in range(steps):
+        k = step * BK + tl.arange(0, BK)
+        part = tl.dot(tl.load(a + m[:, None] * K + k[None, :]), tl.load(b + n[None, :] * K + k[:, None]))
+        acc += part * tl.load(a_scales + m * steps + step)[:, None] * tl.load(b_scales + n // 128 * steps + step)
+    tl.store(c + m[:, None] * N + n[None, :], acc)
+
+
+def case_fp8_block_scales(t):
+    m, n, k = t.size((4096, 7168, 4096), (64, 128, 256))
+    a, b, c = t.normal(m, k, dtype=torch.float8_e4m3fn), t.normal(n, k, dtype=torch.float8_e4m3fn), t.zeros(m, n)
+    for_a, for_b = t.uniform(m, k // 128), t.uniform(n // 128, k // 128)
+
+    def expected():
+        right = b.float() * for_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return [a.float() * for_a.repeat_interleave(128, 1) @ right.T]
+
+    call = launch(block_scaled, (m // 64, n // 128), a, b, c, for_a, for_b, n, k, BM=64, BN=128, BK=128, num_stages=3)
+    return call.gives(c, by=expected)
+
+
+@tw.jit
+def int8_scaled(a, b, c, a_scales, b_scales, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    acc = tl.zeros((BM, BN), tl.int32)
+    for start in range(0, K, BK):
+        k = start + tl.arange(0, BK)
+        acc += tl.dot(tl.load(a + m[:, None] * K + k[None, :]), tl.load(b + n[None, :] * K + k[:, None]))
+    tl.store(c + m[:, None] * N + n[None, :], acc * tl.load(a_scales + m)[:, None] * tl.load(b_scales + n)[None, :])
+
+
+def case_int8_both_sides(t):
+    m, n, k = t.size((4096, 4096, 4096), (128, 128, 256))
+    a, b = (t.integers(-127, 128, rows, k, dtype=torch.int8) for rows in (m, n))
+    c, for_a, for_b = t.zeros(m, n), t.uniform(m), t.uniform(n)
+    call = launch(int8_scaled, (m // 128, n // 128), a, b, c, for_a, for_b, n, k, **TILES | {"BK": 128})
+    return call.gives(c, by=lambda: [a.float() @ b.float().T * for_a[:, None] * for_b])
+
+
+@tw.jit
+def int4_weights(a, packed, scales, c, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """A word holds eight neighbours along K, and 128 of them share a scale."""
+    m, n = tile_indices(BM, BN)
+    acc = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        k = start + tl.arange(0, BK)
+        digits = tl.load(packed + k[:, None] // 8 * N + n[None, :]) >> (k[:, None] % 8 * 4) & 15
+        weights = (digits - 8).to(tl.float16) * tl.load(scales + start // 128 * N + n)[None, :]
+        acc += tl.dot(tl.load(a + m[:, None] * K + k[None, :]), weights)
+    tl.store(c + m[:, None] * N + n[None, :], acc)
+
+
+def case_int4_weights(t):
+    m, n, k = t.size((64, 14336, 4096), (64, 64, 256))
+    a, c, scales = (t.normal(*shape, dtype=torch.float16) for shape in ((m, k), (m, n), (k // 128, n)))
+    packed = t.integers(-(2**31), 2**31, k // 8, n)
+
+    def expected():
+        digits = torch.stack([packed >> shift & 15 for shift in range(0, 32, 4)], 1).view(k, n)
+        return [a.float() @ ((digits - 8) * scales.float().repeat_interleave(128, 0))]
+
+    call = launch(int4_weights, (m // 64, n // 64), a, packed, scales, c, n, k, BM=64, BN=64, BK=64)
+    return call.gives(c, by=expected)
+
+
+@tw.jit
+def wrapped_from_table(a, b, c, tops, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """A tile's first row is loaded, so nothing is known of its sign. A is column-major."""
+    i, n = tile_indices(BM, BN)
+    m = (tl.load(tops + tl.program_id(0)) * BM + tl.arange(0, BM)) % M
+    acc = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        k = start + tl.arange(0, BK)
+        acc += tl.dot(tl.load(a + m[:, None] + k[None, :] * M), tl.load(b + k[:, None] * N + n[None, :]))
+    tl.store(c + i[:, None] * N + n[None, :], acc)
+
+
+def case_tiles_from_a_table(t):
+    m, n, k = t.size((4096, 4096, 4096), (256, 128, 128))
+    a, b, c, tops = t.normal(k, m), t.normal(k, n), t.zeros(m, n), t.distinct(m // 128, m // 128)
+    call = launch(wrapped_from_table, (m // 128, n // 128), a, b, c, tops, m, n, k, **TILES)
+    return call.gives(c, by=lambda: [(a.T @ b).view(-1, 128, n)[tops].view(m, n)])
