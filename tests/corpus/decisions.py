@@ -187,7 +187,7 @@ def _cpu_decisions(build):
     }
 
 
-def decisions(name, target, disable=()):
+def decisions(name, target, disable=None):
     """A case's entry in the target's file."""
     launch = all_cases()[name](Tensors())
     build = launch.kernel._prepare(launch.args, launch.meta | {"disable": disable}, target).build

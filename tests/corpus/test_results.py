@@ -8,7 +8,7 @@ from .cases import Tensors, library_cases
 QUICK = ("pointwise.rope_in_place", "reductions.cross_entropy_in_place")
 
 
-@pytest.mark.parametrize("disable", [(), pytest.param("all", marks=pytest.mark.slow)], ids=["optimised", "plain"])
+@pytest.mark.parametrize("disable", [None, pytest.param("all", marks=pytest.mark.slow)], ids=["optimised", "plain"])
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in library_cases()]
 )
