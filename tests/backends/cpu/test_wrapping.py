@@ -47,13 +47,13 @@ def test_merged_programs_wrap_as_each_would_alone(how):
 @tw.jit(do_not_specialize=["n"])
 def far_offsets(x, out, n):
     start, j = tl.program_id(0) * 32, tl.arange(0, 32)
-    tl.store(out + start + j, tl.load(x + (start - n.to(tl.int64)) + (j + n)))
+    tl.store(out + start + j, tl.load(x + (2 * start - n.to(tl.int64)) + (2 * j + n)))
 
 
 def test_merging_makes_no_offset_overflow():
-    x, out = torch.randn(4096), torch.zeros(4096)
-    far_offsets[(128,)](x, out, TOP - 31)
-    assert torch.equal(out, x)
+    x, out = torch.randn(8192), torch.zeros(4096)
+    far_offsets[(128,)](x, out, TOP - 62)
+    assert torch.equal(out, x[::2])
 
 
 @tw.jit(do_not_specialize=["n"])
@@ -89,19 +89,19 @@ def test_masks_whose_indices_wrap(how):
 
 @tw.jit(do_not_specialize=["out", "far"])
 def shifted(x, out, table, far, HOW: tl.constexpr):
-    i, j = tl.arange(0, 4)[:, None], tl.arange(0, 64)[None, :]
+    i, j = tl.arange(0, 4)[:, None], tl.arange(0, 256)[None, :]
     if HOW == "large numbers cancel":
         rows, live = tl.load(table + i) - far, i < 4
     else:
         rows, live = i.to(tl.int64) * far, i < 1
-    tl.store(out + i * 64 + j, tl.load(x + rows * 64 + j, live, 0) + 1)
+    tl.store(out + i * 256 + j, tl.load(x + rows + j, live, 0) + 1)
 
 
 @pytest.mark.parametrize("how", ["large numbers cancel", "dead rows overflow"])
 def test_overlap_is_seen_whatever_the_size_of_the_indices(how):
-    for far in (1 << 54, 3 << 52, (1 << 55) + (1 << 20), -(1 << 54)):
-        memory = torch.arange(400)
+    for far in (1 << 54, 1 << 59, 1 << 60, -(1 << 62)):
+        memory = torch.arange(1100)
         expected = memory.clone()
-        expected[8:264] = memory[:256] * (lanes(256) < (256 if how == "large numbers cancel" else 64)) + 1
-        shifted[(1,)](memory, memory[8:], torch.arange(4) + far, far, how)
+        expected[8:1032] = memory[:1024] * (lanes(1024) < (1024 if how == "large numbers cancel" else 256)) + 1
+        shifted[(1,)](memory, memory[8:], torch.arange(4) * 256 + far, far, how)
         assert torch.equal(memory, expected), far
