@@ -68,8 +68,9 @@ class ProgramWriter:
             f"ptr noalias {MERGED.address}",
             *map(self.scalars.get, args),
         ]
+        loops = sum(op.name in ("for", "while") for op in self.function.body.walk())
         # Otherwise LLVM would optimise it twice: by itself, and again inside the loop over programs.
-        with w.function("internal void", name, parameters, "alwaysinline"):
+        with w.function("internal void", name, parameters, "alwaysinline", loops):
             self.shelves = Shelves(self.elements, self.function)
             self._block(self.function.body, ())
             w.line("ret void")
@@ -79,6 +80,7 @@ class ProgramWriter:
         with self.elements.prefetcher.inside(block, trip):
             last_read: defaultdict[int, list[Value]] = defaultdict(list)
             finished: list[Value] = []
+            part = len(self.w.lines)
             for position, op in enumerate(block.ops):
                 with self.w.scope():
                     self._operation(op)
@@ -90,6 +92,7 @@ class ProgramWriter:
                 finished += last_read.pop(position, ())
                 if not self._pending:
                     self._release(finished)
+                part = self.w.end_part(part)
             self._flush()
             with self.w.scope():
                 self._assign(homes, block.yields)

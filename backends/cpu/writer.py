@@ -15,6 +15,7 @@ from ...compiler.ir import Block, Op, Options
 from ...compiler.ir.types import Shape, float64, int1
 from ...compiler.llvm.arithmetic import ArithmeticWriter
 from ...compiler.llvm.writer import Typed, mangled, vector_of
+from . import outlining
 from .host import CACHE_LINE, Processor
 
 TRUE, FALSE = Typed("i1", "true"), Typed("i1", "false")
@@ -56,6 +57,8 @@ class VectorWriter(ArithmeticWriter):
             ChainMap()
         )  # what callers have worked out, for as long as it is in scope
         self._slots: list[str] = []
+        self._types: dict[str, str] = {}  # of the function's values, by name
+        self._parts: list[slice] = []  # of its lines, which may become functions of their own
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -66,16 +69,46 @@ class VectorWriter(ArithmeticWriter):
 
     @contextmanager
     def function(
-        self, returns: str, name: str, parameters: Sequence[object], inlining: str = "noinline"
+        self, returns: str, name: str, parameters: Sequence[object], inlining: str = "noinline", loops: int = 0
     ) -> Iterator[None]:
+        """`loops` counts those of the kernel itself."""
         self.lines, self._slots, self.label = [], [], "entry"
+        self._types, self._parts = {words[-1]: words[0] for words in (str(p).split() for p in parameters)}, []
         with self.scope():
             yield
+        if len(self.lines) > outlining.LONGEST_FUNCTION or loops > outlining.MOST_LOOPS:
+            self._outline(name)
+        self._define(returns, name, parameters, inlining, [*self._slots, *self.lines])
+
+    def end_part(self, start: int) -> int:
+        """Offers the lines from `start`, which must be whole statements, for outlining. Says where the next begins."""
+        if len(self.lines) - start < outlining.SHORTEST_PART:
+            return start
+        holds_a_part = self._parts and self._parts[-1].stop > start
+        if not holds_a_part and not any(line.startswith("  ret ") for line in self.lines[start:]):
+            self._parts.append(slice(start, len(self.lines)))
+        return len(self.lines)
+
+    def _outline(self, name: str) -> None:
+        everywhere, slots = outlining.mentions(self.lines), {line.split()[0]: line for line in self._slots}
+        for part in reversed(self._parts):
+            own_name = f"{name}.part{part.start}"
+            outlined = outlining.outline(own_name, self.lines[part], everywhere, slots, self._types)
+            self._define("internal void", own_name, outlined.parameters, "noinline", outlined.body)
+            self.lines[part] = outlined.call
+            self._slots += outlined.slots
+
+    def _define(self, returns: str, name: str, parameters: Sequence[object], inlining: str, body: list[str]) -> None:
         # Without the preference, LLVM splits 512-bit vectors in two on most processors that have them.
         attributes = f'{inlining} nounwind "prefer-vector-width"="{8 * self.processor.vector_bytes}"'
         attributes += ' "no-builtins"'  # or it would split a loop's copying off into a call of memcpy
         header = f"define {returns} @{name}({', '.join(map(str, parameters))}) {attributes} {{"
-        self.declarations[name] = "\n".join([header, "entry:", *self._slots, *self.lines, "}"])
+        self.declarations[name] = "\n".join([header, "entry:", *body, "}"])
+
+    def effect(self, type: str, instruction: str) -> Typed:
+        result = super().effect(type, instruction)
+        self._types[result.name] = type
+        return result
 
     def text(self) -> str:
         return "\n".join([*self.declarations.values(), ""])
@@ -84,6 +117,7 @@ class VectorWriter(ArithmeticWriter):
         """A pointer that is computed before anything else in the function."""
         name = self.fresh()
         self._slots.append(f"  {name} = {instruction}")
+        self._types[name] = "ptr"
         return Typed("ptr", name)
 
     def on_stack(self, type: str, alignment: int = 0) -> Typed:

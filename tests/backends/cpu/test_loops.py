@@ -147,3 +147,24 @@ def test_an_unrolled_chain_of_reductions_prefetches_in_few_of_its_loops():
     assert torch.equal(out, x.topk(12).indices)
     longer, shorter = (best.compile(x, out, k, target="cpu").asm["llvm"].count("@llvm.prefetch") for k in (12, 6))
     assert longer == shorter > 0
+
+
+@tw.jit(do_not_specialize=["n"])
+def many_loops(x, out, n):
+    i = tl.arange(0, 64)
+    total, peak = tl.zeros((64,), tl.int32), 0
+    for _ in range(2):
+        for k in tl.static_range(33):
+            for _ in range(n):
+                total += tl.load(x + i) * k
+                x += 1
+            peak = tl.maximum(peak, tl.max(total))
+    tl.store(out + i, total - peak)
+
+
+def test_a_long_kernel_is_cut_into_functions_that_hand_on_its_values():
+    x, out = torch.randint(-99, 99, (262,), dtype=torch.int32), torch.zeros(64, dtype=torch.int32)
+    many_loops[(1,)](x, out, 3)
+    totals = (x.unfold(0, 64, 1)[:198].view(66, 3, 64).sum(1) * (torch.arange(66) % 33)[:, None]).cumsum(0)
+    assert torch.equal(out.long(), totals[-1] - totals.max().clamp(min=0))
+    assert many_loops.compile(x, out, 3, target="cpu").asm["llvm"].count("call void @tw_many_loops.part") > 1
