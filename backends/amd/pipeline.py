@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from .targets import RDNA3, AmdTarget
 from .writer import Schedule, converts_natively
 
 DEFAULT_STAGES = 2
+_SAVING_LDS = {"matrix-instructions", "register-operands"}  # without these, every operand of a dot lies in LDS
 _LONGEST_ACCESS = 256  # instructions; twice as many cannot have registers, and LLVM takes minutes to spill them
 
 
@@ -39,6 +40,17 @@ def _refuse_long_accesses(function: Function) -> None:
 
 def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
+    try:
+        return _lower(function, target, options)
+    except OutOfResources:
+        if not (needed := function.disabled & _SAVING_LDS):
+            raise
+    function = replace(function.forked(), disabled=function.disabled - needed)
+    function.remark("dot", f"kept on, or LDS would overflow: {', '.join(sorted(needed))}", function.location)
+    return _lower(function, target, options)
+
+
+def _lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
     hardware = AmdHardware(target, options)
     function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team)))
     function = arrange_dots(gpu.choose_atoms(function, hardware))  # arranging needs each subgroup's tile

@@ -6,8 +6,7 @@ import sys
 
 from tilewright.backends.registry import target_names
 
-from .cases import Tensors, all_cases
-from .decisions import FAMILIES, pin
+from .cases import FAMILIES, Tensors, all_cases
 from .replay import replay
 
 
@@ -31,6 +30,8 @@ def main():
     if unknown := set(targets) - set(FAMILIES if args.command == "pin" else target_names()):
         parser.error(f"cannot {args.command} for {', '.join(sorted(unknown))}")
     if args.command == "pin":
+        from .decisions import pin  # here, so that a replay still works while the compiler's insides are being moved
+
         return pin(list(cases), targets, args.jobs)
     launches = ((name, case(Tensors())) for name, case in cases.items())
     return int(replay(args.against, launches, targets, args.jobs, args.diff) > 0)

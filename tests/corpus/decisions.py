@@ -20,7 +20,6 @@ from tilewright.compiler.layout.shared import SharedLayout
 
 from .cases import Tensors, all_cases
 
-FAMILIES = ("sm_90a", "sm_80", "gfx942", "bmg", "cpu")
 _PINNED = Path(__file__).parent / "pinned"
 _HEADER = "# Written by `python -m tests.corpus pin`. docs/developing.md says how to read it."
 # Not this machine's, so that every machine reads the same decisions.

@@ -4,8 +4,8 @@ import pytest
 
 from tilewright.compiler.optimisations import OPTIMISATIONS
 
-from .cases import Tensors, all_cases
-from .decisions import FAMILIES, decisions, pinned
+from .cases import FAMILIES, Tensors, all_cases
+from .decisions import decisions, pinned
 
 PINNED = {target: pinned(target) for target in FAMILIES}
 MATMUL, ATTENTION = "benchmark.matmul_2048x2048x2048_nt", "benchmark.attention_8192_d128_causal_one_loop"
