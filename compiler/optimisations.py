@@ -21,6 +21,7 @@ OPTIMISATIONS = {
     "dot-accumulation": "adds inside the dot in `acc + tl.dot(a, b)`",
     "induction-variables": "carries one offset through a loop in place of a tile of pointers",
     "mask-elision": "skips a mask where a test at run time finds it true throughout",
+    "small-grids": "compiles for the grids in which no index made from `program_id` wraps, and again for larger ones",
     # GPUs.
     "vectorisation": "moves up to 16 bytes of global memory in one instruction",
     "row-alignment": "shifts a row that starts or ends anywhere, so that it moves in aligned vectors",

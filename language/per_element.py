@@ -40,7 +40,7 @@ class _Spreader:
             return [b.broadcast(b.op(op.name, **op.attrs), self.shape)]
         if op.definition.elementwise:
             return [b.op(op.name, *operands, **op.attrs)]
-        if op.name == "hint":
+        if op.name in ("hint", "bounded"):
             return operands
         if op.name == "load":
             return [b.op("load", operands[0], b.and_(operands[1], active), operands[2], **op.attrs)]

@@ -2,7 +2,7 @@
 
 A kind is a plain tuple, because one is built and hashed on every launch. Its first item says which of these it is:
 
-    ("pointer", element type, divisor, device)      ("integer", type, divisor, non-negative)
+    ("pointer", element type, divisor, device)      ("integer", type, divisor, non-negative, small)
     ("one", type)    ("scalar", type)               ("constant", key)
     ("tuple", class, kinds)                         ("descriptor", kind of its run-time fields, block shape, padding)
 """
@@ -32,6 +32,8 @@ from .wrappers import MockTensor, TensorDescriptor, TensorWrapper, leaves
 Kind = tuple[Any, ...]
 Names = Sequence[int | str]  # parameters, by position or by name
 
+# Up to here, a size can be rounded up, or added to another, with no overflow.
+LARGEST_SMALL = 2**30 - 1
 DIVISORS = tuple((n | 16) & -(n | 16) for n in range(16))  # of a number, by its last four bits
 FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -198,10 +200,11 @@ def _read_integer(value: Any, dtype: t.DType | None, param: KernelParam) -> tupl
     if not dtype.holds(value):
         raise OverflowError(f"{value} does not fit in {dtype}")
     if param.do_not_specialize:
-        return value, ("integer", dtype, 1, False)
+        return value, ("integer", dtype, 1, False, False)
     if value == 1:
         return value, ("one", dtype)
-    return value, ("integer", dtype, 1 if param.do_not_specialize_on_alignment else DIVISORS[value & 15], value >= 0)
+    divisor = 1 if param.do_not_specialize_on_alignment else DIVISORS[value & 15]
+    return value, ("integer", dtype, divisor, value >= 0, 0 <= value <= LARGEST_SMALL)
 
 
 def _read_descriptor(descriptor: TensorDescriptor, param: KernelParam) -> tuple[Any, Kind]:
@@ -222,8 +225,8 @@ def describe(name: str, value: Any, kind: Kind, const: bool = False) -> Any:
     match kind:
         case "pointer", element, divisor, _:
             return Parameter(name, t.PointerType(element, const=const), max(divisor, element.itemsize))
-        case "integer", dtype, divisor, non_negative:
-            return Parameter(name, dtype, divisor, non_negative)
+        case "integer", dtype, divisor, non_negative, small:
+            return Parameter(name, dtype, divisor, non_negative, LARGEST_SMALL if small else None)
         case "one", dtype:
             return Known(1, dtype)
         case "scalar", dtype:

@@ -21,7 +21,7 @@ from ..compiler.ir import CompilationError
 from ..compiler.ir import types as t
 from ..compiler.ir.target import COMPACT_BYTES
 from ..language.source import SourceFunction
-from .arguments import DIVISORS, FLOAT32_OVERFLOW, PLAIN_TENSORS, KernelParam, Kind, passed, read
+from .arguments import DIVISORS, FLOAT32_OVERFLOW, LARGEST_SMALL, PLAIN_TENSORS, KernelParam, Kind, passed, read
 from .compiled import CompiledKernel
 from .generated import TARGET_KEY, generate
 from .hooks import HOOKS
@@ -72,7 +72,8 @@ class _Reader:
                 return f"{test} and {x}.is_cpu", body, "ab"
             return f"{test} and ($c{slot} := {x}.get_device()) >= 0", body, "abc"
         if cls is int and fixed in (None, t.int32, t.int64):
-            return f"{same} and 0 <= {x} < {2**31}", [f"{v} = {x}; {a} = 0 if {x} == 1 else $DIVISORS[{x} & 15]"], "a"
+            body = [f"{v} = {x}; {a} = 0 if {x} == 1 else $DIVISORS[{x} & 15]"]
+            return f"{same} and 0 <= {x} <= {LARGEST_SMALL}", body, "a"
         if cls is float and fixed in (None, t.float32, t.float64):
             return f"{same} and {-FLOAT32_OVERFLOW} < {x} < {FLOAT32_OVERFLOW}", [f"{v} = {x}; {a} = None"], "a"
         if first is None or (cls is bool and fixed in (None, t.int1)):
@@ -230,7 +231,8 @@ def _make_launcher(
     paths = [path for n, kind in enumerate(kinds) for path in _access_paths(kind, f"v{n}", f"x{n}")]
     numbers = "".join(f", {number}" for number, _ in paths)
     arguments = "grid" + "".join(f", v{p.num}, x{p.num}" for p in params if not p.is_constexpr)
-    usual = [f"type({axis}) is int and 0 < {axis} <= {limit}" for axis, limit in zip("xyz", limits)]
+    most = compiled.build.most_programs
+    usual = [f"type({axis}) is int and 0 < {axis} <= {min(limit, most)}" for axis, limit in zip("xyz", limits)]
     lines = [
         f"def $function({arguments}):",
         " try:",
@@ -245,6 +247,7 @@ def _make_launcher(
         " if not usual:",
         "  x, y, z = $checked_grid(grid, $limits)",
         "  if not (x and y and z): return $compiled",
+        f"  if max(x, y, z) > {most}: return None",
         f" $launch(x, y, z{numbers})",
         " return $compiled",
     ]

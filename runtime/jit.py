@@ -171,7 +171,11 @@ class JITFunction(SourceFunction, KernelInterface):
         limits = backend.grid_limits(target)
         grid = checked_grid(grid, limits)
         extents = pointer_extents(list(arguments.values()), values, kinds)
-        compiled = self._specialise(values, kinds, extents, self._options(arguments, given, target), backend, target)
+        options = self._options(arguments, given, target)
+        compiled = self._specialise(values, kinds, extents, options, backend, target)
+        if max(grid) > compiled.build.most_programs:
+            options = dataclasses.replace(options, large_grid=True)
+            compiled = self._specialise(values, kinds, extents, options, backend, target)
 
         def proceed() -> None:
             compiled.build.complete()  # a simulated launch builds the real binary too

@@ -16,7 +16,7 @@ from ..language.values import is_power_of_two, unwrap
 
 MAX_WARPS = 64
 MAX_STAGES = 64
-_FROM_THE_ARGUMENTS = ("compact_arguments", "has_pinned_argument")
+_FROM_THE_ARGUMENTS = ("compact_arguments", "large_grid", "has_pinned_argument")
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options) if field.name not in _FROM_THE_ARGUMENTS)
 # Tuning knobs of Triton's back ends, which change no result.
 IGNORED_OPTIONS = frozenset(

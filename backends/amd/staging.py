@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.index import IndexAnalysis
 from ...compiler.ir import Block, Function, Op, Value
 from ...compiler.layout.accesses import describe_access
 from ...compiler.layout.bits import axis_bits, log2, moved_bits
@@ -34,11 +34,11 @@ def _depth_axis(load: Op, users: Users) -> tuple[int, int] | None:
 def plan_fetches(function: Function, hardware: AmdHardware) -> Function:
     """In place. Where an operand is not contiguous along K, has each lane load several neighbours along K as well, so
     that it can transpose them in its registers and write whole words to LDS."""
-    users, axes, team = function.body.users(), AxisAnalysis(function), hardware.team
+    users, facts, team = function.body.users(), IndexAnalysis(function), hardware.team
     for op in function.body.walk():
         if op.name != "load" or len(op.result.shape) < 2 or not (found := _depth_axis(op, users)):
             continue
-        (k_axis, itemsize), access, shape = found, describe_access(op, axes), op.result.shape
+        (k_axis, itemsize), access, shape = found, describe_access(op, facts), op.result.shape
         lds_transposes = any(atom.itemsize == itemsize for atom in hardware.shared_loads)
         if access.axis == k_axis or lds_transposes or not function.allows("register-transposition"):
             # Through a transposition, the dot's own layout would otherwise spread back to the load.
@@ -99,7 +99,7 @@ def keep_invariants_in_registers(function: Function) -> Function:
 
 
 def _views(tile: Value, users: Users) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    """A tile in LDS and its transposes, each with the tile's axes in its own order."""
+    """A tile in LDS and its transposes, each with the tile's facts in its own order."""
     work = [(tile, tuple(range(len(tile.shape))))]
     while work:
         yield (view := work.pop())

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from ...compiler.analysis.affine import AffineReader
 from ...compiler.analysis.along import Along, AxisLost, reach_of
+from ...compiler.analysis.index import AffineReader, IndexAnalysis
 from ...compiler.ir import Block, Builder, Function, Op, Value
 from .steps import Steps
 
@@ -50,7 +50,7 @@ def _zero_filled(value: Value, axis: int) -> Along:
 
 class _Finder:
     def __init__(self, function: Function) -> None:
-        self.function = function
+        self.function, self.facts = function, IndexAnalysis(function)
         self.users, self.steps = function.body.users(), Steps(function)
         self.block_of = dict.fromkeys(function.body.ops, function.body)
         self.owner: dict[Block, Op] = {}
@@ -78,7 +78,7 @@ class _Finder:
         return b.select(reader.all_of(box.conditions), box.counts[axis], size) if box else b.constant(size)
 
     def _count(self, masks: list[Along], before: Op) -> Value | None:
-        reader = AffineReader(Builder())
+        reader = AffineReader(Builder(), self.facts)
         bounds = [self._bound(reader, *along) for along in masks]
         if not bounds or any(bound.constant is not None for bound in bounds):
             return None
@@ -127,7 +127,7 @@ class _Finder:
             pointers = [op.operands[0] for op in passed if op.name in ("store", "atomic")]
             if len(pointers) != 1 or pointers[0].shape != dot.result.shape or len(dot.result.shape) != 2:
                 return None
-            form, before = AffineReader(Builder()).form(pointers[0]), self._outermost(dot, passed)
+            form, before = AffineReader(Builder(), self.facts).form(pointers[0]), self._outermost(dot, passed)
             if form is None:
                 return None
             return Destination(self._placed(form.origin, before), self._placed(form.strides[0], before))

@@ -27,7 +27,7 @@ class _Plainer(Rewriter):
         return replace(self.function, parameters=parameters, body=self.region([p.type for p in parameters], build))
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "hint":
+        if op.name in ("hint", "bounded"):
             return [self[op.operands[0]]]
         return self.copy(op)
 

@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ...compiler.analysis.affine import AffineReader
 from ...compiler.analysis.along import Along
+from ...compiler.analysis.index import AffineReader, IndexAnalysis
 from ...compiler.analysis.sources import inputs_first
 from ...compiler.ir import Block, Builder, Function, Op, Value
 from .combiners import plain_combiner
@@ -53,12 +53,13 @@ def is_only(mask: Value, bound: Bound) -> bool:
 def find_bounds(function: Function) -> dict[Value, Bound]:
     """By their comparisons. It adds the counts to the function in place. Nothing uses them, so no pass may follow."""
     steps, ops, bounds = Steps(function), list(function.body.walk()), {}
+    facts = IndexAnalysis(function)
 
     def counting(op: Op) -> list[Op]:
         if op.name not in ("lt", "le") or op.result not in steps.without_data:
             return []
         axis = row_axis(op.result.shape)
-        size, reader = op.result.shape[axis], AffineReader(b := Builder())
+        size, reader = op.result.shape[axis], AffineReader(b := Builder(), facts)
         box = reader.box(op.result) if op.result.type.numel == size else None
         if box is None or not box.alive.constant or box.counts[axis].constant is not None:
             return []

@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
-from ...compiler.analysis.affine import AffineReader
-from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.index import AffineReader, IndexAnalysis
 from ...compiler.analysis.sources import is_index_arithmetic, sources
-from ...compiler.ir import Builder, Effect, Function, Op, Rewriter, Value
+from ...compiler.ir import Block, Builder, Effect, Function, Op, Rewriter, Value
 from ...compiler.passes.addressing import Addressing
 from ...compiler.passes.dead_code import remove_dead_code
 from .block_atoms import BlockCopy
@@ -29,8 +28,7 @@ def _addressing(loop: Op, loads: Sequence[Op]) -> Addressing:
 class _BlockCopier(Rewriter):
     def __init__(self, function: Function, copies: Mapping[Op, BlockCopy], stages: int) -> None:
         super().__init__(function)
-        self.copies, self.stages, self.axes = copies, stages, AxisAnalysis(function)
-        self.non_negative: set[Value] = set()
+        self.copies, self.stages, self.facts = copies, stages, IndexAnalysis(function)
         self.legal: dict[Op, bool] = {}  # for loads whose loop has decided: True in the first, False in the second
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -39,11 +37,17 @@ class _BlockCopier(Rewriter):
         if op.name == "for" and (loads := self._testable_loads(op)):
             return self._two_loops(op, loads)
         results = self.copy(op)
-        self.non_negative.update(new for old, new in zip(op.results, results) if self.axes[old].non_negative)
+        for new, old in zip(results, op.results):
+            self.facts.inherit(new, old)
         return results
 
+    def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        for new, old in zip(args, block.args):
+            self.facts.inherit(new, old)
+        return super().inline(block, args)
+
     def surface(self, op: Op) -> Surface | None:
-        surface = read_surface(AffineReader(self, self.non_negative.__contains__), *self.mapped(op.operands[:2]))
+        surface = read_surface(AffineReader(self, self.facts), *self.mapped(op.operands[:2]))
         # Folding may have made constants of what the plan took to vary.
         return surface if isinstance(surface, Surface) and surface.axis == self.copies[op].axis else None
 
@@ -81,9 +85,9 @@ class _BlockCopier(Rewriter):
 
         def is_testable(load: Op) -> bool:
             # One load that is likely to be misaligned would send the others down the general path with it.
-            form = AffineReader(Builder()).form(load.operands[0])
+            form = AffineReader(Builder(), self.facts).form(load.operands[0])
             assert form
-            pitch = self.axes[form.strides[1 - self.copies[load].axis]]
+            pitch = self.facts[form.strides[1 - self.copies[load].axis]]
             aligned = pitch.common_divisor * load.result.dtype.itemsize >= PITCH_ALIGNMENT
             ops = _addressing(loop, [load]).ops
             return aligned and all(op.effect is Effect.NONE and not op.regions and op.name != "dot" for op in ops)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...compiler.analysis.affine import AffineReader
+from ...compiler.analysis.index import AffineReader, IndexAnalysis
 from ...compiler.ir import Builder, Function, Op, Value
 from ...compiler.layout.choice import LayoutChoice
 from ...compiler.layout.hardware import Hardware
@@ -43,7 +43,7 @@ def plan_block_copies(function: Function, hardware: Hardware) -> dict[Op, BlockC
             wanted[op] = choice[op], False
     copies = {}
     for op, (layout, is_b) in wanted.items():
-        copy = _copy_for(op, layout, is_b)
+        copy = _copy_for(op, layout, is_b, choice.facts)
         if isinstance(copy, str):
             function.remark("block copy", f"not a 2D block copy: {copy}", op.location)
         else:
@@ -52,11 +52,11 @@ def plan_block_copies(function: Function, hardware: Hardware) -> dict[Op, BlockC
     return copies
 
 
-def _copy_for(op: Op, layout: Layout, is_b: bool) -> BlockCopy | str:
+def _copy_for(op: Op, layout: Layout, is_b: bool, facts: IndexAnalysis) -> BlockCopy | str:
     pointer, mask, values = op.operands
     if op.attrs.get("volatile"):
         return "it is volatile"
-    surface = read_surface(AffineReader(Builder()), pointer, mask)
+    surface = read_surface(AffineReader(Builder(), facts), pointer, mask)
     if isinstance(surface, str):
         return surface
     copy = best_block_copy(layout, surface.axis, values.dtype.itemsize, op.name == "store", is_b)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...compiler.analysis.affine import AffineReader
+from ...compiler.analysis.index import AffineReader
 from ...compiler.ir import Value
 from ...compiler.ir.types import int32, int64
 from .block_atoms import WORD

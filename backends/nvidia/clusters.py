@@ -6,7 +6,7 @@ whether a tile is shared is one comparison at run time, whatever order the kerne
 
 from __future__ import annotations
 
-from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.index import IndexAnalysis
 from ...compiler.analysis.sources import is_index_arithmetic, sources
 from ...compiler.ir import Block, Builder, Function, Op, Value
 from ...compiler.passes.dead_code import remove_dead_code
@@ -26,9 +26,9 @@ def pairing_pays(function: Function) -> bool:
     do, the cache limits it; otherwise keeping two programs in step costs more than it saves. So it does for a tile that
     is wider than it is tall, whose many boxes the producer cannot start quickly enough.
     """
-    axes, loads = AxisAnalysis(function), [op for op in _producer(function).walk() if op.name == "nv.tma_load"]
+    facts, loads = IndexAnalysis(function), [op for op in _producer(function).walk() if op.name == "nv.tma_load"]
     return bool(loads) and all(
-        axes[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < SECTOR
+        facts[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < SECTOR
         and op.attrs["sizes"][1] >= max(SWIZZLE_ROWS * CLUSTER, op.attrs["sizes"][0])
         for op in loads
     )

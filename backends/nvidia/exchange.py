@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.index import IndexAnalysis
 from ...compiler.ir import Builder, Function, Op, Rewriter, Value
 from ...compiler.layout.accesses import describe_access
 from ...compiler.passes.pipeline import dots_fed_by
@@ -26,7 +26,7 @@ def _exchanged(b: Builder, dot: Op, operands: Sequence[Value]) -> Op:
 class _Exchanger(Rewriter):
     def __init__(self, function: Function, hardware: NvidiaHardware) -> None:
         super().__init__(function)
-        self.hardware, self.axes, self.users = hardware, AxisAnalysis(function), function.body.users()
+        self.hardware, self.facts, self.users = hardware, IndexAnalysis(function), function.body.users()
         fetched: set[Op] = set()  # the dots of loops whose B is loaded in each trip
         for loop in (op for op in function.body.walk() if op.name == "for"):
             for load in (op for op in loop.regions[0].ops if dots_fed_by(op, self.users)):
@@ -38,7 +38,7 @@ class _Exchanger(Rewriter):
         if view := tile.made_by("permute"):
             return self._is_read_in_place(view.operands[0], view.attrs["order"][along_k])
         load = tile.made_by("load")
-        return load is not None and (tile.dtype.itemsize == 2 or describe_access(load, self.axes).axis == along_k)
+        return load is not None and (tile.dtype.itemsize == 2 or describe_access(load, self.facts).axis == along_k)
 
     def _pays(self, dot: Op) -> bool:
         a, b, _ = dot.operands

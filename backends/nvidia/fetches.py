@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.index import IndexAnalysis
 from ...compiler.analysis.roots import RootAnalysis, Roots, may_share
 from ...compiler.ir import Block, Effect, Function, Op, Value
 from ...compiler.ir.effects import CONTROL_FLOW
@@ -42,7 +42,7 @@ class _Finder:
     def __init__(self, function: Function, hardware: NvidiaHardware, with_asides: bool) -> None:
         self.with_asides = with_asides
         self.function, self.hardware, self.users = function, hardware, function.body.users()
-        self.roots, self.axes = RootAnalysis(function), AxisAnalysis(function)
+        self.roots, self.facts = RootAnalysis(function), IndexAnalysis(function)
         ops = list(function.body.walk())
         self.fed = {op: frozenset(dots) for op in ops if any(map(uses_wgmma, dots := dots_fed_by(op, self.users)))}
         # Both roles work out addresses and conditions, so each does the loads that those come from for itself.
@@ -76,7 +76,7 @@ class _Finder:
         if op.name != "load" or not op.result.shape or op in self.steering or dots_fed_by(op, self.users):
             return False
         _, mask, other = op.operands
-        access = describe_access(op, self.axes)
+        access = describe_access(op, self.facts)
         asynchronous = access.widest * access.itemsize >= NARROWEST_ASYNC_COPY
         zero_filled = mask.constant is True or other.is_all_zero_bits
         fit = asynchronous and zero_filled and not op.result.dtype.is_ptr()
@@ -91,7 +91,7 @@ class _Finder:
         apart = needed_early and any(op in self.fed and op not in group for top in between for op in top.walk())
         for loads in [[load] for load in group] if apart else [group]:
             # Loops that follow each other use the same rings; a block within another needs its own.
-            ring, aside = ring_for(loads, 1, self.axes, self.hardware), frozenset(loads).difference(self.fed)
+            ring, aside = ring_for(loads, 1, self.facts, self.hardware), frozenset(loads).difference(self.fed)
             kind = (ring.types, ring.layouts, in_loop, len(aside))
             held[kind] += 1
             self.fetches.append(Fetch(tuple(loads), self.rings.setdefault((kind, held[kind]), ring), in_loop, aside))

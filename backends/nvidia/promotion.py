@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...compiler.analysis.affine import AffineReader
-from ...compiler.analysis.axes import AxisAnalysis
+from ...compiler.analysis.index import AffineReader, IndexAnalysis
 from ...compiler.analysis.roots import RootAnalysis, may_share
 from ...compiler.analysis.sources import inputs_first
 from ...compiler.ir import Block, Builder, Function, Op, Value
@@ -16,7 +15,7 @@ from ...compiler.ir.types import int64
 from ...compiler.layout.shared import WIDEST_ACCESS
 from .atoms import uses_wgmma
 from .targets import SWIZZLE_ROWS
-from .tensor_maps import ALIGNMENT, Formula, formula_for
+from .tensor_maps import ALIGNMENT, LARGEST_PITCH, Formula, formula_for
 
 
 @dataclass(frozen=True)
@@ -25,39 +24,43 @@ class _Tile:
     axis: int
     pitch: Formula
     guard: Value
+    nearly_always: bool  # whether the guard fails only on overflows and on pitches of a terabyte
 
 
 class _Promoter(Builder):
     def __init__(self, function: Function) -> None:
         super().__init__()
-        self.function, self.axes = function, AxisAnalysis(function)
+        self.function, self.facts = function, IndexAnalysis(function)
 
     def read(self, op: Op) -> _Tile | str:
         """An access as TMA sees it, or why it cannot."""
         if not self.function.allows("tma"):
             return "tma is disabled"
         (pointer, mask, other), itemsize = op.operands[:3], op.operands[0].dtype.element_ty.itemsize
-        reader = AffineReader(self, lambda value: self.axes[value].non_negative)
+        reader = AffineReader(self, self.facts)
         if isinstance(matrix := reader.matrix(pointer, mask), str):
             return matrix
         form, box, axis = matrix
         if pointer.shape[axis] * itemsize < WIDEST_ACCESS or pointer.shape[1 - axis] < SWIZZLE_ROWS:
             return f"TMA wants at least {SWIZZLE_ROWS} rows of {WIDEST_ACCESS} bytes"
         pitch = form.strides[1 - axis]
-        formula, facts = formula_for(pitch, self.function.body.args), self.axes[pitch]
-        if formula is None or not facts.non_negative:
+        formula, known = formula_for(pitch, self.function.body.args, self.facts), self.facts[pitch]
+        if formula is None or not known.likely_non_negative:
             return "the stride between rows is negative, or is not known at launch; pass it as an argument"
-        if facts.common_divisor * itemsize < ALIGNMENT:
+        if known.common_divisor * itemsize < ALIGNMENT:
             return f"the stride between rows is not a multiple of {ALIGNMENT} bytes; pad the rows"
         columns, rows = box.counts[axis], self.select(box.alive, box.counts[1 - axis], 0)
-        guards = [*form.conditions, *box.conditions]
-        if self.axes[form.origin].common_divisor < ALIGNMENT:
+        guards = [*form.conditions, *box.conditions, reader.test("le", 0, pitch, likely=True)]
+        guards.append(reader.test("le", pitch, LARGEST_PITCH // itemsize, likely=True))
+        if self.facts[form.origin].common_divisor < ALIGNMENT:
             guards.append(self.eq(self.and_(self.bitcast(form.origin, int64), ALIGNMENT - 1), 0))
-        if self.axes[columns].common_divisor * itemsize < ALIGNMENT:
+        if self.facts[columns].common_divisor * itemsize < ALIGNMENT:
             guards.append(self.eq(self.and_(columns, ALIGNMENT // itemsize - 1), 0))
         if op.name == "ring.fill" and not other.is_all_zero_bits:  # TMA fills with zeros
             guards += [self.eq(columns, pointer.shape[axis]), self.eq(rows, pointer.shape[1 - axis])]
-        return _Tile((form.origin, columns, rows, pitch), axis, formula, reader.all_of(guards))
+        return _Tile(
+            (form.origin, columns, rows, pitch), axis, formula, reader.all_of(guards), reader.are_likely(guards)
+        )
 
     def promote(self, block: Block, obstacle: Callable[[Op], str | None], name: str) -> None:
         old, block.ops = block.ops, []
@@ -79,7 +82,7 @@ class _Promoter(Builder):
     def _verdict(tile: _Tile | str) -> str:
         if isinstance(tile, str):
             return f"not TMA: {tile}"
-        return "TMA" if tile.guard.constant else "TMA for the tiles that a test at run time finds regular"
+        return "TMA" if tile.nearly_always else "TMA for the tiles that a test at run time finds regular"
 
     def _emit(self, op: Op, tile: _Tile) -> None:
         def by_tma() -> None:
@@ -91,6 +94,8 @@ class _Promoter(Builder):
                 self.emit("nv.tma_load", *tile.operands, op.operands[3], **attrs)
 
         def as_written() -> None:
+            if tile.nearly_always and op.name == "ring.fill":
+                op.attrs |= {"rare": True, "at_once": True}
             self.append(op)
 
         self.branch(tile.guard, by_tma, as_written)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import NamedTuple
 
 from ..ir import Block, Function, Op, Value
 from ..ir.planned import ROW_ACCESSES
-from ..ir.types import int64
-from .axes import AxisAnalysis
+from ..ir.types import Shape
+from .index import AffineReader, IndexAnalysis
+from .index.addresses import ValueNumbering, modulo, span_if_distinct, terms_of
 from .roots import UNKNOWN, RootAnalysis, Roots, may_share
-from .sources import terms_of
+from .sources import sources
 
 _FROM_OPERANDS_ALONE = ("broadcast", "reshape", "convert", "constant", "arange")
 
@@ -38,13 +39,20 @@ class Footprint:
         return f"{self.kind}{sorted(self.roots)}"
 
 
+class _Addresses(NamedTuple):
+    name: Hashable  # two tiles with one name have each address that they share at the same element
+    inputs: list[Value]  # what the name stands for changes only with these
+
+
 class OwnershipAnalysis:
-    """For block IR with layouts."""
+    """For block IR with layouts. One thread owns an address in two accesses if they have one layout and the same
+    addresses, and no address occurs twice in the tile."""
 
     def __init__(self, function: Function) -> None:
-        self.roots, self.axes, self.users = RootAnalysis(function), AxisAnalysis(function), function.body.users()
-        self.depth: dict[Value, int] = {}
+        self.roots, self.facts, self.users = RootAnalysis(function), IndexAnalysis(function), function.body.users()
         self.tells_owners = function.allows("barrier-elision")
+        self.reader = AffineReader(ValueNumbering(), self.facts)
+        self.depth: dict[Value, int] = {}
         self._measure(function.body, 0)
 
     def _measure(self, block: Block, depth: int) -> None:
@@ -56,37 +64,48 @@ class OwnershipAnalysis:
             for region in op.regions:
                 self._measure(region, depth + (op.name in ("for", "while")))
 
-    def _owned(self, kind: str, pointer: Value, tile: Value, contiguous: bool) -> Footprint:
-        terms = terms_of(pointer, partial(self._addends, period=tile.type.numel if contiguous else None))
-        if kind == "read" and tile.layout.copies or not self.tells_owners:
-            return Footprint(kind, self.roots[pointer])
-        owners = (tile.layout, pointer.type, frozenset(terms.items()))
-        return Footprint(kind, self.roots[pointer], owners, max(self.depth[term] for term in terms))
+    def _depth_of(self, values: list[Value]) -> int:
+        """Also for the scalars that the reader has built."""
+        for op in sources(values, lambda op: op.results[0] not in self.depth):
+            self.depth[op.result] = max((self.depth[value] for value in op.operands), default=0)
+        return max((self.depth[value] for value in values), default=0)
+
+    def _strided(self, origin: Value, strides: tuple[int, ...], shape: Shape) -> _Addresses | None:
+        span = span_if_distinct(strides, shape)
+        if span is None:
+            return None
+        # Moving a tile by a multiple of a period that it fits in leaves each address with the same element, or none.
+        period = (1 << (span - 1).bit_length()) * origin.dtype.element_ty.itemsize
+        terms = modulo(terms_of(origin), period, self.facts)
+        return _Addresses((strides, frozenset(terms.items())), [term for term in terms if term])
+
+    def _addresses(self, op: Op) -> _Addresses | None:
+        """None unless they all differ."""
+        if op.name in ROW_ACCESSES:
+            values, origin, _, shift = op.operands
+            row = self._strided(origin, (1,), values.shape)
+            return row if not row or shift.constant == 0 else _Addresses((row.name, shift), [*row.inputs, shift])
+        pointer = op.operands[0]
+        form = self.reader.form(pointer)
+        if form and not form.conditions and all(stride.constant is not None for stride in form.strides):
+            return self._strided(form.origin, tuple(stride.constant for stride in form.strides), pointer.shape)
+        contiguous = any(axis.contiguity == pointer.type.numel for axis in self.facts[pointer].axes)
+        return _Addresses(pointer, [pointer]) if contiguous else None
 
     def footprint(self, op: Op) -> Footprint:
-        if op.name in ROW_ACCESSES:
-            own = self._owned("read" if op.name == "row.load" else "write", op.operands[1], op.operands[0], True)
-            return replace(own, depth=max(own.depth, self.depth[op.operands[3]]))
-        pointer, observed = op.operands[0], any(self.users[result] for result in op.results)
-        roots, kind = self.roots[pointer], "read" if op.name in ("load", "ring.fill") else "write"
-        if op.attrs.get("order", "relaxed") != "relaxed" and (observed or pointer.type.numel == 1):
+        is_row, observed = op.name in ROW_ACCESSES, any(self.users[result] for result in op.results)
+        tile, pointer = op.operands[0], op.operands[is_row]
+        roots, kind = self.roots[pointer], "read" if op.name in ("load", "row.load", "ring.fill") else "write"
+        if op.attrs.get("order", "relaxed") != "relaxed" and (observed or tile.type.numel == 1):
             # A lock or a flag speaks for the whole program, so all before it must be done, and nothing after begun.
             return Footprint("write", frozenset({UNKNOWN}))
         if op.attrs.get("kind") == "add" and not observed:
             kind = "add"
-        if not pointer.shape:
+        if not tile.shape:
             return Footprint(kind, roots, None if kind == "read" else "the first thread")
-        if op.name == "ring.fill":
+        has_no_owner = kind == "read" and (tile.layout.copies or not may_share(roots, self.roots.written))
+        addresses = None if op.name == "ring.fill" or has_no_owner or not self.tells_owners else self._addresses(op)
+        if addresses is None:
             return Footprint(kind, roots)
-        contiguous = any(axis.contiguity == pointer.type.numel for axis in self.axes[pointer].axes)
-        return self._owned(kind, pointer, pointer, contiguous)
-
-    def _addends(self, value: Value, period: int | None) -> list[Value] | None:
-        """Splits an address, leaving out what moves a contiguous tile by whole tiles of `period`."""
-        op = value.op
-        if op and (op.name in ("offset", "add", "hint") or op.name == "broadcast" and not op.operands[0].shape):
-            return op.operands
-        if op and op.name == "cast" and op.operands[0].dtype.is_int_signed() and op.result.dtype is int64:
-            return op.operands
-        uniform = (not value.shape or value.constant is not None) and value.dtype.is_int()
-        return [] if period and uniform and self.axes[value].common_divisor >= period else None
+        owners = tile.layout, pointer.dtype, addresses.name
+        return Footprint(kind, roots, owners, self._depth_of(addresses.inputs))

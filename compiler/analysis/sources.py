@@ -6,8 +6,7 @@ operands may recurse, or visit a value once for each of its uses.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from ..ir import Op, Value
@@ -51,12 +50,3 @@ def is_uniform(tile: Value) -> bool:
     """Whether, in simplified IR, all its elements are one number."""
     spread = tile.made_by("broadcast")
     return tile.constant is not None or spread is not None and not spread.operands[0].shape
-
-
-def terms_of(total: Value, addends: Callable[[Value], Sequence[Value] | None]) -> Counter[Value]:
-    """The values that add up to `total`, and how often each occurs. `addends` splits a sum; None marks a term."""
-    order, uses = inputs_first([total], lambda value: addends(value) or ()), Counter([total])
-    for value in reversed(order):
-        for addend in addends(value) or ():
-            uses[addend] += uses[value]
-    return Counter({value: uses[value] for value in order if addends(value) is None})

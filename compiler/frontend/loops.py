@@ -21,12 +21,19 @@ from .structures import Undefined, at_run_time, describe, handles, map_tensors, 
 _LOOP_LOCAL = Undefined("it is set only inside a loop; give it a value before the loop")
 
 
+def _ends(b: Builder, start: Value, end: Value, step: Value) -> tuple[Value, Value]:
+    """The lower and the upper end of a range that is not empty."""
+    down = b.lt(step, 0)
+    return b.select(down, end, start), b.select(down, start, end)
+
+
 def trip_count(b: Builder, start: Value, end: Value, step: Value) -> Value:
     """len(range(start, end, step)), without overflow. A step of 0 makes no trips."""
     signed, unsigned = t.integer(start.dtype.bits), t.integer(start.dtype.bits, signed=False)
-    down = b.lt(step, 0)
-    low, high = b.select(down, end, start), b.select(down, start, end)
-    distance, stride = (b.cast(x, unsigned) for x in (b.sub(high, low), b.select(down, b.sub(0, step), step)))
+    (low, high), size = _ends(b, start, end, step), b.select(b.lt(step, 0), b.sub(0, step), step)
+    distance, stride = b.cast(b.sub(high, low), unsigned), b.cast(size, unsigned)
+    if start.dtype.bits < 64:  # it matters only where it is positive, which intervals cannot see
+        distance = b.bounded(distance, 1, b.sub(b.cast(high, t.int64), b.cast(low, t.int64)))
     trips = b.cast(b.add(b.quot(b.sub(distance, 1), stride), 1), signed)
     return b.select(b.and_(b.lt(low, high), b.ne(step, 0)), trips, 0)
 
@@ -107,7 +114,9 @@ class Loops(Branches):
         trips = end if simple else trip_count(b, start, end, step)
 
         def begin(index: Value) -> None:
-            self.bind(node.target, cast(tensor(b.add(start, b.mul(b.cast(index, wide), step))), dtype))
+            variable = b.add(start, b.mul(b.cast(index, wide), step))
+            variable = variable if simple else b.bounded(variable, *_ends(b, start, end, step))
+            self.bind(node.target, cast(tensor(variable), dtype))
 
         # A variable that has a value already keeps the last index, as in Python.
         target = node.target.id if isinstance(node.target, ast.Name) else ""

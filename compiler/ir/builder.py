@@ -75,6 +75,9 @@ class Builder:
             other = self.constant(other)
         return self.apply("select", condition, chosen, other)
 
+    def bounded(self, value: Value, low: Operand, high: Operand) -> Value:
+        return self.op("bounded", value, self.coerce(low, value.type), self.coerce(high, value.type))
+
     def logical_not(self, value: Value) -> Value:
         return self.xor(value, True)
 

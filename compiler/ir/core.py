@@ -161,6 +161,7 @@ class Parameter:
     type: Type
     divisor: int = 1  # of an integer's value, or of a pointer's address in bytes
     non_negative: bool = False
+    largest: int | None = None  # of a non-negative integer, if less than its type allows
     alias_group: int | None = None  # pointers with one number here may overlap; see analysis/roots.py
 
 
@@ -183,6 +184,7 @@ class Function:
     location: Location | None = None
     remarks: list[Remark] = field(default_factory=list)
     disabled: frozenset[str] = frozenset()  # names from compiler/optimisations.py
+    most_programs: int = 2**31 - 1  # along each axis of the grid; the launch sees to it (analysis/index/grid.py)
 
     def allows(self, optimisation: str) -> bool:
         return optimisation not in self.disabled

@@ -150,6 +150,15 @@ def _fold_select(b: Builder, op: Op) -> Value | None:
 define("select", _infer_select, evaluate=lambda op, *xs: np.where(*xs), fold=_fold_select, elementwise=True)
 
 
+def _fold_bounded(b: Builder, op: Op) -> Value | None:
+    return None if op.operands[0].constant is None else op.operands[0]
+
+
+# (x, low, high): the integer x, with the compiler's own promise that it lies between the other two, which may be of
+# any integer type. It says what intervals alone cannot find, such as that a loop's variable stays inside its range.
+define("bounded", lambda op: [op.operands[0].type], evaluate=lambda op, x, *_: x, fold=_fold_bounded, elementwise=True)
+
+
 def _infer_cast(op: Op) -> list[Type]:
     source, to = op.operands[0].dtype, op.attrs["to"]
     if op.name == "bitcast":

@@ -34,5 +34,6 @@ class Options:
     matrix_instr_nonkdim: int = 0
     waves_per_eu: int = 0
     compact_arguments: tuple[str, ...] = ()  # the runtime's to set, not the user's: see `Target.tell_compact_apart`
+    large_grid: bool = False  # likewise: whether the grid is past what analysis/index/grid.py would assume
     has_pinned_argument: bool = False  # likewise, and on the same targets: whether a tensor is in pinned host memory
     disable: tuple[str, ...] = ()  # names from compiler/optimisations.py, in its order

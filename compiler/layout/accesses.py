@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import IndexAnalysis
 from ..ir import Op
 from ..ir.planned import ROW_ACCESSES
 from ..ir.types import Shape
@@ -57,33 +57,33 @@ class Access:
         return layout.count / width * (2 + sectors * (2 if partial else 1) / 4)
 
 
-def describe_access(op: Op, axes: AxisAnalysis) -> Access:
+def describe_access(op: Op, facts: IndexAnalysis) -> Access:
     """For a row, or any operation whose first operands are a tile of pointers and its mask."""
     if op.name in ROW_ACCESSES:
         shape, itemsize = op.operands[0].shape, op.operands[0].dtype.itemsize
         return Access(shape, itemsize, 0, shape[0], WIDEST_ACCESS // itemsize, op.name == "row.store")
     pointer, mask = op.operands[:2]
-    facts, itemsize, shape = axes[pointer], pointer.dtype.element_ty.itemsize, pointer.shape
-    axis = max(range(len(shape)), key=lambda n: (facts.axes[n].contiguity, facts.axes[n].constancy < shape[n], n))
-    widest = min(axes.vector_width(pointer, axis), axes[mask].axes[axis].constancy, WIDEST_ACCESS // itemsize)
+    known, itemsize, shape = facts[pointer], pointer.dtype.element_ty.itemsize, pointer.shape
+    axis = max(range(len(shape)), key=lambda n: (known.axes[n].contiguity, known.axes[n].constancy < shape[n], n))
+    widest = min(facts.vector_width(pointer, axis), facts[mask].axes[axis].constancy, WIDEST_ACCESS // itemsize)
     adds_floats = op.name == "atomic" and op.attrs["kind"] == "add" and op.result.dtype.is_floating()
     if op.name in ("atomic", "atomic_cas") and not adds_floats:  # `Lowering.atomic_width` may narrow the rest
         widest = 1
-    if not axes.function.allows("vectorisation"):
+    if not facts.function.allows("vectorisation"):
         widest = 1
-    return Access(shape, itemsize, axis, facts.axes[axis].contiguity, widest, op.name not in ("load", "ring.fill"))
+    return Access(shape, itemsize, axis, known.axes[axis].contiguity, widest, op.name not in ("load", "ring.fill"))
 
 
-def why_narrow(op: Op, access: Access, axes: AxisAnalysis) -> str:
+def why_narrow(op: Op, access: Access, facts: IndexAnalysis) -> str:
     """What keeps an access from being wider, and what would mend it."""
     pointer, full = op.operands[0], min(WIDEST_ACCESS // access.itemsize, access.shape[access.axis])
     if access.widest >= full:
         return ""
-    if not axes.function.allows("vectorisation"):
+    if not facts.function.allows("vectorisation"):
         return "vectorisation is disabled"
     if access.contiguity < full:
         return "neighbouring elements are not known to be adjacent; a stride of 1 or tl.max_contiguous would say so"
-    if axes.vector_width(pointer, access.axis) < full:
+    if facts.vector_width(pointer, access.axis) < full:
         return "rows are not known to start at multiples of 16 bytes; pad the stride, or promise it with tl.multiple_of"
     if op.name.startswith("atomic"):
         return "this atomic works on one element at a time"

@@ -13,7 +13,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import IndexAnalysis
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 from ..ir.planned import ROW_ACCESSES
@@ -44,7 +44,7 @@ def dot_layout(dot: Op, team: Team) -> Layout:
 
 class LayoutChoice:
     def __init__(self, function: Function, hardware: Hardware) -> None:
-        self.hardware, self.axes = hardware, AxisAnalysis(function)
+        self.hardware, self.facts = hardware, IndexAnalysis(function)
         self.free: set[Value] = set()
         self.shared: dict[Value, SharedLayout] = {}
         self.accesses: dict[Op, Access] = {}
@@ -112,7 +112,7 @@ class LayoutChoice:
         elif tiles and not all(value in self.shared and not op.results for value in tiles):
             self._unite([op, *tiles, *(results if keeps_layout(op) else ())], tiles[0].shape, team)
             if op.name in (*ACCESSES, *ROW_ACCESSES, "ring.fill"):
-                self.accesses[op] = describe_access(op, self.axes)
+                self.accesses[op] = describe_access(op, self.facts)
         if op.results and op.results[0].shape and not op.attrs.get("passes_through"):
             self._unite(results, op.results[0].shape, team)
 
@@ -173,6 +173,7 @@ class LayoutChoice:
         ops = [member for member in group.members if isinstance(member, Op)]
         combined = [op.attrs["axis"] for op in ops if op.name in ("reduce", "scan", "butterfly")]
         accesses = {op: self.accesses[op] for op in ops if op in self.accesses}
+        accesses = {op: access for op, access in accesses.items() if not op.attrs.get("rare")} or accesses
         if not accesses:
             tile = next((value for op in ops for value in op.operands if value in self.shared), None)
             if tile is None:
@@ -196,7 +197,7 @@ class LayoutChoice:
         access, layout, team = self.accesses[op], self[op], self.team(op)
         if op.name in ROW_ACCESSES:
             return layout if layout == team.coalesced(layout.shape, 0, layout.run(0)) else access.coalesced(team)
-        return self._access_cost(access, layout, team)[1]
+        return layout if op.attrs.get("rare") and op.name != "ring.fill" else self._access_cost(access, layout, team)[1]
 
     def team(self, op: Op) -> Team:
         return self._groups[op].team

@@ -112,6 +112,9 @@ class Registers(Simplifier):
     def lower_hint(self, op: Op, value: Value) -> Value:
         return value
 
+    def lower_bounded(self, op: Op, value: Value, low: Value, high: Value) -> Value:
+        return value
+
     def lower_reshape(self, op: Op, value: Value) -> Value:
         return self.shaped_like(value, op.result)
 

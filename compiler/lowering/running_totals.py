@@ -2,16 +2,54 @@
 
 As long as nothing in the loop reads such a total, each thread can keep its own share of it, and the threads combine
 their shares once, after the loop. That takes the shuffles and the barrier out of every trip.
+
+An online softmax first scales its total by a decay. Scaling each share gives the same sum only while the decay is
+finite (an infinity makes NaN of a share that is zero), so the decay must be provably at most 1.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from ..analysis.sources import inputs_first
 from ..ir import Function, Op, Value
 from ..layout.bits import axis_bits
 from ..layout.hardware import Hardware
 from .reductions import Reductions, Values, is_symmetric
+
+
+def _is_at_least(larger: Value, value: Value) -> bool:
+    """Or else one of them is NaN."""
+
+    def parts(candidate: Value) -> list[Value]:
+        if maximum := candidate.made_by("max"):
+            return maximum.operands
+        choice = candidate.made_by("select")
+        test = choice.operands[0].made_by("lt", "eq", "ne") if choice else None
+        if not choice or not test:
+            return []
+        _, chosen, other = choice.operands
+        # In `where(peak > -inf, peak, 0)`, what stands in for minus infinity is no smaller.
+        kept = other if test.name == "eq" else chosen
+        constants = [operand.constant for operand in test.operands if operand is not kept]
+        is_guard = constants == [-math.inf] and (test.name in ("eq", "ne") or test.operands[1] is kept)
+        return [kept] if is_guard else []
+
+    return value in inputs_first([larger], parts)
+
+
+def _is_decay(factor: Value) -> bool:
+    """Whether it is `exp(peak - max(peak, x))`, in any base."""
+    power = factor.made_by("exp2")
+    exponent = power.operands[0] if power else factor
+    while power and (product := exponent.made_by("mul")):
+        scaled = [value for value in product.operands if value.constant is None or not value.constant > 0]
+        if len(scaled) != 1:
+            return False
+        (exponent,) = scaled
+    difference = exponent.made_by("sub")
+    return bool(power and difference and _is_at_least(difference.operands[1], difference.operands[0]))
 
 
 class RunningTotals(Reductions):
@@ -25,7 +63,7 @@ class RunningTotals(Reductions):
     def _reduction_into(self, loop: Op, carried: Value, final: Value) -> Op | None:
         """For `total = total + sum(x)`, or an online softmax's `total * exp2(d) + sum(x)`: the reduction."""
         update = self._only_user(carried)
-        decays = update is not None and update.name == "mul" and any(v.made_by("exp2") for v in update.operands)
+        decays = update is not None and update.name == "mul" and any(map(_is_decay, update.operands))
         if update and decays and not update.attrs:
             update = self._only_user(update.result)
         if update is None or update is not final.op or self._only_user(final) is not loop:

@@ -179,7 +179,7 @@ class _Assigner(Rewriter):
         if op not in self.choice.accesses or not isinstance(layouts[0], Layout):
             return {}
         access = self.choice.accesses[op]
-        width, cause = access.width(layouts[0]), why_narrow(op, access, self.choice.axes)
+        width, cause = access.width(layouts[0]), why_narrow(op, access, self.choice.facts)
         if width < access.widest:
             own = f"each lane holds runs of only {width}"
             small = "; a larger tile or fewer warps would give it more"

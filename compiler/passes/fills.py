@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ..analysis.affine import AffineReader
 from ..analysis.along import Along, AxisLost, extends, operands_along
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.sources import inputs_first, is_index_arithmetic, sources
 from ..ir import Block, Builder, Function, Op, Value
 from ..ir.planned import slot_layout
@@ -24,7 +23,7 @@ _MOST_NARROW_COPIES = 8  # of those that it need not wait for: they gain nothing
 class _Fills(Builder):
     def __init__(self, function: Function) -> None:
         super().__init__()
-        self.axes = AxisAnalysis(function)
+        self.facts = IndexAnalysis(function)
 
     def rewrite(self, block: Block, replace: Callable[[Op], None]) -> None:
         ops, block.ops = block.ops, []
@@ -35,11 +34,11 @@ class _Fills(Builder):
             (replace if op.name == "ring.fill" else self.append)(op)
 
     def by_sign(self, fill: Op) -> None:
-        reader, tests, assumed = AffineReader(self), [], dict[Value, Value]()
+        reader, tests, assumed = AffineReader(self, self.facts), [], dict[Value, Value]()
         unwraps = False
         for op in sources(fill.operands[:1], is_index_arithmetic):
             operands = [assumed.get(operand, operand) for operand in op.operands]
-            if test := sign_test(op, reader, self.axes):
+            if test := sign_test(op, reader):
                 tests.append(test)
                 unwraps |= op.attrs.get("masked", False)
                 assumed[op.result] = assuming_sign(self, op, operands)
@@ -47,7 +46,7 @@ class _Fills(Builder):
                 assumed[op.result] = self.op(op.name, *operands, **op.attrs)
         pointer, *rest = fill.operands
         usual = Op(fill.name, [assumed.get(pointer, pointer), *rest], fill.attrs | {"at_once": True}, (), fill.location)
-        if not unwraps and describe_access(usual, self.axes).widest <= describe_access(fill, self.axes).widest:
+        if not unwraps and describe_access(usual, self.facts).widest <= describe_access(fill, self.facts).widest:
             self.append(fill)
             return
 
@@ -61,7 +60,7 @@ class _Fills(Builder):
 
     def in_parts(self, fill: Op, threads: int, smallest_asynchronous: int) -> None:
         slot = fill.operands[3]
-        access = describe_access(fill, self.axes)
+        access = describe_access(fill, self.facts)
         narrow = smallest_asynchronous <= access.widest * access.itemsize < WIDEST_ACCESS
         each = 1 if fill.attrs.get("rare") else access.widest * (_MOST_NARROW_COPIES if narrow else _MOST_COPIES)
         shape = _part_shape(slot.shape, slot_layout(slot).inner_axis, threads * each)

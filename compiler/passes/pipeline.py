@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..analysis.affine import AffineReader
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.roots import RootAnalysis, may_share
 from ..ir import Builder, Effect, Function, Op, Rewriter, Value
 from ..ir.planned import Ring
@@ -30,9 +29,9 @@ def dots_fed_by(load: Op, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
     ]
 
 
-def ring_for(loads: Sequence[Op], stages: int, axes: AxisAnalysis, hardware: Hardware) -> Ring:
+def ring_for(loads: Sequence[Op], stages: int, facts: IndexAnalysis, hardware: Hardware) -> Ring:
     def layout(load: Op) -> SharedLayout:
-        access, form = describe_access(load, axes), AffineReader(Builder()).form(load.operands[0])
+        access, form = describe_access(load, facts), AffineReader(Builder(), facts).form(load.operands[0])
         unit_axes = [axis for axis, stride in enumerate(form.strides if form else ()) if stride.constant == 1]
         axis = unit_axes[-1] if unit_axes and access.contiguity == 1 else access.axis
         return hardware.shared_layout(access.shape, access.itemsize, axis)
@@ -59,7 +58,7 @@ class Pipeliner(Rewriter):
     def __init__(self, function: Function, hardware: Hardware, stages: int) -> None:
         super().__init__(function)
         self.hardware, self.stages = hardware, stages
-        self.axes, self.roots, self.users = AxisAnalysis(function), RootAnalysis(function), function.body.users()
+        self.facts, self.roots, self.users = IndexAnalysis(function), RootAnalysis(function), function.body.users()
         self.fetched: dict[Op, Value] = {}
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -97,7 +96,7 @@ class Pipeliner(Rewriter):
         if not loads:
             return None
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands))
-        return Plan(loads, addressing, ring_for(loads, stages, self.axes, self.hardware))
+        return Plan(loads, addressing, ring_for(loads, stages, self.facts, self.hardware))
 
     def _fetch(self, loop: Op, plan: Plan, handle: Value | None, index: Value, state: Sequence[Value]) -> list[Value]:
         """Start the loads of trip `index`, masked off if there is no such trip. Returns the next trip's state."""

@@ -26,7 +26,7 @@ class _Prefetcher(Pipeliner):
     def _in_memory_order(self, load: Op, tile: Value) -> Value:
         """Exchanges the contiguous axis with the last. Narrow elements cross from trip to trip packed along the last,
         and packing them anew would mean waiting for the load."""
-        order, axis = list(range(len(tile.shape))), describe_access(load, self.axes).axis
+        order, axis = list(range(len(tile.shape))), describe_access(load, self.facts).axis
         order[axis], order[-1] = order[-1], order[axis]
         return self.op("permute", tile, order=tuple(order))
 

@@ -47,6 +47,7 @@ class ProgramOrder:
     def __init__(self, function: Function, in_step: int = 1) -> None:
         """Each `in_step` persistent workgroups make equally many trips, if need be with a program that is not real."""
         self.in_step = in_step
+        self.most_programs = function.most_programs
         ops, users = list(function.body.walk()), function.body.users()
         independent = not any(_may_talk(op, users) for op in ops)
         trips = [op.operands[0] for op in ops if op.name == "for"]
@@ -55,7 +56,7 @@ class ProgramOrder:
         uneven = independent and "num_programs" not in inputs and function.allows("longest-first")
         self.reversed = [uneven and sum(_trend(count, axis) for count in trips) > 0 for axis in range(3)]
         names = [f"grid.{axis}" for axis in "xyz"] if self.persistent else []
-        self.extra_parameters = [Parameter(name, int32, non_negative=True) for name in names]
+        self.extra_parameters = [Parameter(name, int32, 1, True, self.most_programs) for name in names]
         self.extra_arguments = [Value(int32) for _ in names]
 
     @staticmethod
@@ -85,6 +86,7 @@ class ProgramOrder:
             number, exists = b.add(b.xor(first, partner or 0), b.mul(index, step)), real
             if self.in_step > 1:
                 number, exists = b.max(b.min(number, last), 0), b.le(number, last)
-            run([b.rem(number, x), b.rem(b.quot(number, x), y), b.quot(b.quot(number, x), y)], [x, y, z], exists)
+            ids = b.rem(number, x), b.rem(b.quot(number, x), y), b.quot(b.quot(number, x), y)
+            run([b.bounded(own, 0, self.most_programs - 1) for own in ids], [x, y, z], exists)
 
         b.loop(b.add(b.quot(b.sub(last, b.and_(first, -self.in_step)), step), 1), [], trip, over_programs=True)

@@ -7,13 +7,13 @@ one that wraps around starts at an aligned address.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..analysis.affine import AffineReader
-from ..analysis.axes import AxisAnalysis
-from ..analysis.sources import sources, terms_of
-from ..ir import Block, Builder, Effect, Function, Op, Rewriter, Value
+from ..analysis.index import AffineReader, IndexAnalysis
+from ..analysis.index.addresses import Terms, ValueNumbering, modulo, terms_of
+from ..analysis.sources import sources
+from ..ir import Effect, Function, Op, Rewriter, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW
 from ..ir.types import int32, int64
 from ..layout.accesses import describe_access
@@ -24,59 +24,57 @@ _FEWEST_PER_THREAD = 4  # elements; with fewer there is no vector to gain
 _ORDERLESS = (*ACCESSES, *CONTROL_FLOW, "constant", "arange", "broadcast", "reduce", "hint", "assert")
 
 
-def _row(b: Builder, op: Op, axes: AxisAnalysis) -> tuple[Value, Value] | None:
-    """The origin of a contiguous load or store, and how many elements it has."""
+class _Row(NamedTuple):
+    """A contiguous load or store."""
+
+    origin: Value
+    length: Value  # the number of its live elements
+    holds: Value  # false only if the mask's indices wrap
+
+
+def _row(reader: AffineReader, op: Op) -> _Row | None:
     if op.name not in ("load", "store") or len(op.operands[0].shape) != 1 or op.attrs.get("volatile"):
         return None
-    reader = AffineReader(b, lambda value: axes[value].non_negative)
-    if op.name == "load" and axes[op.operands[2]].axes[0].constancy < op.operands[2].shape[0]:
+    pointer, mask, values = op.operands
+    if values.dtype.bits > 32 or op.name == "load" and reader.facts[values].axes[0].constancy < values.shape[0]:
         return None
-    form, box = reader.form(op.operands[0]), reader.box(op.operands[1])
-    if not form or not box or form.conditions or box.conditions or form.strides[0].constant != 1:
+    form, box = reader.form(pointer), reader.box(mask)
+    if not form or not box or form.strides[0].constant != 1:
         return None
-    return (form.origin, b.select(box.alive, box.counts[0], 0)) if op.operands[2].dtype.bits <= 32 else None
+    conditions = [*form.conditions, *box.conditions]
+    if not reader.are_likely(conditions):
+        return None
+    return _Row(form.origin, reader.b.select(box.alive, box.counts[0], 0), reader.all_of(conditions))
 
 
-def _loose_terms(address: Value, axes: AxisAnalysis) -> Counter[Value]:
-    """The terms of an address that may not be multiples of a vector."""
-
-    def addends(value: Value) -> list[Value] | None:
-        if axes[value].common_divisor >= WIDEST_ACCESS:
-            return []
-        op = value.made_by("offset", "add") or (value.made_by("cast") if value.dtype is int64 else None)
-        return None if op is None or op.name == "cast" and not op.operands[0].dtype.is_int_signed() else op.operands
-
-    return terms_of(address, addends)
+def _misalignment(origin: Value, vector: int, facts: IndexAnalysis) -> Terms:
+    """By how many elements a row starts past a multiple of `vector`. A pointer's term stands for its address in
+    elements."""
+    itemsize, terms = origin.dtype.element_ty.itemsize, Terms()
+    for term, factor in modulo(terms_of(origin), vector * itemsize, facts).items():
+        if term and term.dtype.is_ptr() and facts[term].common_divisor >= WIDEST_ACCESS:
+            continue
+        if factor % itemsize and not (term and term.dtype.is_ptr()):  # a recast pointer, moved by parts of an element
+            return Terms({origin: 1})
+        terms[term] = 1 if term and term.dtype.is_ptr() else factor // itemsize
+    is_recast = any(term and term.dtype.is_ptr() and term.dtype != origin.dtype for term in terms)
+    return Terms({origin: 1}) if is_recast else terms
 
 
 def _is_pure(op: Op) -> bool:
     return op.effect is Effect.NONE and not op.regions and len(op.results) == 1
 
 
-def _same_terms(first: Counter[Value], second: Counter[Value]) -> bool:
-    """By what they compute: each address was read on its own, so equal terms may be different values."""
-    known: dict[object, Value] = {}
-    twin: dict[Value, Value] = {}
-    for op in sources([*first, *second], _is_pure):
-        key = (op.name, repr(op.attrs), *(twin.get(value, value) for value in op.operands))
-        twin[op.result] = known.setdefault(key, op.result)
-    balance = Counter[Value]()
-    for terms, sign in ((first, 1), (second, -1)):
-        for term, count in terms.items():
-            balance[twin.get(term, term)] += sign * count
-    return not any(balance.values())
-
-
 class _Rotator(Rewriter):
-    def __init__(self, function: Function, axes: AxisAnalysis, rows: dict[Op, Counter[Value]]) -> None:
+    def __init__(self, function: Function, rows: dict[Op, _Row], shifts: dict[Op, Terms]) -> None:
         super().__init__(function)
-        self.axes, self.rows = axes, rows
+        self.rows, self.shifts = rows, shifts
         self.free: set[Value] = set()  # index arithmetic, which is rebuilt where it is used
         self.first: Op | None = None  # before which the shift is computed
-        self.terms = Counter[Value]()
+        self.terms = Terms()
         self.shift: Value | None = None
 
-    def rotate_by(self, terms: Counter[Value], vector: int) -> bool:
+    def rotate_by(self, terms: Terms, vector: int) -> bool:
         """Whether the tiles may be rotated by the sum of these terms, which must be known before any tile is used."""
         tiled = [op for op in self.function.body.walk() if any(v.shape for v in (*op.operands, *op.results))]
         if len({value.shape for op in tiled for value in (*op.operands, *op.results)} - {()}) > 1:
@@ -97,9 +95,10 @@ class _Rotator(Rewriter):
                 break
             block = inner[0]
             visible.update(block.args)
-        ahead = sources(terms, lambda op: _is_pure(op) and op.result not in visible)
+        scalars = [term for term in terms if term]
+        ahead = sources(scalars, lambda op: _is_pure(op) and op.result not in visible)
         visible.update(op.result for op in ahead)
-        if visible.issuperset([*terms, *(value for op in ahead for value in op.operands)]):
+        if visible.issuperset([*scalars, *(value for op in ahead for value in op.operands)]):
             self.free, self.first, self.terms, self.vector = free, holders[0], terms, vector
         return self.first is not None
 
@@ -122,7 +121,7 @@ class _Rotator(Rewriter):
         if op is self.first:
             total = self.constant(0)
             for term, count in self.terms.items():
-                own = self[term]
+                own = self[term] if term else self.constant(1)
                 if own.dtype.is_ptr():
                     own = self.quot(self.bitcast(own, int64), own.dtype.element_ty.itemsize)
                 total = self.add(total, self.mul(self.cast(own, int32), count % self.vector))
@@ -133,27 +132,35 @@ class _Rotator(Rewriter):
             return self.mapped(op.operands)
         if op not in self.rows:
             return self.copy(op)
-        row = _row(Builder(), op, self.axes)
-        assert row
-        aligned = _same_terms(self.rows[op], self.terms)
-        where = [*self.mapped(row), self.shift or self.constant(0)]
-        return self.emit(f"row.{op.name}", self[op.operands[2]], *where, aligned=aligned, **op.attrs).results
+        row, aligned = self.rows[op], self.shifts[op] == self.terms
+
+        def as_a_row() -> Sequence[Value]:
+            operands = *self.mapped([op.operands[2], row.origin, row.length]), self.shift or self.constant(0)
+            return self.emit(f"row.{op.name}", *operands, aligned=aligned, **op.attrs).results
+
+        def as_written() -> Sequence[Value]:
+            return self.emit(op.name, *self.mapped(op.operands), **op.attrs, rare=True).results
+
+        return self.branch(self[row.holds], as_a_row, as_written)
 
 
 def widen_ragged_rows(function: Function, team: Team) -> Function:
     """Returns its argument where there is nothing to do. It is not for dots, whose passes know only plain accesses."""
-    axes, rows, narrow = AxisAnalysis(function), {}, []
-    for op in function.body.walk():
-        if (row := _row(Builder(Block()), op, axes)) and op.operands[0].type.numel >= _FEWEST_PER_THREAD * team.size:
-            rows[op] = _loose_terms(row[0], axes)
-            access = describe_access(op, axes)
-            narrow += [op] if access.widest * access.itemsize < WIDEST_ACCESS else []
-    if not narrow or not function.allows("row-alignment") or not function.allows("vectorisation"):
+    if not function.allows("row-alignment") or not function.allows("vectorisation"):
         return function
+    facts = IndexAnalysis(function)
+    reader, rows, narrow = AffineReader(ValueNumbering(), facts), dict[Op, _Row](), list[Op]()
+    for op in function.body.walk():
+        if (row := _row(reader, op)) and op.operands[0].type.numel >= _FEWEST_PER_THREAD * team.size:
+            rows[op], access = row, describe_access(op, facts)
+            narrow += [op] if access.widest * access.itemsize < WIDEST_ACCESS else []
+    if not narrow:
+        return function
+    vector = WIDEST_ACCESS // min(op.operands[2].dtype.itemsize for op in rows)
+    shifts = {op: _misalignment(row.origin, vector, facts) for op, row in rows.items()}
     # A misaligned store costs more than a misaligned load, so a store sets the shift if there is one.
     anchor = next((op for op in rows if op.name == "store"), narrow[0])
-    rotator = _Rotator(function, axes, rows)
-    vector = WIDEST_ACCESS // min(op.operands[2].dtype.itemsize for op in rows)
-    if not (rows[anchor] and rotator.rotate_by(rows[anchor], vector)):
-        rotator.rows = {op: rows[op] for op in narrow if not rows[op] or op.name == "load" and not rows[anchor]}
+    rotator = _Rotator(function, rows, shifts)
+    if not (shifts[anchor] and rotator.rotate_by(shifts[anchor], vector)):
+        rotator.rows = {op: rows[op] for op in narrow if not shifts[op] or op.name == "load" and not shifts[anchor]}
     return rotator.run() if rotator.rows else function

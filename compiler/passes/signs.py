@@ -10,18 +10,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..analysis.affine import AffineReader
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import AffineReader
 from ..ir import Builder, Op, Value
 
 
-def sign_test(op: Op, reader: AffineReader, axes: AxisAnalysis) -> Value | None:
+def sign_test(op: Op, reader: AffineReader) -> Value | None:
     """For a remainder whose dividend only counts up, and may be negative: a scalar that says that it is not."""
-    if op.name != "rem" or axes[op.operands[0]].non_negative:
+    if op.name != "rem" or reader.facts[op.operands[0]].non_negative:
         return None
-    form = reader.form(op.operands[0])
-    counts_up = form and not form.conditions and all(stride.constant in (0, 1) for stride in form.strides)
-    return reader.b.le(0, form.origin) if form and counts_up else None
+    form = reader.exact(op.operands[0])
+    if not form or not reader.are_likely(form.conditions) or any(s.constant not in (0, 1) for s in form.strides):
+        return None
+    return reader.all_of([reader.b.le(0, form.origin), *form.conditions])
 
 
 def assuming_sign(b: Builder, remainder: Op, operands: Sequence[Value]) -> Value:

@@ -2,52 +2,41 @@
 
 People wrap indices to save a mask in the loop, and mask the store instead. Whatever the wrapped rows compute is then
 thrown away, so they need not be loaded at all, and the tile at the matrix's edge is as regular as any other.
+
+It assumes nothing: every store that the rows reach must be masked by the very same comparison, along the same axis.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..analysis.along import Along, AxisLost, extends, operands_along, reach_of
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import AffineReader, IndexAnalysis
+from ..analysis.index.addresses import ValueNumbering
 from ..analysis.sources import SHAPE_CHANGES, inputs_first
 from ..ir import Function, Op, Rewriter, Value
+from ..ir.types import Type, int64
 from .pipeline import dots_fed_by
 
-Bound = tuple[Value, Value | int]  # (start, limit), for `start + arange < limit`
+
+class _Bound(NamedTuple):
+    """`start + index < limit`, where `index` counts along one axis."""
+
+    start: Value
+    limit: Value
+    wraps_as: Type | None  # the type of the sum, if it may wrap
 
 
-def _plain(value: Value) -> Value:
-    """Without the changes of shape and the widening that leave its numbers as they are."""
-    while op := value.made_by("cast", *SHAPE_CHANGES):
-        source = op.operands[0]
-        if op.name == "cast" and not (source.dtype.is_int_signed() and value.dtype.bits > source.dtype.bits):
+def _unwidened(value: Value) -> Value:
+    while cast := value.made_by("cast"):
+        if not (cast.operands[0].dtype.is_int_signed() and value.dtype.is_int_signed()):
             break
-        value = source
+        if cast.operands[0].dtype.bits > value.dtype.bits:
+            break
+        value = cast.operands[0]
     return value
-
-
-def _bound(indices: Value, limit: Value) -> Bound | None:
-    total, number = _plain(indices).made_by("add"), _plain(limit)
-    is_line = indices.type.numel == max(indices.shape) and indices.dtype.is_int_signed() and indices.dtype.bits >= 32
-    if not total or not is_line or number.shape and number.constant is None:
-        return None
-    for start, steps in (total.operands, total.operands[::-1]):
-        if not _plain(start).shape and _plain(steps).made_by("arange") and _plain(steps).type.numel > 1:
-            return _plain(start), number if number.constant is None else number.constant
-    return None
-
-
-def _bounds_of(mask: Along) -> Iterator[Bound]:
-    """Those outside which a mask is false."""
-
-    def parts(tile: Along) -> list[Along]:
-        return operands_along(tile) if tile[0].made_by("and", *SHAPE_CHANGES) else []
-
-    for value, axis in inputs_first([mask], parts):
-        if extends(value, axis) and (test := value.made_by("lt")) and (bound := _bound(*test.operands)):
-            yield bound
 
 
 def _wrapping(op: Op) -> Sequence[Value] | None:
@@ -61,14 +50,46 @@ def _wrapping(op: Op) -> Sequence[Value] | None:
 class _Unwrapper(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.users, self.axes = function.body.users(), AxisAnalysis(function)
+        self.users, self.facts = function.body.users(), IndexAnalysis(function)
+        self.reader = AffineReader(ValueNumbering(), self.facts)
 
-    def _what_matters(self, tile: Along) -> set[Bound]:
+    def _canonical(self, scalar: Value) -> Value:
+        """The same value for the same number, whatever its width."""
+        return _unwidened(scalar) if scalar.constant is None else self.reader.b.constant(scalar.constant, int64)
+
+    def _bound(self, indices: Value, limit: Value, axis: int) -> _Bound | None:
+        indices = _unwidened(indices)
+        form, exact, bound = self.reader.form(indices), self.reader.exact(indices), self.reader.exact(limit)
+        if not (form and exact and bound) or form.conditions or form.no_overflow or bound.conditions:
+            return None
+        counts_along_axis = all(stride.constant == (n == axis) for n, stride in enumerate(form.strides))
+        if not (counts_along_axis and bound.is_uniform):
+            return None
+        wraps_as = indices.dtype if exact.conditions else None
+        return _Bound(self._canonical(form.origin), self._canonical(bound.origin), wraps_as)
+
+    def _bounds_of(self, mask: Along) -> Iterator[_Bound]:
+        """Those outside which a mask is false."""
+
+        def parts(tile: Along) -> list[Along]:
+            return operands_along(tile) if tile[0].made_by("and", *SHAPE_CHANGES) else []
+
+        for value, axis in inputs_first([mask], parts):
+            test = value.made_by("lt") if extends(value, axis) else None
+            if test and (bound := self._bound(test.operands[0], test.operands[1], axis)):
+                yield bound
+
+    def _what_matters(self, tile: Along) -> set[_Bound]:
         reach = reach_of(tile, self.users)
-        each = [set(_bounds_of(mask)) for mask in reach.masks]
+        each = [set(self._bounds_of(mask)) for mask in reach.masks]
         # A bound that changes from trip to trip says nothing about a tile that an earlier trip handed on.
         varying = {value for op in reach.passed if op.name == "for" for value in op.regions[0].defined()}
-        return {bound for bound in set.intersection(*each) if varying.isdisjoint(bound)} if each else set()
+
+        def is_invariant(bound: _Bound) -> bool:
+            inputs = inputs_first([bound.start, bound.limit], lambda value: value.op.operands if value.op else ())
+            return not any(value in varying and value.constant is None for value in inputs)
+
+        return set(filter(is_invariant, set.intersection(*each))) if each else set()
 
     def visit(self, op: Op) -> Sequence[Value]:
         for axis in range(len(op.result.shape)) if dots_fed_by(op, self.users) else ():
@@ -81,9 +102,10 @@ class _Unwrapper(Rewriter):
         """The load without its wraps along an axis; or nothing, if it has none that can go."""
         pointer, shape = load.operands[0], load.result.shape
         cone = [tile for tile in inputs_first([(pointer, axis)], operands_along) if extends(*tile)]
-        wraps = {value: found for value, _ in cone if value.op and (found := _wrapping(value.op))}
+        lines = [(value, own) for value, own in cone if value.type.numel == value.shape[own]]
+        wraps = {tile: found for tile in lines if tile[0].op and (found := _wrapping(tile[0].op))}
         bounds = self._what_matters((load.result, axis)) if wraps else set()
-        wraps = {value: found for value, found in wraps.items() if _bound(*found) in bounds}
+        wraps = {tile: found for tile, found in wraps.items() if self._bound(found[0], found[1], tile[1]) in bounds}
         if not wraps:
             return ()
         _, mask, other = self.mapped(load.operands)
@@ -92,10 +114,10 @@ class _Unwrapper(Rewriter):
         for tile in cone:
             op = tile[0].op
             assert op
-            if op.result in wraps:
-                indices, limit = self.mapped(wraps[op.result])
+            if tile in wraps:
+                indices, limit = self.mapped(wraps[tile])
                 mask = self.and_(mask, self.broadcast(self.reshape(self.lt(indices, limit), line), shape))
-                stays = op.name == "rem" and not self.axes[op.operands[0]].non_negative
+                stays = op.name == "rem" and not self.facts[op.operands[0]].non_negative
                 built[tile] = self.op("rem", indices, limit, masked=True) if stays else indices
             else:
                 operands = [built.get(source) or self[source[0]] for source in operands_along(tile)]

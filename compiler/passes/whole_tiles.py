@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..analysis.affine import AffineReader
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import AffineReader, IndexAnalysis
 from ..ir import Builder, Function, Op, Rewriter, Value
 
 _SMALLEST = 2048  # elements; on fewer, the branch costs what it saves
@@ -38,15 +37,15 @@ def _is_maximum(op: Op) -> bool:
 class _Skipper(Rewriter):
     def __init__(self, function: Function, may_fuse: bool) -> None:
         super().__init__(function)
-        self.axes, self.users, self.may_fuse = AxisAnalysis(function), function.body.users(), may_fuse
+        self.facts, self.users, self.may_fuse = IndexAnalysis(function), function.body.users(), may_fuse
         self.shapes: set[tuple[int, ...]] = set()
         self.scaled: dict[Value, tuple[Value, Value]] = {}  # an old tile as a new one times a positive scalar
 
     def whole(self, mask: Value) -> Value | None:
         scratch = Builder()
         scratch.location = self.location
-        whole = AffineReader(scratch, lambda value: self.axes[value].non_negative).everywhere(mask)
-        if whole is None or whole.constant is not None:
+        whole = AffineReader(scratch, self.facts).everywhere(mask)
+        if whole is None or whole.constant is False:
             return None
         self.copy_ops(scratch.block.ops)
         return self[whole]
@@ -94,7 +93,7 @@ class _Skipper(Rewriter):
                 return [self[last.result], *([self.constant(1, tile.dtype)] if scale else [])]
 
         plain = [self[tile], *([scale] if scale else [])]
-        chosen, *factor = self.branch(AffineReader(self).all_of(tests), lambda: plain, as_written)
+        chosen, *factor = self.branch(AffineReader(self, self.facts).all_of(tests), lambda: plain, as_written)
         if not factor:
             return chosen
         self.scaled[last.result] = chosen, factor[0]

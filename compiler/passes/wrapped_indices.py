@@ -5,8 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..analysis.affine import AffineReader
-from ..analysis.axes import AxisAnalysis
+from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.sources import is_index_arithmetic, sources
 from ..ir import Builder, Function, Op, Rewriter, Value
 from .pipeline import dots_fed_by
@@ -16,18 +15,18 @@ from .signs import assuming_sign, sign_test
 class _Versioner(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.axes, self.users = AxisAnalysis(function), function.body.users()
+        self.facts, self.users = IndexAnalysis(function), function.body.users()
 
     def visit(self, op: Op) -> Sequence[Value]:
         loads = [inner for inner in op.regions[0].ops if dots_fed_by(inner, self.users)] if op.name == "for" else []
         if not self._widens(loads):
             return self.copy(op)
         inside, scratch = set(op.walk()), Builder()
-        scratch.location, reader = op.location, AffineReader(scratch)
+        scratch.location, reader = op.location, AffineReader(scratch, self.facts)
         before = [s for s in sources((load.operands[0] for load in loads), is_index_arithmetic) if s not in inside]
         # Runs can end at a divisor that nothing is known to divide, whatever the sign.
-        wrapping = [s for s in before if s.name == "rem" and self.axes[s.operands[1]].common_divisor > 1]
-        tests = {source: test for source in wrapping if (test := sign_test(source, reader, self.axes))}
+        wrapping = [s for s in before if s.name == "rem" and self.facts[s.operands[1]].common_divisor > 1]
+        tests = {source: test for source in wrapping if (test := sign_test(source, reader))}
         if not tests:
             return self.copy(op)
         text = "the loop is built twice: with wide loads, and with narrow ones in case an index before `%` is negative"
@@ -51,7 +50,7 @@ class _Versioner(Rewriter):
         return self.branch(self[all_pass], usual, rare)
 
     def _widens(self, loads: Sequence[Op]) -> bool:
-        return any(all(axis.contiguity == 1 for axis in self.axes[load.operands[0]].axes) for load in loads)
+        return any(all(axis.contiguity == 1 for axis in self.facts[load.operands[0]].axes) for load in loads)
 
 
 def version_wrapped_indices(function: Function) -> Function:

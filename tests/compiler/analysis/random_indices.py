@@ -14,6 +14,7 @@ PARAMETERS = [
     Parameter("pointer", t.PointerType(t.float32), 16),
     *(Parameter(f"n{divisor}_{sign}", t.int32, divisor, sign) for divisor in (1, 16) for sign in (False, True)),
 ]
+HUGE = (2**31 - 16, -(2**31), 2**30, 2**28, -1640531535)
 AFFINE = ("add", "add", "sub", "scale", "shl", "wide", "rem", "min", "max", "select", "turn")
 ANY = (*AFFINE, "quot", "shr", "and", "or", "xor", "narrow", "reshape", "loop", "branch")
 
@@ -29,6 +30,7 @@ class Indices(Builder):
     def scalar(self):
         return self.random.choice(
             [*self.numbers, *map(self.constant, self.random.sample((-16, -3, 1, 2, 7, 8, 16, 24), 3))]
+            + [self.constant(self.random.choice(HUGE))] * (self.random.random() < 0.3)
         )
 
     def tile(self, depth):
@@ -45,7 +47,9 @@ class Indices(Builder):
             return self.apply(step, x, choice((0, 1, 3)))
         if step in ("wide", "narrow"):
             dtype = t.int64 if step == "wide" else choice((t.int8, t.uint8, t.int16, t.uint32, t.uint64))
-            name = choice(("add", "sub", "mul") if step == "wide" else ("add", "sub", "mul", "rem", "quot", "max"))
+            name = choice(
+                ("add", "sub", "mul", "rem", "max") if step == "wide" else ("add", "sub", "mul", "rem", "quot", "max")
+            )
             return self.cast(self.apply(name, self.cast(x, dtype), self.cast(self.scalar(), dtype)), t.int32)
         if step == "select":
             return self.select(self.mask(depth // 2), x, self.tile(depth // 2))
@@ -72,20 +76,22 @@ class Indices(Builder):
             )
             return self.broadcast(self.reshape(line, (SHAPE[0], 1) if axis == 0 else (1, SHAPE[1])), SHAPE)
         bound = self.random.choice([self.scalar(), self.scalar(), self.tile(depth // 2)])
-        return self.apply(kind, *self.random.sample([self.tile(depth), bound], 2))
+        sides = self.random.sample([self.tile(depth), bound], 2)
+        return self.apply(kind, *(self.cast(side, t.int64) for side in sides) if self.random.random() < 0.2 else sides)
 
     def arguments(self):
         """They keep their parameters' promises, and none is zero, since any may be a divisor."""
         numbers = [self.random.choice((1, 2, 3, 4, 5, 8, 13, 40)) * p.divisor for p in PARAMETERS[1:]]
+        numbers = [2**31 - number if self.random.random() < 0.2 else number for number in numbers]
         signs = [1 if p.non_negative else self.random.choice((1, -1)) for p in PARAMETERS[1:]]
         return [np.uint64(2**40 + 16), *(np.int32(number * sign) for number, sign in zip(numbers, signs))]
 
     def runs(self, count):
-        """The values for several sets of arguments, but for those that come near an overflow."""
+        """The values for several sets of arguments, but for those that divide by zero, which may give anything."""
         for _ in range(count):
             values = values_of(self.function, self.arguments())
-            wide = (array for value, array in values.items() if value.dtype in (t.int32, t.int64))
-            if all(np.abs(np.asarray(array, np.float64)).max() < 2**21 for array in wide):
+            divisors = (value.op.operands[1] for value in values if value.made_by("rem", "quot") and value.shape)
+            if all(values[divisor].all() for divisor in divisors):
                 yield values
 
 

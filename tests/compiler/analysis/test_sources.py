@@ -5,9 +5,10 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.compiler.analysis.affine import AffineReader
-from tilewright.compiler.analysis.sources import inputs_first, terms_of
-from tilewright.compiler.ir import Builder, Value
+from tilewright.compiler.analysis.index import AffineReader, IndexAnalysis
+from tilewright.compiler.analysis.index.addresses import terms_of
+from tilewright.compiler.analysis.sources import inputs_first
+from tilewright.compiler.ir import Builder, Function, Value
 from tilewright.compiler.ir import types as t
 
 
@@ -16,12 +17,11 @@ def test_a_node_comes_once_and_after_its_inputs():
 
 
 def test_terms_are_counted_without_being_listed():
-    b, x, y = Builder(), Value(t.int32), Value(t.int32)
+    b, x, y = Builder(), Value(t.int64), Value(t.int64)
     total = b.add(x, y)
-    for _ in range(100):
+    for _ in range(60):
         total = b.add(total, total)
-    terms = terms_of(b.add(total, y), lambda value: value.op and value.op.operands)
-    assert terms == {x: 2**100, y: 2**100 + 1}
+    assert terms_of(b.sub(b.add(total, y), 3)) == {x: 2**60, y: 2**60 + 1, None: -3}
 
 
 @tw.jit
@@ -85,4 +85,5 @@ def test_a_tile_that_is_not_affine_is_told_why(index_type, recast, shape, cause)
     indices = b.cast(b.add(b.mul(b.indices((8, 8), 0), 100), b.indices((8, 8), 1)), index_type)
     pointers = b.offset(Value(t.PointerType(t.int1)), b.reshape(indices, shape))
     pointers = b.bitcast(pointers, t.PointerType(t.int8)) if recast else pointers
-    assert cause in AffineReader(b).matrix(pointers, b.constant(True, t.int1.with_shape(shape)))
+    reader = AffineReader(b, IndexAnalysis(Function("addresses", [], b.block)))
+    assert cause in reader.matrix(pointers, b.constant(True, t.int1.with_shape(shape)))

@@ -1,0 +1,17 @@
+"""The index analysis: all that the compiler knows of integers, addresses and masks.
+
+Integers wrap, and the IR cannot tell an index from a hash. So a fact here is proven for every input, or comes with a
+scalar condition that the code must test at run time. One thing is assumed: an offset whose sums and products overflow
+is not used in a live access. The checker reports a kernel that does so.
+
+    facts.py      `IndexAnalysis`: for each value its interval (intervals.py) and its runs along each axis (runs.py)
+    affine.py     a tile as `origin + Σ index × stride`
+    masks.py      a mask as a count of live elements along each axis
+    addresses.py  whether a tile's addresses all differ, and whether two tiles have the same
+    grid.py       how many programs a kernel can have before its own arithmetic on their numbers wraps
+"""
+
+from .facts import IndexAnalysis
+from .masks import AffineReader
+
+__all__ = ["AffineReader", "IndexAnalysis"]
