@@ -9,6 +9,7 @@ from .layout.registers import Team
 from .passes.allocate_shared import allocate_shared
 from .passes.barriers import place_barriers
 from .passes.carried_offsets import carry_offsets
+from .passes.contraction import contract
 from .passes.dead_code import remove_dead_code
 from .passes.dot_operands import widen_dot_operands
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
@@ -44,7 +45,7 @@ def choose_atoms(function: Function, hardware: Hardware) -> Function:
 
 def finish(lanes: Function, team: Team, target: Target, is_native: NativeCast, spare_bytes: int = 2048) -> LaneProgram:
     """From freshly lowered lane IR to what is simulated and printed."""
-    lanes = remove_dead_code(widen_narrow_floats(lanes, is_native, target.narrow_arithmetic))
+    lanes = contract(remove_dead_code(widen_narrow_floats(lanes, is_native, target.narrow_arithmetic)))
     shared_bytes = allocate_shared(lanes, target.shared_memory_limit, spare_bytes)
     verify(place_barriers(lanes))
     return LaneProgram(lanes, team, shared_bytes)

@@ -20,6 +20,7 @@ OPTIMISATIONS = {
     "broadcast-sinking": "computes on a row or a column before it is broadcast",
     "dot-accumulation": "adds inside the dot in `acc + tl.dot(a, b)`",
     "induction-variables": "carries one offset through a loop in place of a tile of pointers",
+    "fma-contraction": "fuses a product into the sum that uses it; `enable_fp_fusion=False` also switches it off",
     "mask-elision": "skips a mask where a test at run time finds it true throughout",
     "small-grids": "compiles for the grids in which no index made from `program_id` wraps, and again for larger ones",
     # GPUs.
@@ -43,6 +44,7 @@ OPTIMISATIONS = {
     "persistent-programs": "runs many programs in one resident workgroup",
     "longest-first": "starts the programs with the most iterations first",
     "loop-rotation": "moves a loop's last dot into the next iteration, to overlap it with other work",
+    "scale-sinking": "scales a dot's result after its maximum is taken, in the FMA that subtracts it",
     "ping-pong": "makes two warpgroups take turns at the matrix units",
     "register-capping": "asks for fewer registers where that fits one more program on a multiprocessor",
     "buffer-addressing": "addresses a tensor by 32-bit offsets, and masks by the hardware's range check",

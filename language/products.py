@@ -10,10 +10,11 @@ from .operators import where
 from .promotion import cast, to_tensor
 from .tiles import zeros
 from .tracing import tracer
-from .values import known, known_dtype, one_of, tensor, unwrap
+from .values import known, known_dtype, known_int, one_of, tensor, unwrap
 
 # fp32 as a sum of narrower numbers: their type, and how many.
 _SPLITS = {"tf32x3": ("tf32", 2), "bf16x3": ("bf16", 2), "bf16x6": ("bf16", 3)}
+_NO_LIMIT = 1 << 30  # the default of `max_num_imprecise_acc`, as in Triton
 _PRECISIONS = {name: name for name in ("ieee", "tf32", *_SPLITS)}
 
 
@@ -36,6 +37,22 @@ def _precision(input_precision: Any, allow_tf32: Any) -> str:
 def _product(a: tensor, b: tensor, acc: tensor, precision: str) -> tensor:
     precision = precision if a.dtype is t.float32 else "ieee"
     return tensor(tracer().op("dot", a.handle, b.handle, acc.handle, precision=precision))
+
+
+def _most_imprecise(max_num_imprecise_acc: Any) -> int:
+    if known(max_num_imprecise_acc, "max_num_imprecise_acc") is None:
+        return _NO_LIMIT
+    count = known_int(max_num_imprecise_acc, "max_num_imprecise_acc")
+    if count < 0:
+        raise ValueError(f"max_num_imprecise_acc cannot be negative, but it is {count}")
+    return count
+
+
+def _imprecise_product(a: tensor, b: tensor, acc: tensor, most: int) -> tensor:
+    """Where the matrix unit has a narrow accumulator. Under a limit, `acc` stays out of it."""
+    start = acc if most >= _NO_LIMIT else zeros(acc.shape, acc.dtype)
+    product = tensor(tracer().op("dot", a.handle, b.handle, start.handle, precision="ieee", imprecise_terms=most))
+    return product if start is acc or acc.handle.constant == 0 else acc + product
 
 
 def _pieces(x: tensor, narrow: str, count: int) -> list[tensor]:
@@ -94,10 +111,13 @@ def dot(
     if acc.type != dtype.with_shape(shape):
         raise TypeError(f"dot's accumulator must be {dtype.with_shape(shape)}, not {acc.type}")
     precision = _precision(input_precision, allow_tf32)
+    most_imprecise = _most_imprecise(max_num_imprecise_acc)
     if a.dtype is t.float32 and precision in _SPLITS:
         return _split_product(a, b, *_SPLITS[precision]) + acc
     if t.float8e4b15 in (a.dtype, b.dtype):  # no matrix instruction reads it
         a, b = cast(a, t.float16), cast(b, t.float16)
     # Matrix instructions accumulate in 32 bits everywhere, so an fp16 result is rounded once at the end.
     wide = cast(acc, t.float32) if dtype is t.float16 else acc
+    if a.dtype.is_fp8() and tracer().target.imprecise_fp8_sums:
+        return cast(_imprecise_product(a, b, wide, most_imprecise), dtype)
     return cast(_product(a, b, wide, precision), dtype)

@@ -9,6 +9,7 @@ from ...compiler.ir.types import DType, float16
 from ...compiler.llvm.toolchain import binding, optimised_module, target_machine
 from ...compiler.llvm.writer import quoted, symbol
 from ...compiler.passes.carried_offsets import carry_offsets
+from ...compiler.passes.contraction import mark_unfusable
 from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify
 from ..interface import Artifact
@@ -33,6 +34,7 @@ def prepare(function: Function, processor: Processor) -> Function:
     function = shrink_accumulators(function)  # a tile in memory is dearer than a reduction
     function = orient(function)  # vectors run along rows
     function = simplify(widen_narrow_floats(function, is_native))  # LLVM would call routines that may be missing
+    mark_unfusable(function)
     verify(function)
     return function
 

@@ -38,8 +38,7 @@ class CommonWriter(LaneWriter):
 
     def __init__(self, code: LaneProgram, options: Options) -> None:
         super().__init__(code.function, options, code.shared_bytes)
-        self.team, self.users = code.team, code.function.body.users()
-        self.factors: dict[Typed, Sequence[Typed]] = {}  # of the products that may be fused into their one sum
+        self.team = code.team
 
     def header(self, parameters: Sequence[Typed]) -> str:
         listed = ", ".join(map(str, parameters))
@@ -82,23 +81,9 @@ class CommonWriter(LaneWriter):
         return super().elementwise(op, operands, width)
 
     def float_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
-        """SPIR-V allows contraction for a whole kernel or not at all, so it is off, and sums are fused here."""
-        type, fusible = operands[0].type, self.options.enable_fp_fusion and not op.attrs.get("exact")
         if op.name in _OPENCL_FUNCTIONS:
-            return self.builtin(type, f"__spirv_ocl_{_OPENCL_FUNCTIONS[op.name]}", *operands, pure=True)
-        if op.name not in ("add", "sub", "mul"):
-            return super().float_operation(op, operands, width)
-        for side, (value, register) in enumerate(zip(op.operands, operands) if fusible and op.name != "mul" else ()):
-            product = value.made_by("mul")
-            if product and not product.attrs.get("exact") and len(self.users[value]) == 1 and register in self.factors:
-                terms = [*self.factors[register], operands[1 - side]]
-                if op.name == "sub":
-                    terms[0 if side else 2] = self.pure(type, f"fneg {terms[0 if side else 2]}")
-                return self.intrinsic("fma", *terms)
-        result = self.binary(f"f{op.name}", *operands)
-        if op.name == "mul":
-            self.factors[result] = operands
-        return result
+            return self.builtin(operands[0].type, f"__spirv_ocl_{_OPENCL_FUNCTIONS[op.name]}", *operands, pure=True)
+        return super().float_operation(op, operands, width)
 
     def integer_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
         if op.name == "mulhi":  # there is no i128

@@ -11,6 +11,7 @@ from ...compiler.layout.bits import axis_bits, log2
 from ...compiler.layout.mma import TiledMma
 from ...compiler.layout.shared import SharedLayout
 from ...compiler.lowering import Lowering
+from ...compiler.lowering.dots import chunks_of
 from .atoms import NvidiaHardware, uses_wgmma
 from .descriptors import ADDRESS_MASK, CHUNK, derive_descriptor
 from .targets import NARROWEST_ASYNC_COPY, WARPGROUP
@@ -27,6 +28,9 @@ class NvidiaLowering(Lowering):
         if self.target.architecture >= 90:
             return 1 if op.result.dtype.is_fp64() else 16 // op.result.dtype.itemsize
         return 2 if op.result.dtype.is_fp16() else 1
+
+    def vote(self, flag: Value) -> Value:
+        return self.op("nv.vote", flag)
 
     def lower_convert(self, op: Op, values: Value) -> Value:
         result = super().lower_convert(op, values)
@@ -88,19 +92,26 @@ class NvidiaLowering(Lowering):
         (in_a, a_high, a_transposed), (in_b, b_high, b_transposed) = (self._wgmma_operand(op, name) for name in "ab")
         reads = tuple(self.buffers[old] for old in op.operands[:2] if old in self.buffers)
         attrs = {"atom": mma.atom, "a_high": a_high, "b_high": b_high, "transposed": (a_transposed, b_transposed)}
-        totals, from_zero = [self.fragments(mma, "c", c, [start]) for *_, start in mma.instructions(0)], c.constant == 0
-        kept = [] if from_zero else totals
-        kept[:] = self.emit("nv.wgmma_fence", *kept, passes_through=len(kept), reads=reads).results
-        for k in range(0, mma.workgroup_tile[2], mma.mma_shape[2]):
-            for n, (a_start, b_start, _) in enumerate(mma.instructions(k)):
-                operands = in_a(a_start), in_b(b_start), totals[n]
-                totals[n] = self.op("nv.wgmma", *operands, accumulate=k > 0 or not from_zero, reads=reads, **attrs)
-        self.emit("nv.wgmma_commit")
-        result = self.from_fragments(mma, self.concatenate(totals))
-        if op.attrs.get("asynchronous"):
-            self.being_read += reads
-            return result
-        return self.op("nv.wgmma_wait", result, passes_through=1, pending=0, reads=reads)
+
+        def start(c: Value, depths: range) -> Value:
+            totals = [self.fragments(mma, "c", c, [start]) for *_, start in mma.instructions(0)]
+            kept = [] if c.constant == 0 else totals
+            kept[:] = self.emit("nv.wgmma_fence", *kept, passes_through=len(kept), reads=reads).results
+            for k in depths:
+                accumulate = k > depths[0] or c.constant != 0
+                for n, (a_start, b_start, _) in enumerate(mma.instructions(k)):
+                    operands = in_a(a_start), in_b(b_start), totals[n]
+                    totals[n] = self.op("nv.wgmma", *operands, accumulate=accumulate, reads=reads, **attrs)
+            self.emit("nv.wgmma_commit")
+            return self.from_fragments(mma, self.concatenate(totals))
+
+        def run(c: Value, depths: range) -> Value:
+            return self.op("nv.wgmma_wait", start(c, depths), passes_through=1, pending=0, reads=reads)
+
+        if not op.attrs.get("asynchronous") or len(chunks_of(op)) > 1:
+            return self.in_chunks(op, c, run)
+        self.being_read += reads
+        return start(c, *chunks_of(op))
 
     def lower_nv_dot_wait(self, op: Op, *operands: Value) -> Sequence[Value]:
         reads, self.being_read = self.being_read, self.being_read if op.attrs["pending"] else ()

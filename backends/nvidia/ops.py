@@ -21,6 +21,7 @@ define("nv.dot_wait", _passed_through, effect=Effect.WRITE)
 
 # Lane dialect. These are PTX instructions of the same names, on vectors of registers.
 define("nv.mma", lambda op: [op.operands[2].type], effect=Effect.READ)
+define("nv.vote", lambda op: [op.operands[0].type], effect=Effect.READ)  # whether a bool is true in any lane
 define("nv.ldmatrix", declared_types, effect=Effect.READ)  # like shared.load; `transposed`
 _statement("nv.stmatrix")  # like shared.store
 _statement("nv.cp_async")  # (pointers, masks, addresses): `size` bytes each, or zeros where masked

@@ -102,7 +102,7 @@ def _cooperative(function: Function, hardware: NvidiaHardware, options: Options,
     function = simplify(pipeline_loops(function, hardware, stages))
     split_fills_by_sign(function)
     function = shape_fills(function, hardware.team.size, NARROWEST_ASYNC_COPY)
-    function = simplify(skip_true_masks(function, options.enable_fp_fusion))
+    function = simplify(skip_true_masks(function))
     return _finished(function, hardware, hardware.team, persistent=False)
 
 
@@ -134,7 +134,7 @@ def _specialised(
     function = (paired_producer(with_roles(ProgramOrder(function, CLUSTER))) if pays else None) or alone
     promote_stores(function, plan.staging_slots)
     function = shape_fills(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
-    function = simplify(skip_true_masks(function, options.enable_fp_fusion))
+    function = simplify(skip_true_masks(function))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
     busy, roles = any(map(is_busy_fill, function.body.walk())), function.body.ops[-1]
     roles.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)

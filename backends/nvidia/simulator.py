@@ -17,6 +17,7 @@ from ...compiler.ir.numbers import Array, decode, storage
 
 _LANE = np.arange(32)
 _GROUP, _IN_GROUP = _LANE // 4, _LANE % 4  # the manual's groupID and threadID_in_group
+_FP32_BITS, _FP8_SUM_BITS = 24, 14  # significant bits; the manual leaves the second open, and it is measured
 SHARED_WINDOW = 1024  # where a program's shared memory starts among the hardware's addresses
 
 
@@ -45,8 +46,25 @@ def _numbers(elements: Array, dtype: t.DType) -> Array:
     return decode(elements, dtype).astype("f8")
 
 
+def _cut_to(numbers: Array, exponents: Array, bits: int) -> Array:
+    """Toward zero, keeping `bits` bits below 2 ** `exponents`."""
+    return np.ldexp(np.trunc(np.ldexp(numbers, bits - exponents)), exponents - bits)
+
+
 def _accumulated(product: Array, c: Array) -> Array:
-    return (product + c).astype(c.dtype) if c.dtype.kind == "f" else (product.astype("i8") + c).astype(c.dtype)
+    """Tensor cores round an fp32 sum toward zero."""
+    if c.dtype.kind != "f":
+        return (product.astype("i8") + c).astype(c.dtype)
+    total = product + c
+    return (total if c.itemsize == 8 else _cut_to(total, np.frexp(total)[1], _FP32_BITS)).astype(c.dtype)
+
+
+def _narrow_sum(terms: Array) -> Array:
+    """How wgmma adds fp8 products and the accumulator, along the last axis: each is cut to a few bits below the
+    largest, and so is their sum."""
+    largest = np.frexp(np.abs(terms).max(-1, keepdims=True))[1]
+    total = _cut_to(terms, largest, _FP8_SUM_BITS).sum(-1)
+    return _cut_to(total, np.frexp(total)[1], _FP8_SUM_BITS).astype("f4")
 
 
 def swizzled_address(address: Array, swizzle: int) -> Array:
@@ -129,6 +147,9 @@ class MatrixSimulator(Simulator):
     def do_nv_shared_address(self, op: Op, offset: Array) -> Array:
         return offset + np.int32(SHARED_WINDOW)
 
+    def do_nv_vote(self, op: Op, flag: Array) -> Array:
+        return flag.any(-1, keepdims=True)
+
     def do_nv_mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
         (m, n, k), (a_type, b_type, _) = op.attrs["atom"].shape, op.attrs["atom"].dtypes
         count = len(c) * 32 // (m * n)
@@ -210,8 +231,12 @@ class MatrixSimulator(Simulator):
             left[_a_places(len(a), a.itemsize)] = _numbers(self.full(a), atom.dtypes[0])
         else:
             left = self._shared_operand(op, 0, a, range(first, first + 16))
-        product, c = left @ self._shared_operand(op, 1, b, range(atom.shape[1])).T, _registers(c)
-        total = _accumulated(product[_c_places(len(c))], c if op.attrs["accumulate"] else np.zeros_like(c))
+        right, c = self._shared_operand(op, 1, b, range(atom.shape[1])), _registers(c)
+        c, (rows, columns) = c if op.attrs["accumulate"] else np.zeros_like(c), _c_places(len(c))
+        if atom.dtypes[0].is_fp8():
+            total = _narrow_sum(np.concatenate([left[rows] * right[columns], self.full(c)[..., None]], -1))
+        else:
+            total = _accumulated((left @ right.T)[rows, columns], c)
         return _Unfinished(total, self.products.open, op)
 
     def do_take(self, op: Op, *operands: Any) -> Any:

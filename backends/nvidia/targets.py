@@ -34,6 +34,7 @@ def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) ->
         narrow_arithmetic=frozenset({"fp16", "bf16"} if architecture >= 90 else {"fp16"}),
         default_dot_precision="tf32",
         shared_memory_limit=shared_kib * 1024,
+        imprecise_fp8_sums=architecture in (89, 90),
         architecture=architecture,
         ptx_version=ptx_version,
     )

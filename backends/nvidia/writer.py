@@ -98,6 +98,9 @@ class CommonWriter(LaneWriter):
     def write_shuffle_xor(self, op: Op, values: Registers) -> Registers:
         return [self._shuffle("bfly", value, self.int32(op.attrs["mask"])) for value in values]
 
+    def write_nv_vote(self, op: Op, flag: Registers) -> Registers:
+        return [self.call("i1", "llvm.nvvm.vote.any.sync", self.int32(-1), flag[0])]
+
     def write_pinned(self, op: Op, value: Registers) -> Registers:
         return self.ptx("", updated=value)
 

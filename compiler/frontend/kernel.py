@@ -98,6 +98,7 @@ def trace(
     finally:
         ACTIVE.reset(token)
     location = Location(kernel.file, kernel.tree.lineno, function=kernel.__name__)
-    function = Function(kernel.__name__, tracer.parameters, tracer.block, location, disabled=frozenset(options.disable))
+    disabled = frozenset(options.disable) | (frozenset() if options.enable_fp_fusion else {"fma-contraction"})
+    function = Function(kernel.__name__, tracer.parameters, tracer.block, location, disabled=disabled)
     check_read_only(function)
     return function, list(tracer.dependencies.found.values())

@@ -20,6 +20,7 @@ class Target:
     default_dot_precision: str = "ieee"
     shared_memory_limit: int = 0
     tell_compact_apart: bool = False  # whether code is specialised on which arguments are compact
+    imprecise_fp8_sums: bool = False  # whether its matrix unit adds fp8 products in fewer bits than fp32 has
 
 
 @dataclass(frozen=True)

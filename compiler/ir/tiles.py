@@ -9,7 +9,7 @@ import numpy as np
 
 from .core import Op, Value, declared_types, define, require
 from .numbers import Array, decode, encode, from_python, storage
-from .types import Type, float32, int32
+from .types import Type, float32, int1, int32
 
 if TYPE_CHECKING:
     from .builder import Builder
@@ -141,6 +141,11 @@ define("reduce", _infer_combination)
 define("scan", _infer_combination)
 
 
+# A scalar that is true at least for the threads that hold a true element, and so may differ between subgroups. It may
+# only steer an `if` of elementwise operations, whose arms agree, but for rounding, on the elements that are false.
+define("anywhere", lambda op: [int1], evaluate=lambda op, x: np.asarray(x.any()))
+
+
 def _infer_dot(op: Op) -> list[Type]:
     a, b, c = (value.shape for value in op.operands)
     require(len(a) == len(b) == len(c) >= 2 and a[:-2] == b[:-2] == c[:-2], op, "batch axes must agree")
@@ -157,7 +162,8 @@ def _dot(op: Op, a: Array, b: Array, c: Array) -> Array:
 
 
 # a @ b + c, summed in any order in at least c's precision. With `precision` "tf32" rather than "ieee", a target may
-# drop the low 13 bits of fp32 operands.
+# drop the low 13 bits of fp32 operands. With `imprecise_terms`, it may instead add c and that many products at a time
+# in its matrix unit's narrower accumulator.
 define("dot", _infer_dot, evaluate=_dot)
 
 

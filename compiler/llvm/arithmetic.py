@@ -16,6 +16,8 @@ _FLOAT_INTRINSICS |= {"min": "minimumnum", "max": "maximumnum", "abs": "fabs", "
 class ArithmeticWriter(Writer):
     """A back end overrides `float_operation` and `narrow_cast` to use its own instructions."""
 
+    llvm_contracts = True  # whether LLVM may fuse products into sums
+
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.options = options
@@ -76,7 +78,7 @@ class ArithmeticWriter(Writer):
 
     def float_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
         if op.name in ("add", "sub", "mul"):
-            contract = self.options.enable_fp_fusion and not op.attrs.get("exact")
+            contract = self.llvm_contracts and self.options.enable_fp_fusion and not op.attrs.get("exact")
             return self.binary(f"f{op.name}{' contract' * contract}", *operands)
         if op.name in ("div", "div_rn"):
             return self.binary("fdiv", *operands)

@@ -21,6 +21,7 @@ class LaneWriter(MemoryWriter):
     `print_lanes`, `assert` and its own operations, and `header`.
     """
 
+    llvm_contracts = False  # passes/contraction.py has done so
     line_emission: str | None = None  # see LineTable; None leaves the binary without line information
 
     def __init__(self, function: Function, options: Options, shared_bytes: int) -> None:

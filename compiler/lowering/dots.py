@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..ir import Op, Value
 from ..layout.bits import axis_bits, coordinate, log2, span
@@ -12,6 +12,13 @@ from ..layout.shared import SharedLayout
 from .rows import Rows
 
 _FMAS_PER_TRIP = 1024
+
+
+def chunks_of(dot: Op) -> list[range]:
+    """The depth at which each instruction starts, in chunks that the matrix unit may add up by itself."""
+    depth, step = dot.attrs["mma"].workgroup_tile[2], dot.attrs["mma"].mma_shape[2]
+    size = max(step, dot.attrs.get("imprecise_terms", depth) // step * step)
+    return [range(first, min(first + size, depth), step) for first in range(0, depth, size)]
 
 
 class Dots(Rows):
@@ -38,12 +45,24 @@ class Dots(Rows):
         if mma is None:
             return self._by_fma(op, c)
         a, b = self.dot_operand(op, "a"), self.dot_operand(op, "b")
-        total = self.fragments(mma, "c", c, [start for *_, start in mma.instructions(0)])
-        for k in range(0, mma.workgroup_tile[2], mma.mma_shape[2]):
-            in_a, in_b, _ = zip(*mma.instructions(k))
-            operands = self.fragments(mma, "a", a, in_a), self.fragments(mma, "b", b, in_b)
-            total = self.op(mma.atom.op, *operands, total, atom=mma.atom)
-        return self.from_fragments(mma, total)
+
+        def run(c: Value, depths: range) -> Value:
+            total = self.fragments(mma, "c", c, [start for *_, start in mma.instructions(0)])
+            for k in depths:
+                in_a, in_b, _ = zip(*mma.instructions(k))
+                operands = self.fragments(mma, "a", a, in_a), self.fragments(mma, "b", b, in_b)
+                total = self.op(mma.atom.op, *operands, total, atom=mma.atom)
+            return self.from_fragments(mma, total)
+
+        return self.in_chunks(op, c, run)
+
+    def in_chunks(self, op: Op, c: Value, run: Callable[[Value, range], Value]) -> Value:
+        """`run` adds some steps along K to an accumulator. The chunks' sums are added in full precision."""
+        first, *rest = chunks_of(op)
+        total = run(c, first)
+        for depths in rest:
+            total = self.add(total, run(self.constant(0, c.type), depths))
+        return total
 
     def _by_fma(self, op: Op, c: Value) -> Value:
         layout, depth, rank = op.result.layout, op.operands[0].shape[-1], len(op.result.shape)

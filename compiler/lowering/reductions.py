@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from ..ir import Block, Op, Value
 from ..ir.elementwise import COMMUTATIVE
 from ..ir.types import int1
-from ..layout.bits import axis_bits, span
+from ..layout.bits import axis_bits, powers_below, span
 from ..layout.registers import Layout
 from .conversions import Conversions
 
@@ -87,6 +88,15 @@ class Reductions(Conversions):
                 combiner, self.reduce_registers(combiner, gathered, target, -1), target, -1
             )
         return [self.shaped_like(value, result) for value, result in zip(values, op.results)]
+
+    def vote(self, flag: Value) -> Value:
+        """Whether a bool is true in any lane of the subgroup."""
+        for step in powers_below(self.team.subgroup_size):
+            flag = self.or_(flag, self.op("take", self.shuffled("shuffle_xor", flag, mask=step), indices=0))
+        return flag
+
+    def lower_anywhere(self, op: Op, flags: Value) -> Value:
+        return self.vote(reduce(self.or_, (self.op("take", flags, indices=n) for n in range(flags.type.numel))))
 
     def lower_scan(self, op: Op, *operands: Value) -> Values:
         """After each bit, `prefix` is the scan within blocks of that size, and `totals` has each block's total."""

@@ -147,7 +147,8 @@ class _BlockSimplifier(Simplifier):
         if op.name == "add" and self.function.allows("dot-accumulation"):
             for product, addend in (op.operands, op.operands[::-1]):
                 dot = self[product].made_by("dot")
-                if dot and dot.operands[2].constant == 0 and len(self.users[product]) == 1:
+                is_precise = dot is not None and "imprecise_terms" not in dot.attrs  # or it would round the addend
+                if dot and is_precise and dot.operands[2].constant == 0 and len(self.users[product]) == 1:
                     if self.depth[dot.result] == len(self.scopes) - 1 and not _is_bias(self[addend]):
                         return [self.op("dot", *dot.operands[:2], self[addend], **dot.attrs)]
         return super().visit(op)

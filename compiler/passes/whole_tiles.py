@@ -1,7 +1,8 @@
 """Takes masking and scaling off a dot's result on the trips of a loop that can do without them.
 
 In attention only the last trip or two have anything to mask. And a positive scale commutes with a maximum, so it can
-wait until the subtraction that follows, where it is free as part of an FMA.
+wait until the subtraction that follows, where it is free as part of an FMA. The FMA leaves the product's rounding
+error where the source has an exact 0, so it is used only while a test at run time finds the maximum small.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..analysis.index import AffineReader, IndexAnalysis
-from ..ir import Builder, Function, Op, Rewriter, Value
+from ..ir import Block, Builder, Function, Op, Rewriter, Value
 
 _SMALLEST = 2048  # elements; on fewer, the branch costs what it saves
+_LARGEST_FUSED = 2.0**12  # an fp32 product up to this size is rounded by at most 2**-13
 
 
 def _scalar_in(tile: Value) -> Value | float | None:
@@ -35,11 +37,12 @@ def _is_maximum(op: Op) -> bool:
 
 
 class _Skipper(Rewriter):
-    def __init__(self, function: Function, may_fuse: bool) -> None:
+    def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.facts, self.users, self.may_fuse = IndexAnalysis(function), function.body.users(), may_fuse
+        self.facts, self.users = IndexAnalysis(function), function.body.users()
         self.shapes: set[tuple[int, ...]] = set()
-        self.scaled: dict[Value, tuple[Value, Value]] = {}  # an old tile as a new one times a positive scalar
+        # An old tile as a new one times a positive scalar, in the block that computes it.
+        self.scaled: dict[tuple[Value, Block], tuple[Value, Value]] = {}
 
     def whole(self, mask: Value) -> Value | None:
         scratch = Builder()
@@ -56,9 +59,8 @@ class _Skipper(Rewriter):
             outer, self.shapes = self.shapes, {dot.shape for dot in dots if dot.type.numel >= _SMALLEST}
             results, self.shapes = self.copy(op), outer
             return results
-        if _is_maximum(op) and op.operands[0] in self.scaled:
-            tile, scale = self.scaled[op.operands[0]]
-            return [self.mul(self.copy(op, [tile])[0], scale)]
+        if _is_maximum(op) and (op.operands[0], self.block) in self.scaled:
+            return [self._maximum(op)]
         if op.definition.elementwise and op.result.shape in self.shapes and op.result.dtype.is_floating():
             users = self.users[op.result]
             if any(map(_is_maximum, users)) and all(user.name in ("reduce", "sub") for user in users):
@@ -66,6 +68,20 @@ class _Skipper(Rewriter):
             if op.name == "select" and (whole := self.whole(op.operands[0])):
                 return self.branch(whole, lambda: [self[op.operands[1]]], lambda: self.copy(op))
         return self.copy(op)
+
+    def _maximum(self, reduction: Op) -> Value:
+        """Of a scaled tile, which from here on is a product that the subtraction can take in."""
+        (scores,) = reduction.operands
+        tile, scale = self.scaled.pop((scores, self.block))
+        peak = self.apply("mul", self.copy(reduction, [tile])[0], scale, exact=True)
+        is_large = self.lt(_LARGEST_FUSED, self.apply("abs", peak))
+
+        def scaled_now() -> list[Value]:
+            return [self.apply("mul", tile, scale, exact=True), self.constant(1, scale.type)]
+
+        condition = self.op("anywhere", is_large) if is_large.shape else is_large
+        self.mapping[scores] = self.mul(*self.branch(condition, scaled_now, lambda: [tile, scale]))
+        return peak
 
     def _scores(self, last: Op) -> Value:
         """The tile whose maximum is taken: walks back through its masks and its one scale."""
@@ -77,7 +93,7 @@ class _Skipper(Rewriter):
                 tests, tile = [*tests, whole], added[0]
                 steps += [op, *added[1][:-1]]
                 op = added[1][-1]
-            elif op.name == "mul" and scale is None and self.may_fuse and not op.attrs and (pair := self._factor(op)):
+            elif op.name == "mul" and scale is None and self._may_sink(op) and (pair := self._factor(op)):
                 tile, scale = pair
                 tests.append(self.lt(0, scale))
             else:
@@ -96,8 +112,12 @@ class _Skipper(Rewriter):
         chosen, *factor = self.branch(AffineReader(self, self.facts).all_of(tests), lambda: plain, as_written)
         if not factor:
             return chosen
-        self.scaled[last.result] = chosen, factor[0]
-        return self.mul(chosen, factor[0])
+        self.scaled[last.result, self.block] = chosen, factor[0]
+        return self.apply("mul", chosen, factor[0], exact=True)
+
+    def _may_sink(self, product: Op) -> bool:
+        allowed = self.function.allows("fma-contraction") and self.function.allows("scale-sinking")
+        return allowed and product.result.dtype.bits >= 32 and not product.attrs
 
     def _factor(self, product: Op) -> tuple[Value, Value] | None:
         for tile, other in (product.operands, product.operands[::-1]):
@@ -106,5 +126,5 @@ class _Skipper(Rewriter):
         return None
 
 
-def skip_true_masks(function: Function, may_fuse: bool) -> Function:
-    return _Skipper(function, may_fuse).run() if function.allows("mask-elision") else function
+def skip_true_masks(function: Function) -> Function:
+    return _Skipper(function).run() if function.allows("mask-elision") else function

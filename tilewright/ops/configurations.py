@@ -53,6 +53,7 @@ class _Tile(NamedTuple):
 _SMALL_TILES = [_Tile(64, 64, 128, 0.5), _Tile(32, 64, 128, 0.3), _Tile(16, 32, 128, 0.1)]
 _MATRIX_TILES = [_Tile(128, 128, 256, 1.0), _Tile(64, 128, 256, 0.8), *_SMALL_TILES]
 # wgmma needs 64 rows.
+_MOST_PER_LANE = 64  # elements of a tile that is held twice
 _WGMMA_TILES = [_Tile(128, 256, 256, 1.0), _Tile(128, 128, 256, 0.9), _Tile(64, 128, 128, 0.7), _Tile(64, 64, 128, 0.5)]
 
 
@@ -85,7 +86,7 @@ def _stages(machine: Machine, most: int, stage_bytes: int, other_bytes: int = 0)
 
 
 @lru_cache(4096)
-def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: int) -> Tiling:
+def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: int, is_fp8: bool = False) -> Tiling:
     if not machine.is_gpu:
         rows = _at_most(128, m, 1 if m == 1 else 16)
         return Tiling(rows, _at_most(128 if rows > 16 else 64, n, 16), _at_most(128, k, 16))
@@ -95,6 +96,8 @@ def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: 
         choices = _WGMMA_TILES
     elif itemsize <= 2 and capabilities & _MATRIX_UNITS:
         choices = _MATRIX_TILES
+    if is_fp8 and machine.target.imprecise_fp8_sums:  # each step's product needs registers beside the total's
+        choices = [tile for tile in choices if tile.rows * tile.columns <= _MOST_PER_LANE * tile.lanes]
 
     def time(tile: _Tile) -> float:
         rounds = cdiv(batch * cdiv(m, tile.rows) * cdiv(n, tile.columns), machine.processors)

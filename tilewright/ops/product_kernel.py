@@ -45,7 +45,8 @@ def product(
     left, right = _matrix(a, z), _matrix(b, z)
     for start in range(0, index(K, WIDE), BK):
         k = start + tl.arange(0, BK)
-        acc = tl.dot(load_tile(left, m, k, M, K), load_tile(right, k, n, K, N), acc, input_precision=PRECISION)
+        # Not as the dot's own accumulator, which for fp8 has only 14 bits on some GPUs.
+        acc += tl.dot(load_tile(left, m, k, M, K), load_tile(right, k, n, K, N), None, PRECISION, out_dtype=acc.dtype)
 
     if bias is not None:
         acc += tl.load(bias + n, mask=n < N, other=0).to(acc.dtype)[None, :]
@@ -91,7 +92,7 @@ def multiply_into(
     for x in extras:
         if type(x) is tuple:
             reach = max(reach, m * x[2] + n * x[3])
-    tiling = for_product(machine_of(a), batch, m, n, k, a.element_size())
+    tiling = for_product(machine_of(a), batch, m, n, k, a.element_size(), a.is_floating_point() and a.itemsize == 1)
     product[(batch * cdiv(m, tiling.rows) * cdiv(n, tiling.columns),)](
         left, right, result, dense(bias), extras, m, n, k, EPILOGUE=epilogue, PICK=pick,
         PRECISION=dot_precision(a.dtype), WIDE=reach > NARROW_LIMIT, BM=tiling.rows, BN=tiling.columns, BK=tiling.depth,

@@ -1,0 +1,80 @@
+"""Fuses products into the sums that use them.
+
+    %p = mul %a, %b
+    %s = add %p, %c        →        %s = fma %a, %b, %c
+
+A fused product is not rounded. So one that anything but a sum also reads is never fused: in `x - max(x)` with
+`x = s * scale`, the maximum would see the rounded product and the subtraction the exact one, and their difference at
+the maximum would be the rounding error instead of 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..ir import Block, Function, Op, Rewriter, Value
+from .dead_code import remove_dead_code
+
+
+def _may_fuse(op: Op) -> bool:
+    return op.result.dtype.is_floating() and op.result.dtype.bits >= 32 and not op.attrs.get("exact")
+
+
+def _is_selection(op: Op) -> bool:
+    """Whether it picks registers out of one vector, as the steps of a reduction do."""
+    return op.name == "take" and len(op.operands) == 1
+
+
+def _only_feeds_sums(value: Value, users: Mapping[Value, Sequence[Op]]) -> bool:
+    return all(
+        _only_feeds_sums(user.result, users) if _is_selection(user) else user.name in ("add", "sub") and _may_fuse(user)
+        for user in users[value]
+    )
+
+
+class _Contractor(Rewriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.users = function.body.users()
+        self.homes: dict[Op, Block] = {}  # of the products that may be fused
+
+    def _factors(self, term: Value) -> list[Value] | None:
+        """Those of a product in this block. One from before a loop would keep both factors in registers."""
+        selection = term.op if term.op and _is_selection(term.op) else None
+        product = (selection.operands[0] if selection else term).op
+        if product is None or self.homes.get(product) is not self.block:
+            return None
+        factors = self.mapped(product.operands)
+        return [self.op("take", factor, **selection.attrs) for factor in factors] if selection else factors
+
+    def _negated(self, value: Value) -> Value:
+        return self.apply("sub", -0.0, value, exact=True)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "mul" and _may_fuse(op) and _only_feeds_sums(op.result, self.users):
+            self.homes[op] = self.block
+        if op.name not in ("add", "sub") or not _may_fuse(op) or op.operands[0] is op.operands[1]:
+            return self.copy(op)
+        for side in sorted((0, 1), key=lambda side: len(self.users[op.operands[side]])):
+            if factors := self._factors(op.operands[side]):
+                left, right, addend = *factors, self[op.operands[1 - side]]
+                if op.name == "sub":
+                    left, addend = (self._negated(left), addend) if side else (left, self._negated(addend))
+                return [self.op("fma", left, right, addend)]
+        return self.copy(op)
+
+
+def contract(function: Function) -> Function:
+    """For lane IR. The printer fuses nothing more, so the simulator rounds where the binary does."""
+    return remove_dead_code(_Contractor(function).run()) if function.allows("fma-contraction") else function
+
+
+def mark_unfusable(function: Function) -> None:
+    """In place, for a back end that leaves the fusing to LLVM: marks as `exact` the products that must not be fused."""
+    users = function.body.users()
+    for op in function.body.walk():
+        if op.name == "mul" and _may_fuse(op):
+            is_shared = len(users[op.result]) > 1 and not _only_feeds_sums(op.result, users)
+            is_hidden = any(user.name == "select" for user in users[op.result])  # until LLVM folds the mask away
+            if is_shared or is_hidden or not function.allows("fma-contraction"):
+                op.attrs = {**op.attrs, "exact": True}
