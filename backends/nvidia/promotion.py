@@ -94,8 +94,8 @@ class _Promoter(Builder):
                 self.emit("nv.tma_load", *tile.operands, op.operands[3], **attrs)
 
         def as_written() -> None:
-            if tile.nearly_always and op.name == "ring.fill":
-                op.attrs |= {"rare": True, "at_once": True}
+            if tile.nearly_always:
+                op.attrs = op.attrs | {"rare": True, "at_once": True}
             self.append(op)
 
         self.branch(tile.guard, by_tma, as_written)

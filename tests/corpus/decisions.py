@@ -121,6 +121,7 @@ def _gpu_decisions(build):
             *(f"{op.attrs['subgroups'][1]} producer warps" for op in _named(blocks, "roles")),
             *_flags({f"{-(-code.shared_bytes // 1024)} KiB shared": code.shared_bytes, "persistent": persistent}),
             *_flags({"longest first": asks_for_grid and not persistent}),
+            *_flags({"fused multiply-adds": _named(lanes, "fma")}),
         ],
         "dots": _tally(map(_dot, _named(blocks, "dot"))),
         "overlap": [
