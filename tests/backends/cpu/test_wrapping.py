@@ -7,6 +7,7 @@ import tilewright as tw
 import tilewright.language as tl
 
 TOP = (1 << 31) - 1
+TOP_OF_INT32 = tl.constexpr(TOP)
 
 
 def lanes(n):
@@ -59,7 +60,9 @@ def test_merging_makes_no_offset_overflow():
 @tw.jit(do_not_specialize=["n"])
 def masked(x, out, sums, n, HOW: tl.constexpr):
     j = tl.arange(0, 256)
-    if HOW == "widened":
+    if HOW == "bound":
+        live = j + n < TOP_OF_INT32 - 7
+    elif HOW == "widened":
         live = (j + n).to(tl.int64) > 0
     elif HOW == "difference":
         live = ((j + n).to(tl.int64) - j) >> 31 == 0
@@ -67,20 +70,24 @@ def masked(x, out, sums, n, HOW: tl.constexpr):
         live = (j + n).to(tl.int64) % 1000 >= 0
     elif HOW == "hash":
         live = j * 0x61C88647 + n < 0
+    elif HOW == "narrowed":
+        live = (j.to(tl.int64) + n).to(tl.int32) <= TOP_OF_INT32 - 7
     values = tl.load(x + j, live, 2)
     tl.store(sums, tl.sum(values))
     tl.store(out + j, values, live)
 
 
-@pytest.mark.parametrize("how", ["widened", "difference", "remainder", "hash"])
+@pytest.mark.parametrize("how", ["bound", "widened", "difference", "remainder", "hash", "narrowed"])
 def test_masks_whose_indices_wrap(how):
     x, j, sums = lanes(256) + 5, lanes(256), lanes(1)
     for n in (TOP - 1000, TOP - 100, TOP - 3, -TOP, -100):
         live = {
+            "bound": j + n < TOP - 7,
             "widened": j + n > 0,
             "difference": ((j + n).long() - j) >> 31 == 0,
             "remainder": torch.fmod((j + n).long(), 1000) >= 0,
             "hash": j * 0x61C88647 + n < 0,
+            "narrowed": j + n <= TOP - 7,
         }[how]
         out = torch.zeros_like(x)
         masked[(1,)](x, out, sums, n, how)
@@ -105,3 +112,19 @@ def test_overlap_is_seen_whatever_the_size_of_the_indices(how):
         expected[8:1032] = memory[:1024] * (lanes(1024) < (1024 if how == "large numbers cancel" else 256)) + 1
         shifted[(1,)](memory, memory[8:], torch.arange(4) * 256 + far, far, how)
         assert torch.equal(memory, expected), far
+
+
+@tw.jit(do_not_specialize=["n"])
+def product(a, b, out, n):
+    i = tl.arange(0, 32)
+    at, live = i[:, None] * 32 + i[None, :], i + n < TOP_OF_INT32 - 7
+    left, right = tl.load(a + at, live[None, :], 0.0), tl.load(b + at, live[:, None], 0.0)
+    tl.store(out + at, tl.dot(left, right), live[:, None])
+
+
+def test_a_product_skips_nothing_that_a_wrapped_mask_lets_in():
+    a, b = torch.randint(-9, 9, (2, 32, 32)).float()
+    for n in (0, TOP - 15, TOP - 35):
+        out, live = torch.zeros(32, 32), lanes(32) + n < TOP - 7
+        product[(1,)](a, b, out, n)
+        assert torch.equal(out, (a * live) @ b * live[:, None]), n
