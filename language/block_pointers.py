@@ -9,9 +9,9 @@ from typing import Any
 
 from ..compiler.ir import types as t
 from .operators import add, logical_and, minimum, mul
-from .promotion import cast, to_tensor
+from .semantics.promotion import cast, to_tensor
+from .semantics.values import Composite, known_axis, known_int, known_shape, method, sequence, show, tensor
 from .tiles import arange, reshape
-from .values import Composite, known_axis, known_int, known_shape, method, sequence, show, tensor
 
 
 def integer_scalars(values: Any, rank: int, what: str) -> list[tensor]:

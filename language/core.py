@@ -80,7 +80,6 @@ from .microscaling import dot_scaled
 from .operators import PropagateNan, add, cdiv, clamp, maximum, minimum, mul, sub, swizzle2d, where
 from .per_element import extern_elementwise, inline_asm_elementwise, map_elementwise
 from .products import dot
-from .promotion import cast, to_tensor
 from .random import (
     pair_uniform_to_normal,
     philox,
@@ -108,9 +107,13 @@ from .reductions import (
     sum,
     xor_sum,
 )
+from .semantics.promotion import cast, to_tensor
+from .semantics.source import builtin, constexpr_function
+from .semantics.source import builtin as extern
+from .semantics.values import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
+from .semantics.values import constexpr, tensor
+from .semantics.values import unwrap as _unwrap_if_constexpr
 from .sorting import bitonic_merge, sort, topk
-from .source import builtin, constexpr_function
-from .source import builtin as extern
 from .tiles import (
     arange,
     broadcast,
@@ -130,8 +133,5 @@ from .tiles import (
     zeros,
     zeros_like,
 )
-from .values import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
-from .values import constexpr, tensor
-from .values import unwrap as _unwrap_if_constexpr
 
 CONSTEXPR_0 = constexpr(0)

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..compiler.ir import types as t
 from .operators import logical_or, truth
-from .promotion import broadcast_together, cast, to_tensor
-from .tracing import tracer
-from .values import known, known_int, sequence, tensor, unwrap
+from .semantics.promotion import broadcast_together, cast, to_tensor
+from .semantics.tracing import tracer
+from .semantics.values import known, known_int, sequence, tensor, unwrap
 
 
 def static_assert(cond: Any, msg: str = "") -> None:

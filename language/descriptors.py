@@ -11,9 +11,9 @@ from . import memory, reductions
 from .block_pointers import block_indices, offsets_of, strided_tensor, window
 from .dtypes import tensor_descriptor_type, type_of
 from .operators import maximum, minimum
-from .promotion import cast, to_tensor
-from .source import jit
-from .values import Composite, known_shape, one_of, show, tensor
+from .semantics.promotion import cast, to_tensor
+from .semantics.source import jit
+from .semantics.values import Composite, known_shape, one_of, show, tensor
 
 MAX_DESCRIPTOR_RANK = 5
 

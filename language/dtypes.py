@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compiler.ir import types as t
-from .values import known, known_int, one_of, unwrap
+from .semantics.values import known, known_int, one_of, unwrap
 
 
 class _Void(t.Type):

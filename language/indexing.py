@@ -6,10 +6,10 @@ from typing import Any
 
 from ..compiler.ir import types as t
 from .operators import add, mul, where
-from .promotion import cast, stretch, to_tensor
+from .semantics.promotion import cast, stretch, to_tensor
+from .semantics.tracing import tracer
+from .semantics.values import attach, is_power_of_two, known_axis, known_int, known_shape, method, tensor, unwrap
 from .tiles import join, permute, positions, reshape, split
-from .tracing import tracer
-from .values import attach, is_power_of_two, known_axis, known_int, known_shape, method, tensor, unwrap
 
 # A slice that is one of this many equal parts is cut out by splits, which often move no data. The rest are gathers.
 _MOST_PARTS_TO_SPLIT = 8

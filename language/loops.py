@@ -6,14 +6,16 @@ import builtins
 from collections.abc import Iterator
 from typing import Any
 
-from .values import known, known_int, unwrap
+from .semantics.values import known, known_int, unwrap
 
-MAX_UNROLLED_TRIPS = 4096
+MAX_UNROLLED_ITERATIONS = 4096
 
 
-def check_unrolling(trips: int) -> None:
-    if trips > MAX_UNROLLED_TRIPS:
-        raise ValueError(f"the limit for an unrolled loop is {MAX_UNROLLED_TRIPS} trips: use range() for a longer one")
+def check_unrolling(iterations: int) -> None:
+    if iterations > MAX_UNROLLED_ITERATIONS:
+        raise ValueError(
+            f"the limit for an unrolled loop is {MAX_UNROLLED_ITERATIONS} iterations: use range() for a longer one"
+        )
 
 
 def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
@@ -23,7 +25,7 @@ def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
 
 
 class range:
-    """A loop at run time. `num_stages` sets the depth of its pipeline; the compiler makes the other choices itself."""
+    """A loop at run time. `num_stages` sets the depth of its software pipelining; the compiler chooses the rest."""
 
     def __init__(
         self,

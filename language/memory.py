@@ -8,9 +8,9 @@ from typing import Any
 from ..compiler.ir import types as t
 from .block_pointers import block_pointer
 from .operators import logical_and, where
-from .promotion import broadcast_together, cast, convert, stretch, to_tensor
-from .tracing import tracer
-from .values import attach, known, method, one_of, show, tensor, unwrap
+from .semantics.promotion import broadcast_together, cast, convert, stretch, to_tensor
+from .semantics.tracing import tracer
+from .semantics.values import attach, known, method, one_of, show, tensor, unwrap
 
 _LOAD_CACHE = {None: "", "": "", ".ca": "ca", ".cg": "cg", ".cs": "cs", ".cv": "cv"}
 _STORE_CACHE = {None: "", "": "", ".wb": "wb", ".cg": "cg", ".cs": "cs", ".wt": "wt"}

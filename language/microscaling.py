@@ -8,9 +8,9 @@ from ..compiler.ir import types as t
 from .indexing import interleave
 from .operators import maximum, where
 from .products import dot
-from .promotion import cast, stretch, to_tensor
+from .semantics.promotion import cast, stretch, to_tensor
+from .semantics.values import known, known_dtype, one_of, tensor, unwrap
 from .tiles import expand_dims, reshape, trans
-from .values import known, known_dtype, one_of, tensor, unwrap
 
 _FORMATS = {"e2m1": t.uint8, "e4m3": t.float8e4nv, "e5m2": t.float8e5, "bf16": t.bfloat16, "fp16": t.float16}
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..compiler.ir import Value
 from ..compiler.ir import types as t
-from .promotion import broadcast_together, cast, is_number, promote, to_tensor, without_bf16
-from .tracing import tracer
-from .values import attach, known, method, tensor, unwrap
+from .semantics.promotion import broadcast_together, cast, is_number, promote, to_tensor, without_bf16
+from .semantics.tracing import tracer
+from .semantics.values import attach, known, method, tensor, unwrap
 
 
 class PropagateNan(enum.Enum):

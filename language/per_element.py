@@ -9,11 +9,11 @@ from ..compiler.ir import Block, Builder, CompilationError, Op, Value
 from ..compiler.ir import types as t
 from .indexing import interleave
 from .operators import anywhere
-from .promotion import broadcast_together, to_tensor
-from .scalar_code import trace_on_scalars
+from .semantics.promotion import broadcast_together, to_tensor
+from .semantics.scalar_code import trace_on_scalars
+from .semantics.tracing import tracer
+from .semantics.values import is_power_of_two, known, known_dtype, known_int, sequence, tensor
 from .tiles import reshape
-from .tracing import tracer
-from .values import is_power_of_two, known, known_dtype, known_int, sequence, tensor
 
 
 class _Spreader:
@@ -56,11 +56,11 @@ class _Spreader:
             test, body = op.regions
             return self._loop(operands, active, lambda *a: self.run(test, *a)[0], lambda *a: self.run(body, *a))
         if op.name == "for":
-            trips, *initial = operands
+            iterations, *initial = operands
             return self._loop(
-                [b.constant(0, trips.type), *initial],
+                [b.constant(0, iterations.type), *initial],
                 active,
-                lambda state, _: b.lt(state[0], trips),
+                lambda state, _: b.lt(state[0], iterations),
                 lambda state, running: [b.add(state[0], 1), *self.run(op.regions[0], state, running)],
             )[1:]
         raise CompilationError(f"a function under map_elementwise cannot use `{op.name}`", op.location)
@@ -71,12 +71,12 @@ class _Spreader:
         def any_running(running: Value, *state: Value) -> list[Value]:
             return [anywhere(running)]
 
-        def trip(running: Value, *state: Value) -> list[Value]:
+        def iteration(running: Value, *state: Value) -> list[Value]:
             after = [b.select(running, new, old) for new, old in zip(step(state, running), state)]
             return [b.and_(running, test(after, running)), *after]
 
         carried = [b.and_(active, test(initial, active)), *initial]
-        regions = [b.region([value.type for value in carried], build) for build in (any_running, trip)]
+        regions = [b.region([value.type for value in carried], build) for build in (any_running, iteration)]
         return b.emit("while", *carried, regions=regions).results[1:]
 
 

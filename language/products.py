@@ -7,10 +7,10 @@ from typing import Any
 
 from ..compiler.ir import types as t
 from .operators import where
-from .promotion import cast, to_tensor
+from .semantics.promotion import cast, to_tensor
+from .semantics.tracing import tracer
+from .semantics.values import known, known_dtype, known_int, one_of, tensor, unwrap
 from .tiles import zeros
-from .tracing import tracer
-from .values import known, known_dtype, known_int, one_of, tensor, unwrap
 
 # fp32 as a sum of narrower numbers: their type, and how many.
 _SPLITS = {"tf32x3": ("tf32", 2), "bf16x3": ("bf16", 2), "bf16x6": ("bf16", 3)}

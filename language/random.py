@@ -8,8 +8,8 @@ from typing import Any
 from ..compiler.ir import types as t
 from . import math
 from .operators import maximum, primitive
-from .promotion import broadcast_together, cast, promote, to_tensor
-from .values import known_int, tensor
+from .semantics.promotion import broadcast_together, cast, promote, to_tensor
+from .semantics.values import known_int, tensor
 
 Words = tuple[Any, Any, Any, Any]
 

@@ -11,11 +11,11 @@ from ..compiler.ir import types as t
 from ..compiler.ir.combiners import straighten
 from . import math
 from .operators import add, maximum, minimum, mul, primitive, where
-from .promotion import broadcast_together, cast, promote, stretch, to_tensor, widened, without_bf16
-from .scalar_code import trace_on_scalars
+from .semantics.promotion import broadcast_together, cast, promote, stretch, to_tensor, widened, without_bf16
+from .semantics.scalar_code import trace_on_scalars
+from .semantics.tracing import tracer
+from .semantics.values import known, known_axis, known_int, known_shape, method, sequence, tensor, unwrap
 from .tiles import arange, expand_dims, positions, reshape
-from .tracing import tracer
-from .values import known, known_axis, known_int, known_shape, method, sequence, tensor, unwrap
 
 
 def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:

@@ -8,9 +8,9 @@ from ..compiler.ir import types as t
 from . import reductions
 from .indexing import butterfly, resized, sliced, take
 from .operators import maximum, minimum, where
-from .promotion import cast, to_tensor, widened
+from .semantics.promotion import cast, to_tensor, widened
+from .semantics.values import is_power_of_two, known, known_axis, known_int, method, next_power_of_2, tensor, unwrap
 from .tiles import full, positions, reshape
-from .values import is_power_of_two, known, known_axis, known_int, method, next_power_of_2, tensor, unwrap
 
 
 def _reverse_negatives(bits: Any) -> Any:

@@ -30,8 +30,8 @@ from .core import get_int_dtype as _get_int_dtype
 from .core import maximum as _elementwise_max
 from .core import minimum as _elementwise_min
 from .core import mul as _prod_combine
-from .values import is_power_of_two as _is_power_of_two
-from .values import known_int
+from .semantics.values import is_power_of_two as _is_power_of_two
+from .semantics.values import known_int
 
 
 def _log2(i: int) -> int:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from ..compiler.ir import Target
-from .tracing import ACTIVE
+from .semantics.tracing import ACTIVE
 
 _BACKENDS = {"nvidia": "cuda", "amd": "hip", "intel": "xpu"}
 

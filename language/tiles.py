@@ -6,9 +6,20 @@ import math
 from typing import Any
 
 from ..compiler.ir import types as t
-from .promotion import broadcast_together, convert, stretch, to_tensor
-from .tracing import tracer
-from .values import attach, known_axis, known_dtype, known_int, known_shape, method, one_of, sequence, tensor, unwrap
+from .semantics.promotion import broadcast_together, convert, stretch, to_tensor
+from .semantics.tracing import tracer
+from .semantics.values import (
+    attach,
+    known_axis,
+    known_dtype,
+    known_int,
+    known_shape,
+    method,
+    one_of,
+    sequence,
+    tensor,
+    unwrap,
+)
 
 _GRID_AXES = {0: 0, 1: 1, 2: 2}
 

@@ -2,7 +2,8 @@
 
 # ruff: noqa: F401
 
-from . import cache, driver, errors, graph_operator, hooks
+from . import cache, driver, errors, hooks
 from .autotuner import Autotuner, Config, Heuristics, autotune, heuristics
 from .errors import InterpreterError, OutOfResources
 from .jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, reinterpret
+from .pytorch import graph_operator

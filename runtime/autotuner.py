@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from ..compiler.ir import CompilationError, OutOfResources
-from .arguments import is_being_traced
-from .compiled import CompiledKernel
+from .autotuning.heuristics import Heuristics, heuristics
+from .autotuning.tuning import Search
+from .autotuning.tuning_key import check_key, make_tuning_key, misspelt_as
 from .config import Config, refuse_keywords
 from .errors import AutotunerError, advice
-from .heuristics import Heuristics, heuristics
-from .launchable import KERNELS, KernelInterface, KernelWrapper
-from .options import is_option, parse_options
-from .tuning import Search
-from .tuning_key import check_key, make_tuning_key, misspelt_as
+from .launch.arguments import is_being_traced
+from .launch.compiled import CompiledKernel
+from .launch.launchable import KERNELS, KernelInterface, KernelWrapper
+from .launch.options import is_option, parse_options
 from .wrappers import TensorDescriptor, map_tensors, tensors_in
 
 __all__ = ["Autotuner", "Config", "Heuristics", "autotune", "heuristics"]

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..backends.interface import Artifact, Backend
-from ..compiler.analysis.roots import UNKNOWN, RootAnalysis
+from ..compiler.analysis.alias import UNKNOWN, AliasAnalysis
 from ..compiler.ir import Function, Location, Options, Remark, Target
 from . import cache
-from .fingerprints import digest
-from .overlap import AliasGroups
+from .caching.fingerprints import digest
+from .launch.overlap import AliasGroups
 
 # Held while anything is traced, compiled or loaded: threads that need one kernel then build it once, and a process
 # never forks with the compiler halfway through something.
@@ -74,7 +74,7 @@ class Build:
     @property
     def conditions(self) -> _Conditions:
         if self._conditions is None:
-            written = RootAnalysis(self.function).written
+            written = AliasAnalysis(self.function).written
             written = frozenset(range(len(self.function.parameters))) if UNKNOWN in written else written
             self._conditions = _Conditions(written, self.function.most_programs)
         return self._conditions

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .arguments import constant_key
 from .errors import advice
+from .launch.arguments import constant_key
 
 
 def refuse_keywords(function: Callable[..., Any], unknown: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from ..language.target_info import GPUTarget
 from . import targets
-from .timing import do_bench
+from .autotuning.timing import do_bench
 
 
 class Driver:

@@ -14,8 +14,8 @@ import torch
 from ..compiler.evaluate.evaluator import Grid
 
 if TYPE_CHECKING:
-    from .compiled import CompiledKernel
     from .jit import JITFunction
+    from .launch.compiled import CompiledKernel
 
 
 @dataclass(frozen=True)

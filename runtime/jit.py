@@ -14,17 +14,17 @@ from ..backends import registry
 from ..backends.interface import Backend
 from ..compiler.ir import Options, Target
 from ..compiler.ir.target import COMPACT_BYTES
-from ..language.source import SourceFunction, constexpr_function
+from ..language.semantics.source import SourceFunction, constexpr_function
 from . import hooks, targets
-from .arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
 from .build import COMPILING
-from .compiled import CompiledKernel
-from .fast_path import Launchers, make_dispatcher
-from .launchable import KernelInterface
-from .options import OPTION_NAMES, checked_grid, parse_options
-from .overlap import Extent, alias_groups, pointer_extents
-from .specialisation import is_current, specialise
-from .survey import Survey
+from .caching.source_fingerprint import SourceFingerprint
+from .caching.specialisation import is_current, specialise
+from .launch.arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
+from .launch.compiled import CompiledKernel
+from .launch.fast_path import Launchers, make_dispatcher
+from .launch.launchable import KernelInterface
+from .launch.options import OPTION_NAMES, checked_grid, parse_options
+from .launch.overlap import Extent, alias_groups, pointer_extents
 from .wrappers import MockTensor, TensorWrapper, named_tensors, reinterpret, storage_bytes
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
@@ -71,7 +71,7 @@ class JITFunction(SourceFunction, KernelInterface):
     @property
     def cache_key(self) -> str:
         """A hash of the source, with that of the functions and the values of the constants that it names."""
-        return Survey([self]).text
+        return SourceFingerprint([self]).text
 
     @property
     def device_caches(self) -> dict[int, tuple[dict[Any, CompiledKernel]]]:

@@ -11,7 +11,7 @@ import torch
 
 from ..compiler.ir.types import DType
 from ..language.descriptors import MAX_DESCRIPTOR_RANK
-from ..language.values import like
+from ..language.semantics.values import like
 
 _OF_THE_BASE = frozenset("data data_ptr device element_size is_contiguous nbytes numel shape size stride".split())
 

@@ -2,6 +2,8 @@
 
 import ast
 import re
+from collections import Counter
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -89,3 +91,25 @@ def test_every_module_says_its_job():
 
 def test_the_top_folders_are_the_packages_own():
     assert [(ROOT / "tilewright" / name).resolve() for name in FOLDERS] == [ROOT / name for name in FOLDERS]
+
+
+def test_no_folder_has_over_twenty_files():
+    sizes = Counter(str(path.parent.relative_to(ROOT)) for path in FILES)
+    assert {folder: size for folder, size in sizes.items() if size > 20} == {}
+
+
+def imported_on_loading(module):
+    """The modules of ours that its top level imports: not those inside a function, or under `if TYPE_CHECKING`."""
+    package = f"tilewright.{module}".rpartition(".")[0]
+    for node in ast.parse(SOURCES[module]).body:
+        if isinstance(node, ast.ImportFrom) and node.level:
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                homes = f"{source}.{alias.name}", f"{source}.{alias.name}.__init__", source, f"{source}.__init__"
+                yield next(home for path in homes if (home := path.removeprefix("tilewright.")) in SOURCES)
+
+
+def test_modules_load_without_an_import_cycle():
+    graph = {module: set(imported_on_loading(module)) for module in SOURCES}
+    assert "backends.interface" in graph["backends.registry"]
+    TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules

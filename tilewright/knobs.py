@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from .runtime import cache as _cache
-from .runtime import options, tuning
+from .runtime.autotuning import tuning
+from .runtime.launch import options
 
 
 def _variable(name: str, read: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .runtime.timing import do_bench, do_bench_cudagraph
+from .runtime.autotuning.timing import do_bench, do_bench_cudagraph
 from .tables import aligned
 
 __all__ = ["Benchmark", "Mark", "assert_close", "do_bench", "do_bench_cudagraph", "perf_report"]

@@ -12,19 +12,19 @@ from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options, OutOfResources
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
-from ...compiler.passes.prefetch import prefetch_into_registers
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
+from ...compiler.schedule.prefetch import prefetch_into_registers
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing it defines them)
-from .arrangement import arrange_dots
-from .atoms import AmdHardware
-from .linker import link
-from .log_writer import KernelWriter
-from .lowering import AmdLowering
-from .staging import keep_invariants_in_registers, plan_fetches, swizzle_operands
+from .codegen.linker import link
+from .codegen.log_writer import KernelWriter
+from .codegen.lowering import AmdLowering
+from .codegen.writer import Schedule, converts_natively
+from .copies.staging import keep_invariants_in_registers, plan_fetches, swizzle_operands
+from .matrix.arrangement import arrange_dots
+from .matrix.atoms import AmdHardware
 from .targets import RDNA3, AmdTarget
-from .writer import Schedule, converts_natively
 
 DEFAULT_STAGES = 2
 _SAVING_LDS = {"matrix-instructions", "register-operands"}  # without these, every operand of a dot lies in LDS

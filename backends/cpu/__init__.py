@@ -29,7 +29,7 @@ class CpuBackend(Backend):
         return compile_kernel(function, options, this_processor())
 
     def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
-        from .loader import load
+        from .runtime.loader import load
 
         if device.type != "cpu":
             raise ValueError(f"the target cpu runs on CPU tensors, not on {device}")

@@ -13,16 +13,16 @@ from ...compiler.passes.contraction import mark_unfusable
 from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify
 from ..interface import Artifact
-from .accumulators import shrink_accumulators
-from .entry import write_entry
+from .analysis.workload import work_of
+from .codegen.program import ProgramWriter
+from .codegen.writer import VectorWriter
 from .host import Processor
-from .loader import EXTERNALS
-from .merging import merge_programs
-from .orientation import drop_hints, orient
-from .program import ProgramWriter
-from .worker import write_worker
-from .workload import work_of
-from .writer import VectorWriter
+from .runtime.entry import write_entry
+from .runtime.loader import EXTERNALS
+from .runtime.worker import write_worker
+from .transforms.accumulators import shrink_accumulators
+from .transforms.merging import merge_programs
+from .transforms.orientation import drop_hints, orient
 
 
 def prepare(function: Function, processor: Processor) -> Function:

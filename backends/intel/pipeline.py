@@ -8,14 +8,15 @@ from ...compiler.ir import Function, Options, Target
 from ...compiler.layout.registers import Team
 from ...compiler.passes.assign_layouts import assign_layouts
 from ..interface import Artifact
-from . import ops, spirv  # noqa: F401 (importing ops defines them)
+from . import ops  # noqa: F401 (importing ops defines them)
 from .atoms import XeHardware
-from .block_copies import use_block_copies
-from .block_plan import plan_block_copies
-from .lowering import XeLowering
-from .matrix_writer import MatrixWriter
+from .codegen import spirv  # noqa: F401 (importing ops defines them)
+from .codegen.lowering import XeLowering
+from .codegen.matrix_writer import MatrixWriter
+from .codegen.writer import converts_natively
+from .copies.block_copies import use_block_copies
+from .copies.block_plan import plan_block_copies
 from .targets import SUBGROUP
-from .writer import converts_natively
 
 _DEFAULT_STAGES = 3
 _LARGE_FILE_SUBGROUPS = 32  # with 256 registers for each subgroup instead of 128, a core holds no more than this

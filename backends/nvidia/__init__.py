@@ -54,14 +54,14 @@ class NvidiaBackend(Backend):
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import build
-        from .simulator import MatrixSimulator
+        from .simulation.simulator import MatrixSimulator
 
         lowered, _ = build(function, TARGETS[target.name], options)
         return Stages.of_gpu(function, lowered.planned, lowered.code, simulator=MatrixSimulator)
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
-        from .hopper_simulator import simulation
         from .pipeline import lower
+        from .simulation.hopper_simulator import simulation
 
         lowered = lower(function, TARGETS[target.name], options)
         return simulation(lowered.code, lowered.maps, lowered.persistent, lowered.cluster)

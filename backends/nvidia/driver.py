@@ -16,7 +16,7 @@ from ...compiler.ir.types import DType
 from ..bindings import checked, importing
 from ..interface import Artifact, Launch
 from ..packing import format_of, is_narrow_float, new_buffer
-from .tensor_maps import MAP_BYTES, TensorMap, pitch_source
+from .copies.tensor_maps import MAP_BYTES, TensorMap, pitch_source
 
 _CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
 _EX_VERSION = 11080  # of the driver API that brought cuLaunchKernelEx

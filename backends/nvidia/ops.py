@@ -44,10 +44,11 @@ define("nv.renew", lambda op: [op.operands[0].type], evaluate=lambda op, x: x, e
 _statement("nv.tma_load")  # (origin, columns, rows, pitch, acquired tile)
 _statement("nv.tma_store")  # (values, origin, columns, rows, pitch)
 define("nv.from_lane", lambda op: [op.operands[0].type])  # a scalar, as `lane` of the producer warp has it
-# Around all of a role's TMA stores: each warp gets `slots` boxes of shared memory to stage them in.
+# Around all of a partition's TMA stores: each warp gets `slots` boxes of shared memory to stage them in.
 _statement("nv.staging_begin", "nv.staging_end")
-# In both dialects: two warpgroups take turns between these, so that one's softmax runs under the other's dots.
-_statement("nv.turns_begin", "nv.turn_wait", "nv.turn_pass")
+# In both dialects: ping-pong.
+# Two warpgroups take turns between these, so that one's softmax runs under the other's dots.
+_statement("nv.ping_pong_begin", "nv.ping_pong_wait", "nv.ping_pong_pass")
 
 # TMA and mbarriers, in the lane dialect. The first operand is a scalar mask, the second an address in shared memory.
 _statement("nv.mbarrier_init", "nv.mbarrier_arrive")  # init has `count`

@@ -13,31 +13,32 @@ from ...compiler.layout.registers import Team
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code
-from ...compiler.passes.fills import shape_fills, split_fills_by_sign
-from ...compiler.passes.pipeline import pipeline_loops
+from ...compiler.passes.mask_elision import elide_masks
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import tile_levels
-from ...compiler.passes.whole_tiles import skip_true_masks
+from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
+from ...compiler.schedule.software_pipelining import software_pipeline_loops
 from ..interface import Artifact
-from . import assembler, ops  # noqa: F401 (importing ops defines them)
-from .atoms import NvidiaHardware
-from .budget import MOST_RESIDENT, SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
-from .clusters import CLUSTER, paired_producer, pairing_pays
-from .exchange import exchange_operands
-from .fetches import Fetch, find_fetches
-from .held_operands import hold_in_registers, renew_held_operands
-from .hopper_lowering import HopperLowering
-from .hopper_writer import HopperWriter
-from .occupancy import with_one_more_resident
-from .promotion import promote_fills, promote_stores
-from .role_lowering import is_busy_fill
-from .roles import specialise_warps
-from .rotation import drop_turns_around_barriers, rotate_loops
+from . import ops  # noqa: F401 (importing ops defines them)
+from .codegen import assembler  # noqa: F401 (importing ops defines them)
+from .codegen.hopper_lowering import HopperLowering
+from .codegen.hopper_writer import HopperWriter
+from .codegen.occupancy import with_one_more_resident
+from .codegen.partition_lowering import is_busy_copy
+from .codegen.writer import EXTERNALS, converts_natively
+from .copies.clusters import CLUSTER, paired_producer, pairing_pays
+from .copies.tensor_maps import TensorMap
+from .copies.tma import use_tma_for_loads, use_tma_for_stores
+from .matrix.atoms import NvidiaHardware
+from .matrix.operand_swap import swap_operands
+from .schedule.budget import MOST_RESIDENT, SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
+from .schedule.fetches import Fetch, find_fetches
+from .schedule.held_operands import hold_in_registers, renew_held_operands
+from .schedule.rotation import drop_ping_pong_around_barriers, rotate_loops
+from .schedule.waits import place_waits
+from .schedule.warp_specialisation import specialise_warps
 from .targets import NARROWEST_ASYNC_COPY, TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
-from .tensor_maps import TensorMap
-from .waits import place_waits
-from .writer import EXTERNALS, converts_natively
 
 _DEFAULT_STAGES = 3
 _MOST_CONSUMERS = 4 * WARPGROUP
@@ -57,17 +58,17 @@ class Lowered:
 
 def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
-    function = exchange_operands(gpu.prepare(function, asked_for.team), asked_for)
+    function = swap_operands(gpu.prepare(function, asked_for.team), asked_for)
     warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
     may_specialise &= function.allows("warp-specialisation") and function.allows("software-pipelining")
-    for with_asides in (True, False) if may_specialise else ():
-        fetches = find_fetches(function, hardware, with_asides)
+    for with_auxiliary_loads in (True, False) if may_specialise else ():
+        fetches = find_fetches(function, hardware, with_auxiliary_loads)
         if fetches and (lowered := _best_that_fits(function, hardware, options, fetches, most_resident)):
             return lowered
-        if not any(fetch.aside for fetch in fetches):
+        if not any(fetch.auxiliary for fetch in fetches):
             break
     # Kernels tuned for Triton count on a ring with one slot fewer than their stages.
     deepest = options.num_stages or _DEFAULT_STAGES
@@ -99,10 +100,10 @@ def _best_that_fits(
 
 
 def _cooperative(function: Function, hardware: NvidiaHardware, options: Options, stages: int) -> Lowered:
-    function = simplify(pipeline_loops(function, hardware, stages))
-    split_fills_by_sign(function)
-    function = shape_fills(function, hardware.team.size, NARROWEST_ASYNC_COPY)
-    function = simplify(skip_true_masks(function))
+    function = simplify(software_pipeline_loops(function, hardware, stages))
+    split_async_copies_by_sign(function)
+    function = shape_async_copies(function, hardware.team.size, NARROWEST_ASYNC_COPY)
+    function = simplify(elide_masks(function))
     return _finished(function, hardware, hardware.team, persistent=False)
 
 
@@ -120,25 +121,25 @@ def _specialised(
         for load in fetch.loads:
             function.remark("pipeline", text, load.location)
 
-    def with_roles(order: ProgramOrder) -> Function:
+    def with_partitions(order: ProgramOrder) -> Function:
         split = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
         hold_in_registers(split, team, room_for_tiles(team, plan.resident))
         # Rotation copies a loop's body, so it goes before the passes that put branches in it.
         split = simplify(rotate_loops(split, team, room_for_tiles(team, plan.resident)))
-        split_fills_by_sign(split)
-        promote_fills(split)
+        split_async_copies_by_sign(split)
+        use_tma_for_loads(split)
         return remove_dead_code(split)
 
-    alone = with_roles(order)
+    alone = with_partitions(order)
     pays = order.persistent and plan.resident == 1 and function.allows("multicast") and pairing_pays(alone)
-    function = (paired_producer(with_roles(ProgramOrder(function, CLUSTER))) if pays else None) or alone
-    promote_stores(function, plan.staging_slots)
-    function = shape_fills(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
-    function = simplify(skip_true_masks(function))
+    function = (paired_producer(with_partitions(ProgramOrder(function, CLUSTER))) if pays else None) or alone
+    use_tma_for_stores(function, plan.staging_slots)
+    function = shape_async_copies(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
+    function = simplify(elide_masks(function))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
-    busy, roles = any(map(is_busy_fill, function.body.walk())), function.body.ops[-1]
-    roles.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)
-    roles.attrs["registers"] = split_registers(function, team, plan.resident, busy)
+    busy, partitions = any(map(is_busy_copy, function.body.walk())), function.body.ops[-1]
+    partitions.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)
+    partitions.attrs["registers"] = split_registers(function, team, plan.resident, busy)
     return _finished(function, hardware, Team(WARP, team.subgroups + WARPGROUP), order.persistent)
 
 
@@ -149,7 +150,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     renew_held_operands(function)
     lowering = HopperLowering(function, hardware)
     code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
-    drop_turns_around_barriers(code.function)
+    drop_ping_pong_around_barriers(code.function)
     return Lowered(function, code, lowering.maps, persistent, lowering.cluster)
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ..ir import Block, Function, Op, Value
 from ..ir.planned import ROW_ACCESSES
 from ..ir.types import Shape
+from .alias import UNKNOWN, AliasAnalysis, Roots, may_alias
 from .index import AffineReader, IndexAnalysis
 from .index.addresses import ValueNumbering, modulo, span_if_distinct, terms_of
-from .roots import UNKNOWN, RootAnalysis, Roots, may_share
 from .sources import sources
 
 _FROM_OPERANDS_ALONE = ("broadcast", "reshape", "convert", "constant", "arange")
@@ -28,11 +28,11 @@ class Footprint:
     depth: int = 0  # how many loops, from the outermost, can change what `owners` stands for
 
     def conflicts_with(self, other: Footprint) -> bool:
-        if self.kind == other.kind != "write" or not may_share(self.roots, other.roots):
+        if self.kind == other.kind != "write" or not may_alias(self.roots, other.roots):
             return False
         return self.owners is None or self.owners != other.owners
 
-    def after_trip(self, depth: int) -> Footprint:
+    def after_iteration(self, depth: int) -> Footprint:
         return replace(self, owners=None) if self.depth >= depth else self
 
     def __repr__(self) -> str:
@@ -49,7 +49,7 @@ class OwnershipAnalysis:
     addresses, and no address occurs twice in the tile."""
 
     def __init__(self, function: Function) -> None:
-        self.roots, self.facts, self.users = RootAnalysis(function), IndexAnalysis(function), function.body.users()
+        self.roots, self.facts, self.users = AliasAnalysis(function), IndexAnalysis(function), function.body.users()
         self.tells_owners = function.allows("barrier-elision")
         self.reader = AffineReader(ValueNumbering(), self.facts)
         self.depth: dict[Value, int] = {}
@@ -95,7 +95,7 @@ class OwnershipAnalysis:
     def footprint(self, op: Op) -> Footprint:
         is_row, observed = op.name in ROW_ACCESSES, any(self.users[result] for result in op.results)
         tile, pointer = op.operands[0], op.operands[is_row]
-        roots, kind = self.roots[pointer], "read" if op.name in ("load", "row.load", "ring.fill") else "write"
+        roots, kind = self.roots[pointer], "read" if op.name in ("load", "row.load", "ring.async_copy") else "write"
         if op.attrs.get("order", "relaxed") != "relaxed" and (observed or tile.type.numel == 1):
             # A lock or a flag speaks for the whole program, so all before it must be done, and nothing after begun.
             return Footprint("write", frozenset({UNKNOWN}))
@@ -103,8 +103,10 @@ class OwnershipAnalysis:
             kind = "add"
         if not tile.shape:
             return Footprint(kind, roots, None if kind == "read" else "the first thread")
-        has_no_owner = kind == "read" and (tile.layout.copies or not may_share(roots, self.roots.written))
-        addresses = None if op.name == "ring.fill" or has_no_owner or not self.tells_owners else self._addresses(op)
+        has_no_owner = kind == "read" and (tile.layout.copies or not may_alias(roots, self.roots.written))
+        addresses = (
+            None if op.name == "ring.async_copy" or has_no_owner or not self.tells_owners else self._addresses(op)
+        )
         if addresses is None:
             return Footprint(kind, roots)
         owners = tile.layout, pointer.dtype, addresses.name

@@ -1,7 +1,7 @@
 """The interpreter that finds a kernel author's mistakes, and says where in the source and in which element they are.
 
 It runs the front end's block IR, which still has the author's hints and tiles. A simulator, whose lane IR has neither,
-is preceded by a rehearsal here.
+is preceded by a dry run here.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..analysis.roots import UNKNOWN, RootAnalysis, Roots
+from ..analysis.alias import UNKNOWN, AliasAnalysis, Roots
 from ..ir import Block, CompilationError, ExecutionError, Function, Op
 from ..ir.effects import ACCESSES
 from ..ir.numbers import Array
@@ -39,7 +39,7 @@ class CheckedLaunch:
         self.checks = current_checks()
         self.plans: dict[Block, list[Step]] = {}
         if function not in _ANALYSES:
-            analysis = RootAnalysis(function)
+            analysis = AliasAnalysis(function)
             roots = {op: analysis.arguments(op.operands[0]) for op in function.body.walk() if op.name in ACCESSES}
             _ANALYSES[function] = roots, address_arithmetic(function)
         self.roots, self.followed = _ANALYSES[function]
@@ -175,7 +175,7 @@ class Checker(Interpreter):
         return f"program {self.program} spins on {self.launch.place(op, int(addresses[0]))}"
 
 
-class _Rehearser(Checker):
+class _DryRunChecker(Checker):
     def do_print(self, op: Op, *tiles: Array) -> None:
         pass
 
@@ -193,7 +193,7 @@ def check(function: Function, grid: Grid, arguments: Sequence[Any], memory: Memo
     CheckedLaunch(function, grid, arguments, memory).run(Checker)
 
 
-def rehearse(function: Function, grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
+def dry_run(function: Function, grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
     """Make the checks, and leave memory as it was."""
     with memory.undone(), contextlib.suppress(_LeftToTheSimulator, CompilationError):
-        CheckedLaunch(function, grid, arguments, memory).run(_Rehearser)
+        CheckedLaunch(function, grid, arguments, memory).run(_DryRunChecker)

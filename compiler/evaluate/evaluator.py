@@ -26,7 +26,8 @@ def argument_arrays(function: Function, numbers: Sequence[Any]) -> list[Array]:
 
 @lru_cache(maxsize=64)
 def _steering(loop: Op) -> list[int]:
-    """Which of a `while` loop's carried values bear on what its next trip does. A mere count of the trips does not."""
+    """Which of a `while` loop's carried values bear on what its next iteration does. A mere count of the iterations
+    does not."""
     (test, body), needed = loop.regions, set[Value]()
     inside = [op for region in loop.regions for op in region.walk()]
     work = [*test.yields, *(v for op in inside if op.definition.effect is not Effect.NONE for v in op.operands)]
@@ -106,10 +107,10 @@ class Evaluator:
     def do_if(self, op: Op, condition: Array) -> Thread:
         return (yield from self.run(op.regions[0 if self.uniform(op, condition) else 1], ()))
 
-    def do_for(self, op: Op, trips: Array, *initial: Array) -> Thread:
+    def do_for(self, op: Op, iterations: Array, *initial: Array) -> Thread:
         carried = list(initial)
-        for index in range(self.uniform(op, trips)):
-            carried = yield from self.run(op.regions[0], [self.scalar(index, trips.dtype), *carried])
+        for index in range(self.uniform(op, iterations)):
+            carried = yield from self.run(op.regions[0], [self.scalar(index, iterations.dtype), *carried])
         return carried
 
     def do_while(self, op: Op, *initial: Array) -> Thread:
@@ -122,10 +123,10 @@ class Evaluator:
                 return carried
             carried = yield from self.run(body, carried)
             unchanged = all(before[n].tobytes() == carried[n].tobytes() for n in steering)
-            yield from self.end_of_trip(op, unchanged, version)
+            yield from self.end_of_iteration(op, unchanged, version)
 
-    def end_of_trip(self, op: Op, unchanged: bool, version: int) -> Thread:
-        """A trip that changed nothing will repeat until another program writes."""
+    def end_of_iteration(self, op: Op, unchanged: bool, version: int) -> Thread:
+        """An iteration that changed nothing will repeat until another program writes."""
         memory = self.memory
         yield Wait(lambda: memory.version != version, self.spinning(), op.location) if unchanged else None
 

@@ -22,7 +22,7 @@ def _unit(size: int) -> np.dtype:
     return np.dtype(f"V{size}")
 
 
-@lru_cache(maxsize=2048)  # every trip of a loop, in every program, has much the same addresses
+@lru_cache(maxsize=2048)  # every iteration of a loop, in every program, has much the same addresses
 def _covered(raw: bytes, size: int) -> tuple[Array, bool]:
     addresses = np.frombuffer(raw, "i4")
     words = np.unique(addresses // _WORD + np.arange(-(-size // _WORD))[:, None])

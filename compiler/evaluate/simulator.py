@@ -31,7 +31,7 @@ class LaneProgram:
     """Lane IR that is ready to run: buffers placed, barriers in."""
 
     function: Function
-    team: Team  # all roles together
+    team: Team  # all partitions together
     shared_bytes: int
 
 
@@ -85,11 +85,11 @@ class Simulator(Evaluator):
         self.machine, self.state, self.subgroup = machine, state, subgroup
         team = machine.code.team
         self.lanes, self.shared, self.clock = team.subgroup_size, state.shared, Clock(subgroup, team.subgroups)
-        self.role = range(team.subgroups)  # the subgroups that a barrier concerns
+        self.partition = range(team.subgroups)  # the subgroups that a barrier concerns
 
     def main(self, args: Sequence[Array]) -> Thread:
         body, fixed = self.machine.code.function.body, self.machine.fixed
-        # Much of lane IR is addressing that is the same in every program and on every trip, so it is done once.
+        # Much of lane IR is addressing that is the same in every program and in every iteration, so it is done once.
         if self.subgroup not in fixed:
             known = fixed[self.subgroup] = dict(zip(body.args, args))
             for op in body.walk():
@@ -172,32 +172,32 @@ class Simulator(Evaluator):
         self.clock.acquire(meeting.told)
 
     def do_barrier(self, op: Op) -> Thread:
-        yield from self.meet(op, self.role, len(self.role))
+        yield from self.meet(op, self.partition, len(self.partition))
 
     def do_subgroup_barrier(self, op: Op) -> None:
         pass
 
-    def do_roles(self, op: Op) -> Thread:
-        whole, first = self.role, 0
+    def do_partitions(self, op: Op) -> Thread:
+        whole, first = self.partition, 0
         for region, subgroups in zip(op.regions, op.attrs["subgroups"]):
-            self.role, first = range(first, first + subgroups), first + subgroups
-            if self.subgroup in self.role:
+            self.partition, first = range(first, first + subgroups), first + subgroups
+            if self.subgroup in self.partition:
                 yield from self.run(region, ())
-        self.role = whole
+        self.partition = whole
 
-    def end_of_trip(self, op: Op, unchanged: bool, version: int) -> Thread:
+    def end_of_iteration(self, op: Op, unchanged: bool, version: int) -> Thread:
         # Subgroups meet inside a loop that spins, so one may sleep only if all of them saw the same memory.
-        votes = self.state.other.setdefault((op, self.role), {})
+        votes = self.state.other.setdefault((op, self.partition), {})
         votes[self.subgroup] = (unchanged, version)
         if not _has_barrier(op):
-            yield from super().end_of_trip(op, unchanged, version)
+            yield from super().end_of_iteration(op, unchanged, version)
             return
         told = self.clock.known.copy()
-        yield from self.meet(op, (op, self.role), len(self.role))
+        yield from self.meet(op, (op, self.partition), len(self.partition))
         idle = set(votes.values()) == {(True, version)}
-        yield from self.meet(op, (op, self.role), len(self.role))
+        yield from self.meet(op, (op, self.partition), len(self.partition))
         np.copyto(self.clock.known, told, where=np.arange(told.size) != self.subgroup)  # these were no real barriers
-        yield from super().end_of_trip(op, idle, version)
+        yield from super().end_of_iteration(op, idle, version)
 
     def elements_at(self, op: Op, pointers: Array, masks: Array, count: int, itemsize: int) -> tuple[Array, Array]:
         """The address and mask of every element, when each pointer serves a vector of `count`."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...language.operators import truth
-from ...language.promotion import convert, is_number, stretch
-from ...language.values import tensor
+from ...language.semantics.promotion import convert, is_number, stretch
+from ...language.semantics.values import tensor
 from ..ir import Block, CompilationError, Value
 from .expressions import Expressions
 from .structures import Undefined, at_run_time, describe, handles, map_tensors, mismatch, with_handles

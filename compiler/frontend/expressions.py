@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from ...language import operators
 from ...language.dtypes import type_of
-from ...language.promotion import is_number, to_tensor
-from ...language.source import SourceFunction
-from ...language.values import constexpr, known, known_int, show, tensor, unwrap
+from ...language.semantics.promotion import is_number, to_tensor
+from ...language.semantics.source import SourceFunction
+from ...language.semantics.values import constexpr, known, known_int, show, tensor, unwrap
 from ..ir import Block, CompilationError, Location
 from ..ir import types as t
 from .dependencies import is_ours

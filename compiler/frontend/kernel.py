@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...language.source import SourceFunction
-from ...language.tracing import ACTIVE, Tracer
-from ...language.values import Composite, like, tensor, unwrap
+from ...language.semantics.source import SourceFunction
+from ...language.semantics.tracing import ACTIVE, Tracer
+from ...language.semantics.values import Composite, like, tensor, unwrap
 from ..ir import CompilationError, Function, Location, Op, Options, Parameter, Target, Value
 from ..ir.types import Type
 from .dependencies import Dependencies, Dependency

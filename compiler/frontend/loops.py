@@ -1,4 +1,4 @@
-"""Run-time loops: which variables they carry, and how many trips a range makes."""
+"""Run-time loops: which variables they carry, and how many iterations a range runs."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...language import loops
-from ...language.promotion import cast, common_dtype, is_number, to_tensor
-from ...language.values import tensor
+from ...language.semantics.promotion import cast, common_dtype, is_number, to_tensor
+from ...language.semantics.values import tensor
 from ..ir import Block, Builder, Value
 from ..ir import types as t
 from ..ir.effects import CONTROL_FLOW, carried_groups
@@ -28,14 +28,14 @@ def _ends(b: Builder, start: Value, end: Value, step: Value) -> tuple[Value, Val
 
 
 def trip_count(b: Builder, start: Value, end: Value, step: Value) -> Value:
-    """len(range(start, end, step)), without overflow. A step of 0 makes no trips."""
+    """len(range(start, end, step)), without overflow. A step of 0 runs no iterations."""
     signed, unsigned = t.integer(start.dtype.bits), t.integer(start.dtype.bits, signed=False)
     (low, high), size = _ends(b, start, end, step), b.select(b.lt(step, 0), b.sub(0, step), step)
     distance, stride = b.cast(b.sub(high, low), unsigned), b.cast(size, unsigned)
     if start.dtype.bits < 64:  # it matters only where it is positive, which intervals cannot see
         distance = b.bounded(distance, 1, b.sub(b.cast(high, t.int64), b.cast(low, t.int64)))
-    trips = b.cast(b.add(b.quot(b.sub(distance, 1), stride), 1), signed)
-    return b.select(b.and_(b.lt(low, high), b.ne(step, 0)), trips, 0)
+    iterations = b.cast(b.add(b.quot(b.sub(distance, 1), stride), 1), signed)
+    return b.select(b.and_(b.lt(low, high), b.ne(step, 0)), iterations, 0)
 
 
 def _names(target: ast.expr) -> list[str]:
@@ -111,7 +111,7 @@ class Loops(Branches):
             wide = t.int64
         start, end, step = (b.reshape(cast(limit, wide).handle, ()) for limit in limits)
         simple = start.constant == 0 and step.constant == 1 and wide.is_int_signed()
-        trips = end if simple else trip_count(b, start, end, step)
+        iterations = end if simple else trip_count(b, start, end, step)
 
         def begin(index: Value) -> None:
             variable = b.add(start, b.mul(b.cast(index, wide), step))
@@ -121,14 +121,14 @@ class Loops(Branches):
         # A variable that has a value already keeps the last index, as in Python.
         target = node.target.id if isinstance(node.target, ast.Name) else ""
         kept = [target] if isinstance(old := self.scope.get(target), tensor) and old.type == dtype else []
-        body = self._trace_body(node, [trips.type], begin, kept)
+        body = self._trace_body(node, [iterations.type], begin, kept)
         if body.flow.exits == {Exit.NONE}:
             attrs = {} if bounds.num_stages is None else {"num_stages": bounds.num_stages}
-            loop = b.emit("for", trips, *handles(list(body.carried.values())), regions=[body.block], **attrs)
+            loop = b.emit("for", iterations, *handles(list(body.carried.values())), regions=[body.block], **attrs)
             return self._leave(body, loop.results)
         with b.inside(body.block):
             body.block.yields.insert(0, b.add(body.block.args[0], 1))
-        self._emit_while(body, [b.constant(0, trips.type)], lambda index, *carried: b.lt(index, trips))
+        self._emit_while(body, [b.constant(0, iterations.type)], lambda index, *carried: b.lt(index, iterations))
 
     def on_While(self, node: ast.While) -> None:
         if node.orelse:
@@ -174,7 +174,7 @@ class Loops(Branches):
             if name in kept and mismatch(initial, final):
                 final = self.scope[name] = _LOOP_LOCAL
             if isinstance(final, Undefined) and name in inner and _is_read(block, handles(initial)):
-                raise TypeError(f"`{name}` is not defined on the loop's next trip: {final.reason}")
+                raise TypeError(f"`{name}` is not defined on the loop's next iteration: {final.reason}")
             if isinstance(final, Undefined) or isinstance(initial, Undefined):
                 final = initial
             if differing := mismatch(initial, final):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...language import debugging, loops, math, operators
-from ...language.promotion import cast, is_number
-from ...language.values import Composite, constexpr, sequence, show, tensor
+from ...language.semantics.promotion import cast, is_number
+from ...language.semantics.values import Composite, constexpr, sequence, show, tensor
 from ..ir import types as t
 
 
@@ -18,7 +18,7 @@ def unrolled(iterable: Any) -> tuple[Any, ...]:
         iterable = iterable.unrolled()
     if not isinstance(iterable, Iterable):
         raise TypeError(f"{show(iterable)} cannot be iterated over or unpacked")
-    found = tuple(item for _, item in zip(range(loops.MAX_UNROLLED_TRIPS + 1), iterable))
+    found = tuple(item for _, item in zip(range(loops.MAX_UNROLLED_ITERATIONS + 1), iterable))
     loops.check_unrolling(len(found))
     return found
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ...language import operators
-from ...language.promotion import is_number
-from ...language.values import tensor
+from ...language.semantics.promotion import is_number
+from ...language.semantics.values import tensor
 from .python_builtins import unrolled
 from .wording import bad_operands
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...language import debugging
-from ...language.values import constexpr, tensor
+from ...language.semantics.values import constexpr, tensor
 from ..ir import Block, CompilationError, Value
 from .branches import RESULT, Exit, Flow
 from .loops import Loops

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...language.promotion import is_number, to_tensor
-from ...language.values import Composite, like, show, tensor
+from ...language.semantics.promotion import is_number, to_tensor
+from ...language.semantics.values import Composite, like, show, tensor
 from ..ir import Value
 
 

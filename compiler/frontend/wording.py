@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ...language.values import show
+from ...language.semantics.values import show
 from ..ir import InvalidIR
 
 _CONSTRUCTS: dict[type, str] = {

@@ -114,9 +114,9 @@ class Builder:
             block.yields = list(build(*block.args) or ())
         return block
 
-    def loop(self, trips: Value, initial: Sequence[Value], body: Callable[..., Any], **attrs: Any) -> list[Value]:
-        region = self.region([value.type for value in (trips, *initial)], body)
-        return self.emit("for", trips, *initial, regions=[region], **attrs).results
+    def loop(self, iterations: Value, initial: Sequence[Value], body: Callable[..., Any], **attrs: Any) -> list[Value]:
+        region = self.region([value.type for value in (iterations, *initial)], body)
+        return self.emit("for", iterations, *initial, regions=[region], **attrs).results
 
     def branch(
         self, condition: Value, then: Callable[[], Any], otherwise: Callable[[], Any] = lambda: ()

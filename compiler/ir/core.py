@@ -162,7 +162,7 @@ class Parameter:
     divisor: int = 1  # of an integer's value, or of a pointer's address in bytes
     non_negative: bool = False
     largest: int | None = None  # of a non-negative integer, if less than its type allows
-    alias_group: int | None = None  # pointers with one number here may overlap; see analysis/roots.py
+    alias_group: int | None = None  # pointers with one number here may overlap; see analysis/alias.py
 
 
 @dataclass(frozen=True)

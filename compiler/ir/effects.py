@@ -64,8 +64,8 @@ def _infer_if(op: Op) -> list[Type]:
     return _types(then.yields)
 
 
-# (trips, *initial), with a body (index, *carried) -> carried. The index counts from 0, and trips <= 0 runs nothing;
-# the front end derives the user's variable from the index. Optional attributes: `num_stages`, and `rolled`
+# (iterations, *initial), with a body (index, *carried) -> carried. The index counts from 0, and iterations <= 0 runs
+# nothing; the front end derives the user's variable from the index. Optional attributes: `num_stages`, and `rolled`
 # for a loop that exists to keep the code small.
 define("for", _infer_for, effect=Effect.REGIONS)
 # (*initial), with a test (*carried) -> bool and a body (*carried) -> carried.

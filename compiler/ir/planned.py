@@ -27,7 +27,7 @@ class Ring:
     types: tuple[Type, ...]
     layouts: tuple[Any, ...]
     stages: int
-    between_roles: bool = False  # whether the producer and the consumer are different threads
+    between_partitions: bool = False  # whether the producer and the consumer are different threads
 
     def __repr__(self) -> str:
         return f"ring({self.stages} x {', '.join(map(str, self.types))})"
@@ -44,9 +44,9 @@ def slot_layout(tile: Value) -> Any:
 define("ring.new", lambda op: [int32], effect=Effect.WRITE)
 define("ring.acquire", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
 # (pointer, mask, other, acquired tile): a load, into the slot. One that is `at_once` ends before the commit; one that
-# is `rare` should be small rather than fast; and one that is `aside` is read by the threads, and not by a dot.
-define("ring.fill", declared_types, effect=Effect.WRITE)
-FILL_ATTRIBUTES = ("at_once", "rare", "aside")
+# is `rare` should be small rather than fast; and one that is `auxiliary` is read by the threads, and not by a dot.
+define("ring.async_copy", declared_types, effect=Effect.WRITE)
+ASYNC_COPY_ATTRIBUTES = ("at_once", "rare", "auxiliary")
 # (acquired tile, *starts): its part of `shape` that begins there, at a multiple of its size along each axis.
 define("ring.part", lambda op: [op.operands[0].type.with_shape(op.attrs["shape"])])
 define("ring.commit", declared_types, effect=Effect.WRITE)
@@ -54,8 +54,9 @@ define("ring.commit", declared_types, effect=Effect.WRITE)
 # and waiting also releases the slot before.
 define("ring.wait", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
 define("ring.release", declared_types, effect=Effect.WRITE)
-define("ring.drain", declared_types, effect=Effect.WRITE)  # lets fills that nobody will wait for land
+define("ring.drain", declared_types, effect=Effect.WRITE)  # lets copies that nobody will wait for land
 
-# Runs its regions at the same time, each on its own threads: `subgroups[n]` of them, after those of the regions before.
-# The regions share no tile, and a barrier in one concerns only its own threads. It is in both dialects.
-define("roles", declared_types, effect=Effect.REGIONS)
+# Warp specialisation. Runs its regions, the partitions, at the same time, each on its own threads: `subgroups[n]` of
+# them, after those of the regions before. The regions share no tile, and a barrier in one concerns only its own
+# threads. It is in both dialects.
+define("partitions", declared_types, effect=Effect.REGIONS)

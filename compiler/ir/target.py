@@ -28,7 +28,7 @@ class Options:
     """Launch options that change the code. A target ignores those that mean nothing to it."""
 
     num_warps: int = 4
-    num_stages: int | None = None  # None leaves the depth of pipelines to the back end
+    num_stages: int | None = None  # None leaves the depth of software pipelining to the back end
     enable_fp_fusion: bool = True
     maxnreg: int | None = None
     debug: bool = False

@@ -71,7 +71,9 @@ def describe_access(op: Op, facts: IndexAnalysis) -> Access:
         widest = 1
     if not facts.function.allows("vectorisation"):
         widest = 1
-    return Access(shape, itemsize, axis, known.axes[axis].contiguity, widest, op.name not in ("load", "ring.fill"))
+    return Access(
+        shape, itemsize, axis, known.axes[axis].contiguity, widest, op.name not in ("load", "ring.async_copy")
+    )
 
 
 def why_narrow(op: Op, access: Access, facts: IndexAnalysis) -> str:

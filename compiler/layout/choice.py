@@ -84,7 +84,7 @@ class LayoutChoice:
                     self._collect(region, team, weight if op.name == "if" else weight * _LOOP_WEIGHT)
                 for incoming, targets in carried_groups(op):
                     self._unite([*incoming, *targets], targets[0].shape, team)
-            elif op.name == "roles":
+            elif op.name == "partitions":
                 for region, subgroups in zip(op.regions, op.attrs["subgroups"]):
                     self._collect(region, Team(team.subgroup_size, subgroups), weight)
             elif op.name in ("ring.acquire", "ring.wait"):
@@ -111,7 +111,7 @@ class LayoutChoice:
                 self._unite([operand, result], result.shape, team)
         elif tiles and not all(value in self.shared and not op.results for value in tiles):
             self._unite([op, *tiles, *(results if keeps_layout(op) else ())], tiles[0].shape, team)
-            if op.name in (*ACCESSES, *ROW_ACCESSES, "ring.fill"):
+            if op.name in (*ACCESSES, *ROW_ACCESSES, "ring.async_copy"):
                 self.accesses[op] = describe_access(op, self.facts)
         if op.results and op.results[0].shape and not op.attrs.get("passes_through"):
             self._unite(results, op.results[0].shape, team)
@@ -197,7 +197,11 @@ class LayoutChoice:
         access, layout, team = self.accesses[op], self[op], self.team(op)
         if op.name in ROW_ACCESSES:
             return layout if layout == team.coalesced(layout.shape, 0, layout.run(0)) else access.coalesced(team)
-        return layout if op.attrs.get("rare") and op.name != "ring.fill" else self._access_cost(access, layout, team)[1]
+        return (
+            layout
+            if op.attrs.get("rare") and op.name != "ring.async_copy"
+            else self._access_cost(access, layout, team)[1]
+        )
 
     def team(self, op: Op) -> Team:
         return self._groups[op].team

@@ -87,7 +87,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Team:
-    """The threads that share tiles: a whole program, or one of its roles."""
+    """The threads that share tiles: a whole program, or one of its partitions."""
 
     subgroup_size: int
     subgroups: int

@@ -12,7 +12,17 @@ from .registers import Layout
 
 # Their results depend only on their operands, element by element, so they can be built again in any layout.
 MOVES = ("reshape", "permute", "hint")
-_SAME_THROUGHOUT = (*ACCESSES, *ROW_ACCESSES, "scan", "butterfly", "hint", "inline_asm", "print", "assert", "ring.fill")
+_SAME_THROUGHOUT = (
+    *ACCESSES,
+    *ROW_ACCESSES,
+    "scan",
+    "butterfly",
+    "hint",
+    "inline_asm",
+    "print",
+    "assert",
+    "ring.async_copy",
+)
 
 
 def keeps_layout(op: Op) -> bool:

@@ -117,16 +117,16 @@ class LaneWriter(MemoryWriter):
         self.values.update(zip(region.args, self.unpacked(region.args, words)))
         return self.write(region)
 
-    def write_for(self, op: Op, trips: Registers, *initial: Registers) -> list[Registers]:
+    def write_for(self, op: Op, iterations: Registers, *initial: Registers) -> list[Registers]:
         (region,) = op.regions
 
         def body(carried: Registers) -> Registers:
             following = self.packed(region.yields, self._enter(region, carried))
             return [self.binary("add nuw nsw", carried[0], 1), *following]
 
-        start = [Typed(trips[0].type, "0"), *self.packed(op.results, initial)]
+        start = [Typed(iterations[0].type, "0"), *self.packed(op.results, initial)]
         rolled = op.attrs.get("rolled", False)
-        carried = self.repeat(start, lambda carried: self.compare("icmp slt", carried[0], trips[0]), body, rolled)
+        carried = self.repeat(start, lambda carried: self.compare("icmp slt", carried[0], iterations[0]), body, rolled)
         return self.unpacked(op.results, carried[1:])
 
     def write_while(self, op: Op, *initial: Registers) -> list[Registers]:

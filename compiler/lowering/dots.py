@@ -11,7 +11,7 @@ from ..layout.registers import Layout
 from ..layout.shared import SharedLayout
 from .rows import Rows
 
-_FMAS_PER_TRIP = 1024
+_FMAS_PER_ITERATION = 1024
 
 
 def chunks_of(dot: Op) -> list[range]:
@@ -66,7 +66,7 @@ class Dots(Rows):
 
     def _by_fma(self, op: Op, c: Value) -> Value:
         layout, depth, rank = op.result.layout, op.operands[0].shape[-1], len(op.result.shape)
-        chunk = min(depth, max(1, _FMAS_PER_TRIP // layout.count), 32)
+        chunk = min(depth, max(1, _FMAS_PER_ITERATION // layout.count), 32)
 
         def read(side: int, step: Value) -> list[Value]:
             """For each k of a chunk, the element of A or B that each of C's registers needs."""
@@ -85,12 +85,12 @@ class Dots(Rows):
             wanted = [place(index) for index in layout.register_of]
             return [self.take(values, (register[n ^ k] for n in wanted)) for k in span(k_bits)[:chunk]]
 
-        def trip(step: Value, total: Value) -> list[Value]:
+        def iteration(step: Value, total: Value) -> list[Value]:
             for a, b in zip(read(0, step), read(1, step)):
                 total = self.op("fma", a, b, total) if c.dtype.is_floating() else self.add(self.mul(a, b), total)
             return [total]
 
         if chunk == depth:
-            return trip(self.constant(0), c)[0]
+            return iteration(self.constant(0), c)[0]
         self.owner = "for"
-        return self.loop(self.constant(depth // chunk), [c], trip)[0]
+        return self.loop(self.constant(depth // chunk), [c], iteration)[0]

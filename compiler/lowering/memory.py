@@ -6,7 +6,7 @@ from typing import Any
 
 from ..analysis.ownership import OwnershipAnalysis
 from ..ir import Function, Op, Value
-from ..ir.planned import FILL_ATTRIBUTES
+from ..ir.planned import ASYNC_COPY_ATTRIBUTES
 from ..layout.bits import axis_bits, log2, span
 from ..layout.hardware import Hardware
 from .running_totals import RunningTotals
@@ -25,7 +25,9 @@ class GlobalMemory(RunningTotals):
         return span(across), span([*within, *across])
 
     def access_attributes(self, op: Op) -> dict[str, Any]:
-        kept = {name: value for name, value in op.attrs.items() if name not in ("axis", "width", *FILL_ATTRIBUTES)}
+        kept = {
+            name: value for name, value in op.attrs.items() if name not in ("axis", "width", *ASYNC_COPY_ATTRIBUTES)
+        }
         return {**kept, "footprint": self.ownership.footprint(op)}
 
     def access(

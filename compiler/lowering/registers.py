@@ -159,7 +159,7 @@ class Registers(Simplifier):
         columns = [self.broadcast(value, (layout.count,)) for value in (shown, *indices, *values)]
         self.emit("print_lanes", *columns, rank=len(indices), prefix=op.attrs["prefix"], hex=op.attrs["hex"])
 
-    def lower_roles(self, op: Op) -> None:
+    def lower_partitions(self, op: Op) -> None:
         whole, regions = self.team, []
         for region, subgroups in zip(op.regions, op.attrs["subgroups"]):
             self.team, self.owner = Team(whole.subgroup_size, subgroups), op.name

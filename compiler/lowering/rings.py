@@ -1,5 +1,5 @@
 """Rings whose slots are filled and read by the same threads. A back end with asynchronous copies overrides
-`lower_ring_fill` and `land`."""
+`lower_ring_async_copy` and `land`."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Rings(Dots):
     def ring_of(self, tile: Value) -> RingState:
         return next(state for state in self.rings.values() if state.buffer is self.buffers[tile])
 
-    def lower_ring_fill(self, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
+    def lower_ring_async_copy(self, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
         values, tile = self.loaded(op, pointers, masks, other), self.shared_tile(op.operands[3])
         write = partial(self.write, tile, values, op.operands[0].layout)
         if op.attrs.get("at_once"):

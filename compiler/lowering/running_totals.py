@@ -1,7 +1,7 @@
-"""Loops that keep a running sum, maximum or minimum of a reduction in each trip.
+"""Loops that keep a running sum, maximum or minimum of a reduction in each iteration.
 
 As long as nothing in the loop reads such a total, each thread can keep its own share of it, and the threads combine
-their shares once, after the loop. That takes the shuffles and the barrier out of every trip.
+their shares once, after the loop. That takes the shuffles and the barrier out of every iteration.
 
 An online softmax first scales its total by a decay. Scaling each share gives the same sum only while the decay is
 finite (an infinity makes NaN of a share that is zero), so the decay must be provably at most 1.
@@ -86,14 +86,14 @@ class RunningTotals(Reductions):
         nothing = self.constant(-0.0 if total.dtype.is_floating() else 0, total.type)
         return self.select(self.eq(self.and_(self.thread(), others), 0), total, nothing)
 
-    def lower_for(self, op: Op, trips: Value, *initial: Value) -> Sequence[Value]:
+    def lower_for(self, op: Op, iterations: Value, *initial: Value) -> Sequence[Value]:
         (body,), starts = op.regions, list(initial)
         pairs = enumerate(zip(body.args[1:], body.yields) if self.function.allows("reduction-sinking") else ())
         totals = {n: reduction for n, pair in pairs if (reduction := self._reduction_into(op, *pair))}
         for n, reduction in totals.items():
             self.deferred.add(reduction)
             starts[n] = self._share_of(starts[n], reduction)
-        results = list(self.copy(op, [trips, *starts]))
+        results = list(self.copy(op, [iterations, *starts]))
         for n, reduction in totals.items():
             shares = self.take(results[n], range(results[n].type.numel))
             (results[n],) = self.reduce_threads(reduction, [shares])

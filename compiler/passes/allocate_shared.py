@@ -20,23 +20,23 @@ def touched_buffers(op: Op) -> tuple[Buffer, ...]:
 class _Life:
     start: int
     end: int
-    role: Block | None
+    partition: Block | None
 
 
 def _lifetimes(function: Function) -> dict[Buffer, _Life]:
     lives: dict[Buffer, _Life] = {}
     clock = itertools.count()
 
-    def visit(block: Block, role: Block | None) -> None:
+    def visit(block: Block, partition: Block | None) -> None:
         for op in block.ops:
             now = next(clock)
             if op.name == "shared.base":
-                lives[op.attrs["buffer"]] = _Life(now, now, role)
+                lives[op.attrs["buffer"]] = _Life(now, now, partition)
             for buffer in touched_buffers(op):
-                lives.setdefault(buffer, _Life(now, now, role)).end = now
+                lives.setdefault(buffer, _Life(now, now, partition)).end = now
             for region in op.regions:
-                visit(region, region if op.name == "roles" else role)
-            if op.name in ("for", "while", "roles"):
+                visit(region, region if op.name == "partitions" else partition)
+            if op.name in ("for", "while", "partitions"):
                 end = next(clock)
                 for life in lives.values():
                     if life.start < now < life.end:
@@ -52,7 +52,7 @@ def _place(lives: dict[Buffer, _Life], apart: set[Buffer]) -> int:
         own, offset = lives[buffer], 0
         for other in sorted(placed, key=lambda other: other.offset):
             life = lives[other]
-            concurrent = own.role is not life.role and None not in (own.role, life.role)
+            concurrent = own.partition is not life.partition and None not in (own.partition, life.partition)
             together = concurrent or own.start <= life.end and life.start <= own.end or {buffer, other} <= apart
             if together and offset < other.offset + other.size and other.offset < offset + buffer.size:
                 offset = -(-(other.offset + other.size) // buffer.alignment) * buffer.alignment

@@ -1,4 +1,4 @@
-"""Gives every tile its layout: builds free tiles in each layout that wants them, and converts the others."""
+"""Gives every tile its layout: rematerialises free tiles in each layout that wants them, and converts the others."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SPOKEN = {
     "for": "loop",
     "while": "loop",
     "if": "branch",
-    "ring.fill": "load",
+    "ring.async_copy": "load",
     "row.load": "load",
     "row.store": "store",
 }
@@ -57,7 +57,7 @@ class _Assigner(Rewriter):
                 continue
             self.plans[op] = self._layouts(op)
             self._want(op.operands, self.plans[op][0], op)
-            if op.name in (*CONTROL_FLOW, "roles"):
+            if op.name in (*CONTROL_FLOW, "partitions"):
                 for n, region in enumerate(op.regions):
                     self.yielded[region] = [None] if op.name == "while" and n == 0 else self.plans[op][1]
                     self._want(region.yields, self.yielded[region], op)
@@ -93,7 +93,7 @@ class _Assigner(Rewriter):
             return [self.home(value) for value in op.operands], homes
         layout = choice.access_layout(op) if op in choice.accesses else workable(op, choice[op])
         operands: list[AnyLayout] = [layout if value.shape else None for value in op.operands]
-        if op.name == "ring.fill":
+        if op.name == "ring.async_copy":
             operands[-1] = self.home(op.operands[-1])
         return operands, [home and (forward(op, layout) or home) for home in homes]
 

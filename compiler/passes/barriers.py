@@ -44,7 +44,7 @@ def _after(op: Op, pending: Pending, depth: int) -> Pending:
         return frozenset()
     if op.name == "subgroup_barrier":
         return frozenset(a._replace(seen_by_subgroup=True) if isinstance(a, _Touch) else a for a in pending)
-    if op.name in ("if", "roles"):
+    if op.name in ("if", "partitions"):
         return frozenset().union(*(_place(region, pending, depth) for region in op.regions))
     if op.name not in ("for", "while"):
         return pending.union(_accesses(op))
@@ -53,9 +53,9 @@ def _after(op: Op, pending: Pending, depth: int) -> Pending:
         for region in op.regions:
             state = _place(region, state, depth + 1)
             leaving |= state
-        if op.attrs.get("over_programs"):  # its trips are different programs, which owe each other no order
+        if op.attrs.get("over_programs"):  # its iterations are different programs, which owe each other no order
             leaving = pending | {access for access in leaving if isinstance(access, _Touch)}
-        moved = pending | {a.after_trip(depth + 1) if isinstance(a, Footprint) else a for a in leaving - pending}
+        moved = pending | {a.after_iteration(depth + 1) if isinstance(a, Footprint) else a for a in leaving - pending}
         if moved == pending:
             return pending
         pending = moved

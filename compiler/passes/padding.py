@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...language.values import is_power_of_two, next_power_of_2
+from ...language.semantics.values import is_power_of_two, next_power_of_2
 from ..ir import Block, CompilationError, Function, Op, Rewriter, Value
 from ..ir.effects import ACCESSES
 from ..ir.types import Shape, Type, int1

@@ -45,16 +45,16 @@ class ProgramOrder:
     is given the longest first."""
 
     def __init__(self, function: Function, in_step: int = 1) -> None:
-        """Each `in_step` persistent workgroups make equally many trips, if need be with a program that is not real."""
+        """Each `in_step` persistent workgroups run equally many iterations, if need be with an unreal program."""
         self.in_step = in_step
         self.most_programs = function.most_programs
         ops, users = list(function.body.walk()), function.body.users()
         independent = not any(_may_talk(op, users) for op in ops)
-        trips = [op.operands[0] for op in ops if op.name == "for"]
-        inputs = {op.name for count in trips for op in self._sources(count, function)}
+        iterations = [op.operands[0] for op in ops if op.name == "for"]
+        inputs = {op.name for count in iterations for op in self._sources(count, function)}
         self.persistent = independent and not inputs & {"program_id", "load"} and function.allows("persistent-programs")
         uneven = independent and "num_programs" not in inputs and function.allows("longest-first")
-        self.reversed = [uneven and sum(_trend(count, axis) for count in trips) > 0 for axis in range(3)]
+        self.reversed = [uneven and sum(_trend(count, axis) for count in iterations) > 0 for axis in range(3)]
         names = [f"grid.{axis}" for axis in "xyz"] if self.persistent else []
         self.extra_parameters = [Parameter(name, int32, 1, True, self.most_programs) for name in names]
         self.extra_arguments = [Value(int32) for _ in names]
@@ -82,11 +82,11 @@ class ProgramOrder:
         (x, y, z), first, step = self.extra_arguments, own("program_id", 0), own("num_programs", 0)
         last = b.sub(b.mul(b.mul(x, y), z), 1)
 
-        def trip(index: Value) -> None:
+        def iteration(index: Value) -> None:
             number, exists = b.add(b.xor(first, partner or 0), b.mul(index, step)), real
             if self.in_step > 1:
                 number, exists = b.max(b.min(number, last), 0), b.le(number, last)
             ids = b.rem(number, x), b.rem(b.quot(number, x), y), b.quot(b.quot(number, x), y)
             run([b.bounded(own, 0, self.most_programs - 1) for own in ids], [x, y, z], exists)
 
-        b.loop(b.add(b.quot(b.sub(last, b.and_(first, -self.in_step)), step), 1), [], trip, over_programs=True)
+        b.loop(b.add(b.quot(b.sub(last, b.and_(first, -self.in_step)), step), 1), [], iteration, over_programs=True)

@@ -65,7 +65,7 @@ def _is_pure(op: Op) -> bool:
     return op.effect is Effect.NONE and not op.regions and len(op.results) == 1
 
 
-class _Rotator(Rewriter):
+class _Realigner(Rewriter):
     def __init__(self, function: Function, rows: dict[Op, _Row], shifts: dict[Op, Terms]) -> None:
         super().__init__(function)
         self.rows, self.shifts = rows, shifts
@@ -160,7 +160,7 @@ def widen_ragged_rows(function: Function, team: Team) -> Function:
     shifts = {op: _misalignment(row.origin, vector, facts) for op, row in rows.items()}
     # A misaligned store costs more than a misaligned load, so a store sets the shift if there is one.
     anchor = next((op for op in rows if op.name == "store"), narrow[0])
-    rotator = _Rotator(function, rows, shifts)
-    if not (shifts[anchor] and rotator.rotate_by(shifts[anchor], vector)):
-        rotator.rows = {op: rows[op] for op in narrow if not shifts[op] or op.name == "load" and not shifts[anchor]}
-    return rotator.run() if rotator.rows else function
+    realigner = _Realigner(function, rows, shifts)
+    if not (shifts[anchor] and realigner.rotate_by(shifts[anchor], vector)):
+        realigner.rows = {op: rows[op] for op in narrow if not shifts[op] or op.name == "load" and not shifts[anchor]}
+    return realigner.run() if realigner.rows else function

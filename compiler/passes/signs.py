@@ -2,8 +2,8 @@
 
 A remainder takes its dividend's sign, so its runs break where the dividend is negative. A start that comes from a
 grouped order of programs never is, but the analysis cannot tell. So two passes build the access twice, under a test.
-fills.py doubles one copy, whose tile is in shared memory either way. wrapped_indices.py doubles the whole loop, since
-a tile in registers has one layout in both arms of a branch, and the wide load needs its own.
+async_copies.py doubles one copy, whose tile is in shared memory either way. wrapped_indices.py doubles the whole loop,
+since a tile in registers has one layout in both arms of a branch, and the wide load needs its own.
 """
 
 from __future__ import annotations

@@ -46,7 +46,7 @@ class Simplifier(Rewriter):
         return super().copy(op, operands)
 
     def may_hoist(self, op: Op) -> bool:
-        # A large tile that leaves a loop holds its registers through every trip.
+        # A large tile that leaves a loop holds its registers through every iteration.
         return not any(result.shape for result in op.results) or op.name == "constant"
 
     def append(self, op: Op) -> Op:
@@ -79,10 +79,12 @@ class Simplifier(Rewriter):
                 then, otherwise = (self.inline(region, ()) for region in op.regions)
                 if not any(value.shape for value in then):
                     return [self.select(condition, *pair) for pair in zip(then, otherwise)]
-        if op.name == "for" and (trips := self[op.operands[0]].constant) is not None and trips <= 1:
+        if op.name == "for" and (iterations := self[op.operands[0]].constant) is not None and iterations <= 1:
             initial = self.mapped(op.operands[1:])
             return (
-                initial if trips < 1 else self.inline(op.regions[0], [self.constant(0, op.operands[0].type), *initial])
+                initial
+                if iterations < 1
+                else self.inline(op.regions[0], [self.constant(0, op.operands[0].type), *initial])
             )
         if op.name in ("for", "while"):
             return self._without_unchanged(op)
@@ -93,7 +95,7 @@ class Simplifier(Rewriter):
         return (op.definition.elementwise or op.name == "constant") and not op.result.shape
 
     def _without_unchanged(self, op: Op) -> Sequence[Value]:
-        """A loop in which the values that every trip hands on unchanged are read from outside."""
+        """A loop in which the values that every iteration hands on unchanged are read from outside."""
         groups = carried_groups(op)
         fixed = {t: self[first] for (first, last), targets in groups if last in (first, *targets) for t in targets}
 

@@ -18,7 +18,7 @@ from ..analysis.index.addresses import ValueNumbering
 from ..analysis.sources import SHAPE_CHANGES, inputs_first
 from ..ir import Function, Op, Rewriter, Value
 from ..ir.types import Type, int64
-from .pipeline import dots_fed_by
+from ..schedule.software_pipelining import dots_fed_by
 
 
 class _Bound(NamedTuple):
@@ -82,7 +82,7 @@ class _Unwrapper(Rewriter):
     def _what_matters(self, tile: Along) -> set[_Bound]:
         reach = reach_of(tile, self.users)
         each = [set(self._bounds_of(mask)) for mask in reach.masks]
-        # A bound that changes from trip to trip says nothing about a tile that an earlier trip handed on.
+        # A bound that changes between iterations says nothing about a tile that an earlier one handed on.
         varying = {value for op in reach.passed if op.name == "for" for value in op.regions[0].defined()}
 
         def is_invariant(bound: _Bound) -> bool:

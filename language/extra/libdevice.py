@@ -48,9 +48,9 @@ from ..math.logarithms import acosh, asinh, atanh, log, log1p, log2, log10
 from ..math.powers import cbrt, hypot, pow, rsqrt, sqrt_rn
 from ..math.special import erf, erfc, erfcx, erfinv, lgamma, normcdf
 from ..math.trigonometry import acos, asin, atan, atan2, cos, cospi, sin, sinpi, tan
-from ..promotion import cast as _cast
-from ..promotion import convert as _convert
-from ..values import tensor as _tensor
+from ..semantics.promotion import cast as _cast
+from ..semantics.promotion import convert as _convert
+from ..semantics.values import tensor as _tensor
 
 sqrt, nearbyint, scalbn, fma_rn = sqrt_rn, rint, ldexp, fma
 finitef = isfinited = isfinite

@@ -7,9 +7,9 @@ from types import ModuleType
 
 from ...compiler.ir import types as t
 from ..per_element import inline_asm_elementwise
-from ..promotion import to_tensor
-from ..tracing import tracer
-from ..values import tensor
+from ..semantics.promotion import to_tensor
+from ..semantics.tracing import tracer
+from ..semantics.values import tensor
 from . import libdevice
 
 

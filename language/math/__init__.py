@@ -7,7 +7,7 @@ libraries still reach for them.
 
 # ruff: noqa: F401
 
-from ..values import method
+from ..semantics.values import method
 from .exact import abs, ceil, floor, fma, fmod
 from .exponentials import expm1, tanh
 from .fast import exp, exp2, fdiv, sigmoid, sqrt

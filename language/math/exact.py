@@ -7,8 +7,8 @@ from typing import Any
 
 from ...compiler.ir import types as t
 from ..operators import maximum, minimum, primitive, where
-from ..promotion import broadcast_together, cast, to_tensor
-from ..values import method, tensor
+from ..semantics.promotion import broadcast_together, cast, to_tensor
+from ..semantics.values import method, tensor
 from . import floats as f
 from .floats import apply, divided, fused, magnitude, on_floats
 

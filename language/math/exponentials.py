@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 
 from ..operators import primitive, where
-from ..values import tensor
+from ..semantics.values import tensor
 from . import floats as f
 from .floats import LN2, LN10, apply, divided, fused, magnitude, on_floats, polynomial
 

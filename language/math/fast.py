@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..operators import primitive
-from ..values import known, method, tensor
+from ..semantics.values import known, method, tensor
 from . import exponentials, logarithms, trigonometry
 from .exponentials import quick_exp2
 from .floats import LN2, LN10, float_operands, is_native, on_floats, widened

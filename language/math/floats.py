@@ -11,9 +11,9 @@ from typing import Any
 
 from ...compiler.ir import types as t
 from ..operators import anywhere, primitive, where
-from ..promotion import broadcast_together, cast, common_dtype, convert, is_number, to_tensor, widened
-from ..tracing import tracer
-from ..values import tensor, unwrap
+from ..semantics.promotion import broadcast_together, cast, common_dtype, convert, is_number, to_tensor, widened
+from ..semantics.tracing import tracer
+from ..semantics.values import tensor, unwrap
 from .coefficients import POLYNOMIALS
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")

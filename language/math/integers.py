@@ -6,8 +6,8 @@ from typing import Any
 
 from ...compiler.ir import types as t
 from ..operators import primitive, where
-from ..promotion import cast, promote, to_tensor
-from ..values import tensor
+from ..semantics.promotion import cast, promote, to_tensor
+from ..semantics.values import tensor
 
 
 def _integers(name: str, *values: Any) -> list[tensor]:

@@ -7,8 +7,8 @@ from fractions import Fraction
 
 from ...compiler.ir.types import int32
 from ..operators import primitive, where
-from ..promotion import cast
-from ..values import tensor
+from ..semantics.promotion import cast
+from ..semantics.values import tensor
 from . import floats as f
 from .floats import LN2, LN10, divided, fused, magnitude, on_floats, polynomial, root
 

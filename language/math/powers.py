@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 from ..operators import primitive, where
-from ..promotion import broadcast_together, cast, is_number, to_tensor
-from ..values import tensor, unwrap
+from ..semantics.promotion import broadcast_together, cast, is_number, to_tensor
+from ..semantics.values import tensor, unwrap
 from . import floats as f
 from .exponentials import exp2, exponential
 from .floats import apply, divided, fused, magnitude, on_floats, root

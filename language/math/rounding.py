@@ -12,8 +12,8 @@ from typing import Any
 from ...compiler.ir import types as t
 from ...compiler.ir.types import DType
 from ..operators import primitive, where
-from ..promotion import cast, convert, to_tensor
-from ..values import tensor
+from ..semantics.promotion import cast, convert, to_tensor
+from ..semantics.values import tensor
 from . import floats as f
 from .exact import stepped
 from .floats import divided, fused, magnitude

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..operators import primitive, where
-from ..values import tensor
+from ..semantics.values import tensor
 from . import floats as f
 from .exponentials import exponential, quick_exp2
 from .floats import apply, divided, fused, magnitude, on_floats, polynomial, root

@@ -7,8 +7,8 @@ from fractions import Fraction
 
 from ...compiler.ir import types as t
 from ..operators import primitive, where
-from ..promotion import cast
-from ..values import tensor
+from ..semantics.promotion import cast
+from ..semantics.values import tensor
 from . import floats as f
 from .floats import PI, apply, divided, fused, magnitude, on_floats, polynomial, root
 

@@ -11,10 +11,10 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from tilewright import OutOfResources
-from tilewright.backends.amd.fences import lds_only_barriers
+from tilewright.backends.amd.codegen.fences import lds_only_barriers
 from tilewright.backends.cpu import pipeline as cpu
 from tilewright.backends.cpu.host import Processor
-from tilewright.backends.cpu.order import choose_order
+from tilewright.backends.cpu.runtime.order import choose_order
 from tilewright.backends.nvidia import pipeline as nvidia
 from tilewright.compiler.layout.shared import SharedLayout
 
@@ -118,7 +118,7 @@ def _gpu_decisions(build):
     return planned, {
         "program": [
             f"{code.team.size} threads",
-            *(f"{op.attrs['subgroups'][1]} producer warps" for op in _named(blocks, "roles")),
+            *(f"{op.attrs['subgroups'][1]} producer warps" for op in _named(blocks, "partitions")),
             *_flags({f"{-(-code.shared_bytes // 1024)} KiB shared": code.shared_bytes, "persistent": persistent}),
             *_flags({"longest first": asks_for_grid and not persistent}),
             *_flags({"fused multiply-adds": _named(lanes, "fma")}),
@@ -127,7 +127,7 @@ def _gpu_decisions(build):
         "overlap": [
             *_tally(f"load through {count} stages" for count in stage_counts),
             *sorted({f"wait leaving {op.attrs['pending']} dots" for op in _named(blocks, "nv.dot_wait")}),
-            *_flags({"ping-pong": _named(lanes, "nv.turn_wait")}),
+            *_flags({"ping-pong": _named(lanes, "nv.ping_pong_wait")}),
             *_flags({"operands swapped": any("computed transposed" in text for text in remarks)}),
         ],
         "global": sorted(set(filter(None, map(_global_access, lanes)))),

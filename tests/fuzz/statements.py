@@ -55,25 +55,35 @@ def _leave(k):
 
 
 def _loop_header(k):
-    """Its text, a first line for its body, its counter, and the most trips that it makes."""
-    kind, counter, trips = (
+    """Its text, a first line for its body, its counter, and the most iterations that it runs."""
+    kind, counter, iterations = (
         k.pick("range", "range", "tl.range", "static", "while"),
         k.name("j"),
         k.pick(2, 3, 4, 1, 0, 5),
     )
     start, step = k.pick(0, 0, 0, 1, -2), k.pick(1, 1, 1, 2, 3, -1, -2)
     if kind == "static":
-        trips = min(trips, 2)
-        return f"for {counter} in tl.static_range({trips}):", None, Index(f"({counter} + pid * 0)", 0, trips), trips
+        iterations = min(iterations, 2)
+        return (
+            f"for {counter} in tl.static_range({iterations}):",
+            None,
+            Index(f"({counter} + pid * 0)", 0, iterations),
+            iterations,
+        )
     if kind == "while":
         k.say(f"{counter} = pid * 0")
-        return f"while {counter} < {k.number(trips, 30)}:", f"{counter} += 1", Index(counter, 0, trips), trips
-    stop = start + trips * step - k.between(0, abs(step) - 1) * (1 if step > 0 else -1)
+        return (
+            f"while {counter} < {k.number(iterations, 30)}:",
+            f"{counter} += 1",
+            Index(counter, 0, iterations),
+            iterations,
+        )
+    stop = start + iterations * step - k.between(0, abs(step) - 1) * (1 if step > 0 else -1)
     end = k.number(stop, 25) + (f" - pid % 3 * {step}" if k.chance(30) else "")
     stride = step if k.portable and step < 0 else k.number(step)
     stages = f", num_stages={k.between(1, 4)}" if kind == "tl.range" else ""
-    index = Index(counter, *sorted((start, start + trips * step)))
-    return f"for {counter} in {kind}({k.number(start)}, {end}, {stride}{stages}):", None, index, trips
+    index = Index(counter, *sorted((start, start + iterations * step)))
+    return f"for {counter} in {kind}({k.number(start)}, {end}, {stride}{stages}):", None, index, iterations
 
 
 def _loop(k):
@@ -88,8 +98,8 @@ def _loop(k):
     total_type = k.pick("float32", "int32")
     total = summing and k.assign("s", f"tl.zeros({shape}, tl.{total_type})")
     with k.choices.scope():
-        header, first, counter, trips = _loop_header(k)
-    with k.block(header, trips, in_loop="static" not in header):
+        header, first, counter, iterations = _loop_header(k)
+    with k.block(header, iterations, in_loop="static" not in header):
         if first:
             k.say(first)
         k.indices += [counter] * 2
@@ -99,7 +109,7 @@ def _loop(k):
                 k.say(f"{stream.pointers} += {step}")
         body(k, 3, lambda: summing and k.say(f"{total} += {tamed(operand(k, shape, total_type), 1000)}"))
     if summing:
-        k.let(Tile(total, shape, total_type, 1000 * max(trips, 1)))
+        k.let(Tile(total, shape, total_type, 1000 * max(iterations, 1)))
 
 
 def _on_some(access):

@@ -25,7 +25,7 @@ def mapped(x, limit, function: tl.constexpr):
 
 
 @pytest.mark.parametrize("shape", [(4, 16), (7,)], ids=str)
-def test_each_element_takes_its_own_branches_and_trips(check, shape):
+def test_each_element_takes_its_own_branches_and_iterations(check, shape):
     x = torch.randint(1, 40, shape, dtype=torch.int32)
     expected = torch.tensor([collatz(n, 15) for n in x.ravel().tolist()], dtype=torch.int32).T.reshape(2, *shape)
     check(mapped, [x, torch.tensor(15, dtype=torch.int32)], expected, tw.jit(collatz))

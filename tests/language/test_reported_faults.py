@@ -43,10 +43,10 @@ def test_masked_operands_take_their_fill_and_not_the_memory_behind(tw_target, si
 
 
 @tw.jit
-def counted_products(a, b, trips, out, moved, SIZE: tl.constexpr):
+def counted_products(a, b, iterations, out, moved, SIZE: tl.constexpr):
     tile = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     left, right, total = a + tile, b, tl.zeros((SIZE, SIZE), tl.float32)
-    for _ in tl.range(tl.load(trips), num_stages=4):
+    for _ in tl.range(tl.load(iterations), num_stages=4):
         total = tl.dot(tl.load(left), tl.load(right + tile), total)
         left += SIZE * SIZE
         right += SIZE * SIZE
@@ -54,14 +54,16 @@ def counted_products(a, b, trips, out, moved, SIZE: tl.constexpr):
     tl.store(moved + tile, left.to(tl.int64) - (a + tile).to(tl.int64) + right.to(tl.int64) - b.to(tl.int64))
 
 
-@pytest.mark.parametrize("trips", [0, 1, 2, 5, -2])
-def test_a_pipeline_stops_with_its_loop(tw_target, trips):
+@pytest.mark.parametrize("iterations", [0, 1, 2, 5, -2])
+def test_a_pipeline_stops_with_its_loop(tw_target, iterations):
     torch.manual_seed(0)
-    made, device = max(trips, 0), tw_target.device
-    # With no trips there is too little memory for even one tile, and the simulators refuse a read past the end.
+    made, device = max(iterations, 0), tw_target.device
+    # With no iterations there is too little memory for even one tile, and the simulators refuse a read past the end.
     a, b = (torch.randint(-3, 4, (made, 64, 64) if made else (1, 1, 8), device=device).half() for _ in range(2))
     out, moved = torch.ones(64, 64, device=device), torch.ones(64, 64, dtype=torch.int64, device=device)
-    counted_products[(1,)](a, b, torch.tensor([trips], dtype=torch.int32, device=device), out, moved, 64, num_stages=4)
+    counted_products[(1,)](
+        a, b, torch.tensor([iterations], dtype=torch.int32, device=device), out, moved, 64, num_stages=4
+    )
     assert torch.equal(out, (a.float() @ b.float()).sum(0) if made else torch.zeros_like(out))
     assert (moved == 2 * made * 64 * 64 * a.itemsize).all()
 

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.runtime import cache, rehearsal, workers
+from tilewright.runtime import cache
+from tilewright.runtime.autotuning import scratch_copies, workers
 from tilewright.runtime.build import Build
 from tilewright.tools.tensor_descriptor import TensorDescriptor
 
@@ -68,12 +69,12 @@ def test_the_fastest_is_kept_for_each_key_and_dtype():
 
 
 def test_real_timing_finds_a_far_faster_candidate():
-    def spin(out_ptr, TRIPS: tl.constexpr):
-        for _ in range(TRIPS):
+    def spin(out_ptr, ITERATIONS: tl.constexpr):
+        for _ in range(ITERATIONS):
             tl.atomic_add(out_ptr, 1)
 
     out = torch.zeros(1, dtype=torch.int32, device=tw.runtime.driver.active.get_active_torch_device())
-    tuned(spin, [tw.Config({"TRIPS": trips}) for trips in (1_000_000, 2, 500_000)], [])[(1,)](out)
+    tuned(spin, [tw.Config({"ITERATIONS": iterations}) for iterations in (1_000_000, 2, 500_000)], [])[(1,)](out)
     assert out.item() == 2
 
 
@@ -152,7 +153,7 @@ def test_with_no_memory_for_copies_the_first_candidate_runs(monkeypatch, refuser
     if refuser == "allocator":
         monkeypatch.setattr(torch.Tensor, "clone", lambda x: torch.empty(1 << 60, dtype=torch.uint8))
     else:
-        monkeypatch.setattr(rehearsal, "free_host_bytes", lambda: 10)
+        monkeypatch.setattr(scratch_copies, "free_host_bytes", lambda: 10)
     kernel, x = tuned(), torch.ones(20)
     with pytest.warns(UserWarning, match="no memory"):
         kernel[grid](x, x, 20)

@@ -11,6 +11,7 @@ import tilewright as tw
 import tilewright.language as tl
 from tilewright.runtime import cache
 from tilewright.runtime.build import Build
+from tilewright.runtime.caching.source_fingerprint import SourceFingerprint
 
 OFFSET = tl.constexpr(1)
 SHIFT = 0
@@ -168,3 +169,8 @@ def test_processes_race_on_one_cache_and_see_an_edited_callee(python, tmp_path):
     assert len(cache.entries()) == 4
     (tmp_path / "helper.py").write_text(helper.format("*"))
     assert python("-B", "main.py")[0][0].startswith("[0, 2, 4, 6]")
+
+
+def test_the_fingerprints_of_our_functions_are_those_that_saved_programs_hold():
+    named = [tl.cast, tl.constexpr, tl.constexpr_function, tl.load, tl.maximum, tw.cdiv]
+    assert SourceFingerprint(named).text[:16] == "9d046f1e58069c38"

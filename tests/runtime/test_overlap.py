@@ -8,8 +8,8 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.runtime import specialisation
-from tilewright.runtime.overlap import alias_groups, bytes_spanned
+from tilewright.runtime.caching import specialisation
+from tilewright.runtime.launch.overlap import alias_groups, bytes_spanned
 from tilewright.tools.tensor_descriptor import TensorDescriptor
 
 

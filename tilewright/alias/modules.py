@@ -17,7 +17,7 @@ TRITON_VERSION = "3.6.0"
 _PACKAGE = __name__.partition(".")[0]
 
 _ERROR = {"CompilationError": ".compiler.ir"}
-_KERNEL = {"CompiledKernel": ".runtime.compiled"}
+_KERNEL = {"CompiledKernel": ".runtime.launch.compiled"}
 # For each view, its names and the module of ours that has each.
 _VIEWS: dict[str, dict[str, str]] = {
     "triton": {},  # and all of Tilewright's; it is a view so that Tilewright keeps its own __version__

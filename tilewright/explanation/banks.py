@@ -26,8 +26,8 @@ class _Access:
 
 
 def _with_known_operands(code: LaneProgram, simulator: Simulator) -> Iterator[tuple[Op, list[Array | None]]]:
-    """Each access to shared memory, as on a loop's first trip. Unknown scalars, which only move a whole access, count
-    as 0. An operand that depends on data is None."""
+    """Each access to shared memory, as in a loop's first iteration. Unknown scalars, which only move a whole access,
+    count as 0. An operand that depends on data is None."""
     known: dict[Value, Array] = {}
 
     def assume(values: Sequence[Value]) -> None:

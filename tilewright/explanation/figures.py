@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.evaluate.simulator import LaneProgram
 from ..compiler.ir import Parameter
-from ..runtime.compiled import CompiledKernel
+from ..runtime.launch.compiled import CompiledKernel
 
 _GRIDS_SHOWN = 3
 

@@ -13,8 +13,8 @@ from typing import Any
 from ..backends import registry
 from ..compiler.ir import CompilationError, OutOfResources
 from ..runtime import hooks, targets
-from ..runtime.compiled import CompiledKernel
-from ..runtime.launchable import KernelInterface
+from ..runtime.launch.compiled import CompiledKernel
+from ..runtime.launch.launchable import KernelInterface
 from . import page, text
 from .report import KernelReport, report_on
 

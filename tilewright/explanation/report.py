@@ -9,7 +9,7 @@ from ..compiler.evaluate.evaluator import Grid
 from ..compiler.ir import Function, Op, Value
 from ..compiler.layout.registers import Layout
 from ..runtime.build import COMPILING
-from ..runtime.compiled import CompiledKernel
+from ..runtime.launch.compiled import CompiledKernel
 from .banks import bank_remarks
 from .excerpts import Excerpt, Line, excerpts_of, line_of
 from .figures import Figure, figures_of, launches
@@ -47,7 +47,7 @@ def _worth_drawing(op: Op) -> Iterable[tuple[str, Value]]:
     if op.name == "convert":
         return zip(("before conversion", "after conversion"), (*op.operands, *op.results))
     if "width" in op.attrs:  # an access to global memory
-        return zip(["load" if op.name == "ring.fill" else op.name.removeprefix("row.")], op.operands)
+        return zip(["load" if op.name == "ring.async_copy" else op.name.removeprefix("row.")], op.operands)
     return ()
 
 

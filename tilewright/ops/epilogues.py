@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import language as tl
-from ..language.source import SourceFunction
+from ..language.semantics.source import SourceFunction
 from ..runtime.jit import jit
 
 __all__ = ["gelu", "gelu_tanh", "gradient_of", "relu", "residual", "scale_and_add", "silu"]

@@ -88,7 +88,7 @@ class IndexAnalysis:
                 self._branch(op)
             elif op.name in CONTROL_FLOW:
                 self._loop(op)
-            elif op.name == "roles":
+            elif op.name == "partitions":
                 for region in op.regions:
                     self._block(region)
             elif _has_one_result(op):

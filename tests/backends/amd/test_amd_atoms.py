@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilewright.backends.amd.atoms import matrix_atoms
+from tilewright.backends.amd.matrix.atoms import matrix_atoms
 from tilewright.backends.amd.simulator import SIMULATORS
 from tilewright.backends.amd.targets import TARGET_NAMES, by_name
 

@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.backends import registry
-from tilewright.backends.amd.atoms import matrix_atoms
+from tilewright.backends.amd.matrix.atoms import matrix_atoms
 from tilewright.backends.amd.targets import TARGET_NAMES, by_name
 from tilewright.compiler.evaluate.banks import counting_bank_conflicts
 

@@ -16,9 +16,9 @@ from tilewright.compiler.ir import ExecutionError
 
 
 @tw.jit
-def visit(counts, trips):
+def visit(counts, iterations):
     number = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-    for _ in range(trips):
+    for _ in range(iterations):
         tl.atomic_add(counts + number, number)
 
 
@@ -32,11 +32,11 @@ def test_every_program_runs_once(threads):
 
 
 def test_launches_from_several_python_threads():
-    def launch(trips):
+    def launch(iterations):
         counts = torch.zeros(500, dtype=torch.int32)
         for _ in range(20):
-            visit[(500,)](counts, trips)
-        return counts.tolist() == [20 * trips * n for n in range(500)]
+            visit[(500,)](counts, iterations)
+        return counts.tolist() == [20 * iterations * n for n in range(500)]
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(launch, (2, 3, 5, 7)))

@@ -44,11 +44,11 @@ STEPS = {
 
 
 @tw.jit
-def iterate(x, trips, KIND: tl.constexpr):
+def iterate(x, iterations, KIND: tl.constexpr):
     at = x + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
     a, b = tl.load(at), tl.load(at + 1024)
     first = a
-    for _ in range(trips):
+    for _ in range(iterations):
         a, b = step(a, b, KIND)
     tl.store(at, a + first)
     tl.store(at + 1024, b)

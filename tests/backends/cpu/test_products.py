@@ -54,16 +54,16 @@ def test_ragged_edges(use, fill, transposed):
 
 
 @tw.jit
-def growing_mask(a, c, trips):
+def growing_mask(a, c, iterations):
     i = tl.arange(0, 32)
     at = i[:, None] * 32 + i[None, :]
     x, acc = tl.load(a + at), tl.zeros((32, 32), tl.float32)
-    for trip in range(trips):
+    for iteration in range(iterations):
         acc = tl.dot(x, x, acc)
-        tl.store(c + at, acc, mask=i[:, None] < trip * 16)
+        tl.store(c + at, acc, mask=i[:, None] < iteration * 16)
 
 
-def test_rows_that_only_a_later_trip_stores_are_still_computed():
+def test_rows_that_only_a_later_iteration_stores_are_still_computed():
     a, c = torch.randint(-2, 3, (2, 32, 32)).float()
     growing_mask[(1,)](a, c, 3)
     assert torch.equal(c, 3 * a @ a)

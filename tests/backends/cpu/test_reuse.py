@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.backends.cpu import shelves
+from tilewright.backends.cpu.memory import operand_cache
 
 
 def small_integers(*shape):
@@ -50,25 +50,25 @@ def test_products_of_many_shapes(threads):
         check_product(product, *shape)
 
 
-def test_operands_that_outgrow_their_shelves(monkeypatch, tmp_path):
+def test_operands_that_outgrow_their_operand_caches(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(shelves, "ARENA_BYTES", 160 << 10)  # a ring of 5 slots for B
+    monkeypatch.setattr(operand_cache, "ARENA_BYTES", 160 << 10)  # a ring of 5 slots for B
     kernel = tw.jit(product.fn)
     for shape in SHAPES:
         check_product(kernel, *shape)
 
 
-def test_launches_at_once_have_their_own_shelves():
+def test_launches_at_once_have_their_own_operand_caches():
     check_product(product, *SHAPES[0])
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: check_product(product, *SHAPES[0]), range(8)))
 
 
 @tw.jit
-def powers(source, factor, target, order, trips, HOW: tl.constexpr):
+def powers(source, factor, target, order, iterations, HOW: tl.constexpr):
     i = tl.arange(0, 16)
-    columns = (i + trips) % 16 if HOW == "wrapped" else i
-    for _ in range(trips):
+    columns = (i + iterations) % 16 if HOW == "wrapped" else i
+    for _ in range(iterations):
         rows = tl.load(order + i) if HOW == "gathered" else i
         result = tl.zeros((16, 16), tl.float32)
         for _ in range(3):

@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tilewright.backends.intel import spirv
+from tilewright.backends.intel.codegen import spirv
 from tilewright.compiler.llvm.writer import Typed, Writer
 
 LANES = 16

@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.backends.intel import block_copies
+from tilewright.backends.intel.copies import block_copies
 from tilewright.backends.intel.simulator import XeSimulator
 from tilewright.compiler.ir.types import int1
 
@@ -47,11 +47,11 @@ def executed(monkeypatch):
 def test_a_loop_runs_on_block_copies_for_as_long_as_its_tiles_are_legal(tw_target, executed):
     kernel = tw.jit(product, do_not_specialize=["a", "rows", "K"])
     # Whole tiles; a tail of 8 bytes; a tail of an odd length; rows that wrap; rows that start inside a word.
-    for rows, K, skip, trips in [(8, 96, 0, 3), (8, 100, 2, 4), (8, 99, 0, 3), (5, 96, 0, 0), (8, 96, 1, 0)]:
+    for rows, K, skip, iterations in [(8, 96, 0, 3), (8, 100, 2, 4), (8, 99, 0, 3), (5, 96, 0, 0), (8, 96, 1, 0)]:
         executed.clear()
         multiply(kernel, rows, K, skip)
-        assert (executed["read"], executed["write"]) == (2 * trips, 1)
-        assert executed["prefetch"] >= 2 * trips
+        assert (executed["read"], executed["write"]) == (2 * iterations, 1)
+        assert executed["prefetch"] >= 2 * iterations
 
 
 def test_the_simulator_refuses_what_the_hardware_leaves_undefined(tw_target, monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.backends.intel import spirv
+from tilewright.backends.intel.codegen import spirv
 from tilewright.compiler.ir import InvalidIR
 
 from .test_products import gemm

@@ -156,11 +156,11 @@ def test_scales_are_fetched_with_the_operands(tw_target):
 
 
 @tw.jit
-def rescaling(a, scales, same_scales, out, trips):
+def rescaling(a, scales, same_scales, out, iterations):
     i = tl.arange(0, T)
     tl.store(same_scales + i, tl.full((T,), 3.0, tl.float32))
     total = tl.zeros((T, T), tl.float32)
-    for step in range(trips):
+    for step in range(iterations):
         tile = tl.load(a + step * T * T + i[:, None] * T + i[None, :])
         total += tl.dot(tile, tile) * tl.load(scales + i)[:, None]
     tl.store(out + i[:, None] * T + i[None, :], total)
@@ -174,15 +174,18 @@ def test_scales_are_not_fetched_past_a_store(tw_target):
 
 
 @tw.jit
-def two_held(left, right, out, trips, DEPTH: tl.constexpr, COMPUTED: tl.constexpr):
-    """As in attention's backward pass: two tiles serve every trip, and a third dot takes what they give."""
+def two_held(left, right, out, iterations, DEPTH: tl.constexpr, COMPUTED: tl.constexpr):
+    """As in attention's backward pass: two tiles serve every iteration, and a third dot takes what they give."""
     own, others = (tl.arange(0, rows)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :] for rows in (2 * T, T))
     first, second = tl.load(left + own), tl.load(left + 2 * T * DEPTH + own)
     if COMPUTED:
         first, second = -first, -second
     total = tl.zeros((2 * T, DEPTH), tl.float32)
-    for trip in range(trips):
-        x, y = tl.load(right + 2 * trip * T * DEPTH + others), tl.load(right + (2 * trip + 1) * T * DEPTH + others)
+    for iteration in range(iterations):
+        x, y = (
+            tl.load(right + 2 * iteration * T * DEPTH + others),
+            tl.load(right + (2 * iteration + 1) * T * DEPTH + others),
+        )
         signs = tl.clamp(tl.dot(first, x.T), -1, 1)
         total += tl.dot((signs * tl.dot(second, y.T)).to(x.dtype), x)
     tl.store(out + own, total)

@@ -31,14 +31,14 @@ def check(device, queries, keys, scale, warps, causal):
     "warps, causal",
     [(4, False), (8, True), *(pytest.param(*case, marks=pytest.mark.slow) for case in RARER)],
 )
-def test_any_number_of_trips_and_any_scale(tw_target, warps, causal):
+def test_any_number_of_iterations_and_any_scale(tw_target, warps, causal):
     queries = 16 * warps + 5 if tw_target.simulated else 40_001
     # With a scale of -8, taking the maximum before scaling would overflow.
     for keys, scale in (0, 0.2), (1, 0.2), (64, 0.2), (128, -8.0), (70, 0.0), (300, 0.2):
         compiled = check(tw_target.device, queries, keys, scale, warps, causal)
-    if warps < 16:  # sixteen have too few registers to hold two trips' tiles
+    if warps < 16:  # sixteen have too few registers to hold two iterations' tiles
         assert len(re.findall(r"wgmma\.commit_group", compiled.asm["ptx"])) == 4  # a dot before, two in, one after
-    assert ("nv.turn_wait" in compiled.asm["lanes"]) == (warps == 8)
+    assert ("nv.ping_pong_wait" in compiled.asm["lanes"]) == (warps == 8)
 
 
 @pytest.mark.slow

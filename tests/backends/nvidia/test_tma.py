@@ -30,7 +30,7 @@ def verdicts(compiled, word):
     return [text for text, at in remarks if word in linecache.getline(at.file, at.line)]
 
 
-def assert_promoted(compiled, word):
+def assert_uses_tma(compiled, word):
     said = verdicts(compiled, word)
     assert said and all(text.startswith("TMA") for text in said), compiled.remarks
     direction = "global.shared::cta" if "store" in word else "shared::cluster.global"
@@ -47,8 +47,10 @@ def identity(dtype: tl.constexpr):
     return (tl.arange(0, T)[:, None] == tl.arange(0, T)[None, :]).to(tl.float32).to(dtype)
 
 
-@tw.jit(do_not_specialize=["rows", "columns", "trips", "first_row", "first_column"])
-def copy_tiles(x, origin, table, out, down, across, rows, columns, first_row, first_column, trips, HOW: tl.constexpr):
+@tw.jit(do_not_specialize=["rows", "columns", "iterations", "first_row", "first_column"])
+def copy_tiles(
+    x, origin, table, out, down, across, rows, columns, first_row, first_column, iterations, HOW: tl.constexpr
+):
     """out[p, t] is the tile at (first_row + 64p, first_column + 64t), fetched as HOW spells it."""
     p, i = tl.program_id(0), tl.arange(0, T)
     x += origin
@@ -70,7 +72,7 @@ def copy_tiles(x, origin, table, out, down, across, rows, columns, first_row, fi
         block = tl.make_block_ptr(x, (rows, columns), (down, across), (top, first_column), (T, T), (1, 0))
     elif HOW == "descriptor":
         descriptor = tl.make_tensor_descriptor(x, (rows, columns), (down, across), (T, T))
-    for t in range(trips):
+    for t in range(iterations):
         c = first_column + t * T + i
         pointers, mask = x + r[:, None] * down + c[None, :] * across, (r < rows)[:, None] & (c < columns)[None, :]
         if HOW == "advanced":
@@ -91,20 +93,20 @@ def copy_tiles(x, origin, table, out, down, across, rows, columns, first_row, fi
             fetched = descriptor.load((top, first_column + t * T))
         else:
             fetched = tl.load(pointers, mask, other)
-        tl.store(out + ((p * trips + t) * T + i[:, None]) * T + i[None, :], tl.dot(fetched, eye))
+        tl.store(out + ((p * iterations + t) * T + i[:, None]) * T + i[None, :], tl.dot(fetched, eye))
 
 
 def check_copy(how, x, bounds, first=(0, 0), tiles=(2, 3), strides=None, table=None, **options):
     """Compares with the same addresses worked out by PyTorch. `x` may be a view, with valid memory before it."""
-    strides, (programs, trips) = strides or x.stride(), tiles
-    out = torch.full((programs, max(trips, 1), 64, 64), UNTOUCHED, device=x.device)
+    strides, (programs, iterations) = strides or x.stride(), tiles
+    out = torch.full((programs, max(iterations, 1), 64, 64), UNTOUCHED, device=x.device)
     table = None if table is None else torch.as_tensor(table).to(x.device)
     memory = x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
     aligned, skipped = divmod(x.storage_offset(), 16)
     compiled = copy_tiles[(programs,)](
-        memory[skipped:], 16 * aligned, table, out, *strides, *bounds, *first, trips, how, **options
+        memory[skipped:], 16 * aligned, table, out, *strides, *bounds, *first, iterations, how, **options
     )
-    r, c = first[0] + torch.arange(64 * programs)[:, None], first[1] + torch.arange(64 * max(trips, 0))[None, :]
+    r, c = first[0] + torch.arange(64 * programs)[:, None], first[1] + torch.arange(64 * max(iterations, 0))[None, :]
     r = table.cpu()[r] if how == "gathered" else r.fmod(bounds[0]) if how == "wrapped_rows" else r
     c = c.fmod(bounds[1]) if how == "wrapped_columns" else c
     rows, columns = table.tolist() if how == "length" else bounds
@@ -119,7 +121,7 @@ def check_copy(how, x, bounds, first=(0, 0), tiles=(2, 3), strides=None, table=N
     expected = torch.where(mask, memory.float().cpu()[index * mask], 3.0 if how == "other" else 0.0)
     if how == "early":
         expected[-(-rows // 64) * 64 :] = UNTOUCHED
-    if trips > 0:
+    if iterations > 0:
         assert torch.equal(out.cpu().transpose(1, 2).reshape(expected.shape), expected), (bounds, first)
     else:
         assert (out == UNTOUCHED).all()
@@ -133,12 +135,12 @@ def matrix(tw_target):
 
 
 @pytest.mark.parametrize("how", ["masked", "advanced", "block", "descriptor", "other", "two_sided"])
-def test_each_spelling_is_promoted_and_keeps_to_its_bounds(matrix, how):
+def test_each_spelling_uses_tma_and_keeps_to_its_bounds(matrix, how):
     for bounds in (128, 192), (100, 136), (65, 131), (1, 8), (0, 0):
         compiled = check_copy(how, matrix, bounds)
     for first in (-64, -64), (-5, -8), (7, 3):
         check_copy(how, matrix, (100, 136), first)
-    assert_promoted(compiled, "fetched =")
+    assert_uses_tma(compiled, "fetched =")
 
 
 @pytest.mark.parametrize("how, order", crossed("wrapped_rows", "wrapped_columns"))
@@ -146,7 +148,7 @@ def test_wrapped_indices_take_the_sign_of_the_dividend(matrix, how, order):
     for bounds, first in [((128, 192), (0, 0)), ((100, 136), (0, 0)), ((24, 40), (8, 8)), ((128, 128), (-128, -128))]:
         compiled = check_copy(how, matrix if order == "rows" else matrix.T, bounds, first)
     check_copy(how, matrix if order == "rows" else matrix.T, (96, 80), (-104, -88))
-    assert_promoted(compiled, "fetched =")
+    assert_uses_tma(compiled, "fetched =")
 
 
 @pytest.mark.parametrize("dtype, order", crossed(torch.float32, torch.float8_e4m3fn), ids=str)
@@ -154,13 +156,13 @@ def test_other_sizes_of_element(tw_target, dtype, order):
     x = integers(208, 208, device=tw_target.device, dtype=dtype, bound=15)
     for bounds in (112, 144), (101, 133):
         compiled = check_copy("masked", x if order == "rows" else x.T, bounds)
-    assert_promoted(compiled, "fetched =")
+    assert_uses_tma(compiled, "fetched =")
 
 
 def test_lengths_from_memory(matrix):
     for lengths in (128, 192), (70, 72), (3, 5), (-4, 64), (64, -(2**31)), (2**31 - 1, 2**31 - 1):
         compiled = check_copy("length", matrix, (0, 0), table=torch.tensor(lengths, dtype=torch.int32))
-    assert_promoted(compiled, "fetched =")
+    assert_uses_tma(compiled, "fetched =")
 
 
 def test_a_pointer_from_a_table_might_read_what_its_loop_stores(matrix):
@@ -168,11 +170,11 @@ def test_a_pointer_from_a_table_might_read_what_its_loop_stores(matrix):
     assert_refused(check_copy("table", matrix, (170, 72), tiles=(3, 2), table=table), "fetched =", "writes")
 
 
-def test_zero_trips_and_an_early_return(matrix):
-    for trips in 0, -3, 1, 2:
-        check_copy("masked", matrix, (100, 72), tiles=(3, trips))
-        compiled = check_copy("early", matrix, (100, 72), tiles=(5, trips))
-    assert_promoted(compiled, "fetched =")
+def test_zero_iterations_and_an_early_return(matrix):
+    for iterations in 0, -3, 1, 2:
+        check_copy("masked", matrix, (100, 72), tiles=(3, iterations))
+        compiled = check_copy("early", matrix, (100, 72), tiles=(5, iterations))
+    assert_uses_tma(compiled, "fetched =")
 
 
 def test_a_misaligned_view_is_tested_at_run_time(matrix):
@@ -183,7 +185,7 @@ def test_a_misaligned_view_is_tested_at_run_time(matrix):
 
 @pytest.mark.parametrize("pitch", [0, 16])
 def test_rows_that_coincide_or_overlap(matrix, pitch):
-    assert_promoted(check_copy("masked", matrix, (100, 136), strides=(pitch, 1)), "fetched =")
+    assert_uses_tma(check_copy("masked", matrix, (100, 136), strides=(pitch, 1)), "fetched =")
 
 
 @pytest.mark.parametrize(
@@ -211,7 +213,9 @@ def test_one_stage_turns_tma_off(matrix):
 
 
 @tw.jit(do_not_specialize=["rows", "columns"])
-def sum_tiles(x, out, rows, columns, trips, x_batch, x_head, x_trip, x_row, out_batch, out_head, down, across):
+def sum_tiles(
+    x, out, rows, columns, iterations, x_batch, x_head, x_iteration, x_row, out_batch, out_head, down, across
+):
     """out[b, h] is the sum of x[b, h, t] over t. `x` may be a table of the batches' addresses."""
     head, batch, i = tl.program_id(1), tl.program_id(2).to(tl.int64), tl.arange(0, T)
     r = (tl.program_id(0) * T + i).to(tl.int64)
@@ -220,17 +224,17 @@ def sum_tiles(x, out, rows, columns, trips, x_batch, x_head, x_trip, x_row, out_
     x = tl.load(x + batch).to(tl.pointer_type(tl.bfloat16)) if x.dtype.element_ty == tl.int64 else x + batch * x_batch
     x += head * x_head
     mask, total = (r[:, None] < rows) & (i[None, :] < columns), tl.zeros((T, T), tl.float32)
-    for t in range(trips):
-        fetched = tl.load(x + t * x_trip + r[:, None] * x_row + i[None, :], mask, 0.0)
+    for t in range(iterations):
+        fetched = tl.load(x + t * x_iteration + r[:, None] * x_row + i[None, :], mask, 0.0)
         total = tl.dot(fetched, identity(tl.bfloat16), total)
     tl.store(out + batch * out_batch + head * out_head + r[:, None] * down + i[None, :] * across, total, mask)
 
 
 def check_sum(x, out):
-    batches, heads, trips, rows, columns = x.shape
+    batches, heads, iterations, rows, columns = x.shape
     expected = x.float().sum(2).to(out.dtype)
     compiled = sum_tiles[(tw.cdiv(rows, 64), heads, batches)](
-        x, out, rows, columns, trips, *x.stride()[:4], *out.stride()
+        x, out, rows, columns, iterations, *x.stride()[:4], *out.stride()
     )
     assert torch.equal(out, expected)
     return compiled
@@ -242,7 +246,7 @@ def test_stores_leave_their_neighbours_untouched(tw_target, dtype, order):
     for rows, columns, corner in (128, 64, 16), (72, 40, 16), (67, 33, 16), (8, 8, 16), (72, 40, 3):
         frame = torch.full((1, 2, 160, 160), UNTOUCHED, dtype=dtype, device=tw_target.device)
         out = (frame if order == "rows" else frame.mT)[..., corner : corner + rows, corner : corner + columns]
-        assert_promoted(check_sum(x[..., :rows, :columns], out), "tl.store")
+        assert_uses_tma(check_sum(x[..., :rows, :columns], out), "tl.store")
         out.fill_(UNTOUCHED)
         assert (frame == frame.new_tensor(UNTOUCHED)).all()
 
@@ -252,13 +256,13 @@ def test_a_persistent_grid_of_three_axes_with_batch_and_head_offsets(tw_target):
     x = integers(batches, 5, 2, 72, 64, device=tw_target.device)
     compiled = check_sum(x, torch.zeros_like(x[:, :, 0]))
     assert compiled.metadata.persistent
-    assert_promoted(compiled, "fetched =")
+    assert_uses_tma(compiled, "fetched =")
 
 
 def test_an_output_that_is_also_the_input(tw_target):
     x = integers(2 if tw_target.simulated else 500, 2, 3, 72, 64, device=tw_target.device)
-    for trip in 0, 2:
-        assert_promoted(check_sum(x, x[:, :, trip]), "fetched =")
+    for iteration in 0, 2:
+        assert_uses_tma(check_sum(x, x[:, :, iteration]), "fetched =")
 
 
 def test_a_result_written_through_the_argument_that_the_loop_read(tw_target):
@@ -266,7 +270,7 @@ def test_a_result_written_through_the_argument_that_the_loop_read(tw_target):
     expected = x.float().sum(2).bfloat16()
     compiled = sum_tiles[(2, 2, len(x))](x, None, 72, 64, 3, *x.stride()[:4], *x[:, :, 0].stride())
     assert torch.equal(x[:, :, 0], expected)
-    assert_promoted(compiled, "fetched =")
+    assert_uses_tma(compiled, "fetched =")
 
 
 def test_pointers_from_a_table_aligned_or_not(tw_target):
@@ -275,7 +279,7 @@ def test_pointers_from_a_table_aligned_or_not(tw_target):
     table, out = torch.tensor([x.data_ptr() for x in batches], device=memory.device), memory.new_zeros(3, 1, 72, 64)
     compiled = sum_tiles[(2, 1, 3)](table, out, 72, 64, 2, 0, 0, 72 * 64, 64, *out.stride())
     assert torch.equal(out[:, 0], torch.stack(batches).sum(1))
-    assert_promoted(compiled, "fetched =")
+    assert_uses_tma(compiled, "fetched =")
 
 
 def test_tensors_past_two_to_the_31_elements(tw_target):
@@ -286,20 +290,20 @@ def test_tensors_past_two_to_the_31_elements(tw_target):
         x = memory.as_strided((3, 1, 2, 130, 64), strides)
         x.copy_(integers(*x.shape, device=tw_target.device))
         compiled = check_sum(x, memory.as_strided((3, 1, 130, 64), (*strides[:2], *strides[3:]), 256))
-        assert_promoted(compiled, "fetched =")
-        assert_promoted(compiled, "tl.store")
+        assert_uses_tma(compiled, "fetched =")
+        assert_uses_tma(compiled, "tl.store")
 
 
 @tw.jit
-def doubling_chain(x, trips):
+def doubling_chain(x, iterations):
     i = tl.arange(0, T)
     pointers = x + i[:, None] * T + i[None, :]
-    for t in range(trips):
+    for t in range(iterations):
         fetched = tl.load(pointers + t * T * T)
         tl.store(pointers + (t + 1) * T * T, 2 * tl.dot(fetched, identity(tl.bfloat16)))
 
 
-def test_a_load_of_what_the_last_trip_stored_is_not_fetched_early(tw_target):
+def test_a_load_of_what_the_last_iteration_stored_is_not_fetched_early(tw_target):
     x = integers(5, 64, 64, device=tw_target.device)
     expected = torch.stack([x[0] * 2**n for n in range(5)])
     compiled = doubling_chain[(1,)](x, 4)
@@ -308,14 +312,14 @@ def test_a_load_of_what_the_last_trip_stored_is_not_fetched_early(tw_target):
 
 
 @tw.jit
-def relay(x, earlier, sums, flags, trips):
+def relay(x, earlier, sums, flags, iterations):
     """Each program waits for the one before it, and adds its own tiles to that one's sum."""
     p, i = tl.atomic_add(flags, 1, sem="relaxed"), tl.arange(0, T)
     tile, total = i[:, None] * T + i[None, :], tl.zeros((T, T), tl.float32)
     while tl.atomic_add(flags + 1, 0, sem="acquire") < p:
         pass
-    for t in range(trips):
-        total = tl.dot(tl.load(x + (p * trips + t) * T * T + tile), identity(tl.bfloat16), total)
+    for t in range(iterations):
+        total = tl.dot(tl.load(x + (p * iterations + t) * T * T + tile), identity(tl.bfloat16), total)
         total = tl.dot(tl.load(earlier + p * T * T + tile, t == 0, 0.0), identity(tl.bfloat16), total)
     tl.store(sums + p * T * T + tile, total)
     tl.debug_barrier()
@@ -362,14 +366,14 @@ def test_clusters_share_tiles_whose_rows_start_inside_a_sector(tw_target, orders
 
 
 @tw.jit
-def accumulate_in_memory(x, before, after, trips):
+def accumulate_in_memory(x, before, after, iterations):
     tile = tl.arange(0, T)[:, None] * T + tl.arange(0, T)[None, :]
-    for t in range(trips):
+    for t in range(iterations):
         so_far, fetched = tl.load(before + tile), tl.load(x + t * T * T + tile)
         tl.store(after + tile, so_far + tl.dot(fetched, identity(tl.bfloat16)))
 
 
-def test_a_store_lands_before_the_next_trip_reads_it_through_another_argument(tw_target):
+def test_a_store_lands_before_the_next_iteration_reads_it_through_another_argument(tw_target):
     x, total = integers(3, 64, 64, device=tw_target.device), torch.zeros(64, 64, device=tw_target.device)
     compiled = accumulate_in_memory[(1,)](x, total, total, 3)
     assert torch.equal(total, x.float().sum(0))

@@ -10,8 +10,8 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.backends.nvidia import atoms
-from tilewright.backends.nvidia.descriptors import derive_descriptor
+from tilewright.backends.nvidia.matrix import atoms
+from tilewright.backends.nvidia.matrix.descriptors import derive_descriptor
 from tilewright.compiler.ir import types as t
 from tilewright.compiler.layout.shared import SharedLayout, swizzled
 

@@ -60,8 +60,8 @@ class Indices(Builder):
             return self.reshape(self.add(other, self.scalar()), SHAPE)
         if step == "branch":
             return self.branch(self.lt(self.scalar(), self.scalar()), lambda: [x], lambda: [self.tile(depth - 1)])[0]
-        trips, name = self.and_(self.scalar(), 3), choice(("add", "sub", "mul"))
-        return self.loop(trips, [x], lambda _, carried: [self.apply(name, carried, self.scalar())])[0]
+        iterations, name = self.and_(self.scalar(), 3), choice(("add", "sub", "mul"))
+        return self.loop(iterations, [x], lambda _, carried: [self.apply(name, carried, self.scalar())])[0]
 
     def mask(self, depth):
         kind = self.random.choice(("lt", "lt", "le", "and", "line", "uniform"))

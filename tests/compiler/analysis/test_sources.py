@@ -44,7 +44,7 @@ def test_a_row_that_a_hash_picks(tw_target):
 
 
 @tw.jit
-def unrolled_addressing(a, b, c, n, zero, trips, ADDITIONS: tl.constexpr, STEPS: tl.constexpr):
+def unrolled_addressing(a, b, c, n, zero, iterations, ADDITIONS: tl.constexpr, STEPS: tl.constexpr):
     i, k = tl.arange(0, 64), tl.arange(0, 16)
     rows, live, depths = i, i < n, k
     for _ in tl.static_range(ADDITIONS):
@@ -52,11 +52,11 @@ def unrolled_addressing(a, b, c, n, zero, trips, ADDITIONS: tl.constexpr, STEPS:
     for step in tl.static_range(STEPS):
         live = (live & (i < n + step)) & (live & (i < n + zero + step))
     acc = tl.zeros((64, 16), tl.float32)
-    for trip in range(trips):
+    for iteration in range(iterations):
         x = tl.load(a + rows[:, None] * 32 + depths[None, :], mask=live[:, None], other=0.0)
         acc = tl.dot(x, tl.load(b + depths[:, None] * 16 + k[None, :]), acc)
         for step in tl.static_range(STEPS):
-            if step == trip:
+            if step == iteration:
                 depths += 16
     tl.store(c + i[:, None] * 16 + k[None, :], acc)
 

@@ -18,17 +18,17 @@ def product(a, b, c, K, SIZE: tl.constexpr, CENTRED: tl.constexpr):
     for k in range(0, K, SIZE):
         x = tl.load(a + (top + i[:, None]) * K + k + i[None, :])
         acc = tl.dot(x, tl.load(b + (k + i[:, None]) * SIZE + i[None, :]).to(x.dtype), acc)
-    if CENTRED:  # this reuses the pipeline's shared memory, so the pipeline must have drained
+    if CENTRED:  # this reuses the ring's shared memory, so the ring must have drained
         acc -= tl.max(acc)
     tl.store(c + (top + i[:, None]) * SIZE + i[None, :], acc)
 
 
 @tw.jit
-def centred_transpose(x, out, trips, SIZE: tl.constexpr):
+def centred_transpose(x, out, iterations, SIZE: tl.constexpr):
     offsets = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    for trip in range(trips):
-        tile = tl.load(x + trip * SIZE * SIZE + offsets)
-        tl.store(out + trip * SIZE * SIZE + offsets, tl.trans(tile) - tl.sum(tile))
+    for iteration in range(iterations):
+        tile = tl.load(x + iteration * SIZE * SIZE + offsets)
+        tl.store(out + iteration * SIZE * SIZE + offsets, tl.trans(tile) - tl.sum(tile))
 
 
 def product_case(stages, centred, stored=torch.float16):

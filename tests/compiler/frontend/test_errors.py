@@ -80,7 +80,7 @@ def refusal(load, body):
         ("y = 0\nfor i in range(n):\n    y += 0.5", "int32 before the loop and fp32 inside"),
         ("y = 0.0\nif n > 0:\n    y = x", "fp32[16] on one path and fp32 on the other"),
         ("for i in (1, 2):\n    y = n\n    if n > i:\n        break\n    y = x\nx += y", "on one path"),
-        ("for i in range(n):\n    n = 1\n    x += 1\n    for x in range(3):\n        pass", "next trip"),
+        ("for i in range(n):\n    n = 1\n    x += 1\n    for x in range(3):\n        pass", "next iteration"),
         ("tl.reduce(x, 0, forever)", "must take 2 arguments"),
         ("tl.static_assert(x.shape[0] == 8, 'eight please')", "eight please"),
         ("tl.zeros((2048, 1024), tl.int8)", "the limit is 1048576"),

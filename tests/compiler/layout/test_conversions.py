@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tilewright.backends.nvidia import ops  # noqa: F401 (importing it defines the matrix copies)
-from tilewright.backends.nvidia.atoms import NvidiaHardware
-from tilewright.backends.nvidia.lowering import NvidiaLowering
-from tilewright.backends.nvidia.simulator import MatrixSimulator
+from tilewright.backends.nvidia.codegen.lowering import NvidiaLowering
+from tilewright.backends.nvidia.matrix.atoms import NvidiaHardware
+from tilewright.backends.nvidia.simulation.simulator import MatrixSimulator
 from tilewright.backends.nvidia.targets import TARGETS
 from tilewright.compiler import gpu
 from tilewright.compiler.evaluate.banks import counting_bank_conflicts

@@ -24,8 +24,8 @@ def compose(scale, shift, later_scale, later_shift):
 
 
 @tw.jit
-def looped(x, trips):
-    for i in range(trips):
+def looped(x, iterations):
+    for i in range(iterations):
         if tl.sum(x) % 2 == i:
             x += tl.flip(x)
     return x

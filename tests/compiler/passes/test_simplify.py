@@ -47,8 +47,8 @@ def test_results_are_kept(first):
 
 def test_a_tile_that_moves_as_one_is_carried_as_a_scalar_and_its_step_is_hoisted():
     b = Indices(0)
-    start, (trips, pitch, *_) = b.offset(b.broadcast(b.pointer, SHAPE), b.indices(SHAPE, 1)), b.numbers
-    keep(b, *b.loop(trips, [start], lambda _, tile: [b.offset(tile, b.add(b.mul(pitch, 3), b.mul(3, pitch)))]))
+    start, (iterations, pitch, *_) = b.offset(b.broadcast(b.pointer, SHAPE), b.indices(SHAPE, 1)), b.numbers
+    keep(b, *b.loop(iterations, [start], lambda _, tile: [b.offset(tile, b.add(b.mul(pitch, 3), b.mul(3, pitch)))]))
     function = simplify(carry_offsets(simplify(b.function)))
     (loop,) = (op for op in function.body.walk() if op.name == "for")
     assert [result.shape for result in loop.results] == [()]

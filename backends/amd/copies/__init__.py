@@ -1,0 +1,1 @@
+"""How a dot's operands pass through LDS without bank conflicts."""

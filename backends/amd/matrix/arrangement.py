@@ -1,0 +1,71 @@
+"""Decides which row, column and k of a dot each register and lane of its instruction stands for.
+
+A product does not mind in which order k runs, so long as A and B agree, nor in which order n does, so long as B and C
+agree. And the instruction is issued with A and B swapped, which transposes C. A lane then holds neighbours along a
+row in all three: it reads 16 bytes of A at a time, stores 16 bytes of C at a time, reduces rows mostly by itself, and
+has its part of C where the next dot wants its part of A.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ....compiler.ir import Function, Op, Value
+from ....compiler.layout.bits import powers_below
+from ....compiler.layout.mma import Fragment, MmaAtom, Step, TiledMma, columns, rows
+from ....compiler.layout.shared import WIDEST_ACCESS
+from ....compiler.passes.tile_dots import computed_from
+
+
+def _renumbered(registers: Sequence[int], lanes: Sequence[int], extent: int, run: int) -> dict[int, int]:
+    """A new step for each of an instruction's own, such that a lane holds up to `run` neighbours."""
+    lanes = [step for step in lanes if step]
+    run = min(run, extent >> len(lanes))
+    moved = {step: run << n for n, step in enumerate(lanes)}
+    return moved | dict(zip(registers, (bit for bit in powers_below(extent) if bit not in moved.values()))) | {0: 0}
+
+
+def _along(steps: Sequence[Step], axis: int) -> list[int]:
+    return [step[axis] for step in steps if step[axis]]
+
+
+def _arranged(mma: TiledMma, run_of_c: int) -> MmaAtom:
+    atom, (_, width, depth) = mma.atom, mma.subgroup_tile
+    assert atom.a
+    size, (b, a, c) = atom.shape[0], atom.dtypes
+    first = powers_below(size)
+    k_registers, k_lanes = _along(atom.a.registers, 1), [step[1] for step in atom.a.lanes[len(first) :]]
+    n_registers, n_lanes = _along(atom.c.registers, 0), _along(atom.c.lanes, 0)
+    k = _renumbered(k_registers, k_lanes, depth, WIDEST_ACCESS // a.itemsize).__getitem__
+    n = _renumbered(n_registers, n_lanes, max(width, size), run_of_c).__getitem__
+    return replace(
+        atom,
+        dtypes=(a, b, c),
+        a=Fragment(columns(*map(k, k_registers)), rows(*first) + columns(*map(k, k_lanes))),
+        b=Fragment(rows(*map(k, k_registers)), columns(*map(n, first)) + rows(*map(k, k_lanes))),
+        c=Fragment(columns(*map(n, n_registers)), rows(*first) + columns(*map(n, n_lanes))),
+        detail=atom,
+    )
+
+
+def _run_of_c(dots: Sequence[Op], stores: Sequence[Op], users: Mapping[Value, Sequence[Op]]) -> int:
+    """The neighbours that a lane should hold: 16 bytes of them, for the dot or else the store that takes them."""
+    uses = [use for dot in dots for use in computed_from(dot.result, users)]
+    sizes = [value.dtype.itemsize for value, user in uses if user.name == "dot" and value is user.operands[0]]
+    sizes = sizes or [op.operands[2].dtype.itemsize for op in stores if op.operands[2].shape == dots[0].result.shape]
+    return WIDEST_ACCESS // min(sizes, default=dots[0].result.dtype.itemsize)
+
+
+def arrange_dots(function: Function) -> Function:
+    """In place. Each dot's atom becomes its arranged form, whose `detail` is the instruction itself."""
+    users, alike = function.body.users(), dict[tuple[int, ...], list[Op]]()
+    for op in function.body.walk():
+        if op.name == "dot" and op.attrs["mma"]:
+            alike.setdefault(op.result.shape, []).append(op)
+    stores = [op for op in function.body.walk() if op.name in ("store", "atomic")]
+    for dots in alike.values():  # results of one shape tend to be combined, so they get one arrangement
+        run = _run_of_c(dots, stores, users)
+        for dot in dots:
+            dot.attrs["mma"] = replace(dot.attrs["mma"], atom=_arranged(dot.attrs["mma"], run))
+    return function

@@ -1,0 +1,1 @@
+"""Code generation: one program as loops over vectors, in LLVM text."""

@@ -1,0 +1,1 @@
+"""Code that saves memory traffic or hides it: prefetching, non-temporal stores and the packed-operand cache."""

@@ -1,0 +1,1 @@
+"""The CPU's own passes from block IR to block IR."""

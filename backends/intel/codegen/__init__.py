@@ -1,0 +1,1 @@
+"""Code generation: block IR to lane IR, lane IR to LLVM, and LLVM to SPIR-V."""

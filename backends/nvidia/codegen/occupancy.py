@@ -1,0 +1,30 @@
+"""Asks ptxas for fewer registers when that lets another program onto a multiprocessor.
+
+A kernel that loads, reduces and stores in turn leaves memory idle unless other programs are in other phases, and ptxas
+does not weigh that.
+"""
+
+from __future__ import annotations
+
+from ....compiler.evaluate.simulator import LaneProgram
+from ..targets import REGISTER_FILE, NvidiaTarget
+from .assembler import Assembled, assemble
+
+_ENOUGH_RESIDENT = 3
+_FEWEST_REGISTERS = 32  # with which a multiprocessor holds all the threads that it can
+_HARMLESS_SPILLS = 8  # registers; so few stay in L1, and usually belong to a rare path
+
+
+def with_one_more_resident(
+    ptx: str, assembled: Assembled, symbol: str, code: LaneProgram, target: NvidiaTarget
+) -> tuple[str, Assembled]:
+    registers, threads = assembled.figures(symbol).get("n_regs"), code.team.size
+    if registers is None:
+        return ptx, assembled
+    wanted = REGISTER_FILE // (threads * -(-registers // 8) * 8) + 1
+    cap = REGISTER_FILE // (threads * wanted) // 8 * 8
+    if wanted > _ENOUGH_RESIDENT or cap < _FEWEST_REGISTERS or wanted * code.shared_bytes > target.shared_memory_limit:
+        return ptx, assembled
+    capped = ptx.replace("\n.reqntid", f"\n.maxnreg {cap}\n.reqntid", 1)
+    leaner = assemble(capped, target)
+    return (capped, leaner) if leaner.figures(symbol)["n_spills"] <= _HARMLESS_SPILLS else (ptx, assembled)

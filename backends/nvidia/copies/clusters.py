@@ -1,0 +1,72 @@
+"""Pairs of programs that run as a cluster, and fetch a tile that both want only once, by multicast.
+
+The odd lanes of the producer warp work out the partner's addresses while the even lanes work out their own, so that
+whether a tile is shared is one comparison at run time, whatever order the kernel visits its tiles in.
+"""
+
+from __future__ import annotations
+
+from ....compiler.analysis.index import IndexAnalysis
+from ....compiler.analysis.sources import is_index_arithmetic, sources
+from ....compiler.ir import Block, Builder, Function, Op, Value
+from ....compiler.passes.dead_code import remove_dead_code
+from ..targets import SECTOR, SWIZZLE_ROWS
+
+CLUSTER = 2
+
+
+def _producer(function: Function) -> Block:
+    return function.body.ops[-1].regions[1]
+
+
+def pairing_pays(function: Function) -> bool:
+    """For a specialised, persistent kernel whose copies have been given to TMA.
+
+    Rows that start in the middle of a sector double the requests that the L2 cache must serve. When all of a kernel's
+    do, the cache limits it; otherwise keeping two programs in step costs more than it saves. So it does for a tile that
+    is wider than it is tall, whose many boxes the producer cannot start quickly enough.
+    """
+    facts, loads = IndexAnalysis(function), [op for op in _producer(function).walk() if op.name == "nv.tma_load"]
+    return bool(loads) and all(
+        facts[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < SECTOR
+        and op.attrs["sizes"][1] >= max(SWIZZLE_ROWS * CLUSTER, op.attrs["sizes"][0])
+        for op in loads
+    )
+
+
+def _rare_arm(op: Op) -> Op | None:
+    """The copy, if this is a branch to a rare one."""
+    copy = op.regions[1].ops[-1] if op.name == "if" and op.regions[1].ops else None
+    return copy if copy and copy.attrs.get("rare") else None
+
+
+def _branch_together(block: Block) -> None:
+    """If either program needs a rare copy then both take theirs, each with the numbers that its even lanes have."""
+    ops, block.ops = block.ops, []
+    for op in ops:
+        for region in op.regions:
+            _branch_together(region)
+        if copy := _rare_arm(op):
+            before, arm, own = Builder(block), Builder(op.regions[1]), dict[Value, Value]()
+            op.operands[0] = before.and_(*(before.op("nv.from_lane", op.operands[0], lane=lane) for lane in (0, 1)))
+            arm.block.ops.remove(copy)
+            for source in sources(copy.operands[:3], is_index_arithmetic):
+                operands = [own.get(v, v) if v.shape else arm.op("nv.from_lane", v, lane=0) for v in source.operands]
+                own[source.result] = arm.op(source.name, *operands, **source.attrs)
+            copy.operands[:3] = [own.get(value, value) for value in copy.operands[:3]]
+            arm.append(copy)
+        block.ops.append(op)
+
+
+def paired_producer(function: Function) -> Function | None:
+    """Finishes a kernel that was specialised in pairs. None if it cannot be: lanes that stand for different programs
+    can share neither branches nor tiles."""
+    _branch_together(_producer(function))
+    function = remove_dead_code(function)
+    ops = list(_producer(function).walk())
+    branches = {op for op in ops if _rare_arm(op)}
+    rare = {inner for op in branches for inner in op.regions[1].walk()}
+    for op in (op for op in ops if op not in rare and op not in branches):
+        if op.name in ("if", "while") or op.name != "ring.acquire" and any(value.shape for value in op.results):
+            return None
+    return function

@@ -1,0 +1,115 @@
+"""The matrix and copy instructions of NVIDIA's GPUs, and which one a dot gets.
+
+The fragments are from the PTX ISA manual, "Warp Level Matrix Multiply-Accumulate Instructions".
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+from ....compiler.ir import Op
+from ....compiler.ir import types as t
+from ....compiler.ir.types import DType, Shape
+from ....compiler.layout.bits import log2, powers_below
+from ....compiler.layout.hardware import Hardware
+from ....compiler.layout.mma import Fragment, MmaAtom, TiledMma, columns, rows
+from ....compiler.layout.registers import Team
+from ....compiler.layout.shared import CopyAtom, SharedLayout, lane_bits, register_bits, swizzled
+from ..targets import REGISTER_FILE, SECTOR, TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE, NvidiaTarget
+from .descriptors import derive_descriptor
+
+PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
+PTX_TYPES |= {t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"}
+WGMMA_ROWS, WIDEST_WGMMA = 64, 256
+_BESIDE_ACCUMULATOR = 32  # registers; ptxas refuses a wgmma that leaves fewer
+
+
+def _a_fragment(packed: int, subgroups: tuple[tuple[int, int], ...] = ()) -> Fragment:
+    """`packed` elements share a register, four lanes a row, and the warp eight rows."""
+    registers = columns(*powers_below(packed)) + rows(8) + columns(4 * packed)
+    return Fragment(registers, columns(packed, 2 * packed) + rows(1, 2, 4), subgroups)
+
+
+_C_LANES = columns(2, 4) + rows(1, 2, 4)
+
+
+@cache
+def mma_sync(a: DType, b: DType, c: DType) -> MmaAtom:
+    if a is t.float64:
+        shape, in_a = (8, 8, 4), Fragment((), columns(1, 2) + rows(1, 2, 4))
+        in_b, in_c = Fragment((), rows(1, 2) + columns(1, 2, 4)), Fragment(columns(1), _C_LANES)
+    else:
+        packed = 4 // a.itemsize
+        shape, in_a, in_c = (16, 8, 8 * packed), _a_fragment(packed), Fragment(columns(1) + rows(8), _C_LANES)
+        in_b = Fragment(rows(*powers_below(packed), 4 * packed), rows(packed, 2 * packed) + columns(1, 2, 4))
+    total = {t.float32: "f32", t.int32: "s32", t.float64: "f64"}[c]
+    name = "mma.sync.aligned.m{}n{}k{}.row.col".format(*shape) + f".{total}.{PTX_TYPES[a]}.{PTX_TYPES[b]}.{total}"
+    return MmaAtom(name, "nv.mma", shape, (a, b, c), in_a, in_b, in_c)
+
+
+@cache
+def wgmma(a: DType, b: DType, c: DType, n: int) -> MmaAtom:
+    packed, warps = 4 // a.itemsize, rows(16, 32)
+    in_c = Fragment(columns(1) + rows(8) + columns(*powers_below(n)[3:]), _C_LANES, warps)
+    total = "f32" if c is t.float32 else "s32"
+    name = f"wgmma.mma_async.sync.aligned.m{WGMMA_ROWS}n{n}k{8 * packed}.{total}.{PTX_TYPES[a]}.{PTX_TYPES[b]}"
+    return MmaAtom(name, "nv.wgmma", (WGMMA_ROWS, n, 8 * packed), (a, b, c), _a_fragment(packed, warps), None, in_c)
+
+
+def _matrix_copies(op: str) -> tuple[CopyAtom, ...]:
+    """ldmatrix and stmatrix move up to four 8 × 8 matrices of 16 bits; eight lanes address each one's rows."""
+    atoms = []
+    for extra in (2, 1, 0):
+        for itemsize in (1, 2, 4):
+            packed = log2(4 // itemsize)
+            matrices = register_bits(*range(packed, packed + extra))
+            row, address = register_bits(*range(packed)) + lane_bits(0, 1), lane_bits(2, 3, 4) + matrices
+            atoms.append(CopyAtom(op, itemsize, row, address, (("transposed", False),)))
+        address = register_bits(0) + lane_bits(0, 1) + register_bits(*range(1, 1 + extra))
+        atoms.append(CopyAtom(op, 2, lane_bits(2, 3, 4), address, (("transposed", True),)))
+    return tuple(atoms)
+
+
+def widest_wgmma(registers: int) -> int:
+    """`registers` are those that a thread is launched with."""
+    return 1 << log2(max(8, 2 * (registers - _BESIDE_ACCUMULATOR)))
+
+
+def is_wgmma(atom: MmaAtom | None) -> bool:
+    return atom is not None and atom.op == "nv.wgmma"
+
+
+def uses_wgmma(op: Op) -> bool:
+    return op.name == "dot" and op.attrs["mma"] is not None and is_wgmma(op.attrs["mma"].atom)
+
+
+class NvidiaHardware(Hardware):
+    shared_loads = _matrix_copies("nv.ldmatrix")
+    sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
+
+    def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
+        super().__init__(team)
+        registers = min(most_registers or 255, REGISTER_FILE // (team.size + WARPGROUP * WARP))
+        self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(registers))
+        self.target = target
+        self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
+
+    def mma_atom(self, dot: Op) -> MmaAtom | None:
+        a, b, c = (value.dtype for value in dot.operands)
+        *batch, m, n = dot.result.shape
+        if a not in PTX_TYPES or b not in PTX_TYPES or a is t.float32 and dot.attrs["precision"] != "tf32":
+            return None
+        if a.is_fp8() and "fp8" not in self.target.capabilities or dot.operands[0].shape[-1] * a.itemsize < 32:
+            return None
+        groups = self.team.subgroups // WARPGROUP
+        if "wgmma" in self.target.capabilities and groups and m >= WGMMA_ROWS and n >= 8 and a is not t.float64:
+            side_by_side = max(1, groups // (math.prod(batch) * m // WGMMA_ROWS))
+            return wgmma(a, b, c, min(self.widest_wgmma, max(8, n // side_by_side)))
+        return mma_sync(a, b, c)
+
+    def shared_layout(self, shape: Shape, itemsize: int, axis: int) -> SharedLayout:
+        return swizzled(shape, itemsize, axis, self.widest_swizzle)
+
+    def reads_in_place(self, mma: TiledMma, operand: str, layout: SharedLayout) -> bool:
+        return mma.atom.b is not None or derive_descriptor(layout, mma.atom, operand) is not None

@@ -1,0 +1,113 @@
+"""Shares a multiprocessor's registers and shared memory among a specialised kernel's warp partitions and rings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ....compiler.ir import Function, OutOfResources
+from ....compiler.ir.planned import Ring
+from ....compiler.layout.registers import Team
+from ....compiler.lowering.rings import slot_sizes
+from ....compiler.passes.program_order import deals_out_tiles
+from ..codegen.hopper_lowering import STAGING_SLOT
+from ..matrix.atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
+from ..targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
+from .dot_queries import tile_registers
+from .fetches import Fetch
+
+_MOST_REGISTERS, _REGISTER_STEP = 240, 8
+_RESERVED_SHARED = 1024  # the system's share of each resident program's shared memory
+_SMALL_BUFFERS = 1024  # left for mbarriers and reductions
+MOST_RESIDENT = 3
+_SHALLOW, _DEEP = 3, 6  # stages
+# Registers for a producer that only starts TMA, at the least and with room to spare, and one that computes addresses.
+_LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
+_BESIDE_TILES = 32  # registers that a consumer needs for all but its dots' tiles
+_CROWDED = 176  # registers of dots' results per thread, from which a kernel would spill
+
+
+def enough_warps(function: Function, warps: int) -> int:
+    """`num_warps`, or two warpgroups where one could not hold the accumulators, or would have a multiprocessor to
+    itself and leave it idle between its tiles."""
+    if not function.allows("extra-warps"):
+        return warps
+    heights = [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
+    tall = min(heights, default=0) >= 2 * WGMMA_ROWS
+    crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED
+    return 2 * warps if warps == WARPGROUP and tall and (crowded or deals_out_tiles(function)) else warps
+
+
+@dataclass(frozen=True)
+class RegisterSplit:
+    at_launch: int
+    consumer: int
+    producer: int
+
+
+def _rounded(count: int) -> int:
+    return count // _REGISTER_STEP * _REGISTER_STEP
+
+
+def _at_launch(team: Team, resident: int) -> int:
+    return _rounded(REGISTER_FILE // (resident * (team.size + WARPGROUP * WARP)))
+
+
+def room_for_tiles(team: Team, resident: int) -> int:
+    """The registers that a consumer can give to its dots' tiles."""
+    groups = team.subgroups // WARPGROUP
+    most = _rounded((_at_launch(team, resident) * (groups + 1) - _LEANEST_PRODUCER) // groups)
+    return min(_MOST_REGISTERS, most) - _BESIDE_TILES
+
+
+def split_registers(function: Function, team: Team, resident: int, busy_producer: bool) -> RegisterSplit | None:
+    """None if there is nothing to gain from moving registers."""
+    groups, at_launch = team.subgroups // WARPGROUP, _at_launch(team, resident)
+    total = at_launch * (groups + 1)
+    spare = _rounded(total - groups * (tile_registers(function.body, team) + 2 * _BESIDE_TILES))
+    wanted = _BUSY_PRODUCER if busy_producer else _LEAN_PRODUCER
+    producer = min(at_launch, max(_LEAN_PRODUCER + 16 if busy_producer else _LEANEST_PRODUCER, min(spare, wanted)))
+    consumer = min(_MOST_REGISTERS, _rounded((total - producer) // groups))
+    if consumer <= at_launch:
+        return None
+    return RegisterSplit(at_launch, consumer, min(at_launch, _rounded(total - groups * consumer)))
+
+
+@dataclass(frozen=True)
+class SharedPlan:
+    stages: dict[Ring, int]
+    staging_slots: int
+    resident: int  # programs on a multiprocessor at once
+    size: int  # bytes, of the rings and the staging slots
+    limit: int  # for those and all other buffers, if that many programs are to fit
+
+
+def shared_plans(
+    function: Function, fetches: Sequence[Fetch], team: Team, limit: int, stages: int | None, persistent: bool
+) -> Iterator[SharedPlan]:
+    """From the best to the most frugal, for the caller to try until its other buffers fit too."""
+    looped = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if fetch.in_loop}
+    once = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if not fetch.in_loop}
+    per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * STAGING_SLOT
+    if stages and max(looped.values()) * stages > limit:
+        raise OutOfResources(max(looped.values()) * stages, limit, "shared memory")
+    # Where warps compute between their dots, other programs must fill the gaps: that is worth more than deep rings.
+    computes = sum(op.name == "dot" for op in function.body.walk()) > 1
+    # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
+    deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
+    widest = max(op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op))
+    for resident in (1,) if deals_out_tiles(function) and not computes else range(MOST_RESIDENT, 0, -1):
+        crowded = tile_registers(function.body, team) > room_for_tiles(team, resident)
+        if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
+            continue
+        share = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED
+        room = share - _SMALL_BUFFERS - fixed
+        shallowest = 2 if resident == 1 or computes else min(deepest, max(_SHALLOW, (stages or 0) - 1))
+        for depth in range(min(deepest, (room - slot) // per_stage), shallowest - 1, -1):
+            left = room - depth * per_stage
+            ahead = persistent and left - fixed >= 2 * slot  # fetch the next program's tiles early too
+            most_slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * fixed)
+            for early, slots in dict.fromkeys([(ahead, most_slots), (False, 1)]):
+                depths = dict.fromkeys(looped, depth) | dict.fromkeys(once, 1 + early)
+                size = depth * per_stage + (1 + early) * fixed + slots * slot
+                yield SharedPlan(depths, slots, resident, size, share)

@@ -1,0 +1,1 @@
+"""What NVIDIA's own instructions do, for the simulator."""

@@ -1,0 +1,1 @@
+"""How `@autotune` and `@heuristics` choose a launch's configuration."""

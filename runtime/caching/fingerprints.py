@@ -1,0 +1,72 @@
+"""Hashes that mean the same in every process: of the compiler, and of a traced kernel."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+from typing import Any
+
+import llvmlite
+import numpy as np
+
+from ...compiler.ir import Block, Function, Location, Value
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _hash_own_code() -> str:
+    total = hashlib.sha256(llvmlite.__version__.encode())
+    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    for folder, children, names in os.walk(root, followlinks=True):
+        children[:] = sorted(set(children) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith(".py"):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    total.update(name.encode() + b"\0" + file.read())
+    return total.hexdigest()
+
+
+# Taken at import, so that it describes the code that is running even if the files are replaced afterwards.
+OWN_CODE = _hash_own_code()
+
+
+def exact(value: Any) -> Any:
+    """`repr` drops a NaN's bits and the middle of a long array."""
+    if isinstance(value, float):
+        return struct.pack("d", value)
+    if isinstance(value, np.ndarray | np.generic):
+        return str(value.dtype), value.shape, value.tobytes()
+    return [exact(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def function_digest(function: Function) -> str:
+    """Covers everything that a back end can see, so no edit of a callee or a global can go unnoticed."""
+    numbers: dict[Value, int] = {}
+    places: dict[int, int] = {}
+    record: list[Any] = [function.name, function.parameters]
+
+    def place(at: Location | None) -> int:
+        if at is not None and id(at) not in places:
+            record.append((at.file, at.line, at.column, at.end_column, at.function, at.in_library, place(at.caller)))
+            places[id(at)] = len(record)
+        return places.get(id(at), 0)
+
+    def define(values: list[Value]) -> list[str]:
+        for value in values:
+            numbers[value] = len(numbers)
+        return [value.type.name for value in values]
+
+    def visit(block: Block) -> None:
+        record.append(define(block.args))
+        for op in block.ops:
+            operands, attrs = [numbers[v] for v in op.operands], {k: exact(v) for k, v in op.attrs.items()}
+            record.append((op.name, operands, attrs, place(op.location), len(op.regions), define(op.results)))
+            for region in op.regions:
+                visit(region)
+        record.append(("yield", [numbers[value] for value in block.yields]))
+
+    visit(function.body)
+    return digest(place(function.location), record)

@@ -1,0 +1,121 @@
+"""A fingerprint of a kernel's source and all that it names, taken without tracing, and the same in any process."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import math
+import sys
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...compiler.frontend import Dependency, Known
+from ...compiler.frontend.dependencies import codes_in, is_ours, names_in
+from ...compiler.ir import Parameter
+from ...compiler.ir.types import Type
+from ...language.semantics.source import SourceFunction
+from ...language.semantics.values import Composite, constexpr
+from .fingerprints import digest, exact
+
+_PLAIN = (types.NoneType, bool, int, float, str, Parameter, Known, torch.dtype, torch.device)
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+# With one of these a kernel can read what no fingerprint sees, or has something to say each time that it is traced.
+_REFLECTION, _CHATTER = {"getattr", "hasattr"}, "static_print"
+
+
+def _stable_name(module: str) -> str:
+    """Programs saved by `torch.export` hold fingerprints, so these must not change when a module of ours moves."""
+    return module.replace(".language.semantics.", ".language.")
+
+
+def _captured(fn: types.FunctionType) -> Iterator[Dependency]:
+    """It may miss a global in a function with very many names, which `SourceFingerprint.explains` then notices."""
+    for code in codes_in(fn.__code__):
+        raw = code.co_code  # `dis` would take longer than tracing does
+        for index in sorted({argument >> 1 for op, argument in zip(raw[::2], raw[1::2]) if op == _LOAD_GLOBAL}):
+            if (name := code.co_names[index]) in fn.__globals__:
+                yield Dependency(fn.__globals__, name, fn.__globals__[name])
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
+        if cell != types.CellType():
+            yield Dependency(cell, name, cell.cell_contents)
+
+
+class SourceFingerprint:
+    """`text` is a hash of the values. Some, such as a class or plain Python code, cannot be pinned down by any text:
+    they are opaque, and matter only if the kernel turns out to use them."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.pinned: dict[tuple[int, str], Dependency] = {}
+        self.places: list[tuple[str, int]] = []  # the file and line of each function
+        self._seen: dict[Any, int] = {}
+        self._names: set[str] = set()
+        self._has_foreign_module = False
+        text, self._is_pinned = self._all(values)
+        self.text = digest(text)
+
+    def explains(self, traced: Iterable[Dependency]) -> bool:
+        """Whether `text` fixes all that a trace read, so that any kernel with the same text traces alike."""
+        if not self._is_pinned or _CHATTER in self._names or (self._has_foreign_module and self._names & _REFLECTION):
+            return False
+        return all(
+            (id(found.namespace), found.name) in self.pinned or found.namespace is vars(math) for found in traced
+        )
+
+    def _all(self, values: Iterable[Any], names: Sequence[str] = ()) -> tuple[Any, bool]:
+        parts = [self._describe(value, names) for value in values]
+        return [text for text, _ in parts], all(is_pinned for _, is_pinned in parts)
+
+    def _describe(self, value: Any, names: Sequence[str]) -> tuple[Any, bool]:
+        """Words for a value, and whether they pin it down. `names` are the attributes that may be asked of it."""
+        if type(value) in _PLAIN or isinstance(value, Type | np.generic):
+            return (type(value).__name__, exact(value)), True
+        if isinstance(value, constexpr):
+            return self._describe(value.value, names)
+        if isinstance(value, tuple | list):
+            text, is_pinned = self._all(value, names)
+            return (type(value).__name__, text), is_pinned and type(value) in (tuple, list, torch.Size)
+        if isinstance(value, Composite):
+            return self._all(value.parts())
+        if isinstance(value, enum.Enum):
+            return repr(value), is_ours(type(value).__module__)
+        if isinstance(value, types.ModuleType):
+            return self._module(value, names)
+        if isinstance(value, SourceFunction) and not value.in_library:
+            return self._function(value.fn, value.src)
+        home, name = getattr(value, "__module__", None), getattr(value, "__name__", type(value).__name__)
+        if isinstance(home, str) and (is_ours(home) or home == "math"):
+            return (_stable_name(home), name), getattr(sys.modules.get(home), name, None) is value
+        if isinstance(value, types.FunctionType):
+            code = getattr(value, "fn", value).__code__
+            return (name, code.co_code, code.co_names, [c for c in code.co_consts if type(c) in _PLAIN]), False
+        return str(name), False
+
+    def _module(self, module: types.ModuleType, names: Sequence[str]) -> tuple[Any, bool]:
+        if is_ours(module.__name__):
+            return module.__name__, True
+        self._has_foreign_module = True
+        members, text = vars(module), []
+        if (module, *names) not in self._seen:
+            self._seen[module, *names] = len(self._seen)
+            text = [self._follow(Dependency(members, name, members[name]), names) for name in names if name in members]
+        return (module.__name__, text), "__getattr__" not in members and type(module) is types.ModuleType
+
+    def _function(self, fn: types.FunctionType, source: str) -> tuple[Any, bool]:
+        defaults, is_pinned = self._all([*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()])
+        if fn in self._seen:
+            return self._seen[fn], is_pinned
+        self._seen[fn] = len(self._seen)
+        names = names_in(fn.__code__)
+        self._names.update(names)
+        self.places.append((fn.__code__.co_filename, fn.__code__.co_firstlineno))
+        return (fn.__name__, source, defaults, [self._follow(found, names) for found in _captured(fn)]), is_pinned
+
+    def _follow(self, dependency: Dependency, names: Sequence[str]) -> Any:
+        text, is_pinned = self._describe(dependency.value, names)
+        if is_pinned:
+            self.pinned[id(dependency.namespace), dependency.name] = dependency
+        return dependency.name, text, is_pinned

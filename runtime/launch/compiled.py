@@ -1,0 +1,164 @@
+"""A kernel specialised for one kind of launch: what `compile`, `warmup` and a launch return."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...backends.interface import Launch, Simulation
+from ...compiler.evaluate.evaluator import Grid
+from ...compiler.evaluate.memory import Buffer, Memory
+from ...compiler.evaluate.views import View
+from ...compiler.frontend import Dependency
+from ...compiler.ir import Function, Remark, Target
+from .. import targets
+from ..build import COMPILING, Build
+from .arguments import PLAIN_TENSORS
+from .options import OPTION_NAMES
+from .overlap import AliasGroups
+
+if TYPE_CHECKING:
+    from ..jit import JITFunction
+
+
+class Metadata(types.SimpleNamespace):
+    """The launch options, and the figures that the back end reports."""
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+class _Listings(dict[str, str]):
+    def __missing__(self, stage: str) -> str:
+        raise KeyError(f"this target has no stage {stage!r}; it has {', '.join(self)}")
+
+
+def _buffer(name: str, tensor: torch.Tensor) -> Buffer:
+    storage = tensor.untyped_storage()
+    view = View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.element_size())
+    return Buffer(name, storage.data_ptr(), storage.nbytes(), view)
+
+
+def _live_buffers() -> Iterator[Buffer]:
+    for found in gc.get_objects():
+        if type(found) in PLAIN_TENSORS and found.is_cpu:
+            try:
+                yield _buffer("a tensor that is not an argument", found)
+            except RuntimeError:  # sparse and batched tensors have no storage
+                continue
+
+
+class CompiledKernel:
+    def __init__(
+        self, kernel: JITFunction, build: Build, dependencies: list[Dependency], constants: Mapping[str, Any]
+    ) -> None:
+        self.kernel, self.build, self.dependencies, self.constants = kernel, build, dependencies, constants
+        self.name: str = kernel.__name__
+        self.target: Target = build.target
+        self._launches: dict[torch.device, Launch] = {}
+        self._simulation: Simulation | None = None
+        self._aliased: dict[AliasGroups, CompiledKernel] = {}
+
+    def _with_aliases(self, groups: AliasGroups) -> CompiledKernel:
+        """The variant for launches in which these parameters overlap."""
+        if groups and groups not in self._aliased:
+            build = self.build.with_aliases(groups)
+            self._aliased[groups] = CompiledKernel(self.kernel, build, self.dependencies, self.constants)
+        return self._aliased[groups] if groups else self
+
+    @property
+    def function(self) -> Function:
+        """The front end's block IR."""
+        return self.build.function
+
+    @property
+    def asm(self) -> dict[str, str]:
+        return _Listings(self.build.artifact.asm)
+
+    @property
+    def binary(self) -> bytes:
+        return self.build.artifact.binary
+
+    @property
+    def remarks(self) -> list[Remark]:
+        return self.build.artifact.remarks
+
+    @property
+    def hash(self) -> str:
+        return self.build.key
+
+    @property
+    def metadata(self) -> Metadata:
+        given = {"name": self.name, "target": self.target, "shared": 0, **dataclasses.asdict(self.build.options)}
+        reported = {name: tuple(v) if isinstance(v, list) else v for name, v in self.build.artifact.metadata.items()}
+        return Metadata(**(given | reported))
+
+    @property
+    def n_regs(self) -> int:
+        """Registers for each lane. It is 1 where nothing reports it, since occupancy formulas divide by it."""
+        return self._figure("n_regs", 1)
+
+    @property
+    def n_spills(self) -> int:
+        return self._figure("n_spills", 0)
+
+    def _figure(self, name: str, unknown: int) -> int:
+        if name in self.build.artifact.metadata:
+            return self.build.artifact.metadata[name]
+        self._init_handles()
+        return next((getattr(launch, name) for launch in self._launches.values() if hasattr(launch, name)), unknown)
+
+    def _init_handles(self) -> None:
+        """Load the binary, if the current GPU is one that it was compiled for."""
+        device = targets.default_device()
+        if device != targets.HOST and self.build.backend.runs_on(self.target, device):
+            self.loaded_on(device)
+
+    def loaded_on(self, device: torch.device) -> Launch:
+        with COMPILING:
+            if device not in self._launches:
+                self._launches[device] = self.build.backend.load(self.build.artifact, self.target, device)
+            return self._launches[device]
+
+    def is_simulated_on(self, device: torch.device) -> bool:
+        return targets.is_simulated(self.build.backend, self.target, device)
+
+    def simulate(self, grid: Grid, numbers: Sequence[Any], tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
+        with COMPILING:
+            if self._simulation is None:
+                self._simulation = self.build.backend.simulator(self.function, self.target, self.build.options)
+        if self._simulation is None:
+            raise ValueError(
+                f"the target {self.target.name} has no simulator: launch on tensors that are on its device"
+            )
+        memory = Memory([_buffer(name, tensor) for name, tensor in tensors], _live_buffers)
+        if self.target.name != "interpreter":  # which checks as it runs
+            from ...compiler.evaluate.checker import dry_run
+
+            dry_run(self.function, grid, numbers, memory)
+        self._simulation(grid, numbers, memory)
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel]:
+        """Launch with the same target and options. Constexprs may be left out. Arguments of another kind than it was
+        compiled for get their own specialisation, never this one's assumptions."""
+        names = self.kernel.arg_names
+        at_run_time = [name for name in names if name not in self.constants]
+
+        def launch(*args: Any, **kwargs: Any) -> CompiledKernel:
+            if len(args) > len(names):
+                raise TypeError(f"{self.name} takes {len(names)} arguments, but {len(args)} were given")
+            given = dict(zip(at_run_time if len(args) == len(at_run_time) else names, args))
+            options = {name: getattr(self.build.options, name) for name in OPTION_NAMES if name not in names}
+            merged = {**options, **self.constants, **given, **kwargs}
+            with targets.target(self.target.name):
+                return self.kernel[grid](**merged)
+
+        return launch
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name} compiled for {self.target.name}>"

@@ -1,0 +1,110 @@
+"""What `@jit`, `@autotune` and `@heuristics` functions have in common."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from ...compiler.ir import CompilationError
+from .compiled import CompiledKernel
+
+# Every live kernel, so that a traced graph can name one.
+KERNELS: weakref.WeakValueDictionary[str, KernelInterface] = weakref.WeakValueDictionary()
+_SERIALS = itertools.count()
+
+
+class KernelInterface:
+    """Launched with `kernel[grid](*args, **kwargs)`."""
+
+    fn: Any
+    arg_names: list[str]
+    jit_function: Any  # the `@jit` function under all the decorators
+    _launch: Callable[..., Any]  # (grid, *args, **kwargs)
+
+    __iter__ = None  # or Python would iterate for ever through `kernel[0]`, `kernel[1]`...
+
+    def _enlist(self) -> None:
+        self._handle = f"kernel {next(_SERIALS)}"
+        KERNELS[self._handle] = self
+
+    def __init_subclass__(cls) -> None:
+        # Libraries override `run` and expect launches to pass through it, which our own classes have no time for.
+        if "run" in vars(cls) and "__getitem__" not in vars(cls):
+            cls.__getitem__ = KernelInterface._through_run  # type: ignore[method-assign]
+
+    def __deepcopy__(self, memo: object) -> KernelInterface:
+        """A copy of a model shares its kernels, as it does its functions."""
+        return self
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        if is_dynamo_compiling():
+            return self._in_graph(grid)
+        try:
+            return MethodType(self._launch, grid)  # the cheapest way to bind one argument
+        except TypeError:  # it refuses None, which the launch has better words for
+            return partial(self._launch, grid)
+
+    def _through_run(self, grid: Any) -> Callable[..., Any]:
+        return self._in_graph(grid) if is_dynamo_compiling() else partial(self.run, grid=grid, warmup=False)
+
+    def _in_graph(self, grid: Any) -> Callable[..., None]:
+        from ..pytorch.graph_tracing import record_launch
+
+        return lambda *args, **kwargs: record_launch(self, grid, args, kwargs)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return self.warmup(*args, grid=grid, **kwargs) if warmup else self._launch(grid, *args, **kwargs)
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
+        """Compile for where these arguments would run, without launching. A `torch.dtype` may stand for a tensor."""
+        return self.compile_for(None, *args, **kwargs)
+
+    def compile(self, /, *args: Any, target: Any = None, **kwargs: Any) -> CompiledKernel:
+        """Compile for the target of that name, with no device; by default, for where these arguments would run.
+
+        If the kernel has a parameter called `target`, a value that is neither a name nor None is its argument.
+        """
+        if target is None or isinstance(target, str):
+            return self.compile_for(target, *args, **kwargs)
+        if "target" not in self.arg_names:
+            raise TypeError(f"target must be a name such as 'cpu', not {target!r}")
+        return self.compile_for(None, *args, target=target, **kwargs)
+
+    def compile_for(self, target: str | None, /, *args: Any, **kwargs: Any) -> CompiledKernel:
+        """As `compile`, but every keyword is the launch's own."""
+        try:
+            compiled = self._prepare(args, kwargs, target)
+            compiled.build.complete()
+        except CompilationError as error:
+            raise error.with_traceback(None) from None  # its message has the frames that matter
+        return compiled
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
+        """Trace, and leave compiling until the binary is wanted."""
+        raise NotImplementedError
+
+    def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each way in which a launch's arguments and options may reach the `@jit` function. Dynamo traces this."""
+        raise NotImplementedError
+
+
+class KernelWrapper(KernelInterface):
+    """A decorator's result, which adds arguments to a launch and passes it on to `fn`."""
+
+    def __init__(self, fn: KernelInterface, arg_names: Sequence[str]) -> None:
+        if not isinstance(fn, KernelInterface):
+            raise TypeError(f"@autotune and @heuristics go above @tw.jit, but were given {fn!r}")
+        self.fn, self.arg_names, self.jit_function = fn, list(arg_names), fn.jit_function
+        self.base_fn = self.jit_function.fn
+        self.__name__, self.__doc__ = self.base_fn.__name__, self.base_fn.__doc__
+        self._defaults = self.jit_function.defaults
+        self._enlist()
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._defaults, **dict(zip(self.arg_names, args)), **kwargs}

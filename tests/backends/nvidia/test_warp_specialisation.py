@@ -1,0 +1,134 @@
+"""Control flow that the producer and the consumers must both follow, compared with the interpreter."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+pytestmark = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+
+
+@tw.jit
+def tile(x, number, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return x + number * 512 + tl.arange(0, ROWS)[:, None] * 512 + tl.arange(0, COLUMNS)[None, :]
+
+
+@tw.jit(do_not_specialize=["iterations"])
+def accumulate(a, b, out, iterations, HOW: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    p, total = tl.program_id(0), tl.zeros((M, N), tl.float32)
+    result, first = tile(out, p * M, M, N), tl.load(tile(a, p, M, K))
+    if HOW == "while":
+        t = 0
+        while t < iterations + p - 1:
+            total += tl.dot(tl.load(tile(a, t, M, K)), tl.load(tile(b, p, K, N)))
+            t += 1
+    else:
+        for t in range(iterations):
+            left, right = tl.load(tile(a, t + p, M, K)), tl.load(tile(b, t, K, N))
+            if HOW == "dot under a condition":
+                if (t + p) % 2:
+                    total += tl.dot(left, right)
+            elif HOW == "load under a condition":
+                if (t + p) % 2:
+                    total += tl.dot(left, tl.load(tile(b, p, K, N)))
+                else:
+                    total -= tl.dot(tl.load(tile(a, t, M, K)), right)
+            elif HOW == "tile chosen by a condition":
+                if (t + p) % 2:
+                    right = tl.load(tile(b, 7, K, N))
+                total += tl.dot(left, right) + tl.dot(first, tl.load(tile(b, 9, K, N)))
+            elif HOW == "nested":
+                for u in range(t):
+                    total += tl.dot(left, tl.load(tile(b, u + p, K, N)))
+                total += tl.dot(first, right)
+            elif HOW == "tile kept for the next iteration":
+                total += tl.dot(left, right) - 2 * tl.dot(first, right)
+                first = left
+            elif HOW == "tile also summed":
+                total += tl.dot(left, right) + tl.sum(left.to(tl.float32), 1)[:, None] + tl.max(right, 0)[None, :]
+            elif HOW == "result read on every iteration":
+                earlier = total
+                total = tl.dot(left, right, total)
+                tl.store(result, total - 2 * earlier)
+            elif HOW == "mixed with a dot by FMA":
+                total += tl.dot(first.to(tl.float32), tl.full((K, N), t, tl.float32), input_precision="ieee") * 2
+                total += tl.dot(left, right) * 3
+            elif HOW == "address from a result":
+                total += tl.dot(left, right)
+                total += tl.dot(first, tl.load(tile(b, tl.max(total).to(tl.int32) & 7, K, N)))
+            elif HOW == "two chained dots":
+                scores = tl.dot(first, right).to(tl.float16)
+                total = tl.dot(scores, tl.load(tile(b, t + p, N, N)), total)
+            elif HOW == "chain that reads its total":
+                scores = tl.dot(first, right) + (total > 0)
+                total = tl.dot(scores.to(tl.float16), tl.load(tile(b, t + p, N, N)), total)
+            elif HOW == "chain with a steady A":
+                tl.store(result + 256, tl.dot(left, tl.load(tile(b, 5, K, N))))
+                total = tl.dot(first + 1, right, total)
+            elif HOW == "chain with a steady C":
+                total = tl.dot(tl.dot(first, right).to(tl.float16), tl.load(tile(b, t + p, N, N)))
+            elif HOW == "chain that keeps its A":
+                scores = tl.dot(left, tl.load(tile(b, t + p, K, K))).to(tl.float16)
+                total = tl.dot(first, right, total)
+                first = scores
+            else:
+                total += tl.dot(left, right)
+    if HOW == "second loop":
+        for t in range(3 - iterations):
+            total -= tl.dot(tl.load(tile(a, t, M, K)), tl.load(tile(b, t + p, K, N)))
+    if HOW != "result read on every iteration":
+        tl.store(result, total)
+
+
+def check(device, how, shape=(64, 32, 32), warps=4, dtype=torch.float32):
+    generator, programs = torch.Generator().manual_seed(0), 3 if device.type == "cpu" or how == "while" else 450
+    a, b = torch.randint(-1, 2, (2, 520 + programs, 512), generator=generator).half()
+    for iterations in (0, 1, 4) if device.type == "cpu" else (4,):
+        expected = torch.full((programs * shape[0], 512), 7.0).to(dtype)
+        out = expected.to(device, copy=True)
+        with tw.target("interpreter"):
+            accumulate[(programs,)](a, b, expected, iterations, how, *shape)
+        compiled = accumulate[(programs,)](a.to(device), b.to(device), out, iterations, how, *shape, num_warps=warps)
+        assert torch.equal(out.cpu().float(), expected.float()), iterations
+    assert "cp.async.bulk.tensor" in compiled.asm["ptx"]
+
+
+QUICK = ["load under a condition", "nested", "tile kept for the next iteration", "chain that reads its total"]
+OTHERS = [
+    *("while", "dot under a condition", "tile chosen by a condition", "tile also summed", "second loop"),
+    *("result read on every iteration", "address from a result", "two chained dots", "chain with a steady A"),
+    *("chain with a steady C", "chain that keeps its A", "mixed with a dot by FMA"),
+]
+
+
+@pytest.mark.parametrize("how", [*QUICK, *(pytest.param(how, marks=pytest.mark.slow) for how in OTHERS)])
+def test_control_flow(tw_target, how):
+    check(tw_target.device, how)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", QUICK + OTHERS)
+def test_control_flow_with_two_warpgroups(tw_target, how):
+    check(tw_target.device, how, (128, 128, 64), 8)
+
+
+def test_a_store_of_which_each_warp_holds_rows_under_16_bytes(tw_target):
+    check(tw_target.device, "plain", (64, 16, 16), 8, torch.int8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape, warps, dtype",
+    [
+        ((64, 8, 32), 4, torch.float16),
+        ((64, 8, 32), 8, torch.float32),
+        ((64, 32, 16), 16, torch.float8_e4m3fn),
+        ((512, 16, 16), 4, torch.float64),
+        ((64, 256, 16), 16, torch.float8_e5m2),
+        ((64, 16, 512), 4, torch.int64),
+    ],
+    ids=str,
+)
+def test_unusual_tiles(tw_target, shape, warps, dtype):
+    check(tw_target.device, "plain", shape, warps, dtype)
