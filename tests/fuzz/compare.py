@@ -13,10 +13,7 @@ import torch
 
 import tilewright as tw
 
-from .kernel import Buffer
-
-_TORCH_NAMES = {"float8e4nv": "float8_e4m3fn", "float8e5": "float8_e5m2"}
-_GUARD = 16  # elements after a buffer that is written; one that is only read ends where its last element does
+from .data import filled
 
 
 @dataclass(frozen=True)
@@ -29,57 +26,78 @@ class Verdict:
         return self.kind in ("differs", "error", "crash")
 
 
-def _origin(buffer):
-    return buffer.lead + buffer.skew
+def _memory(case):
+    random = np.random.default_rng(case.seed)
+    return {b.name: filled(random, b.size, b.dtype, b.data, b.values) for b in case.buffers if not b.same_as}
 
 
-def _filled(buffer, random):
-    low, high = buffer.values
-    size = _origin(buffer) + buffer.high + 1 + _GUARD * buffer.written
-    numbers = torch.from_numpy(random.integers(max(low, 0) if buffer.dtype[0] == "u" else low, high + 1, size))
-    return numbers.to(getattr(torch, _TORCH_NAMES.get(buffer.dtype, buffer.dtype)))
+def _widened(x):
+    return (x.cpu().double() if x.is_floating_point() else x.cpu().long()).numpy()
 
 
-def run(case, target, device="cpu"):
+def _without_binary(launch, proceed):
+    if launch.compiled.is_simulated_on(launch.device):
+        launch.compiled.build.complete = lambda: None  # a simulator runs lane IR, and never reads the binary
+    proceed()
+
+
+def run(case, target, device="cpu", binary=True):
     """Every buffer after the launch. Besides a target's name, `target` may be "cuda" or "triton", on the first GPU."""
     native = target in ("cuda", "triton")
-    device, random = "cuda" if native else device, np.random.default_rng(case.seed)
-    buffers = {name: _filled(value, random).to(device) for name, value in case.arguments if isinstance(value, Buffer)}
-    arguments = [buffers[name][value.skew :] if name in buffers else value for name, value in case.arguments]
-    with tempfile.TemporaryDirectory() as folder:
+    device = "cuda" if native else device
+    memory = {name: tensor.to(device) for name, tensor in _memory(case).items()}
+    tensors = {buffer.name: memory[buffer.same_as or buffer.name][buffer.skew :] for buffer in case.buffers}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "case.py")
         path.write_text(case.source("triton" if target == "triton" else "tilewright"))
         spec = importlib.util.spec_from_file_location("case", path)
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         if target == "triton":  # its descriptors live in memory that the caller supplies
             module.tw.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
-        with contextlib.nullcontext() if native else tw.target(target):
-            module.kernel[case.grid](*arguments, **case.options)
-    return {name: x.cpu().double() if x.is_floating_point() else x.cpu().long() for name, x in buffers.items()}
+        if not native:
+            stack.enter_context(tw.target(target))
+        if not native and not binary:
+            stack.enter_context(tw.runtime.hooks.intercept(_without_binary))
+        module.kernel[case.grid](*(tensors.get(name, value) for name, value in case.arguments), **case.options)
+    return {name: _widened(tensor) for name, tensor in memory.items()}
 
 
 def _difference(case, got, expected):
-    for name, buffer in case.arguments:
-        if name in got and (wrong := (got[name] != expected[name]).nonzero().ravel()).numel():
+    for buffer in case.buffers:
+        if buffer.same_as:
+            continue
+        found, wanted, bounds = got[buffer.name], expected[buffer.name].copy(), np.zeros(buffer.size)
+        if buffer.name in case.references:
+            inputs = {b.name: expected[b.name][b.origin :] for b in case.buffers}
+            values, errors = case.references[buffer.name](inputs)
+            result = slice(buffer.origin, buffer.origin + values.size)
+            wanted[result], bounds[result] = values.ravel(), errors.ravel()
+        is_same = (found == wanted) | np.isnan(found) & np.isnan(wanted)
+        is_near = (bounds > 0) & (abs(found - wanted) <= bounds) | np.isinf(bounds)
+        if (wrong := np.flatnonzero(~(is_same | is_near))).size:
             first = wrong[:6]
+            within = f" within {bounds[first].tolist()}" * (buffer.name in case.references)
             return (
-                f"{wrong.numel()} of {got[name].numel()} elements of {name}: at {(first - _origin(buffer)).tolist()} "
-                f"are {got[name][first].tolist()}, not {expected[name][first].tolist()}"
+                f"{wrong.size} of {found.size} elements of {buffer.name}: at {(first - buffer.origin).tolist()} "
+                f"are {found[first].tolist()}, not {wanted[first].tolist()}{within}"
             )
     return None
 
 
-def judge(case, target, expected, device="cpu"):
-    """A kernel that does not fit gets a second try without its pipelines."""
+def judge(case, target, expected, device="cpu", binary=True):
+    """Exact results must be those of `expected`, the interpreter's, and the others near their references. A kernel that
+    does not fit gets a second try without its pipelines."""
     try:
-        difference = _difference(case, run(case, target, device), expected)
+        got = run(case, target, device, binary)
     except Exception as error:
         summary = f"{type(error).__name__}: {error}"
         if type(error).__name__ == "OutOfResources":
             body = re.sub(r", num_stages=\d", "", case.body)
             shallow = replace(case, body=body, options={**case.options, "num_stages": 1})
-            return Verdict("too big", summary) if shallow == case else judge(shallow, target, expected, device)
+            return Verdict("too big", summary) if shallow == case else judge(shallow, target, expected, device, binary)
         if target == "triton":
             return Verdict("refused", summary)
         return Verdict("error", summary + "\n" + "".join(traceback.format_tb(error.__traceback__)[-4:]))
+    with np.errstate(all="ignore"):
+        difference = _difference(case, got, expected)
     return Verdict("differs", difference) if difference else Verdict("agrees")

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from . import accesses
-from .kernel import LIMITS, Tile, along, cast, is_float, result, tamed
+from . import accesses, integers
+from .kernel import DATA_BOUND, LIMITS, Tile, along, cast, is_float, result, tamed
 
 
 def some(k, ranks=(1, 1, 1, 2, 2, 2, 2, 2, 3, 0)):
@@ -39,7 +39,14 @@ def operand(k, shape, dtype):
     """A tile of just this shape and type."""
     with k.choices.scope():
         candidates = [x for x in k.tiles if _fitted(x, shape)]
-        source = k.pick("indices", "load", "load", *["scope"] * 7)
+        source = k.pick("indices", "load", "load", *["scope"] * 7, "scrambled")
+        if source == "scrambled" and shape:
+            if dtype == "int1":
+                return Tile(f"tl.broadcast_to({integers.mask(k, shape)}, {shape})", shape, dtype, 1)
+            axis = k.between(0, len(shape) - 1)
+            x = integers.scrambled(k, shape[axis])
+            text = f"tl.broadcast_to({along(x.text, axis, len(shape))}, {shape})"
+            return cast(replace(x, text=text, shape=shape), dtype)
         if source == "indices":
             lines = [f"{along(f'tl.arange(0, {n})', axis, len(shape))} * {axis + 1}" for axis, n in enumerate(shape)]
             text = f"(({' + '.join([k.pick(*k.indices).text + ' + pid', *lines])}) % 7 - 2)"
@@ -82,6 +89,10 @@ def arithmetic(k):
     else:
         text, bound = f"{x} {kind} {k.pick('3', '4', f'(({y} & 3) + 1)')}", x.bound << 4 * (kind == "<<")
     k.let(result(text, x.shape, dtype, bound))
+
+
+def scramble(k):
+    k.let(integers.scrambled(k, k.pick(*k.sizes)))
 
 
 def convert(k):
@@ -210,3 +221,23 @@ def dot(k):
     total = "int32" if dtype == "int8" else "float32"
     acc = tamed(operand(k, shape, total), 1000) if k.chance(40) else None
     k.let(Tile(product(k, a, b, acc), shape, total, 16 * left[-1] + 1000 * bool(acc)))
+
+
+def overwrite(k):
+    """Loads a tile through one argument, moves its elements about, and stores over it through another."""
+    shape, dtype = k.shape(2), k.pick("float16", "float16", "float32", "bfloat16", "int8", "int32")
+    source = accesses.view(k, shape, dtype, distinct=True, written=True)
+    accesses.order_lanes(k)
+    x = k.let(accesses.load_from(k, source, shape))
+    ways = [
+        f"tl.reshape(tl.trans({x}), {shape})",
+        f"tl.max({x}, 0)[None, :] - {x}",
+        f"tl.cumsum({cast(x, 'int32')}, 1)",
+    ]
+    ways += [f"tl.flip({x}, {axis})" for axis in (0, 1) if shape[axis] > 1]
+    if k.chance(50) and dtype != "int32" and 32 <= shape[1] <= 128 and k.fits(square := (shape[1], shape[1])):
+        ways = [product(k, x, accesses.load(k, square, dtype))]
+    y = Tile(k.assign("v", f"({k.pick(*ways)}).to(tl.float32)"), shape, "float32", LIMITS["float32"])
+    target = source.through(k.twin(source.buffer))
+    accesses.order_lanes(k)
+    k.say(f"tl.store({target.pointers}, {cast(tamed(y, DATA_BOUND), dtype)}{target.masked})")

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from . import accesses, expressions, products, statements
+from . import accesses, elementwise, expressions, inexact, products, statements
 from .choices import Choices
 from .kernel import Kernel
 
@@ -17,14 +17,30 @@ def _general(k):
         accesses.store(k, expressions.some(k))
 
 
-KINDS = {"general": _general, "matmul": products.matmul, "attention": products.attention}
-KINDS["tall"] = partial(products.matmul, tall=True)
-_ROTATION = ["general", "matmul", "general", "attention", "general", "matmul", "general"]
+KINDS = {
+    "general": _general,
+    "matmul": products.matmul,
+    "attention": products.attention,
+    "tall": partial(products.matmul, tall=True),
+    "stream": elementwise.stream,
+    "total": inexact.running_total,
+    "softmax": inexact.softmax_attention,
+    "long": inexact.long_product,
+}
+# Its length is a prime, so that every target of a sweep's own rotation meets every kind.
+_ROTATION = (
+    "general matmul stream general attention stream general matmul total general "
+    "stream matmul general softmax stream matmul general total long"
+).split()
+
+
+def kind_of(seed):
+    return _ROTATION[seed % len(_ROTATION)]
 
 
 def generate(seed, portable=False, kind=None, plain=frozenset()):
     """The case, and the decisions in it that could be simpler."""
     choices = Choices(seed, plain)
     k = Kernel(choices, portable)
-    KINDS[kind or _ROTATION[seed % len(_ROTATION)]](k)
+    KINDS[kind or kind_of(seed)](k)
     return k.case(), choices.fancy

@@ -2,16 +2,24 @@
 
 import math
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-# Every value is a whole number. A float never exceeds its type's limit here, so no sum rounds in any order.
+# Every finite value is a whole number. A float never exceeds its type's limit here, so no sum rounds in any order.
 LIMITS = {
     **{"float32": 2**22, "float64": 2**22, "float16": 2**11, "bfloat16": 2**8, "float8e4nv": 16, "float8e5": 8},
     **{"int32": 2**31, "int64": 2**63, "int16": 2**15, "int8": 2**7, "uint8": 2**8, "uint32": 2**32, "int1": 1},
+    "uint16": 2**16,
 }
 DATA_BOUND = 3
+_GUARD = 16  # elements after a buffer that is written
 
-PRELUDE = """
+_HELPERS = """
+@tw.jit
+def finite(x):
+    wide = x.to(tl.float32)
+    return tl.where(tl.abs(wide) < float("inf"), wide, 0.0).to(x.dtype)
+
+
 @tw.jit
 def count_largest(a, m, b, n):
     return tl.maximum(a, b), tl.where(a >= b, m, 0) + tl.where(b >= a, n, 0)
@@ -48,6 +56,7 @@ class Index:
     text: str
     low: int
     high: int
+    narrow: bool = False  # its type is unsigned or short, so arithmetic on it could wrap
 
     def __str__(self):
         return self.text
@@ -64,23 +73,43 @@ class Buffer:
     skew: int = 0  # how many elements the pointer is past an aligned address
     values: tuple = (-DATA_BOUND, DATA_BOUND)  # the range of the random data
     written: bool = False
+    data: str = "whole"  # how data.py draws from `values`
+    same_as: str | None = None  # the argument whose memory this one shares
 
     @property
     def lead(self):
         """How far the kernel moves the pointer first, so that negative offsets stay inside the tensor."""
         return -(self.low // 64) * 64
 
+    @property
+    def origin(self):
+        return self.lead + self.skew
+
+    @property
+    def size(self):
+        """One that is only read ends where its last element does."""
+        return self.origin + self.high + 1 + _GUARD * self.written
+
 
 @dataclass(frozen=True)
 class Case:
     seed: int
     body: str
-    arguments: tuple  # (name, a Buffer or an integer)
+    arguments: tuple  # (name, a Buffer or a number)
     grid: tuple
     options: dict
+    references: dict = field(default_factory=dict)  # for each buffer whose result is inexact
+
+    @property
+    def buffers(self):
+        return [value for _, value in self.arguments if isinstance(value, Buffer)]
+
+    def without(self, optimisations):
+        return replace(self, options={**self.options, "disable": tuple(optimisations)})
 
     def source(self, package="tilewright"):
-        prelude = PRELUDE + "\n" if "count_largest" in self.body or "compose" in self.body else ""
+        helpers = [text for text in _HELPERS.strip().split("\n\n\n") if text.split()[2].split("(")[0] in self.body]
+        prelude = "".join(f"\n{text}\n\n" for text in helpers)
         header = f"import {package} as tw\nimport {package}.language as tl\n\n{prelude}"
         return f"{header}\n@tw.jit\ndef kernel({', '.join(name for name, _ in self.arguments)}):\n{self.body}\n"
 
@@ -107,7 +136,13 @@ class Kernel:
         self.tiles, self.unused = [], set()  # the variables in scope, and those that nothing reads yet
         self.variables = []  # the tiles that may be assigned to, within their bounds
         self.indices = []  # scalars that vary: the program's number and the loops' counters
-        self.scratch = []
+        self.scratch, self.references = [], {}
+        self.has_holes = self.chance(20) and not portable  # infinities and NaN among the floats that it reads
+        self.focus = self.pick(None, None, "masks", "masks", "order", "overlap", "strides")
+
+    def leans(self, focus, percent):
+        """A chance that is high in a kernel with this focus. Most faults take several unusual things of one sort."""
+        return self.chance(65 if focus == self.focus else percent)
 
     def start(self, grid):
         self.grid = grid
@@ -148,7 +183,16 @@ class Kernel:
 
     def buffer(self, dtype, low, high, aligned=False, **rest):
         skew = self.pick(0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 8)
-        buffer = Buffer(self.name("p"), dtype, min(low, 0), max(high, 0), 0 if aligned else skew, **rest)
+        if self.has_holes and is_float(dtype) and not rest.get("written"):
+            rest.setdefault("data", "whole with holes")
+        return self._passed(Buffer(self.name("p"), dtype, min(low, 0), max(high, 0), 0 if aligned else skew, **rest))
+
+    def twin(self, buffer, shift=0):
+        """The same tensor as another argument, or a view of it from `shift` elements on."""
+        buffer.written = True
+        return self._passed(replace(buffer, name=self.name("p"), same_as=buffer.name, skew=buffer.skew + shift))
+
+    def _passed(self, buffer):
         self.arguments.append((buffer.name, buffer))
         if buffer.lead:
             self.moves.append(f"    {buffer.name} += {buffer.lead}")
@@ -157,11 +201,17 @@ class Kernel:
     def number(self, value, from_memory=10):
         """A literal, an argument or a loaded scalar that has this value."""
         literal, loaded = not self.chance(70), self.chance(from_memory)
+        dtype = "int32" if -(2**31) <= value < 2**31 else "int64"
         with self.choices.scope():
             if loaded:
-                return self.assign("n", f"tl.load({self.buffer('int32', 0, 0, values=(value, value)).name})")
+                return self.assign("n", f"tl.load({self.buffer(dtype, 0, 0, values=(value, value)).name})")
+        if literal and dtype == "int64":
+            return f"tl.full((), {value}, tl.int64)"
         if literal:
             return f"({value})" if value < 0 else str(value)
+        return self.argument(value)
+
+    def argument(self, value):
         self.arguments.append((self.name("n"), value))
         return self.arguments[-1][0]
 
@@ -181,9 +231,9 @@ class Kernel:
         return self.pick(*common * 3, "bfloat16", "bfloat16", "int8", "int64", "int16", "uint8", "uint32", "float64")
 
     def case(self):
-        return Case(
-            self.choices.seed, "\n".join(self.moves + self.lines), tuple(self.arguments), self.grid, self.options
-        )
+        body = "\n".join(self.moves + self.lines)
+        body = body if self.has_holes else body.replace("finite(", "(")
+        return Case(self.choices.seed, body, tuple(self.arguments), self.grid, self.options, self.references)
 
 
 def result(text, shape, dtype, bound):
@@ -192,13 +242,18 @@ def result(text, shape, dtype, bound):
     return Tile(text, tuple(shape), dtype, min(bound, LIMITS[dtype]))
 
 
+def finite(x):
+    """x with 0 for infinities and NaN, for operations that leave open what those give."""
+    return replace(x, text=f"finite({x})") if is_float(x.dtype) else x
+
+
 def tamed(x, bound):
     """x, or if it may exceed `bound`, something smaller that still depends on all of it."""
     if x.bound <= bound:
         return x
     modulus = min(bound + 1, 61)
     modulus -= modulus > 3 and modulus % 2 == 0
-    text = f"({x}.to(tl.int32) % {modulus}).to(tl.{x.dtype})" if is_float(x.dtype) else f"({x} % {modulus})"
+    text = f"({finite(x)}.to(tl.int32) % {modulus}).to(tl.{x.dtype})" if is_float(x.dtype) else f"({x} % {modulus})"
     return Tile(text, x.shape, x.dtype, modulus - 1)
 
 
@@ -213,6 +268,8 @@ def cast(x, dtype):
             x = cast(x, "float32")
     elif is_float(x.dtype) and dtype != "int32" and (dtype[0] == "u" or x.bound >= LIMITS[dtype]):
         x = cast(x, "int32")  # out of range, a float's cast is unspecified, but an integer's wraps
+    if not is_float(dtype) or "float8" in dtype:
+        x = finite(x)
     wraps = dtype[0] == "u" and x.dtype[0] != "u"
     return result(f"{x}.to(tl.{dtype})", x.shape, dtype, LIMITS[dtype] if wraps else x.bound)
 

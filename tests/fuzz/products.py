@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from . import accesses, statements
+from . import accesses, integers, statements
 from .expressions import dot_dtype, product
-from .kernel import DATA_BOUND, LIMITS, Tile, cast, is_float, tamed
+from .kernel import DATA_BOUND, LIMITS, Index, Tile, cast, is_float, tamed
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,14 @@ class Axis:
     def line(self):
         return f"tl.arange(0, {self.block})"
 
+    def position(self, text):
+        return Index(f"({text})", 0, self.block * max(self.tiles - 1, 0))
+
 
 def _axis(k, block, tiles, from_memory=3):
     with k.choices.scope():
         short = k.pick(0, 0, 0, 16, 16, 8, 1, k.between(0, block - 1)) % block
-        length = max(block * tiles - short, 0)
+        length = 1 if k.leans("strides", 3) and k.chance(40) and tiles < 100 else max(block * tiles - short, 0)
         return Axis(block, length, k.number(length, from_memory))
 
 
@@ -54,8 +57,10 @@ class Matrix:
             self.transposed = k.chance(20)  # loaded the other way round, then turned
             self.walked_first = walked_first != self.transposed
             self.edge = k.pick("masked", "masked", "masked", "wrapped", "wrapped", "gathered", "none")
+            self.edge = "wrapped" if k.leans("order", 0) else "masked" if k.leans("overlap", 0) else self.edge
             self.other = k.pick(0, 0, 0, 0, 0, 0, 1, -2)
             self.checks_walk = not k.chance(50) or walked.ragged
+            self.is_hashed = k.leans("masks", 3) and k.chance(50)  # its mask also has scrambled integers in it
             self._lay_out()
             self._prepare()
 
@@ -71,13 +76,16 @@ class Matrix:
         inner = max((self.walked if walked_fastest else self.fixed).length, 1) * spacing
         pitch = -(-inner // multiple) * multiple + k.pick(0, 0, 0, 16)
         pitch *= k.pick(*[1] * 24, 1 if described else -1, 1 if described else 0)
+        if k.chance(70) and (self.fixed if walked_fastest else self.walked).length == 1:
+            pitch = abs(integers.far_stride(k))
         steps = (pitch, spacing) if walked_fastest else (spacing, pitch)
         ends = [step * max(axis.length - 1, 0) for step, axis in zip(steps, (self.fixed, self.walked))]
         batches, batch = k.indices[0].high + 1, -(-sum(map(abs, ends)) // 16) * 16 + 16
         low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
         batched = k.chance(25) and _is_small(k)
-        self.base = k.buffer(self.dtype, low, high + batch * (batches - 1) * batched, aligned=described).name
-        self.base += f" + pid * {k.number(batch, 0)}" if batched else ""
+        self.buffer = k.buffer(self.dtype, low, high + batch * (batches - 1) * batched, aligned=described)
+        self.batch = f" + pid * {k.number(batch, 0)}" if batched else ""
+        self.base, self.steps = self.buffer.name + self.batch, steps
         self.strides = ["1" if step == 1 else k.number(step, 0) for step in steps]
 
     def _prepare(self):
@@ -91,7 +99,8 @@ class Matrix:
             self.handle = k.assign("q", made)
             return
         self.across, self.down = self._ordered("[:, None]", "[None, :]")
-        rows = k.assign("i", f"{self.start} + {fixed.line}")
+        line = integers.shuffled(k, fixed.block) if k.chance(4) else fixed.line
+        rows = k.assign("i", f"{self.start} + {line}")
         masked = self.edge in ("masked", "gathered") or self.edge == "none" and fixed.ragged
         self.masks = [f"({rows}{self.across} < {fixed.size})"] * masked
         if self.edge == "wrapped":
@@ -102,6 +111,9 @@ class Matrix:
         if k.chance(15):
             rows = f"{rows}.to(tl.int64)"
         self.handle = f"{self.base} + {rows}{self.across} * {self.strides[0]}"
+        if k.leans("strides", 3):
+            offsets = f"{rows}{self.across} * {self.strides[0]}"
+            self.handle = integers.moved_back(k, self.base, offsets, self.steps[0] * max(fixed.length - 1, 0))
         if self.style == "advanced":
             self.handle = k.assign("q", f"{self.handle} + {walked.line}{self.down} * {self.strides[1]}")
 
@@ -117,6 +129,9 @@ class Matrix:
                 line = f"{walked.line}{self.down}"
                 inside = k.pick(f"({line} < {walked.size} - {at})", f"({at} + {line} < {walked.size})")
                 masks, pointers = self.masks + [inside] * self.checks_walk, self.handle
+                if self.is_hashed:
+                    starts = self._ordered(self.fixed.position(self.start), walked.position(at))
+                    masks.append(integers.mask(k, self._ordered(self.fixed.block, walked.block), starts))
                 if self.style == "recomputed":
                     pointers += f" + ({at} + {line}) * {self.strides[1]}"
                 other = float(self.other) if is_float(self.dtype) else self.other
@@ -124,6 +139,11 @@ class Matrix:
             name = k.assign("v", f"tl.trans({text})" if self.transposed else text)
         shape = self._ordered(self.fixed.block, walked.block)
         return Tile(name, shape[::-1] if self.transposed else shape, self.dtype, DATA_BOUND)
+
+    @property
+    def is_private(self):
+        """Whether all its elements lie apart, and a program reads only those of its own tile."""
+        return 0 not in self.steps and self.edge in ("masked", "none")
 
     def advance(self):
         if self.style == "advanced":
@@ -137,6 +157,8 @@ def _walk(k, axis, end=None):
     with k.choices.scope():
         counter, end, stages = k.name("j"), end or axis.size, k.pick(None, None, None, 1, 2, 3, 4)
         loop = f"tl.range({{}}, num_stages={stages})" if stages else "range({})"
+        if axis.tiles == 1 and k.chance(60):
+            return f"for {counter} in range(1):", f"{counter} * {axis.block}"
         if k.chance(50):
             return f"for {counter} in {loop.format(f'0, {end}, {axis.block}')}:", counter
         return f"for {counter} in {loop.format(f'tl.cdiv({end}, {axis.block})')}:", f"{counter} * {axis.block}"
@@ -153,17 +175,30 @@ def _write(k, x, rows, row_start, columns, column_start):
         inner, outer = (rows, columns) if by_columns else (columns, rows)
         pitch = -(-inner.length // multiple) * multiple
         base = k.buffer(dtype, 0, pitch * (outer.length - 1) + inner.length - 1, written=True).name
-        i, j = (
-            k.assign("i", f"({row_start} + {rows.line})[:, None]"),
-            k.assign("i", f"({column_start} + {columns.line})[None, :]"),
+        down, across = (
+            integers.shuffled(k, axis.block) if k.leans("order", 4) else axis.line for axis in (rows, columns)
         )
+        i, j = k.assign("i", f"({row_start} + {down})[:, None]"), k.assign("i", f"({column_start} + {across})[None, :]")
         pointers = f"{base} + {j if by_columns else i} * {k.number(pitch, 0)} + {i if by_columns else j}"
         checked = not k.chance(40) or rows.ragged or columns.ragged
         mask = f", mask=({i} < {rows.size}) & ({j} < {columns.size})" * checked
+        if k.leans("masks", 3) and k.chance(40) and checked:
+            mask += " & " + integers.mask(k, x.shape, (rows.position(row_start), columns.position(column_start)))
         if how == "add":
             x = k.assign("v", f"{x} + tl.load({pointers}{mask})")
             accesses.order_lanes(k)
         k.say(f"tl.{'atomic_add' if how == 'atomic' else 'store'}({pointers}, {x}{mask})")
+
+
+def _overwrite(k, x, matrix, columns):
+    """Store a program's tile of the result over the rows that it came from, through another argument."""
+    with k.choices.scope():
+        i, j = k.assign("i", f"({matrix.start} + {matrix.fixed.line})[:, None]"), f"{columns.line}[None, :]"
+        base, (down, across) = k.twin(matrix.buffer).name + matrix.batch, matrix.strides
+        mask = f"({i} < {matrix.fixed.size}) & ({j} < {matrix.walked.size})"
+        x = f"{x}.to(tl.{matrix.dtype})" if "16" in matrix.dtype else cast(x, matrix.dtype)
+        accesses.order_lanes(k)
+        k.say(f"tl.store({base} + {i} * {down} + {j} * {across}, {x}, mask={mask})")
 
 
 def _limit_work(k, elements):
@@ -181,7 +216,8 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
         k.assign("acc", k.pick(*[f"tl.zeros({shape}, tl.{total})"] * 7, f"tl.full({shape}, 2, tl.{total})"))
         for _ in rights
     ]
-    extra = k.pick(*[None] * 12, "scaled", "summed", "guarded", "stored", "negated", *([] if k.portable else ["break"]))
+    extras = ["scaled", "summed", "guarded", "stored", "negated", *["break"] * (not k.portable)]
+    extra = "masked" if k.leans("masks", 5) else k.pick(*[None] * 12, *extras)
     sums = extra == "summed" and k.assign("s", f"tl.zeros(({rows.block},), tl.float32)")
     header, at = _walk(k, depth)
     with k.block(header, depth.tiles):
@@ -198,6 +234,11 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
             line = f"{acc} = {product(k, x, y, acc)}" if fused else f"{acc} += {product(k, x, y)}"
             if extra == "scaled":
                 line = f"{acc} += {product(k, x, y)} * ({rows.line} % 2 + {at} % 2)[:, None]"
+            if extra == "masked":
+                kept = integers.mask(
+                    k, shape, (k.pick(rows.position(row_start), depth.position(at)), depth.position(at))
+                )
+                line = f"{acc} += tl.where({kept}, {product(k, x, y)}, {k.pick(0, 0, 1)})"
             if extra == "guarded":
                 with k.block(f"if {at} != {depth.block}:"):
                     k.say(line)
@@ -214,7 +255,10 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
         bias, line = k.buffer(total, 0, columns.length - 1).name, f"{column_start} + {columns.line}"
         loaded = f"tl.load({bias} + {line}, mask={line} < {columns.size}, other=0)"
         c = Tile(f"tl.maximum({c} + {loaded}[None, :], 0)", shape, total, c.bound + DATA_BOUND)
-    _write(k, c, rows, row_start, columns, column_start)
+    if k.leans("overlap", 5) and columns.tiles == 1 and a.is_private:
+        _overwrite(k, c, a, columns)
+    else:
+        _write(k, c, rows, row_start, columns, column_start)
     if (k.chance(20) and k.fits(shape) or sums) and _is_small(k):
         k.tiles += [c] * k.fits(shape)
         k.unused.discard(c)
@@ -227,7 +271,8 @@ def matmul(k, tall=False):
     rows = _axis(k, _block(k, 64, 64, 64, 128, 128, 16, 32), k.pick(1, 1, 2, 3) + 280 * tall)
     columns = _axis(k, _block(k, 64, 64, 32, 128, 128, 16, 256 if rows.block <= 128 else 64), k.pick(1, 1, 2))
     blocks = (32, 32, 64, 64, 128 if dtype != "float32" else 32, 32 if "8" in dtype else 16)
-    depth = _axis(k, _block(k, *blocks), k.pick(2, 3, 4, 5, 6, 1, 0), from_memory=15)
+    trips = 1 if k.leans("overlap", 0) else k.pick(2, 2, 3, 4, 5, 6, 1, 0)
+    depth = _axis(k, _block(k, *blocks), trips, from_memory=15)
     if "float8" in dtype and depth.length > 256:  # the hardware sums fp8 products in fewer bits than fp32 has
         depth = Axis(depth.block, 256, "256")
     _limit_work(k, rows.block * columns.block)
@@ -276,6 +321,9 @@ def attention(k):
             k.say(
                 f"{scores} = tl.where({first} + {queries.line}[:, None] >= {at} + {keys.line}[None, :], {scores}, -9)"
             )
+        if k.leans("masks", 10):
+            kept = integers.mask(k, (queries.block, keys.block), (queries.position(first), keys.position(at)))
+            k.say(k.pick(f"{scores} = tl.where({kept}, {scores}, -9)", f"{scores} += tl.where({kept}, 0.0, -9.0)"))
         if rescaled:
             k.say(f"new_top = tl.maximum(top, tl.max({scores}, 1))")
             k.say(f"{scores}, sign, top = {scores} - new_top[:, None], tl.where(new_top > top, -1.0, 1.0), new_top")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from . import accesses, expressions
+from . import accesses, elementwise, expressions
 from .expressions import operand, some
 from .kernel import Index, Tile, cast, tamed
 
@@ -121,9 +121,13 @@ _STRAIGHT = [
     *[expressions.reduce, expressions.rearrange] * 4,
     *[expressions.broadcast, expressions.scan, expressions.dot, _reassign] * 2,
     *map(_on_some, [accesses.store, accesses.shared_atomic, accesses.private_atomic]),
-    *map(_on_some, [accesses.update_in_place, accesses.through_scratch]),
-    *[expressions.convert, _leave],
+    *map(_on_some, [accesses.update_in_place, accesses.through_scratch, accesses.through_repeats]),
+    *[expressions.convert, expressions.scramble, expressions.overwrite, elementwise.extremes, _leave],
 ]
+_FOCUSED = {
+    "order": [_on_some(accesses.through_repeats)] * 2,
+    "overlap": [expressions.overwrite, _on_some(accesses.through_scratch)],
+}
 
 
 def body(k, length, finish=lambda: None):
@@ -132,7 +136,11 @@ def body(k, length, finish=lambda: None):
     for _ in range(length):
         with k.choices.scope():
             if k.chance(75):
-                k.pick(*_STRAIGHT, *[_loop, _loop, _loop, _branch, _branch] * max(3 - k.depth, 0))(k)
+                k.pick(
+                    *_STRAIGHT,
+                    *_FOCUSED.get(k.focus, []) * 4,
+                    *[_loop, _loop, _loop, _branch, _branch] * max(3 - k.depth, 0),
+                )(k)
     with k.choices.scope():
         finish()
     with k.choices.scope():
