@@ -28,6 +28,7 @@ def _positions(k, size, distinct):
     line = Index(f"tl.arange(0, {size})", 0, size - 1)
     kinds = ["plain"] * 5 + ["moved"] * 4 + ["reversed", "wide", "permuted"]
     kind = k.pick(*kinds, *([] if distinct else ["wrapped", "wrapped", "divided", "gathered", "gathered", "hashed"]))
+    kind = "plain" if k.is_tidy and k.chance(60) else kind
     if kind in ("permuted", "hashed"):
         return (integers.permutation if kind == "permuted" else integers.in_range)(k, size)
     if kind in ("moved", "wrapped", "divided"):
@@ -77,6 +78,7 @@ def view(k, shape, dtype, distinct=False, written=False, travel=0, private=False
                 line = replace(line, text=along(k.assign("i", line), axis, len(shape)))
                 mask, line = _restricted(k, line)
                 multiple = k.pick(1, 1, 16, 16, 8, 3) if terms else k.pick(*[1] * 9, 2, 3)
+                multiple = (16 if terms else 1) if k.is_tidy else multiple
                 stride = -(-extent // multiple) * multiple * k.pick(*[1] * 12, -1, 1 if distinct else 0)
                 extent = max(extent, abs(stride) * (line.high - line.low + 1))
                 is_bare, wide = stride == 1 and k.chance(70), f"{line}.to(tl.int32)" if line.narrow else line
@@ -86,7 +88,7 @@ def view(k, shape, dtype, distinct=False, written=False, travel=0, private=False
                 ends = line.low * stride, line.high * stride
                 low, high = low + min(ends), high + max(ends)
         if k.chance(50) or distinct or private:
-            stride = -(-extent // 16) * 16 + k.pick(0, 0, 0, 1, 4)
+            stride = -(-extent // 16) * 16 + k.pick(0, 0, 0, 1, 4) * (not k.is_tidy)
             terms.append(f"pid * {k.number(stride)}")
             high += stride * (math.prod(k.grid) - 1)
         if k.chance(8):

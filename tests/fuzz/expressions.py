@@ -225,7 +225,7 @@ def dot(k):
 
 def overwrite(k):
     """Loads a tile through one argument, moves its elements about, and stores over it through another."""
-    shape, dtype = k.shape(2), k.pick("float16", "float16", "float32", "bfloat16", "int8", "int32")
+    shape, dtype = k.shape(2), k.pick("float16", "float16", "float16", "float32", "bfloat16", "int8", "int32")
     source = accesses.view(k, shape, dtype, distinct=True, written=True)
     accesses.order_lanes(k)
     x = k.let(accesses.load_from(k, source, shape))
@@ -235,7 +235,7 @@ def overwrite(k):
         f"tl.cumsum({cast(x, 'int32')}, 1)",
     ]
     ways += [f"tl.flip({x}, {axis})" for axis in (0, 1) if shape[axis] > 1]
-    if k.chance(50) and dtype != "int32" and 32 <= shape[1] <= 128 and k.fits(square := (shape[1], shape[1])):
+    if k.chance(65) and dtype != "int32" and 32 <= shape[1] <= 128 and k.fits(square := (shape[1], shape[1])):
         ways = [product(k, x, accesses.load(k, square, dtype))]
     y = Tile(k.assign("v", f"({k.pick(*ways)}).to(tl.float32)"), shape, "float32", LIMITS["float32"])
     target = source.through(k.twin(source.buffer))

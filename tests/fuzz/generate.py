@@ -17,11 +17,19 @@ def _general(k):
         accesses.store(k, expressions.some(k))
 
 
+def _in_place(k):
+    """On tiles that are large enough for several subgroups and the matrix units."""
+    k.start(k.pick((2,), (1,), (3,)))
+    k.sizes = (64, 64, 64, 32, 128)
+    expressions.overwrite(k)
+
+
 KINDS = {
     "general": _general,
     "matmul": products.matmul,
     "attention": products.attention,
     "tall": partial(products.matmul, tall=True),
+    "in-place": _in_place,
     "stream": elementwise.stream,
     "total": inexact.running_total,
     "softmax": inexact.softmax_attention,
@@ -29,7 +37,7 @@ KINDS = {
 }
 # Its length is a prime, so that every target of a sweep's own rotation meets every kind.
 _ROTATION = (
-    "general matmul stream general attention stream general matmul total general "
+    "general matmul stream general attention in-place general matmul total general "
     "stream matmul general softmax stream matmul general total long"
 ).split()
 

@@ -138,6 +138,7 @@ class Kernel:
         self.indices = []  # scalars that vary: the program's number and the loops' counters
         self.scratch, self.references = [], {}
         self.has_holes = self.chance(20) and not portable  # infinities and NaN among the floats that it reads
+        self.is_tidy = self.chance(45)  # its tensors are aligned, as the fastest paths need
         self.focus = self.pick(None, None, "masks", "masks", "order", "overlap", "strides")
 
     def leans(self, focus, percent):
@@ -182,7 +183,7 @@ class Kernel:
         self.repeats, self.in_loop, self.tiles, self.variables, self.indices = saved
 
     def buffer(self, dtype, low, high, aligned=False, **rest):
-        skew = self.pick(0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 8)
+        skew = self.pick(0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 8) * (not self.is_tidy)
         if self.has_holes and is_float(dtype) and not rest.get("written"):
             rest.setdefault("data", "whole with holes")
         return self._passed(Buffer(self.name("p"), dtype, min(low, 0), max(high, 0), 0 if aligned else skew, **rest))

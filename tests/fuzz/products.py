@@ -34,6 +34,7 @@ class Axis:
 def _axis(k, block, tiles, from_memory=3):
     with k.choices.scope():
         short = k.pick(0, 0, 0, 16, 16, 8, 1, k.between(0, block - 1)) % block
+        short = short // 16 * 16 if k.is_tidy else short
         length = 1 if k.leans("strides", 3) and k.chance(40) and tiles < 100 else max(block * tiles - short, 0)
         return Axis(block, length, k.number(length, from_memory))
 
@@ -71,8 +72,10 @@ class Matrix:
         k, described = self.k, self.style == "descriptor"
         walked_fastest = k.chance(50)
         multiple, spacing = k.pick(16, 16, 16, 16, 16, 8, 4, 1), k.pick(*[1] * 24, 2)
-        if described:
-            walked_fastest, multiple, spacing = not self.walked_first, 16, 1
+        if described or k.is_tidy:
+            multiple, spacing = 16, 1
+        if described or k.is_tidy and k.chance(60):
+            walked_fastest = not self.walked_first
         inner = max((self.walked if walked_fastest else self.fixed).length, 1) * spacing
         pitch = -(-inner // multiple) * multiple + k.pick(0, 0, 0, 16)
         pitch *= k.pick(*[1] * 24, 1 if described else -1, 1 if described else 0)
@@ -164,6 +167,13 @@ def _walk(k, axis, end=None):
         return f"for {counter} in {loop.format(f'tl.cdiv({end}, {axis.block})')}:", f"{counter} * {axis.block}"
 
 
+def _scrambled_mask(k, shape, starts, walked):
+    """For a dot's result. It may have a plain bound beside it, which most tiles lie within."""
+    with k.choices.scope():
+        bound = f" & ({starts[1]} + tl.arange(0, {shape[1]})[None, :] < {walked.size} + {shape[1] // 2})"
+        return integers.mask(k, shape, starts) + k.pick("", bound)
+
+
 def _write(k, x, rows, row_start, columns, column_start):
     """Store a program's tile of the result."""
     with k.choices.scope():
@@ -235,10 +245,10 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
             if extra == "scaled":
                 line = f"{acc} += {product(k, x, y)} * ({rows.line} % 2 + {at} % 2)[:, None]"
             if extra == "masked":
-                kept = integers.mask(
-                    k, shape, (k.pick(rows.position(row_start), depth.position(at)), depth.position(at))
-                )
-                line = f"{acc} += tl.where({kept}, {product(k, x, y)}, {k.pick(0, 0, 1)})"
+                whole, start = k.assign("v", product(k, x, y)), depth.position(at)
+                starts = k.pick(rows.position(row_start), start), start
+                masks = [_scrambled_mask(k, shape, starts, depth) for _ in range(k.pick(1, 4, 4))]
+                line = f"{acc} += " + " + ".join(f"tl.where({mask}, {whole}, {k.pick(0, 0, 1)})" for mask in masks)
             if extra == "guarded":
                 with k.block(f"if {at} != {depth.block}:"):
                     k.say(line)
@@ -248,7 +258,7 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth):
             accesses.store(k, Tile(accs[0], shape, total, 24 * depth.block * depth.tiles + 2))
         for matrix in (a, *rights):
             matrix.advance()
-    c = Tile(f"({' - '.join(accs)})", shape, total, len(accs) * 24 * depth.block * depth.tiles + 4)
+    c = Tile(f"({' - '.join(accs)})", shape, total, len(accs) * 48 * depth.block * depth.tiles + 4)
     if sums:
         k.let(Tile(sums, shape[:1], "float32", DATA_BOUND * depth.block * depth.tiles))
     if k.chance(25):
@@ -322,7 +332,7 @@ def attention(k):
                 f"{scores} = tl.where({first} + {queries.line}[:, None] >= {at} + {keys.line}[None, :], {scores}, -9)"
             )
         if k.leans("masks", 10):
-            kept = integers.mask(k, (queries.block, keys.block), (queries.position(first), keys.position(at)))
+            kept = _scrambled_mask(k, (queries.block, keys.block), (queries.position(first), keys.position(at)), keys)
             k.say(k.pick(f"{scores} = tl.where({kept}, {scores}, -9)", f"{scores} += tl.where({kept}, 0.0, -9.0)"))
         if rescaled:
             k.say(f"new_top = tl.maximum(top, tl.max({scores}, 1))")
