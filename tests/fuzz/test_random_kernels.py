@@ -1,5 +1,6 @@
 """A few random kernels on every target, and the fuzzer's own tools."""
 
+import runpy
 from dataclasses import replace
 from functools import partial
 
@@ -7,14 +8,17 @@ import pytest
 
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
+from tests.fuzz.script import script
 from tests.fuzz.shrink import shrink
+from tests.fuzz.switches import blame, some_of_them
 from tests.fuzz.workers import Worker
 
-_SEEDS_PER_TARGET = 8
+_SEEDS_PER_TARGET = 7
 
 
 def _check(seed, tw_target):
     case, _ = generate(seed)
+    case = case.without(some_of_them(seed)) if seed % 5 == 0 else case
     verdict = judge(case, tw_target.name, run(case, "interpreter"), tw_target.device)
     assert not verdict.failed, f"{verdict.detail}\n{case}"
     if verdict.kind == "too big":
@@ -39,9 +43,35 @@ def test_a_seed_always_gives_the_same_kernel():
 
 
 def test_a_wrong_result_is_noticed():
-    case, _ = generate(1)
+    case, _ = generate(0, kind="matmul")
     wrong = replace(case, body=case.body.replace("tl.dot(", "-tl.dot("))
     assert judge(wrong, "interpreter", run(case, "interpreter")).kind == "differs"
+
+
+@pytest.mark.parametrize("kind", ["total", "softmax", "long"])
+def test_an_inexact_result_is_held_to_its_reference_and_not_to_the_interpreter(kind):
+    case, _ = generate(0, kind=kind)
+    assert judge(case, "interpreter", run(case, "interpreter")).kind == "agrees"
+    for factor in ("1.5", 'float("nan")'):
+        wrong = replace(case, body=f"{case.body[:-1]} * {factor})")
+        assert judge(wrong, "interpreter", run(wrong, "interpreter")).kind == "differs"
+
+
+def test_a_failure_is_traced_to_the_optimisations_that_it_depends_on():
+    case = generate(0)[0]
+
+    def off(case):
+        return set(case.options.get("disable", ()))
+
+    assert blame(case, lambda case: "tma" not in off(case)) == "right without tma"
+    assert blame(case, lambda case: True) == "also with every optimisation off"
+    some = case.without(["peepholes", "vectorisation", "tma"])
+    assert blame(some, lambda case: {"peepholes", "tma"} <= off(case)) == "only without peepholes, tma"
+
+
+def test_a_saved_script_runs_by_itself(tmp_path):
+    (tmp_path / "saved.py").write_text(script(generate(0, kind="in-place")[0], "cpu", "two\nlines"))
+    runpy.run_path(str(tmp_path / "saved.py"))
 
 
 def test_shrinking_keeps_the_fault_and_little_else():
