@@ -16,7 +16,7 @@ from .python_operators import operate
 from .structures import at_run_time
 
 # What follows `if ...: return` goes in the `else`, and an `elif` in an `else`: the plainest IR, but only so deep.
-_MOST_NESTED_GUARDS = 6
+_MOST_NESTED_GUARDS = 12
 _LONGEST_NESTED_CHAIN = 8
 
 
@@ -40,31 +40,43 @@ class Call(Loops):
         """Trace a suite. After a statement that may leave it, the rest is guarded, one stretch after another."""
         pending = statements[::-1]
         while pending and self.flow.reachable:
-            self.unless_exited(functools.partial(self._run_until_an_exit, pending, _MOST_NESTED_GUARDS))
+            self.unless_exited(functools.partial(self._run_nested, pending, _MOST_NESTED_GUARDS))
 
-    def _run_until_an_exit(self, pending: list[ast.stmt], guards_left: int) -> None:
+    def _run_nested(self, pending: list[ast.stmt], guards_left: int) -> None:
+        """Take statements from the end of `pending`, each inside the guards of the exits before it.
+
+        A variable that is set between two exits then never leaves its branch. One that does leave is merged with a
+        placeholder from the path that exited, and the analyses lose what they knew of it, such as its contiguity.
+        """
         while pending and self.flow.certain:
             statement = pending.pop()
-            if isinstance(statement, ast.If):
-                rest = functools.partial(self._run_until_an_exit, pending, guards_left - 1)
-                self.visit(statement, rest if pending and guards_left else None)
-            else:
-                self.visit(statement)
+            self.visit(statement, *((pending, guards_left) if isinstance(statement, ast.If) else ()))
+        if pending and guards_left:
+            self.unless_exited(functools.partial(self._run_nested, pending, guards_left - 1))
 
-    def on_If(self, node: ast.If, rest: Callable[[], None] | None) -> None:
+    def on_If(self, node: ast.If, pending: list[ast.stmt], guards_left: int) -> None:
+        """A suite that is chosen at compile time goes in front of `pending`, the statements after the `if`."""
         chain = [node]
         while len(chain[-1].orelse) == 1 and isinstance(chain[-1].orelse[0], ast.If):
             chain.append(chain[-1].orelse[0])
         for number, link in enumerate(chain):
             condition = self.test(link.test)
             if condition is True:
-                return self.run(link.body)
+                return pending.extend(reversed(link.body))
             if isinstance(condition, Value) and len(chain) - number > _LONGEST_NESTED_CHAIN:
                 return self._switch(condition, chain[number:])
             if isinstance(condition, Value):
-                then, otherwise = (functools.partial(self.run, suite) for suite in (link.body, link.orelse))
-                return self.fork(condition, then, otherwise, rest)
-        self.run(chain[-1].orelse)
+                return self._branch(condition, link, pending, guards_left)
+        pending.extend(reversed(chain[-1].orelse))
+
+    def _branch(self, condition: Value, node: ast.If, pending: list[ast.stmt], guards_left: int) -> None:
+        then, otherwise = (functools.partial(self.run, suite) for suite in (node.body, node.orelse))
+        if not guards_left:
+            return self.fork(condition, then, otherwise)
+        if isinstance(node.body[-1], ast.Return | ast.Break | ast.Continue):
+            pending.extend(reversed(node.orelse))  # the `else` is only the start of the rest
+            otherwise = functools.partial(self.run, [])
+        self.fork(condition, then, otherwise, functools.partial(self._run_nested, pending, guards_left - 1))
 
     def _switch(self, first: Value, chain: list[ast.If]) -> None:
         """A long chain of `elif`: find which suite runs, then bisect, so that the IR stays shallow."""
