@@ -20,7 +20,7 @@ from ...language.semantics.values import constexpr, known, known_int, show, tens
 from ..ir import Block, CompilationError, Location
 from ..ir import types as t
 from .dependencies import is_ours
-from .python_builtins import BUILTINS, construct, unrolled
+from .python_builtins import BUILTINS, call_marked_builtin, construct, unrolled
 from .python_operators import operate
 from .structures import Undefined, handles
 from .wording import explain, misfit, suggestion, unsupported
@@ -264,6 +264,9 @@ class Expressions:
             kwargs.update({keyword.arg: value} if keyword.arg else value)
         if not callable(callee):
             raise TypeError(f"`{ast.unparse(node.func)}` is {show(callee)}, which cannot be called")
+        if getattr(callee, "__triton_builtin__", False) is True:
+            self.tracer.dependencies.note_call(callee)
+            return call_marked_builtin(callee, args, kwargs)
         if isinstance(callee, types.FunctionType | types.MethodType) and not is_ours(callee.__module__):
             self._check_plain_python(callee, (*args, *kwargs.values()))
         try:

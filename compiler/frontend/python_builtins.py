@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...language import debugging, loops, math, operators
 from ...language.semantics.promotion import cast, is_number
-from ...language.semantics.values import Composite, constexpr, sequence, show, tensor
+from ...language.semantics.values import Composite, constexpr, like, sequence, show, tensor, unwrap
 from ..ir import types as t
 
 
@@ -76,3 +77,19 @@ def construct(kind: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         wide_enough = value.dtype.bits >= 32 and (value.dtype.is_int() if kind is int else value.dtype.is_floating())
         return value if wide_enough and kind is not bool else cast(value, _CONVERSIONS[kind])
     return kind(*args, **kwargs)
+
+
+def call_marked_builtin(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a function that has the attribute `__triton_builtin__`, as Triton does: with constants as `constexpr`.
+
+    Triton also hands it its compiler, as `_semantic`. The language needs none here, so that parameter gets None.
+    """
+
+    def wrapped(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return like(value, [wrapped(item) for item in value])
+        return value if isinstance(value, tensor | Composite | t.Type) or callable(value) else constexpr(value)
+
+    parameters = inspect.signature(function, follow_wrapped=False).parameters
+    compiler = dict.fromkeys(parameters.keys() & {"_semantic", "_generator"})
+    return unwrap(function(*map(wrapped, args), **compiler, **{name: wrapped(v) for name, v in kwargs.items()}))

@@ -28,7 +28,7 @@ def test_tiles_made_between_returns_stay_plain(load, form):
     kernel = load("@tw.jit\ndef kernel(out, n, CHECK: tl.constexpr):\n" + textwrap.indent(body, "    ")).kernel
     pointer, number = ir.Parameter("out", ir.types.PointerType(ir.types.int32)), ir.Parameter("n", ir.types.int32)
     function, _ = trace(kernel, {"out": pointer, "n": number, "CHECK": True}, registry.by_name("cpu")[1], ir.Options())
-    assert not [result for op in function.body.walk() if op.name == "if" for result in op.results if result.shape]
+    assert [op.operands[0].op.name for op in function.body.walk() if op.name == "store"] == ["offset"] * 4
     for n in range(6):
         out = torch.zeros(5, 4, dtype=torch.int32)
         kernel[(1,)](out, n, True)

@@ -189,3 +189,20 @@ def test_a_kernel_in_a_class_is_launched_through_an_instance():
             tl.store(out, 3)
 
     assert stored(Layer().kernel, size=1) == [3]
+
+
+def test_a_marked_builtin_gets_tiles_and_wrapped_constants(load):
+    module = load("""
+        def other_if_masked(mask, other, _semantic):
+            return tl.constexpr(-other.value) if isinstance(mask, tl.constexpr) and mask.value is None else other
+
+        other_if_masked.__triton_builtin__ = True
+
+        @tw.jit
+        def kernel(out):
+            at = tl.arange(0, 4)
+            tl.store(out + at, other_if_masked(at < 3, at) * other_if_masked(None, other=2))
+    """)
+    out = torch.zeros(4)
+    module.kernel[(1,)](out)
+    assert out.tolist() == [0, -2, -4, -6]
