@@ -23,12 +23,13 @@ class View:
         return f", mask={self.mask}" if self.mask else ""
 
 
-def _positions(k, size, distinct):
+def _positions(k, size, distinct, repeating):
     """The indices along one axis."""
     line = Index(f"tl.arange(0, {size})", 0, size - 1)
     kinds = ["plain"] * 5 + ["moved"] * 4 + ["reversed", "wide", "permuted"]
     kind = k.pick(*kinds, *([] if distinct else ["wrapped", "wrapped", "divided", "gathered", "gathered", "hashed"]))
     kind = "plain" if k.is_tidy and k.chance(60) else kind
+    kind = k.pick("gathered", "divided", "wrapped", "hashed", kind) if repeating else kind
     if kind in ("permuted", "hashed"):
         return (integers.permutation if kind == "permuted" else integers.in_range)(k, size)
     if kind in ("moved", "wrapped", "divided"):
@@ -62,9 +63,9 @@ def _restricted(k, line):
     return f"({mask})", Index(line.text, start, max(start, min(line.high, end - 1)))
 
 
-def view(k, shape, dtype, distinct=False, written=False, travel=0, private=False):
-    """Pointers into a new buffer, which may move by `travel`. If `private`, no two programs share one, and if
-    `distinct`, no two lanes either."""
+def view(k, shape, dtype, distinct=False, written=False, travel=0, repeating=False):
+    """Pointers into a new buffer, which may move by `travel`. If `distinct`, no two lanes or programs share one. If
+    `repeating`, lanes are likely to, but programs do not."""
     terms, masks, low, high, extent, is_narrow = [], [], min(travel, 0), max(travel, 0), 1, False
     with k.choices.scope():
         for axis in reversed(k.choices.order(len(shape))) if k.chance(30) else reversed(range(len(shape))):
@@ -74,7 +75,7 @@ def view(k, shape, dtype, distinct=False, written=False, travel=0, private=False
                     terms.append(f"{line} * {k.number(integers.far_stride(k))}")
                     masks.append(f"({line} < {k.number(1, 30)})")
                     continue
-                line = _positions(k, shape[axis], distinct)
+                line = _positions(k, shape[axis], distinct, repeating)
                 line = replace(line, text=along(k.assign("i", line), axis, len(shape)))
                 mask, line = _restricted(k, line)
                 multiple = k.pick(1, 1, 16, 16, 8, 3) if terms else k.pick(*[1] * 9, 2, 3)
@@ -87,7 +88,7 @@ def view(k, shape, dtype, distinct=False, written=False, travel=0, private=False
                 masks += [mask] if mask else []
                 ends = line.low * stride, line.high * stride
                 low, high = low + min(ends), high + max(ends)
-        if k.chance(50) or distinct or private:
+        if k.chance(50) or distinct or repeating:
             stride = -(-extent // 16) * 16 + k.pick(0, 0, 0, 1, 4) * (not k.is_tidy)
             terms.append(f"pid * {k.number(stride)}")
             high += stride * (math.prod(k.grid) - 1)
@@ -174,7 +175,7 @@ def through_repeats(k, x):
     """Writes and loads through one tile of pointers, several of which are the same. What memory then holds does not
     depend on which lane came first."""
     x, dtype = cast(x, "int32"), k.pick("int32", "int64")
-    shared = view(k, x.shape, dtype, written=True, private=True)
+    shared = view(k, x.shape, dtype, written=True, repeating=True)
     shared = replace(shared, pointers=k.assign("q", shared.pointers))
     address = " + ".join(f"tl.cast({term}, tl.{dtype})" for term in shared.terms)
     for step in k.pick(("write", "load"), ("load", "write", "load"), ("write", "write", "load")):
