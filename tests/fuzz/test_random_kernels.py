@@ -13,7 +13,20 @@ from tests.fuzz.shrink import shrink
 from tests.fuzz.switches import blame, some_of_them
 from tests.fuzz.workers import Worker
 
-_SEEDS_PER_TARGET = 7
+_SEEDS_PER_TARGET = 6
+# Each gave a wrong result at commit 25d553c. The simulator was then too exact to show the last two, which fail once
+# their fixes are taken out.
+_FORMER_FAULTS = {
+    "offsets that overflow when programs merge": ("stream", 4, "cpu"),
+    "a wrapping mask on a dot's result": ("matmul", 69, "sm_80"),
+    "the sign of a narrowed integer": ("stream", 1230, "sm_90a"),
+    "wrapped rows under a shuffled mask": ("matmul", 45, "sm_80"),
+    "a load after an atomic on repeated addresses": ("general", 30, "sm_80"),
+    "a result stored over its operand": ("in-place", 27, "bmg"),
+    "a gate that overflows": ("total", 11, "sm_90a"),
+    "huge scores": ("softmax", 21, "sm_90a"),
+    "a long sum of fp8 products": ("long", 13, "sm_90a"),
+}
 
 
 def _check(seed, tw_target):
@@ -28,6 +41,13 @@ def _check(seed, tw_target):
 @pytest.mark.parametrize("number", range(_SEEDS_PER_TARGET))
 def test_a_target_agrees_with_the_interpreter(tw_target, number):
     _check(sum(tw_target.name.encode()) * _SEEDS_PER_TARGET + number, tw_target)  # each target has its own kernels
+
+
+@pytest.mark.parametrize(("kind", "seed", "target"), _FORMER_FAULTS.values(), ids=_FORMER_FAULTS)
+def test_a_kernel_that_was_once_wrong(kind, seed, target):
+    case, _ = generate(seed, kind=kind)
+    verdict = judge(case, target, run(case, "interpreter"), binary=False)
+    assert verdict.kind == "agrees", f"{verdict.detail}\n{case}"
 
 
 @pytest.mark.slow
