@@ -22,8 +22,8 @@ from ...compiler.schedule.software_pipelining import software_pipeline_loops
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .codegen import assembler  # noqa: F401 (importing ops defines them)
-from .codegen.hopper_lowering import HopperLowering
 from .codegen.hopper_writer import HopperWriter
+from .codegen.lowering import NvidiaLowering
 from .codegen.occupancy import with_one_more_resident
 from .codegen.partition_lowering import is_busy_copy
 from .codegen.writer import EXTERNALS, converts_natively
@@ -148,7 +148,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     place_waits(function)
     function, target = assign_layouts(function, hardware), hardware.target
     renew_held_operands(function)
-    lowering = HopperLowering(function, hardware)
+    lowering = NvidiaLowering(function, hardware)
     code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
     return Lowered(function, code, lowering.maps, persistent, lowering.cluster)

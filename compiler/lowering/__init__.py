@@ -1,6 +1,9 @@
-"""Block IR with layouts to lane IR. Each module adds one family of operations to the class before it, and a back end
-subclasses the last, `Lowering`, to use its own instructions."""
+"""Block IR with layouts to lane IR.
 
-from .rings import Rings as Lowering
+`context.py` has `Lowering`: the state, the table of rules, and the hooks. Each other module has the rules of one family
+of operations, as plain functions.
+"""
+
+from .context import Lowering
 
 __all__ = ["Lowering"]

@@ -1,5 +1,5 @@
-"""Rings whose slots are filled and read by the same threads. A back end with asynchronous copies overrides
-`lower_ring_async_copy` and `land`."""
+"""Rings whose slots are filled and read by the same threads. A back end with asynchronous copies has its own rule
+for `ring.async_copy`, and overrides the hook `land`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,20 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from ..ir import Function, Op, Value
+from ..ir import Op, Value
 from ..ir.lanes import Buffer
 from ..ir.planned import Ring
+from ..ir.rules import Rules
 from ..layout.bits import axis_bits, log2
-from ..layout.hardware import Hardware
-from .dots import Dots
+from .memory import loaded
+from .shared import part_at, write_shared
+
+if TYPE_CHECKING:
+    from .context import Lowering
+
+RULES = Rules()
 
 
 @dataclass
@@ -30,69 +37,77 @@ def slot_sizes(ring: Ring, alignment: int) -> list[int]:
     return [-(-size // alignment) * alignment for size in sizes]
 
 
-class Rings(Dots):
-    def __init__(self, function: Function, hardware: Hardware) -> None:
-        super().__init__(function, hardware)
-        self.rings: dict[Ring, RingState] = {}
+@RULES.on("ring.new")
+def lower_ring_new(ctx: Lowering, op: Op) -> Value:
+    ring, alignment = op.attrs["ring"], ctx.hardware.tile_alignment
+    sizes = slot_sizes(ring, alignment)
+    *starts, total = itertools.accumulate((size * ring.stages for size in sizes), initial=0)
+    cursors = {name: ctx.op("cell.new", ctx.constant(0)) for name in ("acquire", "wait", "release")}
+    ctx.rings[ring] = state = RingState(Buffer(total, alignment, "none"), starts, sizes, cursors)
+    return ctx.op("shared.base", buffer=state.buffer)
 
-    def lower_ring_new(self, op: Op) -> Value:
-        ring, alignment = op.attrs["ring"], self.hardware.tile_alignment
-        sizes = slot_sizes(ring, alignment)
-        *starts, total = itertools.accumulate((size * ring.stages for size in sizes), initial=0)
-        cursors = {name: self.op("cell.new", self.constant(0)) for name in ("acquire", "wait", "release")}
-        self.rings[ring] = state = RingState(Buffer(total, alignment, "none"), starts, sizes, cursors)
-        return self.op("shared.base", buffer=state.buffer)
 
-    def advance(self, ring: Ring, cursor: str) -> tuple[Value, Value]:
-        """The slot that a cursor is at and the parity of its lap. The cursor moves on."""
-        cell = self.rings[ring].cursors[cursor]
-        count = self.op("cell.get", cell)
-        if ring.stages.bit_count() == 1:
-            self.emit("cell.set", cell, self.add(count, 1))
-            return self.and_(count, ring.stages - 1), self.bit_of(count, log2(ring.stages))
-        self.emit("cell.set", cell, self.select(self.eq(count, 2 * ring.stages - 1), 0, self.add(count, 1)))
-        second_lap = self.le(ring.stages, count)
-        return self.select(second_lap, self.sub(count, ring.stages), count), self.cast(second_lap, count.dtype)
+def advance(ctx: Lowering, ring: Ring, cursor: str) -> tuple[Value, Value]:
+    """The slot that a cursor is at and the parity of its lap. The cursor moves on."""
+    cell = ctx.rings[ring].cursors[cursor]
+    count = ctx.op("cell.get", cell)
+    if ring.stages.bit_count() == 1:
+        ctx.emit("cell.set", cell, ctx.add(count, 1))
+        return ctx.and_(count, ring.stages - 1), ctx.bit_of(count, log2(ring.stages))
+    ctx.emit("cell.set", cell, ctx.select(ctx.eq(count, 2 * ring.stages - 1), 0, ctx.add(count, 1)))
+    second_lap = ctx.le(ring.stages, count)
+    return ctx.select(second_lap, ctx.sub(count, ring.stages), count), ctx.cast(second_lap, count.dtype)
 
-    def slot_tiles(self, op: Op, base: Value, slot: Value) -> Sequence[Value]:
-        state = self.rings[op.attrs["ring"]]
-        self.buffers.update(dict.fromkeys(op.results, state.buffer))
-        return [self.add(self.add(base, self.mul(slot, size)), start) for start, size in zip(state.starts, state.sizes)]
 
-    def lower_ring_acquire(self, op: Op, base: Value) -> Sequence[Value]:
-        return self.slot_tiles(op, base, self.advance(op.attrs["ring"], "acquire")[0])
+def slot_tiles(ctx: Lowering, op: Op, base: Value, slot: Value) -> Sequence[Value]:
+    state = ctx.rings[op.attrs["ring"]]
+    ctx.buffers.update(dict.fromkeys(op.results, state.buffer))
+    return [ctx.add(ctx.add(base, ctx.mul(slot, size)), start) for start, size in zip(state.starts, state.sizes)]
 
-    def ring_of(self, tile: Value) -> RingState:
-        return next(state for state in self.rings.values() if state.buffer is self.buffers[tile])
 
-    def lower_ring_async_copy(self, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
-        values, tile = self.loaded(op, pointers, masks, other), self.shared_tile(op.operands[3])
-        write = partial(self.write, tile, values, op.operands[0].layout)
-        if op.attrs.get("at_once"):
-            write()
-        else:
-            self.ring_of(op.operands[3]).at_commit.append(write)
+@RULES.on("ring.acquire")
+def lower_ring_acquire(ctx: Lowering, op: Op, base: Value) -> Sequence[Value]:
+    return slot_tiles(ctx, op, base, advance(ctx, op.attrs["ring"], "acquire")[0])
 
-    def lower_ring_part(self, op: Op, address: Value, *starts: Value) -> Value:
-        tile = self.shared_tile(op.operands[0])
-        for axis, (start, size) in enumerate(zip(starts, op.result.shape)):
-            tile = self.moved(tile, self.shr(start, log2(size)), axis_bits(tile.layout.shape, axis)[log2(size) :])
-        self.buffers[op.result], self.parts[op.result] = tile.buffer, replace(tile, layout=op.result.layout)
-        return address
 
-    def lower_ring_commit(self, op: Op, base: Value) -> None:
-        waiting = self.rings[op.attrs["ring"]].at_commit
-        while waiting:
-            waiting.pop(0)()
+def ring_of(ctx: Lowering, tile: Value) -> RingState:
+    return next(state for state in ctx.rings.values() if state.buffer is ctx.buffers[tile])
 
-    def land(self, ring: Ring, pending: int) -> None:
-        """Wait until this thread's copies, but for its last `pending` commits, are in shared memory."""
 
-    def lower_ring_wait(self, op: Op, base: Value) -> Sequence[Value]:
-        self.land(op.attrs["ring"], op.attrs["pending"])
-        self.emit("barrier")
-        return self.slot_tiles(op, base, self.advance(op.attrs["ring"], "wait")[0])
+@RULES.on("ring.async_copy")
+def lower_ring_async_copy(ctx: Lowering, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
+    values, tile = loaded(ctx, op, pointers, masks, other), ctx.shared_tile(op.operands[3])
+    write = partial(write_shared, ctx, tile, values, op.operands[0].layout)
+    if op.attrs.get("at_once"):
+        write()
+    else:
+        ring_of(ctx, op.operands[3]).at_commit.append(write)
 
-    def lower_ring_drain(self, op: Op, base: Value) -> None:
-        self.land(op.attrs["ring"], 0)
-        self.emit("barrier", writes=(self.rings[op.attrs["ring"]].buffer,))
+
+@RULES.on("ring.part")
+def lower_ring_part(ctx: Lowering, op: Op, address: Value, *starts: Value) -> Value:
+    tile = ctx.shared_tile(op.operands[0])
+    for axis, (start, size) in enumerate(zip(starts, op.result.shape)):
+        tile = part_at(ctx, tile, ctx.shr(start, log2(size)), axis_bits(tile.layout.shape, axis)[log2(size) :])
+    ctx.buffers[op.result], ctx.parts[op.result] = tile.buffer, replace(tile, layout=op.result.layout)
+    return address
+
+
+@RULES.on("ring.commit")
+def lower_ring_commit(ctx: Lowering, op: Op, base: Value) -> None:
+    waiting = ctx.rings[op.attrs["ring"]].at_commit
+    while waiting:
+        waiting.pop(0)()
+
+
+@RULES.on("ring.wait")
+def lower_ring_wait(ctx: Lowering, op: Op, base: Value) -> Sequence[Value]:
+    ctx.land(op.attrs["ring"], op.attrs["pending"])
+    ctx.emit("barrier")
+    return slot_tiles(ctx, op, base, advance(ctx, op.attrs["ring"], "wait")[0])
+
+
+@RULES.on("ring.drain")
+def lower_ring_drain(ctx: Lowering, op: Op, base: Value) -> None:
+    ctx.land(op.attrs["ring"], 0)
+    ctx.emit("barrier", writes=(ctx.rings[op.attrs["ring"]].buffer,))

@@ -10,51 +10,60 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from ..ir import Op, Value
+from ..ir.rules import Rules, offer_as_methods
 from ..layout.bits import powers_below, span
-from ..layout.mma import MmaAtom, TiledMma
+from ..layout.mma import TiledMma
 from ..layout.shared import WIDEST_ACCESS, SharedLayout
-from . import Lowering
+from . import dots
+from .context import Lowering
+from .shared import read_shared
+
+RULES = Rules()
+
+
+def _reader(ctx: Lowering, op: Op, operand: str, step_bits: int) -> Callable[[Sequence[int]], Value]:
+    """Gives the fragments that start at some indices, which agree in `step_bits`. Each step is read once."""
+    old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
+    if not isinstance(old.layout, SharedLayout):
+        return lambda starts: dots.fragments(ctx, mma, operand, ctx[old], starts)
+    bits, within = [bit for bit in mma.read_order(operand) if bit & ~step_bits], span(mma.fragment_bits(operand))
+    place = {index: n for n, index in enumerate(span(sorted(bits)))}
+
+    @cache
+    def step(first: int) -> Value:
+        return read_shared(ctx, ctx.shared_tile(old), mma.layout(operand), bits, first)
+
+    def from_step(starts: Sequence[int]) -> Value:
+        first = starts[0] & step_bits
+        return ctx.take(step(first), (place[start ^ first ^ index] for start in starts for index in within))
+
+    return from_step
+
+
+@RULES.on("dot")
+def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value) -> Value:
+    mma: TiledMma | None = op.attrs["mma"]
+    if mma is None:
+        return dots.lower_dot(ctx, op, a, b, c)
+    (_, width, depth), in_atom = mma.workgroup_tile, (*mma.fragment_bits("a"), *mma.layout("a").lanes)
+    k_bits = [bit for bit in powers_below(depth) if bit not in in_atom]
+    step_bits = sum(bit for bit in k_bits if bit * op.operands[0].dtype.itemsize >= WIDEST_ACCESS)
+    read_a, read_b = _reader(ctx, op, "a", step_bits), _reader(ctx, op, "b", step_bits * width)
+    total = dots.fragments(ctx, mma, "c", c, [start for *_, start in mma.instructions(0)])
+    for k in span(k_bits):
+        in_a, in_b, _ = zip(*mma.instructions(k))
+        if k == k & step_bits:
+            ctx.between_steps()
+        b, a = read_b(in_b), read_a(in_a)
+        total = ctx.multiply(mma.atom, a, b, total)
+    ctx.between_steps()
+    return dots.from_fragments(ctx, mma, total)
 
 
 class StepwiseDots(Lowering):
-    def between_steps(self) -> None:
-        """Emit whatever keeps the code generator from mixing two steps."""
+    """The common lowering with this rule for dots."""
 
-    def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value) -> Value:
-        return self.op(atom.op, a, b, c, atom=atom)
+    rules = {**Lowering.rules, **RULES}
 
-    def _reader(self, op: Op, operand: str, step_bits: int) -> Callable[[Sequence[int]], Value]:
-        """Gives the fragments that start at some indices, which agree in `step_bits`. Each step is read once."""
-        old, mma = op.operands["ab".index(operand)], op.attrs["mma"]
-        if not isinstance(old.layout, SharedLayout):
-            return lambda starts: self.fragments(mma, operand, self[old], starts)
-        bits, within = [bit for bit in mma.read_order(operand) if bit & ~step_bits], span(mma.fragment_bits(operand))
-        place = {index: n for n, index in enumerate(span(sorted(bits)))}
 
-        @cache
-        def step(first: int) -> Value:
-            return self.read(self.shared_tile(old), mma.layout(operand), bits, first)
-
-        def fragments(starts: Sequence[int]) -> Value:
-            first = starts[0] & step_bits
-            return self.take(step(first), (place[start ^ first ^ index] for start in starts for index in within))
-
-        return fragments
-
-    def lower_dot(self, op: Op, a: Value, b: Value, c: Value) -> Value:
-        mma: TiledMma | None = op.attrs["mma"]
-        if mma is None:
-            return super().lower_dot(op, a, b, c)
-        (_, width, depth), in_atom = mma.workgroup_tile, (*mma.fragment_bits("a"), *mma.layout("a").lanes)
-        k_bits = [bit for bit in powers_below(depth) if bit not in in_atom]
-        step_bits = sum(bit for bit in k_bits if bit * op.operands[0].dtype.itemsize >= WIDEST_ACCESS)
-        read_a, read_b = self._reader(op, "a", step_bits), self._reader(op, "b", step_bits * width)
-        total = self.fragments(mma, "c", c, [start for *_, start in mma.instructions(0)])
-        for k in span(k_bits):
-            in_a, in_b, _ = zip(*mma.instructions(k))
-            if k == k & step_bits:
-                self.between_steps()
-            b, a = read_b(in_b), read_a(in_a)
-            total = self.multiply(mma.atom, a, b, total)
-        self.between_steps()
-        return self.from_fragments(mma, total)
+offer_as_methods(StepwiseDots, "lower_", RULES)

@@ -10,7 +10,7 @@ from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import Team
 from ....compiler.lowering.rings import slot_sizes
 from ....compiler.passes.program_order import deals_out_tiles
-from ..codegen.hopper_lowering import STAGING_SLOT
+from ..codegen.tma_lowering import STAGING_SLOT
 from ..matrix.atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
 from ..targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
 from .dot_queries import tile_registers

@@ -1,0 +1,96 @@
+"""Loads and stores through buffer descriptors, which take 32-bit offsets and check their bounds."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from ....compiler.ir import Op, Value
+from ....compiler.ir.types import PointerType, int1, int8, int32, int64, integer
+from ....compiler.lowering import memory
+from ....compiler.lowering.memory import access_attributes, access_vectors
+
+if TYPE_CHECKING:
+    from .lowering import AmdLowering
+
+# A buffer is a window with its argument in the middle, and so covers all of a compact storage.
+_BEFORE, _WINDOW, _OUTSIDE = 2**30, 2**31 - 2, -(2**31)
+
+
+def _compact_root(ctx: AmdLowering, op: Op) -> Value | None:
+    """The argument that a tile's access goes through, if there is one, and 32 bits reach all of its tensor."""
+    pointer = op.operands[0]
+    roots = list(ctx.ownership.roots.arguments(pointer))
+    if len(roots) != 1 or roots[0] < 0 or pointer.type.numel == 1 or op.attrs.get("volatile"):
+        return None
+    if op.operands[2].dtype.is_ptr():
+        return None
+    return ctx[ctx.function.body.args[roots[0]]] if ctx.compact[roots[0]] else None
+
+
+def _terms(ctx: AmdLowering, pointer: Value, root: Value, indices: list[int]) -> tuple[list[Value], list[Value]]:
+    """Scalars and vectors that add up to the bytes from `root` to some of a vector of pointers, modulo 2**32."""
+    scalars: list[Value] = []
+    vectors: list[Value] = []
+
+    def add(term: Value, scale: int) -> None:
+        if term.shape and (inner := term.made_by("broadcast")):
+            term = inner.operands[0]
+        term = ctx.mul(ctx.cast(ctx.take(term, indices) if term.shape else term, int32), scale)
+        (vectors if term.shape else scalars).append(term)
+
+    while (op := pointer.made_by("offset", "broadcast", "take")) and (op.name != "take" or len(op.operands) == 1):
+        if op.name == "offset":
+            add(op.operands[1], pointer.dtype.element_ty.itemsize)
+        elif op.name == "take":
+            taken = op.attrs["indices"]
+            if isinstance(taken, int):
+                break
+            indices = [taken[index] for index in indices]
+        pointer = op.operands[0]
+    if pointer is not root:
+        add(ctx.bitcast(pointer, int64), 1)
+        add(ctx.bitcast(root, int64), -1)
+    return scalars, vectors
+
+
+def _split_mask(ctx: AmdLowering, masks: Value) -> tuple[Value, Value]:
+    """A scalar and a vector that both hold exactly where a load's masks do."""
+    if (op := masks.made_by("take")) and len(op.operands) == 1 and op.operands[0].shape:
+        uniform, rest = _split_mask(ctx, op.operands[0])
+        return uniform, ctx.take(rest, op.attrs["indices"])
+    if op := masks.made_by("and"):
+        for uniform, rest in (op.operands, op.operands[::-1]):
+            if (inner := uniform.made_by("broadcast")) and not inner.operands[0].shape:
+                return inner.operands[0], rest
+    if (op := masks.made_by("broadcast")) and not op.operands[0].shape:
+        return op.operands[0], ctx.constant(True, masks.type)
+    return ctx.constant(True, masks.dtype), masks
+
+
+def access(
+    ctx: AmdLowering, name: str, op: Op, pointers: Value, masks: Value, *values: Value, width: int | None = None
+) -> Value | None:
+    """A masked-off lane gets an offset outside the buffer, and the hardware leaves it out."""
+    root = None if name == "global.atomic" or not ctx.function.allows("buffer-addressing") else _compact_root(ctx, op)
+    if root is None:
+        return memory.access(ctx, name, op, pointers, masks, *values, width=width)
+    layout, (starts, indices) = ctx.layout_of(op.operands[0]), access_vectors(ctx, op, width)
+    heads = list(layout.find(starts))
+    everywhere, each = _split_mask(ctx, masks) if name == "global.load" else (ctx.constant(True, int1), masks)
+    scalars, vectors = _terms(ctx, pointers, root, heads)
+    offsets = reduce(ctx.add, vectors, ctx.constant(0, int32.with_shape((len(heads),))))
+    offsets = ctx.add(offsets, reduce(ctx.add, scalars, ctx.constant(_BEFORE)))
+    base = ctx.offset(ctx.bitcast(root, PointerType(int8)), -_BEFORE)
+    buffer = base, ctx.select(everywhere, _WINDOW, 0), ctx.select(ctx.take(each, heads), offsets, _OUTSIDE)
+    given, attrs = ctx.take(values[0], layout.find(indices)), access_attributes(ctx, op)
+    if name == "global.store":
+        ctx.emit("amd.buffer_store", *buffer, given, **attrs)
+        return None
+    loaded = ctx.op("amd.buffer_load", *buffer, type=given.type, **attrs)
+    if not given.is_all_zero_bits:
+        word = integer(min(32, given.dtype.bits * len(indices) // len(heads)))
+        chosen, other = (ctx.op("repack", registers, to=word) for registers in (loaded, given))
+        live = ctx.take(masks, (head for head in heads for _ in range(chosen.type.numel // len(heads))))
+        loaded = ctx.op("repack", ctx.select(live, chosen, other), to=given.dtype)
+    return ctx.in_index_order(loaded, indices)
