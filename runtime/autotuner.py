@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..compiler.ir import CompilationError, OutOfResources
+from .arrays import is_read_only
 from .autotuning.heuristics import Heuristics, heuristics
 from .autotuning.tuning import Search
 from .autotuning.tuning_key import check_key, make_tuning_key, misspelt_as
@@ -18,9 +19,10 @@ from .config import Config, refuse_keywords
 from .errors import AutotunerError, advice
 from .launch.arguments import is_being_traced
 from .launch.compiled import CompiledKernel
+from .launch.foreign import as_tensors, in_stream_order
 from .launch.launchable import KERNELS, KernelInterface, KernelWrapper
 from .launch.options import is_option, parse_options
-from .wrappers import TensorDescriptor, map_tensors, tensors_in
+from .wrappers import TensorDescriptor, map_tensors, named_tensors, tensors_in
 
 __all__ = ["Autotuner", "Config", "Heuristics", "autotune", "heuristics"]
 
@@ -75,7 +77,8 @@ class Autotuner(KernelWrapper):
     def _first_key(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._searching:
             if self._key == self._first_key:
-                params, first = self.jit_function.params, self._named(args, kwargs)
+                params = self.jit_function.params
+                first = as_tensors(self._named(args, kwargs), params)
                 self._check_names(first)
                 self._key = make_tuning_key(self.__name__, params, self.keys, first)
         return self._key(*args, **kwargs)
@@ -104,7 +107,8 @@ class Autotuner(KernelWrapper):
         if config is None:
             if is_being_traced(self._named(args, kwargs)):
                 return self._in_graph(grid)(*args, **kwargs)
-            config = self._tune(key, grid, args, kwargs)
+            with in_stream_order(tensors_in((*args, *kwargs.values()))):
+                config = self._tune(key, grid, args, kwargs)
         self.best_config = config
         if config.pre_hook:
             config.pre_hook(self._named(args, kwargs) | config.all_kwargs())
@@ -137,7 +141,9 @@ class Autotuner(KernelWrapper):
         if self.pre_hook:
             self.pre_hook(arguments, **mode)
         else:
-            for tensor in tensors_in(tuple(arguments[name] for name in self.reset_to_zero)):
+            for name, tensor in named_tensors({name: arguments[name] for name in self.reset_to_zero}):
+                if is_read_only(tensor):
+                    raise ValueError(f"argument `{name}`: this array is read-only, but reset_to_zero names it")
                 tensor.data.zero_()
 
     def _pruned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Config]:
@@ -208,7 +214,8 @@ def _forget_searches() -> None:
             kernel._searching = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_searches)
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_forget_searches)
 
 
 def autotune(

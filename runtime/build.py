@@ -19,7 +19,8 @@ from .launch.overlap import AliasGroups
 # Held while anything is traced, compiled or loaded: threads that need one kernel then build it once, and a process
 # never forks with the compiler halfway through something.
 COMPILING = threading.RLock()
-os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
+if hasattr(os, "fork"):
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
 class _Conditions(NamedTuple):

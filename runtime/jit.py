@@ -16,12 +16,14 @@ from ..compiler.ir import Options, Target
 from ..compiler.ir.target import COMPACT_BYTES
 from ..language.semantics.source import SourceFunction, constexpr_function
 from . import hooks, targets
+from .arrays import is_read_only
 from .build import COMPILING
 from .caching.source_fingerprint import SourceFingerprint
 from .caching.specialisation import is_current, specialise
 from .launch.arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
 from .launch.compiled import CompiledKernel
 from .launch.fast_path import Launchers, make_dispatcher
+from .launch.foreign import as_tensors, has_arrays, in_stream_order, refuse_writes_to_read_only
 from .launch.launchable import KernelInterface
 from .launch.options import OPTION_NAMES, checked_grid, parse_options
 from .launch.overlap import Extent, alias_groups, pointer_extents
@@ -129,6 +131,7 @@ class JITFunction(SourceFunction, KernelInterface):
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
         arguments, given = self.bind(args, kwargs)
+        arguments = as_tensors(arguments, self.params)
         values, kinds = self._read(arguments)
         if target is None:
             place = targets.target_for(targets.common_device(named_tensors(arguments)))
@@ -148,9 +151,17 @@ class JITFunction(SourceFunction, KernelInterface):
             return self._in_graph(grid)(*args, **kwargs)
         with COMPILING:  # keys from two different dispatchers must never meet in one table
             if self._launch == self._first_launch:
-                first = list(arguments.values())
+                first = list(as_tensors(arguments, self.params).values())
                 self._launch = make_dispatcher(self.__name__, self.params, first, self._launchers, self._general_launch)
         return self._launch(grid, *args, **kwargs)
+
+    def _launch_on_arrays(self, grid: Any, arguments: dict[str, Any], given: Mapping[str, Any]) -> Any:
+        tensors = [tensor for _, tensor in named_tensors(arguments)]
+        if any(map(is_read_only, tensors)):
+            written = self._prepare((), {**arguments, **given}).build.written
+            refuse_writes_to_read_only(arguments, self.params, self._read(arguments)[1], written)
+        with in_stream_order(tensors):
+            return self._launch(grid, **arguments, **given)
 
     def _general_launch(self, key: Any, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments, given = self.bind(args, kwargs)
@@ -159,6 +170,8 @@ class JITFunction(SourceFunction, KernelInterface):
         if callable(grid):
             parse_options(self.__name__, given, self.arg_names)  # or the function might trip over a misspelt name first
             grid = grid(dict(arguments))
+        if key is None and has_arrays(arguments, self.params):
+            return self._launch_on_arrays(grid, as_tensors(arguments, self.params), given)
         values, kinds = self._read(arguments)
         tensors = named_tensors(arguments)
         places = [(n, path, part) for n, kind in enumerate(kinds) for path, part in passed(kind)]

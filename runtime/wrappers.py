@@ -12,6 +12,7 @@ import torch
 from ..compiler.ir.types import DType
 from ..language.descriptors import MAX_DESCRIPTOR_RANK
 from ..language.semantics.values import like
+from .arrays import as_array_like, as_tensor, is_array
 
 _OF_THE_BASE = frozenset("data data_ptr device element_size is_contiguous nbytes numel shape size stride".split())
 
@@ -46,9 +47,9 @@ class TensorWrapper:
         return f"TensorWrapper[{self.dtype}]({self.base})"
 
 
-def reinterpret(tensor: torch.Tensor | TensorWrapper, dtype: DType | torch.dtype) -> TensorWrapper:
+def reinterpret(tensor: Any, dtype: DType | torch.dtype) -> TensorWrapper:
     """Pass `tensor` as a pointer to `dtype`, such as an 8-bit float that PyTorch lacks."""
-    base = tensor.base if isinstance(tensor, TensorWrapper) else tensor
+    base = tensor.base if isinstance(tensor, TensorWrapper) else with_tensors(tensor)
     if not isinstance(base, torch.Tensor) or not isinstance(dtype, DType | torch.dtype):
         raise TypeError(f"reinterpret takes a tensor and a dtype, not a {type(base).__name__} and {dtype!r}")
     return TensorWrapper(base, dtype)
@@ -95,18 +96,37 @@ class TensorDescriptor:
 
     @staticmethod
     def from_tensor(tensor: Any, block_shape: Sequence[int], padding: str = "zero") -> TensorDescriptor:
-        return TensorDescriptor(tensor, tensor.shape, tensor.stride(), block_shape, padding)
+        """A descriptor with the shape and strides of a tensor or an array."""
+        layout = with_tensors(tensor)
+        return TensorDescriptor(tensor, layout.shape, layout.stride(), block_shape, padding)
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, TensorWrapper | TensorDescriptor):
+        mapped = copy.copy(value)
+        mapped.base = _map_leaves(function, value.base)
+        return mapped
+    if isinstance(value, tuple):
+        return like(value, [_map_leaves(function, item) for item in value])
+    return function(value)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """An argument like `value`, with `function` applied to each tensor in it."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, TensorWrapper | TensorDescriptor):
-        mapped = copy.copy(value)
-        mapped.base = map_tensors(function, value.base)
-        return mapped
-    return like(value, [map_tensors(function, item) for item in value]) if isinstance(value, tuple) else value
+    """An argument like `value`, with `function` applied to each tensor in it. An array stays an array."""
+
+    def apply(leaf: Any) -> Any:
+        if not is_array(leaf):
+            return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
+        tensor = as_tensor(leaf)
+        result = function(tensor)
+        return leaf if result is tensor else as_array_like(leaf, result)
+
+    return _map_leaves(apply, value)
+
+
+def with_tensors(value: Any) -> Any:
+    """An argument like `value`, with a tensor in place of each of other libraries' arrays."""
+    return _map_leaves(lambda leaf: as_tensor(leaf) if is_array(leaf) else leaf, value)
 
 
 def leaves(value: Any) -> list[Any]:
@@ -117,7 +137,9 @@ def leaves(value: Any) -> list[Any]:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+    """With a tensor for each array."""
+    found = [as_tensor(leaf) if is_array(leaf) else leaf for leaf in leaves(value)]
+    return [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
 
 
 def named_tensors(arguments: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:

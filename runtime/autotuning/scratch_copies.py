@@ -13,7 +13,9 @@ import torch
 from ...compiler.analysis.alias import UNKNOWN, AliasAnalysis, written_parameters
 from ...compiler.ir import Function, Value
 from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
+from ..arrays import is_read_only
 from ..launch.compiled import CompiledKernel
+from ..launch.overlap import Extent
 from ..wrappers import map_tensors, tensors_in
 
 
@@ -84,6 +86,12 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def _storage_extent(tensor: torch.Tensor) -> Extent:
+    """Two arrays that start at one address may have storages of different sizes."""
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
 class ScratchCopies:
     """Protects the whole storage of each argument in `names`, since a pointer may reach all of it.
 
@@ -93,25 +101,25 @@ class ScratchCopies:
 
     def __init__(self, arguments: dict[str, Any], names: Collection[str], in_place: bool) -> None:
         self.in_place = in_place
-        self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by address: what trials write, and its source
+        self._pairs: dict[Extent, tuple[torch.Tensor, torch.Tensor]] = {}  # what trials write, and its source
         for tensor in tensors_in(tuple(arguments[name] for name in names if name in arguments)):
             storage = tensor.untyped_storage()
-            if storage.nbytes() and storage.data_ptr() not in self._pairs:
+            if storage.nbytes() and _storage_extent(tensor) not in self._pairs and not is_read_only(tensor):
                 original = _bytes_of(storage)
                 if original.is_cpu and storage.nbytes() > free_host_bytes():
                     raise MemoryError
                 copy = original.clone().pin_memory() if original.is_cpu and original.is_pinned() else original.clone()
-                self._pairs[storage.data_ptr()] = (original, copy) if in_place else (copy, original)
+                self._pairs[_storage_extent(tensor)] = (original, copy) if in_place else (copy, original)
 
     def stand_in(self, value: Any) -> Any:
         """What a trial gets for an argument. Arguments that overlap still do."""
         return value if self.in_place else map_tensors(self._on_copy, value)
 
     def protects(self, value: Any) -> bool:
-        return any(tensor.untyped_storage().data_ptr() in self._pairs for tensor in tensors_in(value))
+        return any(_storage_extent(tensor) in self._pairs for tensor in tensors_in(value))
 
     def _on_copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        pair = self._pairs.get(tensor.untyped_storage().data_ptr())
+        pair = self._pairs.get(_storage_extent(tensor))
         if pair is None:
             return tensor
         view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

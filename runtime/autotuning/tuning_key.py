@@ -7,10 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
+from ..arrays import as_tensor, is_array
 from ..errors import warn
 from ..launch.arguments import PLAIN_TENSORS, KernelParam, constant_key, is_symbolic
 from ..launch.generated import TARGET_KEY, generate
-from ..wrappers import TensorDescriptor, leaves, tensors_in
+from ..wrappers import TensorDescriptor, TensorWrapper, leaves, tensors_in
 
 
 def _value_key(value: Any) -> Any:
@@ -18,9 +21,17 @@ def _value_key(value: Any) -> Any:
         return value
     if isinstance(value, tuple):
         return tuple(map(_value_key, value))
-    if isinstance(value, TensorDescriptor) or tensors_in(value):
+    if isinstance(value, TensorDescriptor | torch.Tensor | TensorWrapper):
         return _value_key(tuple(value.shape))
+    if is_array(value):
+        return _value_key(as_tensor(value))
     return constant_key(value)
+
+
+def _leaf_attribute(leaf: Any, attribute: str) -> Any:
+    if type(leaf) in PLAIN_TENSORS or type(leaf) is int:
+        return getattr(leaf, attribute, None)
+    return "symbolic" if is_symbolic(leaf) else getattr(as_tensor(leaf) if is_array(leaf) else leaf, attribute, None)
 
 
 def _attribute_key(value: Any, attribute: str) -> Any:
@@ -28,7 +39,7 @@ def _attribute_key(value: Any, attribute: str) -> Any:
         return None
     if type(value) is TensorDescriptor and type(value.base) in PLAIN_TENSORS:
         return getattr(value.base, attribute)
-    found = tuple("symbolic" if is_symbolic(leaf) else getattr(leaf, attribute, None) for leaf in leaves(value))
+    found = tuple([_leaf_attribute(leaf, attribute) for leaf in leaves(value)])
     return found[0] if len(found) == 1 else found
 
 

@@ -2,6 +2,7 @@
 
 They are forked: a child then already has the traced kernels, imports nothing again, and never runs the user's script.
 A child only compiles, and is only a speed-up: whatever it does not deliver is compiled here when it is needed.
+On Windows, which cannot fork, that is everything.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def _start(builds: Sequence[Build]) -> tuple[Connection, int]:
 def compile_in_parallel(builds: Sequence[Build], on_progress: Callable[[int, int], None]) -> None:
     missing = list({build.key: build for build in builds if not build.is_done()}.values())
     count, done = min(_worker_count(), len(missing)), 0
-    if count < 2:
+    if count < 2 or not hasattr(os, "fork"):
         return
     owed: dict[Connection, list[Build]] = {}
     children: list[tuple[Connection, int]] = []

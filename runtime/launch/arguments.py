@@ -151,10 +151,9 @@ def _read(value: Any, param: KernelParam) -> tuple[Any, Kind]:
         return _read_pointer(None, MockTensor.wrap_dtype(value).dtype, param)
     if isinstance(value, (constexpr, t.Type, *_SYMBOLS)) or callable(value):
         return value, ("constant", constant_key(value))
-    advice = {list: "pass a tuple", np.ndarray: "wrap it with torch.from_numpy"}.get(type(value))
     raise TypeError(
-        f"a kernel takes tensors, numbers, None and tuples of them, not {type(value).__name__}: "
-        + (advice or "annotate the parameter with tl.constexpr if it is known at compile time")
+        f"a kernel takes tensors, arrays, numbers, None and tuples of them, not {type(value).__name__}: "
+        + ("pass a tuple" if type(value) is list else "annotate the parameter with tl.constexpr if it is a constant")
     )
 
 

@@ -7,8 +7,9 @@ Pointers are numbered by their place among the kernel's run-time parameters.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
@@ -30,6 +31,13 @@ def bytes_spanned(tensor: torch.Tensor | TensorWrapper) -> int:
     return _elements_spanned(tensor.shape, tensor.stride()) * tensor.element_size()
 
 
+def tensor_at(argument: Any, path: Sequence[int]) -> Any:
+    """The tensor behind a pointer, from the indices that `passed` gives for it."""
+    for index in path:
+        argument = argument.base if isinstance(argument, TensorDescriptor) else argument[index]
+    return argument
+
+
 def pointer_extents(arguments: Sequence[Any], numbers: Sequence[Any], kinds: Sequence[Kind]) -> dict[int, Extent]:
     """`numbers` and `kinds` are what `read` made of the arguments. A stand-in for a tensor has no extent."""
     places = [(n, path, part) for n, kind in enumerate(kinds) for path, part in passed(kind)]
@@ -37,10 +45,8 @@ def pointer_extents(arguments: Sequence[Any], numbers: Sequence[Any], kinds: Seq
     for place, (n, path, part) in enumerate(places):
         if part[0] != "pointer" or part[3] is None or part[3].type == "meta":
             continue
-        tensor, address = arguments[n], numbers[n]
-        for index in path:
-            tensor, address = tensor.base if isinstance(tensor, TensorDescriptor) else tensor[index], address[index]
-        extents[place] = address, address + bytes_spanned(tensor)
+        address = reduce(operator.getitem, path, numbers[n])
+        extents[place] = address, address + bytes_spanned(tensor_at(arguments[n], path))
     return extents
 
 

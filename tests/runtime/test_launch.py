@@ -256,7 +256,7 @@ def test_mistakes_around_compile_are_named():
         ({"num_warps": [4]}, TypeError, "must be an integer"),
         ({"num_stages": -1}, ValueError, "num_stages"),
         ({"num_wraps": 4}, TypeError, "did you mean `num_warps`"),
-        ({"x_ptr": np.zeros(4)}, TypeError, "`x_ptr`.*from_numpy"),
+        ({"x_ptr": np.zeros(4, complex)}, TypeError, "`x_ptr`.*no type for complex128"),
         ({"x_ptr": [1]}, TypeError, "`x_ptr`.*tuple"),
         ({"n": "4"}, TypeError, "`n`.*constexpr"),
         ({"n": 2**64}, OverflowError, "`n`"),
