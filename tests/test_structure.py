@@ -4,6 +4,7 @@ import ast
 import re
 from collections import Counter
 from graphlib import TopologicalSorter
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -113,3 +114,19 @@ def test_modules_load_without_an_import_cycle():
     graph = {module: set(imported_on_loading(module)) for module in SOURCES}
     assert "backends.interface" in graph["backends.registry"]
     TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
+
+
+def class_chains():
+    """Each class of ours with all of ours that it inherits from, mixins included."""
+    for name in SOURCES:
+        if not name.endswith("__main__"):
+            module = import_module(f"tilewright.{name}".removesuffix(".__init__"))
+            for found in vars(module).values():
+                if isinstance(found, type) and found.__module__ == module.__name__:
+                    yield [base.__name__ for base in found.__mro__ if base.__module__.startswith("tilewright")]
+
+
+def test_no_class_chain_is_deeper_than_five():
+    chains = list(class_chains())
+    assert ["Rewriter", "Builder"] in chains
+    assert [chain for chain in chains if len(chain) > 5] == []

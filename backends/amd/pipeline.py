@@ -17,10 +17,10 @@ from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.prefetch import prefetch_into_registers
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing it defines them)
+from .codegen.float_writer import converts_natively
 from .codegen.linker import link
-from .codegen.log_writer import KernelWriter
 from .codegen.lowering import AmdLowering
-from .codegen.writer import Schedule, converts_natively
+from .codegen.writer import AmdWriter, Schedule
 from .copies.staging import keep_invariants_in_registers, plan_fetches, swizzle_operands
 from .matrix.arrangement import arrange_dots
 from .matrix.atoms import AmdHardware
@@ -72,7 +72,7 @@ def machine_for(target: AmdTarget) -> Any:
 
 @dataclass(frozen=True)
 class _Attempt:
-    writer: KernelWriter
+    writer: AmdWriter
     llvm: str
     module: Any
     assembly: str
@@ -83,7 +83,7 @@ class _Attempt:
 
 
 def _attempt(code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> _Attempt:
-    writer, machine = KernelWriter(code, target, options, schedule), machine_for(target)
+    writer, machine = AmdWriter(code, target, options, schedule), machine_for(target)
     module = optimised_module(llvm := writer.text(), machine)
     return _Attempt(writer, llvm, module, machine.emit_assembly(module.clone()))  # emitting changes a module
 

@@ -12,8 +12,7 @@ from . import ops  # noqa: F401 (importing ops defines them)
 from .atoms import XeHardware
 from .codegen import spirv  # noqa: F401 (importing ops defines them)
 from .codegen.lowering import XeLowering
-from .codegen.matrix_writer import MatrixWriter
-from .codegen.writer import converts_natively
+from .codegen.writer import XeWriter, converts_natively
 from .copies.block_copies import use_block_copies
 from .copies.block_plan import plan_block_copies
 from .targets import SUBGROUP
@@ -45,7 +44,7 @@ def _build_options(code: LaneProgram) -> str:
 
 def compile_kernel(function: Function, target: Target, options: Options) -> Artifact:
     planned, code = lower(function, target, options)
-    writer = MatrixWriter(code, options)
+    writer = XeWriter(code, options)
     llvm = writer.text()
     binary, listing = spirv.translate(llvm)
     asm = {**gpu.stages(function, planned, code), "llir": llvm, "spirv": listing}

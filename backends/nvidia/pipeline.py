@@ -22,11 +22,11 @@ from ...compiler.schedule.software_pipelining import software_pipeline_loops
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .codegen import assembler  # noqa: F401 (importing ops defines them)
-from .codegen.hopper_writer import HopperWriter
+from .codegen.float_writer import converts_natively
 from .codegen.lowering import NvidiaLowering
 from .codegen.occupancy import with_one_more_resident
 from .codegen.partition_lowering import is_busy_copy
-from .codegen.writer import EXTERNALS, converts_natively
+from .codegen.writer import EXTERNALS, NvidiaWriter
 from .copies.clusters import CLUSTER, paired_producer, pairing_pays
 from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
@@ -173,7 +173,7 @@ def _is_short_of_registers(artifact: Artifact, resident: int) -> bool:
 
 def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, options: Options) -> Artifact:
     planned, code = lowered.planned, lowered.code
-    writer = HopperWriter(code, target, options)
+    writer = NvidiaWriter(code, target, options)
     writer.add_tensor_maps(len(lowered.maps))
     llvm = writer.text()
     machine = target_machine("nvptx64-nvidia-cuda", target.name, f"+ptx{target.ptx_version}")

@@ -1,13 +1,17 @@
-"""A thread's registers as LLVM scalars, and how they are packed into vectors and words."""
+"""A thread's registers as LLVM scalars, and the operations that only make, move or rename them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from ..ir import Options, Value
-from ..ir.types import Type, int32, integer
-from .arithmetic import ArithmeticWriter
-from .writer import Typed, vector_of
+from ..ir import Op
+from ..ir.rules import Rules
+from .writer import Typed
+
+if TYPE_CHECKING:
+    from .lanes import LaneWriter
+
+RULES = Rules()
 
 Registers = list[Typed]
 
@@ -23,71 +27,49 @@ def pairs_of(registers: Registers) -> list[Registers]:
     return [registers * 2] if len(registers) == 1 else chunks(registers, len(registers) // 2)
 
 
-class RegisterWriter(ArithmeticWriter):
-    global_pointer = "ptr addrspace(1)"
+@RULES.on("constant")
+def write_constant(w: LaneWriter, op: Op) -> Registers:
+    return [w.constant(op.attrs["value"], op.result.dtype)] * op.result.type.numel
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self.variables: list[str] = []
 
-    def int32(self, value: int) -> Typed:
-        return self.constant(value, int32)
+@RULES.on("literal")
+def write_literal(w: LaneWriter, op: Op) -> Registers:
+    return [w.constant(value, op.result.dtype) for value in op.attrs["values"]]
 
-    def variable(self, type: str) -> Typed:
-        name = self.fresh()
-        self.variables.append(f"  {name} = alloca {type}")
-        return Typed("ptr", name)
 
-    def vector(self, registers: Sequence[Typed]) -> Typed:
-        if len(registers) == 1:
-            return registers[0]
-        result = Typed(vector_of(registers[0].type, len(registers)), "poison")
-        for n, register in enumerate(registers):
-            result = self.pure(result.type, f"insertelement {result}, {register}, i32 {n}")
-        return result
+@RULES.on("broadcast")
+def write_broadcast(w: LaneWriter, op: Op, value: Registers) -> Registers:
+    return value * op.result.type.numel
 
-    def elements(self, vector: Typed, element: str, count: int) -> Registers:
-        """The registers of type `element` that a value's bits make up."""
-        if count == 1:
-            return [self.convert("bitcast", vector, element)]
-        vector = self.convert("bitcast", vector, vector_of(element, count))
-        return [self.pure(element, f"extractelement {vector}, i32 {n}") for n in range(count)]
 
-    def fields(self, aggregate: Typed, types: Sequence[str]) -> Registers:
-        if len(types) == 1:
-            return [aggregate]
-        return [self.effect(type, f"extractvalue {aggregate}, {n}") for n, type in enumerate(types)]
+@RULES.on("take")
+def write_take(w: LaneWriter, op: Op, *operands: Registers) -> Registers:
+    registers, indices = [register for operand in operands for register in operand], op.attrs["indices"]
+    return [registers[indices]] if isinstance(indices, int) else [registers[index] for index in indices]
 
-    @staticmethod
-    def aggregate(types: Sequence[str]) -> str:
-        return "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
 
-    def repacked(self, registers: Registers, source: Type, to: Type) -> Registers:
-        if source.is_ptr():
-            registers = [self.convert("ptrtoint", register, "i64") for register in registers]
-        element = "i64" if to.is_ptr() else self.type(to)
-        if source.bits >= to.bits:
-            parts = [
-                part for register in registers for part in self.elements(register, element, source.bits // to.bits)
-            ]
-        else:
-            groups = chunks(registers, len(registers) * source.bits // to.bits)
-            parts = [self.convert("bitcast", self.vector(group), element) for group in groups]
-        return [self.convert("inttoptr", part, self.global_pointer) for part in parts] if to.is_ptr() else parts
+@RULES.on("repack")
+def write_repack(w: LaneWriter, op: Op, registers: Registers) -> Registers:
+    return w.repacked(registers, op.operands[0].dtype, op.result.dtype)
 
-    def word_type(self, dtype: Type, count: int) -> Type:
-        """The type in which `count` registers travel together: whole 32-bit words where they fill them."""
-        return dtype if dtype.bits >= 32 or dtype.bits == 1 else integer(min(32, dtype.bits * count))
 
-    # Narrow registers cross from block to block packed, or each would take a whole register.
-    def packed(self, values: Sequence[Value], registers: Sequence[Registers]) -> Registers:
-        pairs = ((v.dtype, self.word_type(v.dtype, v.type.numel), own) for v, own in zip(values, registers))
-        return [word for dtype, to, own in pairs for word in (own if dtype == to else self.repacked(own, dtype, to))]
+@RULES.on("pinned")
+def write_pinned(w: LaneWriter, op: Op, value: Registers) -> Registers:
+    return value
 
-    def unpacked(self, values: Sequence[Value], words: Registers) -> list[Registers]:
-        supply, found = iter(words), []
-        for value in values:
-            word = self.word_type(value.dtype, value.type.numel)
-            own = [next(supply) for _ in range(value.type.numel * value.dtype.bits // word.bits)]
-            found.append(own if word == value.dtype else self.repacked(own, word, value.dtype))
-        return found
+
+@RULES.on("cell.new")
+def write_cell_new(w: LaneWriter, op: Op, initial: Registers) -> Registers:
+    cell = [w.variable("i32")]
+    write_cell_set(w, op, cell, initial)
+    return cell
+
+
+@RULES.on("cell.get")
+def write_cell_get(w: LaneWriter, op: Op, cell: Registers) -> Registers:
+    return [w.effect("i32", f"load i32, {cell[0]}")]
+
+
+@RULES.on("cell.set")
+def write_cell_set(w: LaneWriter, op: Op, cell: Registers, value: Registers) -> None:
+    w.line(f"store {value[0]}, {cell[0]}")

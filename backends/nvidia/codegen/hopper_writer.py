@@ -2,112 +2,149 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from ....compiler.ir import Op
+from ....compiler.ir.rules import Rules
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
-from ..copies.tensor_maps import MAP_BYTES
 from ..targets import WARP, WARPGROUP
-from .matrix_writer import MatrixWriter
+from .matrix_writer import write_nv_shared_address
+from .thread_writer import write_subgroup_id
+
+if TYPE_CHECKING:
+    from .writer import NvidiaWriter
+
+RULES = Rules()
 
 _PING_PONG_BARRIERS = 4  # the first of two named barriers; those before it are the program's and the partitions'
 
 
-class HopperWriter(MatrixWriter):
-    def add_tensor_maps(self, count: int) -> None:
-        self.maps = [Typed("ptr", f"%map{n}") for n in range(count)]
-        passing = f'byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
-        self.extra_parameters += [f"ptr {passing} {tensor_map.name}" for tensor_map in self.maps]
+@RULES.on("nv.map_prefetch")
+def write_nv_map_prefetch(w: NvidiaWriter, op: Op, mask: Registers) -> None:
+    for tensor_map in w.maps:
+        w.ptx("@$0 prefetch.tensormap [$1];", mask[0], tensor_map)
 
-    def write_nv_map_prefetch(self, op: Op, mask: Registers) -> None:
-        for tensor_map in self.maps:
-            self.ptx("@$0 prefetch.tensormap [$1];", mask[0], tensor_map)
 
-    def write_partitions(self, op: Op) -> None:
-        """ptxas honours setmaxnreg only where each partition is one arm of a single branch."""
-        (consumers, producers), registers = op.attrs["subgroups"], op.attrs.get("registers")
-        self.warp = warp = self.write_subgroup_id(op)[0]
-        if op.attrs["cluster"] > 1:
-            self.attributes["nvvm.cluster_dim"] = f"{op.attrs['cluster']},1,1"
+@RULES.on("partitions")
+def write_partitions(w: NvidiaWriter, op: Op) -> None:
+    """ptxas honours setmaxnreg only where each partition is one arm of a single branch."""
+    (consumers, producers), registers = op.attrs["subgroups"], op.attrs.get("registers")
+    w.warp = warp = write_subgroup_id(w, op)[0]
+    if op.attrs["cluster"] > 1:
+        w.attributes["nvvm.cluster_dim"] = f"{op.attrs['cluster']},1,1"
+    if registers:
+        w.attributes["nvvm.maxnreg"] = registers.at_launch
+
+    def partition(number: int) -> None:
+        w.barrier = f"bar.sync {number + 1}, {op.attrs['subgroups'][number] * WARP};"
+        w.write(op.regions[number])
+
+    def consume() -> None:
         if registers:
-            self.attributes["nvvm.maxnreg"] = registers.at_launch
+            w.ptx(f"setmaxnreg.inc.sync.aligned.u32 {registers.consumer};")
+        partition(0)
 
-        def partition(number: int) -> None:
-            self.barrier = f"bar.sync {number + 1}, {op.attrs['subgroups'][number] * WARP};"
-            self.write(op.regions[number])
+    def produce() -> None:
+        if registers:
+            w.ptx(f"setmaxnreg.dec.sync.aligned.u32 {registers.producer};")
+        w.either(w.compare("icmp ult", warp, w.int32(consumers + producers)), lambda: partition(1))
 
-        def consume() -> None:
-            if registers:
-                self.ptx(f"setmaxnreg.inc.sync.aligned.u32 {registers.consumer};")
-            partition(0)
+    w.either(w.compare("icmp ult", warp, w.int32(consumers)), consume, produce)
 
-        def produce() -> None:
-            if registers:
-                self.ptx(f"setmaxnreg.dec.sync.aligned.u32 {registers.producer};")
-            self.either(self.compare("icmp ult", warp, self.int32(consumers + producers)), lambda: partition(1))
 
-        self.either(self.compare("icmp ult", warp, self.int32(consumers)), consume, produce)
+def _ping_pong(w: NvidiaWriter, action: str, other: int) -> None:
+    group = w.binary("lshr", w.warp, 2)
+    barrier = w.binary("add", w.binary("xor", group, other), _PING_PONG_BARRIERS)
+    w.ptx(f"bar.{action} $0, {2 * WARPGROUP * WARP};", barrier)
 
-    def _ping_pong(self, action: str, other: int) -> None:
-        group = self.binary("lshr", self.warp, 2)
-        barrier = self.binary("add", self.binary("xor", group, other), _PING_PONG_BARRIERS)
-        self.ptx(f"bar.{action} $0, {2 * WARPGROUP * WARP};", barrier)
 
-    def write_nv_ping_pong_begin(self, op: Op) -> None:
-        second = self.compare("icmp uge", self.warp, self.int32(WARPGROUP))
-        self.either(second, lambda: self.write_nv_ping_pong_pass(op))
+@RULES.on("nv.ping_pong_begin")
+def write_nv_ping_pong_begin(w: NvidiaWriter, op: Op) -> None:
+    second = w.compare("icmp uge", w.warp, w.int32(WARPGROUP))
+    w.either(second, lambda: write_nv_ping_pong_pass(w, op))
 
-    def write_nv_ping_pong_wait(self, op: Op) -> None:
-        self._ping_pong("sync", 0)
 
-    def write_nv_ping_pong_pass(self, op: Op) -> None:
-        self._ping_pong("arrive", 1)
+@RULES.on("nv.ping_pong_wait")
+def write_nv_ping_pong_wait(w: NvidiaWriter, op: Op) -> None:
+    _ping_pong(w, "sync", 0)
 
-    def _at(self, op: Op, text: str, mask: Registers, address: Registers, *rest: Typed) -> None:
-        self.ptx(f"@$0 {text};", mask[0], *self.write_nv_shared_address(op, address), *rest)
 
-    def write_nv_mbarrier_init(self, op: Op, mask: Registers, address: Registers) -> None:
-        self._at(op, f"mbarrier.init.shared::cta.b64 [$1], {op.attrs['count']}", mask, address)
+@RULES.on("nv.ping_pong_pass")
+def write_nv_ping_pong_pass(w: NvidiaWriter, op: Op) -> None:
+    _ping_pong(w, "arrive", 1)
 
-    def write_nv_mbarrier_arrive(self, op: Op, mask: Registers, address: Registers) -> None:
-        self._at(op, "mbarrier.arrive.shared::cta.b64 _, [$1]", mask, address)
 
-    def write_nv_mbarrier_arrive_at(self, op: Op, mask: Registers, address: Registers, rank: Registers) -> None:
-        own = self.write_nv_shared_address(op, address)
-        remote = self.ptx("mapa.shared::cluster.u32 $0, $1, $2;", *own, *rank, outputs=["i32"], pure=True)
-        self.ptx("@$0 mbarrier.arrive.shared::cluster.b64 _, [$1];", *mask, *remote)
+def _at(w: NvidiaWriter, op: Op, text: str, mask: Registers, address: Registers, *rest: Typed) -> None:
+    w.ptx(f"@$0 {text};", mask[0], *write_nv_shared_address(w, op, address), *rest)
 
-    def write_nv_cluster_barrier(self, op: Op) -> None:
-        self.ptx("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
-    def write_nv_mbarrier_expect(self, op: Op, mask: Registers, address: Registers) -> None:
-        self._at(op, f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {op.attrs['size']}", mask, address)
+@RULES.on("nv.mbarrier_init")
+def write_nv_mbarrier_init(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
+    _at(w, op, f"mbarrier.init.shared::cta.b64 [$1], {op.attrs['count']}", mask, address)
 
-    def write_nv_cp_async_arrive(self, op: Op, mask: Registers, address: Registers) -> None:
-        self._at(op, "cp.async.mbarrier.arrive.shared::cta.b64 [$1]", mask, address)
 
-    def write_nv_mbarrier_wait(self, op: Op, address: Registers, parity: Registers) -> None:
-        attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
-        self.ptx(
-            f"{{ .reg .pred done; again: {attempt} @!done bra.uni again; }}",
-            *self.write_nv_shared_address(op, address),
-            *parity,
-        )
+@RULES.on("nv.mbarrier_arrive")
+def write_nv_mbarrier_arrive(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
+    _at(w, op, "mbarrier.arrive.shared::cta.b64 _, [$1]", mask, address)
 
-    def write_nv_map_base(self, op: Op) -> Registers:
-        self.declarations["map_base"] = "@map_base = addrspace(1) global [256 x i8] zeroinitializer, align 256"
-        return [self.convert("ptrtoint", Typed(self.global_pointer, "@map_base"), "i64")]
 
-    def write_nv_bulk_load(self, op: Op, mask: Registers, address: Registers, full: Registers, box: Registers) -> None:
-        name = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        operands = "[$1], [$2, {$3, $4, $5, $6}], [$7]"
-        text = f"{name}.multicast::cluster {operands}, $8" if op.attrs["multicast"] else f"{name} {operands}"
-        tensor_map, both = self.maps[op.attrs["map"]], Typed("i16", "3")
-        self._at(op, text, mask, address, tensor_map, *box, *self.write_nv_shared_address(op, full), both)
+@RULES.on("nv.mbarrier_arrive_at")
+def write_nv_mbarrier_arrive_at(w: NvidiaWriter, op: Op, mask: Registers, address: Registers, rank: Registers) -> None:
+    own = write_nv_shared_address(w, op, address)
+    remote = w.ptx("mapa.shared::cluster.u32 $0, $1, $2;", *own, *rank, outputs=["i32"], pure=True)
+    w.ptx("@$0 mbarrier.arrive.shared::cluster.b64 _, [$1];", *mask, *remote)
 
-    def write_nv_bulk_store(self, op: Op, mask: Registers, address: Registers, box: Registers) -> None:
-        text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6}], [$1]"
-        self._at(op, text, mask, address, self.maps[op.attrs["map"]], *box)
-        self.ptx("cp.async.bulk.commit_group;")
 
-    def write_nv_bulk_wait(self, op: Op) -> None:
-        self.ptx(f"cp.async.bulk.wait_group{'' if op.attrs['complete'] else '.read'} {op.attrs['pending']};")
+@RULES.on("nv.cluster_barrier")
+def write_nv_cluster_barrier(w: NvidiaWriter, op: Op) -> None:
+    w.ptx("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+
+@RULES.on("nv.mbarrier_expect")
+def write_nv_mbarrier_expect(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
+    _at(w, op, f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {op.attrs['size']}", mask, address)
+
+
+@RULES.on("nv.cp_async_arrive")
+def write_nv_cp_async_arrive(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
+    _at(w, op, "cp.async.mbarrier.arrive.shared::cta.b64 [$1]", mask, address)
+
+
+@RULES.on("nv.mbarrier_wait")
+def write_nv_mbarrier_wait(w: NvidiaWriter, op: Op, address: Registers, parity: Registers) -> None:
+    attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+    w.ptx(
+        f"{{ .reg .pred done; again: {attempt} @!done bra.uni again; }}",
+        *write_nv_shared_address(w, op, address),
+        *parity,
+    )
+
+
+@RULES.on("nv.map_base")
+def write_nv_map_base(w: NvidiaWriter, op: Op) -> Registers:
+    w.declarations["map_base"] = "@map_base = addrspace(1) global [256 x i8] zeroinitializer, align 256"
+    return [w.convert("ptrtoint", Typed(w.global_pointer, "@map_base"), "i64")]
+
+
+@RULES.on("nv.bulk_load")
+def write_nv_bulk_load(
+    w: NvidiaWriter, op: Op, mask: Registers, address: Registers, full: Registers, box: Registers
+) -> None:
+    name = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = "[$1], [$2, {$3, $4, $5, $6}], [$7]"
+    text = f"{name}.multicast::cluster {operands}, $8" if op.attrs["multicast"] else f"{name} {operands}"
+    tensor_map, both = w.maps[op.attrs["map"]], Typed("i16", "3")
+    _at(w, op, text, mask, address, tensor_map, *box, *write_nv_shared_address(w, op, full), both)
+
+
+@RULES.on("nv.bulk_store")
+def write_nv_bulk_store(w: NvidiaWriter, op: Op, mask: Registers, address: Registers, box: Registers) -> None:
+    text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$2, {$3, $4, $5, $6}], [$1]"
+    _at(w, op, text, mask, address, w.maps[op.attrs["map"]], *box)
+    w.ptx("cp.async.bulk.commit_group;")
+
+
+@RULES.on("nv.bulk_wait")
+def write_nv_bulk_wait(w: NvidiaWriter, op: Op) -> None:
+    w.ptx(f"cp.async.bulk.wait_group{'' if op.attrs['complete'] else '.read'} {op.attrs['pending']};")

@@ -3,48 +3,53 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
 from ....compiler.ir import CompilationError, Op
+from ....compiler.ir.rules import Rules
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
-from .memory_writer import GlobalMemoryWriter
-from .writer import CONSTRAINTS
+from .ptx import CONSTRAINTS
+
+if TYPE_CHECKING:
+    from .writer import NvidiaWriter
+
+RULES = Rules()
 
 
-class AssemblyWriter(GlobalMemoryWriter):
-    def write_inline_asm(self, op: Op, *operands: Registers) -> Registers | list[Registers]:
-        pack, text = op.attrs["pack"], op.attrs["text"]
-        constraints = [constraint.strip() for constraint in op.attrs["constraints"].split(",")]
-        words = [self.word_type(value.dtype, pack) for value in op.results]
-        types = [self.type(w) for w, v in zip(words, op.results) for _ in range(pack * v.dtype.bits // w.bits)]
-        results: list[Registers] = [[] for _ in op.results]
-        for start in range(0, op.results[0].type.numel, pack):
-            shares = [(registers[start : start + pack], value.dtype) for registers, value in zip(operands, op.operands)]
-            inputs = [w for share, dtype in shares for w in self.repacked(share, dtype, self.word_type(dtype, pack))]
-            carriers = _carriers(op, constraints, types, [value.type for value in inputs])
-            inputs = [self._resized(value, type) for value, type in zip(inputs, carriers[len(types) :])]
-            returned = self.assembly(
-                self.aggregate(carriers[: len(types)]),
-                text,
-                ",".join(constraints),
-                *inputs,
-                pure=not op.attrs.get("volatile"),
-            )
-            outputs = iter(map(self._resized, self.fields(returned, carriers[: len(types)]), types))
-            for found, word, value in zip(results, words, op.results):
-                found += self.repacked(
-                    [next(outputs) for _ in range(pack * value.dtype.bits // word.bits)], word, value.dtype
-                )
-        return results[0] if len(results) == 1 else results
+@RULES.on("inline_asm")
+def write_inline_asm(w: NvidiaWriter, op: Op, *operands: Registers) -> Registers | list[Registers]:
+    pack, text = op.attrs["pack"], op.attrs["text"]
+    constraints = [constraint.strip() for constraint in op.attrs["constraints"].split(",")]
+    words = [w.word_type(value.dtype, pack) for value in op.results]
+    types = [w.type(word) for word, v in zip(words, op.results) for _ in range(pack * v.dtype.bits // word.bits)]
+    results: list[Registers] = [[] for _ in op.results]
+    for start in range(0, op.results[0].type.numel, pack):
+        shares = [(registers[start : start + pack], value.dtype) for registers, value in zip(operands, op.operands)]
+        inputs = [word for share, dtype in shares for word in w.repacked(share, dtype, w.word_type(dtype, pack))]
+        carriers = _carriers(op, constraints, types, [value.type for value in inputs])
+        inputs = [_resized(w, value, type) for value, type in zip(inputs, carriers[len(types) :])]
+        returned = w.assembly(
+            w.aggregate(carriers[: len(types)]),
+            text,
+            ",".join(constraints),
+            *inputs,
+            pure=not op.attrs.get("volatile"),
+        )
+        outputs = iter(_resized(w, *pair) for pair in zip(w.fields(returned, carriers[: len(types)]), types))
+        for found, word, value in zip(results, words, op.results):
+            found += w.repacked([next(outputs) for _ in range(pack * value.dtype.bits // word.bits)], word, value.dtype)
+    return results[0] if len(results) == 1 else results
 
-    def _resized(self, value: Typed, to: str) -> Typed:
-        """The same low bits in a register of another type."""
-        if value.type == to:
-            return value
-        old, new = _bits(value.type), _bits(to)
-        value = self.convert("ptrtoint" if value.type.startswith("ptr") else "bitcast", value, f"i{old}")
-        value = self.convert("zext" if new > old else "trunc", value, f"i{new}")
-        return self.convert("inttoptr" if to.startswith("ptr") else "bitcast", value, to)
+
+def _resized(w: NvidiaWriter, value: Typed, to: str) -> Typed:
+    """The same low bits in a register of another type."""
+    if value.type == to:
+        return value
+    old, new = _bits(value.type), _bits(to)
+    value = w.convert("ptrtoint" if value.type.startswith("ptr") else "bitcast", value, f"i{old}")
+    value = w.convert("zext" if new > old else "trunc", value, f"i{new}")
+    return w.convert("inttoptr" if to.startswith("ptr") else "bitcast", value, to)
 
 
 def _bits(type: str) -> int:

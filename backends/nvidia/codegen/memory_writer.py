@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from typing import TYPE_CHECKING
 
-from ....compiler.ir import Op, Value
+from ....compiler.ir import Op
 from ....compiler.ir import types as t
+from ....compiler.ir.rules import Rules
 from ....compiler.ir.types import DType, Type
+from ....compiler.llvm import memory
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
-from .writer import CommonWriter, operand_list
+from .ptx import operand_list
+
+if TYPE_CHECKING:
+    from .writer import NvidiaWriter
+
+RULES = Rules()
 
 _SCOPES = {"program": "cta", "device": "gpu", "system": "sys"}
 
@@ -30,75 +37,76 @@ def _is_fenced(atomic: Op) -> bool:
     return atomic.operands[0].type.numel > 1
 
 
-class GlobalMemoryWriter(CommonWriter):
-    @cached_property
-    def users(self) -> dict[Value, list[Op]]:
-        return self.function.body.users()
+def _words(w: NvidiaWriter, registers: Registers, dtype: Type) -> tuple[Registers, Type, str]:
+    """Registers as PTX moves them; the type of those words; and the suffix of an instruction on them."""
+    word = w.word_type(dtype, len(registers))
+    words = w.repacked(registers, dtype, word) if word != dtype else registers
+    words = [w.convert("zext", each, "i16") if each.type == "i8" else each for each in words]
+    vector = f".v{len(words)}" if len(words) > 1 else ""
+    return words, word, f"{vector}.b{word.bits}"
 
-    def _words(self, registers: Registers, dtype: Type) -> tuple[Registers, Type, str]:
-        """Registers as PTX moves them; the type of those words; and the suffix of an instruction on them."""
-        word = self.word_type(dtype, len(registers))
-        words = self.repacked(registers, dtype, word) if word != dtype else registers
-        words = [self.convert("zext", w, "i16") if w.type == "i8" else w for w in words]
-        vector = f".v{len(words)}" if len(words) > 1 else ""
-        return words, word, f"{vector}.b{word.bits}"
 
-    def load_vector(self, pointer: Typed, dtype: Type, count: int, volatile: bool = False) -> Registers:
-        """LLVM would load two bytes into two registers, and then spend three instructions on joining them."""
-        if (dtype.bits, count) != (8, 2):
-            return super().load_vector(pointer, dtype, count, volatile)
-        pair = super().load_vector(pointer, t.int16, 1, volatile)
-        return self.repacked(self.ptx("", updated=pair, pure=True), t.int16, dtype)
+def load_vector(w: NvidiaWriter, pointer: Typed, dtype: Type, count: int, volatile: bool = False) -> Registers:
+    """LLVM would load two bytes into two registers, and then spend three instructions on joining them."""
+    if (dtype.bits, count) != (8, 2):
+        return memory.load_vector(w, pointer, dtype, count, volatile)
+    pair = memory.load_vector(w, pointer, t.int16, 1, volatile)
+    return w.repacked(w.ptx("", updated=pair, pure=True), t.int16, dtype)
 
-    @staticmethod
-    def _cache_hints(op: Op) -> str:
-        if op.attrs.get("cache"):
-            return f".{op.attrs['cache']}"
-        return f".L1::evict_{op.attrs['eviction']}" if op.attrs.get("eviction") else ""
 
-    def masked_load(self, op: Op, pointer: Typed, mask: Typed, other: Registers) -> Registers:
-        dtype = op.result.dtype
-        kind = ".volatile.global" if op.attrs.get("volatile") else f".global{self._cache_hints(op)}"
-        if mask.name == "1" and kind == ".global":
-            return self.load_vector(pointer, dtype, len(other))
-        words, word, suffix = self._words(other, dtype)
-        count = len(words)
-        text = f"@${count + 1} ld{kind}{suffix} {operand_list(0, count)}, [${count}];"
-        loaded = [self.convert("trunc", w, self.type(word)) for w in self.ptx(text, pointer, mask, updated=words)]
-        return loaded if word == dtype else self.repacked(loaded, word, dtype)
+def _cache_hints(op: Op) -> str:
+    if op.attrs.get("cache"):
+        return f".{op.attrs['cache']}"
+    return f".L1::evict_{op.attrs['eviction']}" if op.attrs.get("eviction") else ""
 
-    def masked_store(self, op: Op, pointer: Typed, mask: Typed, values: Registers) -> None:
-        words, _, suffix = self._words(values, op.operands[2].dtype)
-        text = f"@$1 st.global{self._cache_hints(op)}{suffix} [$0], {operand_list(2, len(words))};"
-        self.ptx(text, pointer, mask, *words)
 
-    def write_global_atomic(self, op: Op, *operands: Registers) -> Registers:
-        """An ordered atomic has a fence of its own. For a whole tile, one on either side does the same."""
-        order, fence = op.attrs["order"], f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};"
-        if _is_fenced(op) and order in ("release", "acq_rel"):
-            self.ptx(fence)
-        old = super().write_global_atomic(op, *operands)
-        if _is_fenced(op) and order in ("acquire", "acq_rel") and self.users[op.result]:
-            self.ptx(fence)
-        return old
+def masked_load(w: NvidiaWriter, op: Op, pointer: Typed, mask: Typed, other: Registers) -> Registers:
+    dtype = op.result.dtype
+    kind = ".volatile.global" if op.attrs.get("volatile") else f".global{_cache_hints(op)}"
+    if mask.name == "1" and kind == ".global":
+        return w.load_vector(pointer, dtype, len(other))
+    words, word, suffix = _words(w, other, dtype)
+    count = len(words)
+    text = f"@${count + 1} ld{kind}{suffix} {operand_list(0, count)}, [${count}];"
+    loaded = [w.convert("trunc", each, w.type(word)) for each in w.ptx(text, pointer, mask, updated=words)]
+    return loaded if word == dtype else w.repacked(loaded, word, dtype)
 
-    def masked_atomic(self, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
-        dtype, kind = op.result.dtype, op.attrs.get("kind", "cas")
-        if dtype is t.bfloat16 and self.target.architecture < 90:
-            return super().masked_atomic(op, pointer, mask, *values)
-        operands = [self._words(registers, dtype)[0] for registers in values]
-        count, word = len(operands[0]), self.word_type(dtype, len(values[0]))
-        order, scope = "relaxed" if _is_fenced(op) else op.attrs["order"], _SCOPES[op.attrs["scope"]]
-        tail = f"{order}.{scope}.global.{'exch' if kind == 'xchg' else kind}.{_atomic_type(kind, dtype, word, count)}"
-        # `red` is `atom` without a result, for which the thread then does not wait.
-        reduces = not self.users[op.result] and order in ("relaxed", "release") and kind not in ("xchg", "cas")
-        results = 0 if reduces else count
 
-        def listed(first: int) -> str:
-            return operand_list(first, count) if count > 1 else f"${first}"
+def masked_store(w: NvidiaWriter, op: Op, pointer: Typed, mask: Typed, values: Registers) -> None:
+    words, _, suffix = _words(w, values, op.operands[2].dtype)
+    text = f"@$1 st.global{_cache_hints(op)}{suffix} [$0], {operand_list(2, len(words))};"
+    w.ptx(text, pointer, mask, *words)
 
-        head = f"red.{tail}" if reduces else f"atom.{tail} {listed(0)},"
-        sources = ", ".join(listed(results + 2 + n * count) for n in range(len(operands)))
-        text, zeros = f"@${results + 1} {head} [${results}], {sources};", [self.constant(0, word)] * count
-        old = self.ptx(text, pointer, mask, *(w for words in operands for w in words), updated=zeros[:results]) or zeros
-        return old if word == dtype else self.repacked(old, word, dtype)
+
+@RULES.on("global.atomic")
+def write_global_atomic(w: NvidiaWriter, op: Op, *operands: Registers) -> Registers:
+    """An ordered atomic has a fence of its own. For a whole tile, one on either side does the same."""
+    order, fence = op.attrs["order"], f"fence.acq_rel.{_SCOPES[op.attrs['scope']]};"
+    if _is_fenced(op) and order in ("release", "acq_rel"):
+        w.ptx(fence)
+    old = memory.write_global_atomic(w, op, *operands)
+    if _is_fenced(op) and order in ("acquire", "acq_rel") and w.users[op.result]:
+        w.ptx(fence)
+    return old
+
+
+def masked_atomic(w: NvidiaWriter, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
+    dtype, kind = op.result.dtype, op.attrs.get("kind", "cas")
+    if dtype is t.bfloat16 and w.target.architecture < 90:
+        return memory.masked_atomic(w, op, pointer, mask, *values)
+    operands = [_words(w, registers, dtype)[0] for registers in values]
+    count, word = len(operands[0]), w.word_type(dtype, len(values[0]))
+    order, scope = "relaxed" if _is_fenced(op) else op.attrs["order"], _SCOPES[op.attrs["scope"]]
+    tail = f"{order}.{scope}.global.{'exch' if kind == 'xchg' else kind}.{_atomic_type(kind, dtype, word, count)}"
+    # `red` is `atom` without a result, for which the thread then does not wait.
+    reduces = not w.users[op.result] and order in ("relaxed", "release") and kind not in ("xchg", "cas")
+    results = 0 if reduces else count
+
+    def listed(first: int) -> str:
+        return operand_list(first, count) if count > 1 else f"${first}"
+
+    head = f"red.{tail}" if reduces else f"atom.{tail} {listed(0)},"
+    sources = ", ".join(listed(results + 2 + n * count) for n in range(len(operands)))
+    text, zeros = f"@${results + 1} {head} [${results}], {sources};", [w.constant(0, word)] * count
+    old = w.ptx(text, pointer, mask, *(each for words in operands for each in words), updated=zeros[:results]) or zeros
+    return old if word == dtype else w.repacked(old, word, dtype)

@@ -1,0 +1,55 @@
+"""`if`, `for` and `while` as basic blocks, with registers flowing through them."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..ir import Block, Op
+from ..ir.rules import Rules
+from .registers import Registers
+from .writer import Typed
+
+if TYPE_CHECKING:
+    from .lanes import LaneWriter
+
+RULES = Rules()
+
+
+@RULES.on("if")
+def write_if(w: LaneWriter, op: Op, condition: Registers) -> list[Registers]:
+    def arm(region: Block) -> Registers:
+        return w.packed(region.yields, w.write(region))
+
+    then, otherwise = (partial(arm, region) for region in op.regions)
+    return w.unpacked(op.results, w.either(condition[0], then, otherwise))
+
+
+def _enter(w: LaneWriter, region: Block, words: Registers) -> list[Registers]:
+    w.values.update(zip(region.args, w.unpacked(region.args, words)))
+    return w.write(region)
+
+
+@RULES.on("for")
+def write_for(w: LaneWriter, op: Op, iterations: Registers, *initial: Registers) -> list[Registers]:
+    (region,) = op.regions
+
+    def body(carried: Registers) -> Registers:
+        following = w.packed(region.yields, _enter(w, region, carried))
+        return [w.binary("add nuw nsw", carried[0], 1), *following]
+
+    start = [Typed(iterations[0].type, "0"), *w.packed(op.results, initial)]
+    rolled = op.attrs.get("rolled", False)
+    carried = w.repeat(start, lambda carried: w.compare("icmp slt", carried[0], iterations[0]), body, rolled)
+    return w.unpacked(op.results, carried[1:])
+
+
+@RULES.on("while")
+def write_while(w: LaneWriter, op: Op, *initial: Registers) -> list[Registers]:
+    test, body = op.regions
+    carried = w.repeat(
+        w.packed(op.results, initial),
+        lambda carried: _enter(w, test, carried)[0][0],
+        lambda carried: w.packed(body.yields, _enter(w, body, carried)),
+    )
+    return w.unpacked(op.results, carried)
