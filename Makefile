@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-opencl lint fuzz replay bench clean
+.PHONY: demo test test-all test-opencl lint fuzz replay bench bench-field clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -52,6 +52,16 @@ ifeq ($(DRIVERS),nvidia)
 	$(RUN) benchmarks.liger
 	$(RUN) benchmarks.training
 endif
+
+# Other people's kernels, against Triton, which PyTorch's CUDA build brings. With no card it only records their launches.
+FIELD := build/field
+bench-field: $(VENV)/.installed-dev $(FIELD)/libraries
+	PYTHONPATH=$(FIELD)/libraries $(RUN) benchmarks.field $(ARGS)
+
+$(FIELD)/libraries: benchmarks/field/requirements.txt $(wildcard benchmarks/field/libraries/*.py) | $(VENV)/.installed-dev
+	MAMBA_SKIP_CUDA_BUILD=TRUE $(RUN) pip download --quiet --no-deps --no-build-isolation --dest $(FIELD)/archives -r $<
+	rm -rf $@
+	$(RUN) benchmarks.field.unpack $(FIELD)/archives $@
 
 clean:
 	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,1 @@
+"""Other people's kernels, unedited, under Triton and under Tilewright."""
