@@ -1,4 +1,4 @@
-"""What a kernel may say: the names and behaviour of `triton.language` 3.6."""
+"""What a kernel may say: the names and behaviour of `triton.language`, from 3.6 to 3.9."""
 
 # ruff: noqa: F401, F403
 

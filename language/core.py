@@ -34,6 +34,7 @@ from .debugging import (
     debug_barrier,
     device_assert,
     device_print,
+    expect_zero,
     max_constancy,
     max_contiguous,
     multiple_of,
@@ -107,8 +108,10 @@ from .reductions import (
     sum,
     xor_sum,
 )
+from .semantics.aggregates import aggregate as _aggregate
+from .semantics.aggregates import aggregate_replace
 from .semantics.promotion import cast, to_tensor
-from .semantics.source import builtin, constexpr_function
+from .semantics.source import builtin, constexpr_function, must_use_result
 from .semantics.source import builtin as extern
 from .semantics.values import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from .semantics.values import constexpr, tensor
@@ -128,7 +131,9 @@ from .tiles import (
     ravel,
     reshape,
     split,
+    squeeze,
     trans,
+    unsqueeze,
     view,
     zeros,
     zeros_like,

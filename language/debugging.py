@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compiler.ir import types as t
+from ..compiler.ir.errors import CompileTimeAssertionFailure
 from .operators import logical_or, truth
 from .semantics.promotion import broadcast_together, cast, to_tensor
 from .semantics.tracing import tracer
@@ -14,7 +15,7 @@ from .semantics.values import known, known_int, sequence, tensor, unwrap
 
 def static_assert(cond: Any, msg: str = "") -> None:
     if not known(cond, "static_assert's condition"):
-        raise AssertionError(f"static assertion failed{f': {msg}' if msg else ''}")
+        raise CompileTimeAssertionFailure(f"static assertion failed{f': {msg}' if msg else ''}", tracer().location)
 
 
 def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None, flush: bool = False) -> None:
@@ -37,6 +38,12 @@ def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
     holds = truth(cond) if unwrap(mask) is None else logical_or(cond, ~truth(mask))
     if tracer().options.debug:
         tracer().emit("assert", holds.handle, message=str(known(msg, "the message")))
+
+
+def expect_zero(x: Any, mask: Any) -> Any:
+    """`x` itself, which under `debug=True` is asserted to be zero where `mask` is true."""
+    device_assert(to_tensor(x) == 0, "expect_zero found a value that is not zero", mask)
+    return x
 
 
 def debug_barrier() -> None:

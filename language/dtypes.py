@@ -40,6 +40,12 @@ def str_to_ty(name: str, c: Any = None) -> t.Type:
 class constexpr_type:
     value: Any
 
+    def __eq__(self, other: object) -> bool:
+        """A constant tuple is a plain tuple here, so it has both the types that Triton may give it."""
+        if isinstance(other, tuple_type):
+            return isinstance(self.value, tuple) and type_of(self.value).types == other.types
+        return isinstance(other, constexpr_type) and self.value == other.value
+
 
 @dataclass(frozen=True)
 class tuple_type:

@@ -13,14 +13,14 @@ from .semantics.promotion import broadcast_together, to_tensor
 from .semantics.scalar_code import trace_on_scalars
 from .semantics.tracing import tracer
 from .semantics.values import is_power_of_two, known, known_dtype, known_int, sequence, tensor
-from .tiles import reshape
+from .tiles import full, reshape
 
 
 class _Spreader:
     """Replays scalar IR on tiles. Branches become selects, and a loop runs until its last element has finished."""
 
-    def __init__(self, builder: Builder, shape: t.Shape) -> None:
-        self.b, self.shape = builder, shape
+    def __init__(self, builder: Builder, shape: t.Shape, what: str) -> None:
+        self.b, self.shape, self.what = builder, shape, what
         self.tiles: dict[Value, Value] = {}
 
     def _tile(self, value: Value) -> Value:
@@ -30,8 +30,10 @@ class _Spreader:
         self.tiles.update(zip(block.args, args))
         for op in block.ops:
             if any(value.shape for value in (*op.operands, *op.results)):
-                raise CompilationError("a function under map_elementwise computes on scalars only", op.location)
+                raise CompilationError(f"{self.what} computes on scalars only", op.location)
+            outer, self.b.location = self.b.location, op.location
             self.tiles.update(zip(op.results, self._spread(op, [*map(self._tile, op.operands)], active)))
+            self.b.location = outer
         return [*map(self._tile, block.yields)]
 
     def _spread(self, op: Op, operands: list[Value], active: Value) -> Sequence[Value]:
@@ -44,6 +46,8 @@ class _Spreader:
             return operands
         if op.name == "load":
             return [b.op("load", operands[0], b.and_(operands[1], active), operands[2], **op.attrs)]
+        if op.name == "assert":
+            return b.emit("assert", b.or_(operands[0], b.logical_not(active)), **op.attrs).results
         if op.name == "inline_asm" and not op.attrs["volatile"]:
             types = tuple(type.with_shape(self.shape) for type in op.attrs["types"])
             attrs = op.attrs | {"types": types}
@@ -63,7 +67,7 @@ class _Spreader:
                 lambda state, _: b.lt(state[0], iterations),
                 lambda state, running: [b.add(state[0], 1), *self.run(op.regions[0], state, running)],
             )[1:]
-        raise CompilationError(f"a function under map_elementwise cannot use `{op.name}`", op.location)
+        raise CompilationError(f"{self.what} cannot use `{op.name}`", op.location)
 
     def _loop(self, initial: list[Value], active: Value, test: Callable[..., Any], step: Callable[..., Any]) -> Any:
         b = self.b
@@ -80,6 +84,12 @@ class _Spreader:
         return b.emit("while", *carried, regions=regions).results[1:]
 
 
+def spread(region: Block, tiles: list[tensor], active: tensor, what: str = "a combining function") -> list[tensor]:
+    """Apply a function of scalars to the elements that are `active`. The others load nothing, and give some value."""
+    spreader = _Spreader(tracer(), active.shape, what)
+    return [tensor(result) for result in spreader.run(region, [tile.handle for tile in tiles], active.handle)]
+
+
 def _woven(tiles: list[tensor]) -> tensor:
     return tiles[0] if len(tiles) == 1 else interleave(_woven(tiles[0::2]), _woven(tiles[1::2]))
 
@@ -88,18 +98,17 @@ def map_elementwise(scalar_fn: Callable[..., Any], *args: Any, pack: int = 1) ->
     """Apply a function of scalars, which may branch and loop, to each element. It takes `pack` elements at a time."""
     if not args:
         raise TypeError("map_elementwise needs a tile to map over")
-    b, tiles, pack = tracer(), broadcast_together(*map(to_tensor, args)), known_int(pack, "pack")
+    tiles, pack = broadcast_together(*map(to_tensor, args)), known_int(pack, "pack")
     shape = tiles[0].shape
     if not is_power_of_two(pack) or tiles[0].numel % pack:
         raise ValueError(f"pack must be a power of two that divides the {tiles[0].numel} elements, not {pack}")
     if pack > 1:
         tiles = [reshape(tile, tile.numel)[first::pack] for tile in tiles for first in range(pack)]
     region, gave_tuple = trace_on_scalars(scalar_fn, [tile.dtype for tile in tiles], "the mapped function")
-    everywhere = t.int1.with_shape(tiles[0].shape)
-    spread = _Spreader(b, everywhere.shape).run(region, [tile.handle for tile in tiles], b.constant(True, everywhere))
-    if not spread or len(spread) % pack:
-        raise TypeError(f"the mapped function must return {pack} value(s) for each result, not {len(spread)} in all")
-    results = [reshape(_woven([*map(tensor, spread[n : n + pack])]), shape) for n in range(0, len(spread), pack)]
+    values = spread(region, tiles, full(tiles[0].shape, True, t.int1), "a function under map_elementwise")
+    if not values or len(values) % pack:
+        raise TypeError(f"the mapped function must return {pack} value(s) for each result, not {len(values)} in all")
+    results = [reshape(_woven(values[n : n + pack]), shape) for n in range(0, len(values), pack)]
     return tuple(results) if gave_tuple and (pack == 1 or len(results) > 1) else results[0]
 
 

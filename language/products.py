@@ -100,12 +100,14 @@ def dot(
     input_precision: str | None = None,
     allow_tf32: bool | None = None,
     max_num_imprecise_acc: int | None = None,
-    out_dtype: Any = t.float32,
+    out_dtype: Any = None,
 ) -> tensor:
-    """`input @ other + acc`, over the last two axes."""
+    """`input @ other + acc`, over the last two axes. `out_dtype` is by default that of `acc`, or else fp32."""
     a, b, acc = to_tensor(input), to_tensor(other), unwrap(acc)
     if not (len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]):
         raise ValueError(f"cannot multiply tiles of shapes {list(a.shape)} and {list(b.shape)}")
+    if unwrap(out_dtype) is None:
+        out_dtype = t.float32 if acc is None else to_tensor(acc).dtype
     dtype, shape = _result_dtype(a, b, known_dtype(out_dtype)), (*a.shape[:-1], b.shape[-1])
     acc = zeros(shape, dtype) if acc is None else to_tensor(acc)
     if acc.type != dtype.with_shape(shape):

@@ -8,14 +8,16 @@ from typing import Any
 
 from ..compiler.ir import Block
 from ..compiler.ir import types as t
-from ..compiler.ir.combiners import straighten
+from ..compiler.ir.combiners import can_straighten, straighten
 from . import math
+from .indexing import sliced, take
 from .operators import add, maximum, minimum, mul, primitive, where
+from .per_element import spread
 from .semantics.promotion import broadcast_together, cast, promote, stretch, to_tensor, widened, without_bf16
 from .semantics.scalar_code import trace_on_scalars
 from .semantics.tracing import tracer
 from .semantics.values import known, known_axis, known_int, known_shape, method, sequence, tensor, unwrap
-from .tiles import arange, expand_dims, positions, reshape
+from .tiles import arange, expand_dims, positions, reshape, squeeze
 
 
 def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:
@@ -23,7 +25,32 @@ def _combiner(combine: Callable[..., Any], inputs: list[tensor]) -> Block:
     region, _ = trace_on_scalars(combine, dtypes * 2, "the combining function")
     if (returned := [value.type for value in region.yields]) != dtypes:
         raise TypeError(f"the combining function must return {dtypes}, not {returned}")
-    return straighten(region)
+    return region
+
+
+def _combined_where(active: tensor, combiner: Block, earlier: list[tensor], later: list[tensor]) -> list[tensor]:
+    return spread(combiner, [*earlier, *later], stretch(active, earlier[0].shape))
+
+
+def _reduce_in_steps(tiles: list[tensor], axis: int, combiner: Block) -> list[tensor]:
+    """For a combiner that `reduce` cannot hold: each step combines one half of the tile with the other."""
+    while (size := tiles[0].shape[axis]) > 1:
+        half = (size + 1) // 2
+        first = [sliced(x, axis, range(half)) for x in tiles]
+        second = [sliced(x, axis, range(half, 2 * half)) for x in tiles]
+        paired = positions(first[0].shape, axis) < size - half if size % 2 else to_tensor(True)
+        tiles = [where(paired, *pair) for pair in zip(_combined_where(paired, combiner, first, second), first)]
+    return [squeeze(x, axis) for x in tiles]
+
+
+def _scan_in_steps(tiles: list[tensor], axis: int, combiner: Block, reverse: bool) -> list[tensor]:
+    """For a combiner that `scan` cannot hold: Hillis and Steele's scan, whose reach doubles at each step."""
+    size, place = tiles[0].shape[axis], positions(tiles[0].shape, axis)
+    for distance in (1 << step for step in range((size - 1).bit_length())):
+        start, paired = (distance, place < size - distance) if reverse else (-distance, place >= distance)
+        earlier = [take(x, axis, range(start, start + size)) for x in tiles]
+        tiles = [where(paired, *pair) for pair in zip(_combined_where(paired, combiner, earlier, tiles), tiles)]
+    return tiles
 
 
 def _inputs(input: Any) -> list[tensor]:
@@ -42,9 +69,12 @@ def reduce(input: Any, axis: int | None, combine_fn: Callable[..., Any], keep_di
     else:
         along = known_axis(axis, len(shape))
         kept = (*shape[:along], 1, *shape[along + 1 :])
-    handles = [value.handle for value in inputs]
-    op = tracer().emit("reduce", *handles, regions=[_combiner(combine_fn, inputs)], axis=along)
-    results = [reshape(tensor(r), kept) if known(keep_dims, "keep_dims") else tensor(r) for r in op.results]
+    if can_straighten(combiner := _combiner(combine_fn, inputs)):
+        op = tracer().emit("reduce", *(value.handle for value in inputs), regions=[straighten(combiner)], axis=along)
+        results = [tensor(result) for result in op.results]
+    else:
+        results = _reduce_in_steps(inputs, along, combiner)
+    results = [reshape(result, kept) if known(keep_dims, "keep_dims") else result for result in results]
     return tuple(results) if isinstance(input, tuple | list) else results[0]
 
 
@@ -52,9 +82,13 @@ def reduce(input: Any, axis: int | None, combine_fn: Callable[..., Any], keep_di
 def associative_scan(input: Any, axis: int, combine_fn: Callable[..., Any], reverse: bool = False) -> Any:
     """The running combination of a tile, or a tuple of tiles, along `axis`."""
     inputs = _inputs(input)
-    attrs = {"axis": known_axis(axis, len(inputs[0].shape)), "reverse": bool(known(reverse, "reverse"))}
-    op = tracer().emit("scan", *(value.handle for value in inputs), regions=[_combiner(combine_fn, inputs)], **attrs)
-    results = tuple(map(tensor, op.results))
+    axis, reverse = known_axis(axis, len(inputs[0].shape)), bool(known(reverse, "reverse"))
+    if can_straighten(combiner := _combiner(combine_fn, inputs)):
+        handles = [value.handle for value in inputs]
+        op = tracer().emit("scan", *handles, regions=[straighten(combiner)], axis=axis, reverse=reverse)
+        results = tuple(map(tensor, op.results))
+    else:
+        results = tuple(_scan_in_steps(inputs, axis, combiner, reverse))
     return results if isinstance(input, tuple | list) else results[0]
 
 
@@ -78,8 +112,8 @@ def cumsum(input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None) 
 
 
 @method
-def cumprod(input: Any, axis: int = 0, reverse: bool = False) -> tensor:
-    return associative_scan(without_bf16(input), axis, mul, reverse)
+def cumprod(input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
+    return associative_scan(without_bf16(input) if unwrap(dtype) is None else cast(input, dtype), axis, mul, reverse)
 
 
 @method

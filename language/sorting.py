@@ -74,12 +74,12 @@ def sort(x: Any, dim: int | None = None, descending: bool = False) -> tensor:
     return _first(x, axis, x.shape[axis], bool(known(descending, "descending")))
 
 
-def topk(x: Any, k: int, dim: int | None = None) -> tensor:
-    """The `k` largest along `dim`, in descending order. Like `max`, it widens narrow types if it drops anything."""
+def topk(x: Any, k: int, dim: int | None = None, descending: bool = True) -> tensor:
+    """The first `k` of a sort along `dim`. Like `max`, it widens narrow types if it drops anything."""
     (x, axis), k = _along(x, dim), known_int(k, "k")
     if not 1 <= k <= x.shape[axis]:
         raise ValueError(f"cannot take the top {k} of {x.shape[axis]} elements")
-    return _first(widened(x) if k < x.shape[axis] else x, axis, k, descending=True)
+    return _first(widened(x) if k < x.shape[axis] else x, axis, k, bool(known(descending, "descending")))
 
 
 def bitonic_merge(x: Any, dim: int | None = None, descending: bool = False) -> tensor:

@@ -52,3 +52,7 @@ def is_hip_cdna3() -> bool:
 
 def is_hip_cdna4() -> bool:
     return _has("arch", "gfx950")
+
+
+def is_hip_gfx1250() -> bool:
+    return _has("arch", "gfx1250")

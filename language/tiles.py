@@ -105,6 +105,21 @@ def expand_dims(input: Any, axis: Any) -> tensor:
 
 
 @method
+def unsqueeze(x: Any, dim: int) -> tensor:
+    return expand_dims(x, known_int(dim, "the axis"))
+
+
+@method
+def squeeze(x: Any, dim: int) -> tensor:
+    """Remove an axis of size 1."""
+    shape = to_tensor(x).shape
+    axis = known_axis(dim, len(shape))
+    if shape[axis] != 1:
+        raise ValueError(f"squeeze removes an axis of size 1, but axis {axis} of {list(shape)} has {shape[axis]}")
+    return reshape(x, shape[:axis] + shape[axis + 1 :])
+
+
+@method
 def permute(input: Any, *dims: Any) -> tensor:
     input, dims = to_tensor(input), unwrap(dims)
     given = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from .compiler.evaluate.checks import checking  # noqa: F401
     from .compiler.ir import CompilationError, ExecutionError, OutOfResources  # noqa: F401
     from .explanation import explain  # noqa: F401
-    from .language.semantics.source import constexpr_function  # noqa: F401
+    from .language.semantics.aggregates import aggregate  # noqa: F401
+    from .language.semantics.source import constexpr_function, must_use_result  # noqa: F401
     from .runtime import Config, JITFunction, KernelInterface, autotune, heuristics, reinterpret  # noqa: F401
     from .runtime.driver import set_allocator  # noqa: F401
     from .runtime.jit import jit  # noqa: F401
@@ -29,7 +30,8 @@ _NAMES_BY_MODULE = {
     ".compiler.evaluate.checks": "checking",
     ".compiler.ir": "CompilationError ExecutionError OutOfResources",
     ".explanation": "explain",
-    ".language.semantics.source": "constexpr_function",
+    ".language.semantics.aggregates": "aggregate",
+    ".language.semantics.source": "constexpr_function must_use_result",
     ".runtime": "Config InterpreterError JITFunction KernelInterface MockTensor TensorWrapper",
     ".runtime.autotuner": "autotune heuristics",
     ".runtime.driver": "set_allocator",

@@ -84,7 +84,7 @@ class Branches(Expressions):
         return map_tensors(lambda leaf: tensor(self.tracer.constant(0, leaf.type)), model)
 
     def unless_exited(self, action: Callable[[], Any]) -> None:
-        flow = self.flow
+        flow, outer = self.flow, self.tracer.block
         if flow.certain:
             action()
         elif flow.reachable:
@@ -92,6 +92,7 @@ class Branches(Expressions):
             def running() -> None:
                 self.flow = Flow()
                 self.scope.pop(RESULT, None)
+                self.lists.continues(self.tracer.block, outer)
                 action()
 
             def exited() -> None:
@@ -128,6 +129,7 @@ class Branches(Expressions):
         extend(arms[1], otherwise)
         open_arms = [arm for arm in arms if arm.flow.reachable]
         if rest is not None and len(open_arms) == 1:
+            self.lists.continues(open_arms[0].block, self.tracer.block)
             extend(open_arms[0], rest)
         self._join(condition, arms)
 

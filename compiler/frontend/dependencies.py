@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...language.semantics.values import Composite
+
 _PACKAGE = __name__.partition(".")[0]
 
 
@@ -65,6 +67,8 @@ class Dependencies:
 
     def note_attribute(self, owner: Any, name: str) -> None:
         if is_ours(owner.__name__ if isinstance(owner, types.ModuleType) else type(owner).__module__):
+            return
+        if isinstance(owner, Composite) and name in vars(owner):  # a field never changes
             return
         holders = owner.__mro__ if isinstance(owner, type) else (owner, *type(owner).__mro__)
         holder = next((holder for holder in holders if name in getattr(holder, "__dict__", ())), None)

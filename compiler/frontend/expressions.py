@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from ...language import operators
 from ...language.dtypes import type_of
+from ...language.semantics.aggregates import Aggregate
 from ...language.semantics.promotion import is_number, to_tensor
 from ...language.semantics.source import SourceFunction
 from ...language.semantics.values import constexpr, known, known_int, show, tensor, unwrap
-from ..ir import Block, CompilationError, Location
+from ..ir import CompilationError, Location
 from ..ir import types as t
 from .dependencies import is_ours
+from .lists import Lists
 from .python_builtins import BUILTINS, call_marked_builtin, construct, unrolled
 from .python_operators import operate
 from .structures import Undefined, handles
@@ -41,7 +43,8 @@ class Expressions:
     def __init__(self, tracer: KernelTracer, function: SourceFunction, scope: dict[str, Any]) -> None:
         self.tracer, self.function, self.scope = tracer, function, scope
         self.caller = tracer.location
-        self.lists: dict[str, Block] = {}  # the variables that may change in place, with the region that made each
+        self.discarded: ast.expr | None = None  # the expression that is a statement by itself
+        self.lists = Lists()
 
     def locate(self, node: Any) -> Location:
         function, end = self.function, node.end_col_offset if node.end_lineno == node.lineno else 0
@@ -125,11 +128,10 @@ class Expressions:
         raise AttributeError(f"{what} has no attribute `{name}`{suggestion(name, dir(owner))}")
 
     def _list_method(self, variable: str, name: str) -> Callable[..., Any]:
-        """Lists are tuples here, so a change rebinds the variable. That is allowed only where nobody can tell."""
-        if self.lists.get(variable) is not self.tracer.block:
+        if not self.lists.may_change(variable, self.tracer.block):
             raise TypeError(
-                "this list cannot change in place: make a new one, as in `items += [item]`. Only a variable that is "
-                "made by `items: tl.constexpr = list()` can, outside run-time loops and branches, until it is shared"
+                "this list cannot change in place: make a new one, as in `items += [item]`. A list can change only "
+                "through the variable that made it, while no other holds it, and not inside a run-time loop or branch"
             )
 
         def change(*args: Any, **kwargs: Any) -> Any:
@@ -192,7 +194,9 @@ class Expressions:
     def bind(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.scope[target.id] = value
-            self.lists.pop(target.id, None)
+            self.lists.forget(target.id)
+        elif isinstance(target, ast.Subscript) and isinstance(self.scope.get(ast.unparse(target.value)), tuple):
+            self._list_method(ast.unparse(target.value), "__setitem__")(self.visit(target.slice), value)
         elif isinstance(target, ast.Tuple | ast.List):
             parts = unrolled(value)
             if any(isinstance(inner, ast.Starred) for inner in target.elts):
@@ -262,13 +266,20 @@ class Expressions:
             if not keyword.arg and not isinstance(value, dict):
                 raise TypeError(f"`**` takes a dict, not {show(value)}")
             kwargs.update({keyword.arg: value} if keyword.arg else value)
+        if isinstance(node.func, ast.Attribute) and node.func.attr in ("append", "insert"):
+            self.lists.share(node)
         if not callable(callee):
             raise TypeError(f"`{ast.unparse(node.func)}` is {show(callee)}, which cannot be called")
+        if node is self.discarded and (advice := getattr(callee, "_must_use_result", False)):
+            problem = f"the result of `{ast.unparse(node.func)}` is not used"
+            raise ValueError(problem if advice is True else f"{problem}. {advice}")
         if getattr(callee, "__triton_builtin__", False) is True:
             self.tracer.dependencies.note_call(callee)
             return call_marked_builtin(callee, args, kwargs)
         if isinstance(callee, types.FunctionType | types.MethodType) and not is_ours(callee.__module__):
             self._check_plain_python(callee, (*args, *kwargs.values()))
+        elif isinstance(callee, type) and issubclass(callee, Aggregate):
+            self.tracer.dependencies.note_call(callee.__init__)
         try:
             return unwrap(construct(callee, args, kwargs) if isinstance(callee, type) else callee(*args, **kwargs))
         except TypeError:

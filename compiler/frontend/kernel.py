@@ -77,7 +77,7 @@ class KernelTracer(Tracer):
         if isinstance(description, Known):
             return tensor(self.constant(description.value, description.type))
         if isinstance(description, Composite):
-            return type(description)(*map(self.argument, description.parts()))
+            return description.with_parts([self.argument(part) for part in description.parts()])
         if isinstance(description, tuple | list):
             return like(description, [self.argument(item) for item in description])
         return description + 0.0 if isinstance(description, float) else description  # as in Triton, -0.0 is +0

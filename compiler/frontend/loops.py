@@ -93,8 +93,9 @@ class Loops(Branches):
             self.run(node.body)
             self.settle(Exit.CONTINUE)
 
-        for item in self.tracer.unrolling(unrolled(iterable)):
-            self.unless_exited(functools.partial(iteration, item))
+        with self.lists.frozen(node.iter):
+            for item in self.tracer.unrolling(unrolled(iterable)):
+                self.unless_exited(functools.partial(iteration, item))
         self.settle(Exit.BREAK)
 
     def _counted(self, node: ast.For, bounds: loops.range) -> None:

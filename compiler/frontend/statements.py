@@ -7,9 +7,10 @@ import functools
 from typing import Any
 
 from ...language import debugging
-from ...language.semantics.values import constexpr, tensor
+from ...language.semantics.values import Composite, constexpr, tensor
 from ..ir import Block, CompilationError, Value
 from .branches import RESULT, Exit, Flow
+from .lists import makes_a_list
 from .loops import Loops
 from .python_operators import operate
 from .structures import at_run_time
@@ -103,6 +104,7 @@ class Call(Loops):
         bisect(0, len(suites))
 
     def on_Expr(self, node: ast.Expr) -> None:
+        self.discarded = node.value
         value = self.visit(node.value)
         # `tl.multiple_of(x, 16)` on a line of its own is a promise about the variable.
         if isinstance(value, tensor) and (hint := value.handle.made_by("hint")):
@@ -117,27 +119,21 @@ class Call(Loops):
         pass
 
     def on_Assign(self, node: ast.Assign) -> None:
-        value = at_run_time(self.visit(node.value))
-        self._share_lists(node.value)
-        for target in node.targets:
-            self.bind(target, value)
+        self._assign(node.targets, node.value, at_run_time(self.visit(node.value)))
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
-        if node.value is None:
-            return
-        value, is_constant = self.visit(node.value), self._says_constexpr(node.annotation)
-        self._share_lists(node.value)
-        self.bind(node.target, value if is_constant else at_run_time(value))
-        match node:
-            case ast.AnnAssign(target=ast.Name(name), value=ast.Call(ast.Name("list"))) if is_constant:
-                self.lists[name] = self.tracer.block
+        if node.value is not None:
+            value, is_constant = self.visit(node.value), self._says_constexpr(node.annotation)
+            self._assign([node.target], node.value, value if is_constant else at_run_time(value))
 
-    def _share_lists(self, assigned: ast.expr) -> None:
-        """A list that another variable holds, by itself or in a tuple, must not change any more."""
-        if isinstance(assigned, ast.Name):
-            self.lists.pop(assigned.id, None)
-        for part in assigned.elts if isinstance(assigned, ast.Tuple | ast.List) else ():
-            self._share_lists(part)
+    def _assign(self, targets: list[ast.expr], source: ast.expr, value: Any) -> None:
+        if isinstance(value, tuple | Composite):
+            self.lists.share(source)
+        for target in targets:
+            self.bind(target, value)
+        match targets:
+            case [ast.Name(variable)] if isinstance(value, tuple) and makes_a_list(source):
+                self.lists.add(variable, self.tracer.block)
 
     def _says_constexpr(self, annotation: ast.expr) -> bool:
         if isinstance(annotation, ast.Name) and self.function.fn.__globals__.get(annotation.id) is constexpr:
@@ -146,7 +142,12 @@ class Call(Loops):
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         value = operate(node.op, self.visit(node.target), self.visit(node.value))
-        self.bind(node.target, at_run_time(value))
+        variable = node.target.id if isinstance(node.target, ast.Name) else ""
+        if self.lists.may_change(variable, self.tracer.block):
+            self.lists.share(ast.BinOp(node.target, node.op, node.value))
+            self.scope[variable] = at_run_time(value)
+        else:
+            self.bind(node.target, at_run_time(value))
 
     def on_Return(self, node: ast.Return) -> None:
         value = at_run_time(self.visit(node.value)) if node.value else None

@@ -25,7 +25,7 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 def _assemble(model: Any, parts: list[Any]) -> Any:
-    return type(model)(*parts) if isinstance(model, Composite) else like(model, parts)
+    return model.with_parts(parts) if isinstance(model, Composite) else like(model, parts)
 
 
 def map_tensors(function: Callable[[tensor], Any], value: Any) -> Any:

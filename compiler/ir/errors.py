@@ -71,6 +71,10 @@ class CompilationError(LocatedError):
     """A mistake in a kernel's source."""
 
 
+class CompileTimeAssertionFailure(CompilationError):
+    """A `static_assert` is false. An autotuner takes it to mean that one configuration does not suit."""
+
+
 class ExecutionError(LocatedError, RuntimeError):
     """A fault that the interpreter or the simulator found while running a kernel."""
 

@@ -7,6 +7,7 @@ from typing import Any as _Any
 
 from ...compiler.ir import types as _t
 from ..math import rounding as _rounding
+from ..math.bessel import cyl_bessel_i0, cyl_bessel_i1, j0, j1, y0, y1
 from ..math.exact import (
     abs,
     ceil,

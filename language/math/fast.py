@@ -43,8 +43,10 @@ def sqrt(x: tensor) -> tensor:
     return primitive("sqrt", x)
 
 
-def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> tensor:
-    """x / y, as the operator computes it, or with `ieee_rounding` correctly rounded."""
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> tensor:
+    """x / y, as the operator computes it, which is within what `approx` allows; or correctly rounded."""
+    if known(ieee_rounding, "ieee_rounding") and known(approx, "approx"):
+        raise ValueError("give fdiv either ieee_rounding or approx, not both")
     name = "div_rn" if known(ieee_rounding, "ieee_rounding") else "div"
     return primitive(name, *map(widened, float_operands("fdiv", x, y)))
 

@@ -55,6 +55,38 @@ def _stirling(s: Real) -> Real:
     return (mp.loggamma(a) - (a - 0.5) * mp.log(a) + a - mp.log(2 * mp.pi) / 2) * a
 
 
+def _hankel(order: int, s: Real) -> Real:
+    """P + iQ at a = s**-0.5, as bessel.py defines them."""
+    a = 1 / mp.sqrt(s)
+    wave = mp.mpc(mp.besselj(order, a), mp.bessely(order, a))
+    return wave * mp.sqrt(mp.pi * a / 2) * mp.expj((2 * order + 1) * mp.pi / 4 - a)
+
+
+def _bessel(order: int) -> dict[str, Fit]:
+    def after_first_term(function: Callable[[int, Real], Real], s: Real) -> Real:
+        return (function(order, mp.sqrt(s)) / mp.sqrt(s) ** order - 0.5**order) / s
+
+    def regular_part_of_y(t: Real) -> Real:
+        a = mp.sqrt(t + 8)
+        return (mp.bessely(order, a) - 2 / mp.pi * (mp.log(a) * mp.besselj(order, a) - order / a)) / a**order
+
+    def far_i(t: Real) -> Real:
+        a = 1 / (t + 1 / 16)
+        return mp.besseli(order, a) * mp.sqrt(a) * mp.exp(-a)
+
+    def weight_of_i(s: Real) -> Real:
+        return s * mp.sqrt(s) ** order / mp.besseli(order, mp.sqrt(s))
+
+    return {
+        f"j{order}": Fit(lambda t: after_first_term(mp.besselj, t + 8), lambda t: (t + 8) * 2**order, -8, 8),
+        f"y{order}": Fit(regular_part_of_y, lambda t: 4**order, -8, 8),
+        f"hankel_p{order}": Fit(lambda s: _hankel(order, s).real, lambda s: 1, 0, 1 / 16),
+        f"hankel_q{order}": Fit(lambda s: _hankel(order, s).imag / mp.sqrt(s), mp.sqrt, 0, 1 / 16),
+        f"i{order}": Fit(lambda s: after_first_term(mp.besseli, s), weight_of_i, 0, 64),
+        f"i{order}_far": _relative(far_i, -1 / 16, 1 / 16),
+    }
+
+
 def fits(bits: int) -> dict[str, Fit]:
     """Every polynomial for floats of this size. The function that uses one says what its variable is."""
     single = bits == 32
@@ -88,6 +120,8 @@ def fits(bits: int) -> dict[str, Fit]:
         "erfinv_tail": _relative(lambda t: _erfinv((t + middle) ** 2), 2.23 - middle, erfinv_end - middle),
         "lgamma": Fit(lambda t: mp.loggamma(2 + t) / t, lambda t: 4, -0.5, 0.5),
         "stirling": Fit(_stirling, lambda s: mp.sqrt(s) / 7, 0, 1 / 7.5**2),
+        **_bessel(0),
+        **_bessel(1),
     }
 
 

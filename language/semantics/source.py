@@ -80,3 +80,11 @@ def builtin(fn: F) -> F:
     """Let kernels pass run-time values to a plain Python function, which then extends the language."""
     vars(fn)["extends_language"] = True
     return fn
+
+
+def must_use_result(fn: Any, advice: str | bool = True) -> Any:
+    """Make it an error for a kernel to call `fn` and discard the result. `@must_use_result("...")` adds advice."""
+    if isinstance(fn, str):
+        return functools.partial(must_use_result, advice=fn)
+    fn._must_use_result = advice
+    return fn

@@ -85,6 +85,9 @@ class Composite:
         """Its fields, in the order in which its class takes them."""
         return list(vars(self).values())
 
+    def with_parts(self, parts: list[Any]) -> Composite:
+        return type(self)(*parts)
+
 
 class constexpr:
     """Marks a parameter or a global as known at compile time. Inside a kernel it is just its Python value."""

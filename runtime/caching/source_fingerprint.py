@@ -17,6 +17,7 @@ from ...compiler.frontend import Dependency, Known
 from ...compiler.frontend.dependencies import codes_in, is_ours, names_in
 from ...compiler.ir import Parameter
 from ...compiler.ir.types import Type
+from ...language.semantics.aggregates import Aggregate
 from ...language.semantics.source import SourceFunction
 from ...language.semantics.values import Composite, constexpr
 from .fingerprints import digest, exact
@@ -78,6 +79,11 @@ class SourceFingerprint:
         if isinstance(value, tuple | list):
             text, is_pinned = self._all(value, names)
             return (type(value).__name__, text), is_pinned and type(value) in (tuple, list, torch.Size)
+        if isinstance(value, Aggregate):
+            return self._all([type(value), *value.parts()])
+        if isinstance(value, type) and issubclass(value, Aggregate):
+            methods = [m for cls in value.__mro__ for m in vars(cls).values() if isinstance(m, SourceFunction)]
+            return (value.__name__, self._all(methods)[0]), False
         if isinstance(value, Composite):
             return self._all(value.parts())
         if isinstance(value, enum.Enum):

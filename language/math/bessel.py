@@ -1,0 +1,93 @@
+"""Bessel functions: J and Y, which oscillate, and the modified function I, which grows."""
+
+from __future__ import annotations
+
+import math
+
+from ..operators import where
+from ..semantics.values import tensor
+from . import floats as f
+from .exponentials import exp
+from .floats import divided, fused, magnitude, on_floats, polynomial, root
+from .logarithms import log
+from .trigonometry import cos, sin
+
+_FAR = 4  # from here on, J and Y are computed as waves; below it, from polynomials in a * a - 8
+_FAR_MODIFIED = 8  # from here on, I is computed from e**a
+
+
+def _near_j(order: int, a: tensor) -> tensor:
+    series = fused(polynomial(f"j{order}", fused(a, a, -8)), a * a, 0.5**order)
+    return series * a if order else series
+
+
+def _near_y(order: int, a: tensor) -> tensor:
+    regular, logarithm = polynomial(f"y{order}", fused(a, a, -8)), log(a) * (2 / math.pi)
+    if order:
+        regular = fused(regular, a, divided(-2 / math.pi, a))
+    return where(a == 0, -math.inf, fused(logarithm, _near_j(order, a), regular))
+
+
+def _far(order: int, a: tensor) -> tuple[tensor, tensor]:
+    """J and Y in Hankel's form: J + iY = (P + iQ) * e**(i * phase) * sqrt(2 / (pi * a)), where the phase is
+    a - pi/4 - order * pi/2. The subtraction would lose the phase of a large `a`, so the angles' sum is expanded."""
+    inverse = divided(1, a)
+    p = polynomial(f"hankel_p{order}", inverse * inverse)
+    q = polynomial(f"hankel_q{order}", inverse * inverse) * inverse
+    sine, cosine = sin(a), cos(a)
+    real, imaginary = (sine - cosine, f.negated(sine + cosine)) if order else (sine + cosine, sine - cosine)
+    amplitude = divided(1 / math.sqrt(math.pi), root(a))
+    j, y = fused(p, real, f.negated(q * imaginary)), fused(p, imaginary, q * real)
+    return where(a == math.inf, 0, j * amplitude), where(a == math.inf, 0, y * amplitude)
+
+
+def _odd(value: tensor, x: tensor) -> tensor:
+    """An odd function of x, from its value at abs(x)."""
+    return f.from_bits(f.bits_of(value) ^ f.sign_of(x))
+
+
+def _first_kind(order: int, x: tensor) -> tensor:
+    a = magnitude(x)
+    return where(a < _FAR, _near_j(order, a), _far(order, a)[0])
+
+
+def _second_kind(order: int, x: tensor) -> tensor:
+    return where(x < _FAR, _near_y(order, x), _far(order, x)[1])
+
+
+def _modified(order: int, x: tensor) -> tensor:
+    a = f.limited(magnitude(x), 0, 1024)
+    near = fused(polynomial(f"i{order}", a * a), a * a, 0.5**order)
+    half = exp(a * 0.5)  # e**a overflows before the result does
+    far = divided(polynomial(f"i{order}_far", divided(1, a) - 0.5 / _FAR_MODIFIED), root(a)) * half * half
+    return where(a < _FAR_MODIFIED, near * a if order else near, far)
+
+
+@on_floats
+def j0(x: tensor) -> tensor:
+    return _first_kind(0, x)
+
+
+@on_floats
+def j1(x: tensor) -> tensor:
+    return _odd(_first_kind(1, x), x)
+
+
+@on_floats
+def y0(x: tensor) -> tensor:
+    return _second_kind(0, x)
+
+
+@on_floats
+def y1(x: tensor) -> tensor:
+    return _second_kind(1, x)
+
+
+@on_floats
+def cyl_bessel_i0(x: tensor) -> tensor:
+    return _modified(0, x)
+
+
+@on_floats
+def cyl_bessel_i1(x: tensor) -> tensor:
+    return _odd(_modified(1, x), x)
