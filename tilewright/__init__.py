@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE keeps pytest from warning, when a script imports this packag
 """
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from .runtime.targets import target  # noqa: F401
 
 __version__ = "0.1.0"
+
+if not os.path.isdir(os.path.join(__path__[0], "runtime")):  # a checkout without the links to the folders at the top
+    __path__.append(os.path.dirname(__path__[0]))
 
 _SUBMODULES = ("backends", "compiler", "knobs", "language", "ops", "runtime", "testing", "tools")
 _NAMES_BY_MODULE = {

@@ -28,6 +28,10 @@ class Processor:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
@@ -57,4 +61,7 @@ def this_processor() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask on every system, and the processor's name then implies them
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple = llvm.get_process_triple()
+    if "windows" in triple:  # its conventions in an ELF file, which is what LLVM's linker loads best there
+        triple += "-elf"
+    return Processor(triple, llvm.get_host_cpu_name(), features)

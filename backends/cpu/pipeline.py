@@ -19,6 +19,7 @@ from .codegen.writer import VectorWriter
 from .host import Processor
 from .runtime.entry import write_entry
 from .runtime.loader import EXTERNALS
+from .runtime.system import system_functions
 from .runtime.worker import write_worker
 from .transforms.accumulators import shrink_accumulators
 from .transforms.merging import merge_programs
@@ -53,7 +54,7 @@ def compile_kernel(function: Function, options: Options, processor: Processor) -
     write_worker(program, symbol(function.name), work)
     write_entry(w, prepared, work)
     machine = target_machine(processor.triple, processor.name, processor.features, reloc="pic", codemodel="small")
-    module = optimised_module(w.text(), machine, EXTERNALS, level=2)
+    module = optimised_module(w.text(), machine, (*EXTERNALS, *system_functions(processor)), level=2)
     assembly = machine.emit_assembly(module)
     stages = {"block": to_text(function), "prepared": to_text(prepared), "llvm": w.text(), "assembly": assembly}
     metadata = {"scratch": program.scratch.size, "sites": program.sites}

@@ -24,6 +24,7 @@ def binding() -> Any:
 
 @cache
 def target_machine(triple: str, cpu: str, features: str = "", **settings: Any) -> Any:
+    settings = {"codemodel": "large", **settings}  # llvmlite's default; but unnamed, on Windows it alters the triple
     return binding().Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=3, **settings)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
+import sys
+from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -19,13 +21,16 @@ def digest(*parts: object) -> str:
 
 def _hash_own_code() -> str:
     total = hashlib.sha256(llvmlite.__version__.encode())
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    for folder, children, names in os.walk(root, followlinks=True):
-        children[:] = sorted(set(children) - {"__pycache__"})
-        for name in sorted(names):
-            if name.endswith(".py"):
-                with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                    total.update(name.encode() + b"\0" + file.read())
+    # In a checkout these four are beside the package's own folder, which may have no links to them.
+    parts, above = ("backends", "compiler", "language", "runtime"), Path(__file__).parents[2]
+    own = sys.modules[__name__.partition(".")[0]].__path__[0]
+    for root in own, *(str(above / part) for part in parts):
+        for folder, children, names in os.walk(root):
+            children[:] = sorted(set(children) - {"__pycache__", *(parts if folder == own else ())})
+            for name in sorted(names):
+                if name.endswith(".py"):
+                    with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                        total.update(name.encode() + b"\0" + file.read())
     return total.hexdigest()
 
 

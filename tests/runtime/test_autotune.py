@@ -192,6 +192,7 @@ def test_a_users_timer_never_runs_a_counter_out_of_bounds(alias):
     assert count.item() == 2 and out.tolist() == [0, 1]
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows cannot fork")
 def test_a_child_forked_during_a_search_can_tune():
     parent, searching, forked = os.getpid(), threading.Event(), threading.Event()
 

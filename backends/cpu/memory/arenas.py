@@ -7,17 +7,16 @@ exchange, so launches that run at once never share one, and a fork can leave no 
 from __future__ import annotations
 
 from ....compiler.llvm.writer import Typed
-from ..codegen.writer import NULL, VectorWriter, i32, i64
+from ..codegen.writer import NULL, VectorWriter
+from ..runtime import system
 from ..runtime.loader import ARENAS
 from .operand_cache import ARENA_BYTES
 
 _HUGE_PAGE = 2 << 20  # bytes
-_MADV_HUGEPAGE = 14  # on Linux
 
 
 def _exchange(w: VectorWriter, thread: Typed, arena: Typed) -> Typed:
-    w.declarations["tilewright_arenas"] = "@tilewright_arenas = external global ptr"
-    place = w.advance(Typed("ptr", "@tilewright_arenas"), "ptr", w.binary("urem", thread, len(ARENAS)))
+    place = w.advance(system.loaders_table(w, "tilewright_arenas"), "ptr", w.binary("urem", thread, len(ARENAS)))
     return w.effect("ptr", f"atomicrmw xchg {place}, {arena} acq_rel")
 
 
@@ -25,10 +24,8 @@ def borrow_arena(w: VectorWriter, thread: Typed) -> Typed:
     """Null if there is no memory for one."""
 
     def allocate() -> Typed:
-        arena = w.call("ptr", "aligned_alloc", i64(_HUGE_PAGE), i64(ARENA_BYTES))
-        if "linux" in w.processor.triple:
-            advice = arena, i64(ARENA_BYTES), i32(_MADV_HUGEPAGE)
-            w.branch(w.test("ne", arena, NULL), lambda: w.call("i32", "madvise", *advice))
+        arena = system.allocate(w, ARENA_BYTES, _HUGE_PAGE)
+        system.prefer_huge_pages(w, arena, ARENA_BYTES)
         # Operand caches read words that nobody has written, and LLVM must not know it.
         return w.assembly("ptr", "", "=r,0,~{memory}", arena)
 
@@ -37,7 +34,7 @@ def borrow_arena(w: VectorWriter, thread: Typed) -> Typed:
 
 
 def return_arena(w: VectorWriter, thread: Typed, arena: Typed) -> None:
-    w.call("void", "free", _exchange(w, thread, arena))
+    system.release(w, _exchange(w, thread, arena))
 
 
 def hints(w: VectorWriter, thread: Typed, operand_caches: int) -> Typed:

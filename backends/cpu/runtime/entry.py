@@ -10,9 +10,16 @@ from ....compiler.llvm.writer import Typed
 from ..analysis.workload import WORTH_SHARING
 from ..codegen.writer import NULL, TRUE, ZERO, VectorWriter, i32, i64
 from ..host import CACHE_LINE
-from .job import TEAM, WORK, Job, spins
+from . import system
+from .job import JOB, TEAM, WORK, Job, spins
 from .loader import ENTRY
 from .shares import Shares
+
+# What `__kmpc_fork_call` takes: a place in the source (ident_t in LLVM's kmp.h), and a function whose first two
+# parameters point to the thread's numbers.
+_KMP_PLACE = """@place.text = internal constant [23 x i8] c";unknown;unknown;0;0;;\\00"
+@place = internal global {i32, i32, i32, i32, ptr} {i32 0, i32 2, i32 0, i32 22, ptr @place.text}"""
+_KMP_TEAM = Typed("ptr", "@team.kmp")
 
 
 def _argument(w: VectorWriter, number: int, like: Value | None = None) -> Typed:
@@ -37,6 +44,10 @@ def _together(w: VectorWriter, job: Job, shares: Shares, threads: Typed) -> None
     shares.deal(threads, w.test("ne", openmp, NULL))
 
     def on_openmp_threads() -> None:
+        if w.processor.is_windows:  # the team is of the size that PyTorch has set for this thread
+            w.declarations["place"] = _KMP_PLACE
+            call = f"{openmp.name}(ptr @place, {i32(1)}, {_KMP_TEAM}, {job.address})"
+            return w.line(f"call void (ptr, i32, ptr, ...) {call}")
         # Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
         w.line(f"call void {openmp.name}({TEAM}, {job.address}, {w.convert('trunc', threads, 'i32')}, {i32(0)})")
 
@@ -44,11 +55,11 @@ def _together(w: VectorWriter, job: Job, shares: Shares, threads: Typed) -> None
         handles, started = w.effect("ptr", f"alloca i64, {threads}"), w.variable(ZERO)
         with w.count(1, w.least(threads, job.get("total"))):
             handle = w.advance(handles, "i64", w.get(started))
-            running = w.test("eq", w.call("i32", "pthread_create", handle, NULL, TEAM, job.address), 0)
+            running = system.start_thread(w, handle, TEAM, job.address)
             w.set(started, w.add(w.get(started), w.convert("zext", running, "i64")))
         w.call("ptr", TEAM.name[1:], job.address)
         with w.count(0, w.get(started)) as number:
-            w.call("i32", "pthread_join", w.load("i64", w.advance(handles, "i64", number)), NULL)
+            system.join(w, w.advance(handles, "i64", number))
 
     w.branch(w.test("ne", openmp, NULL), on_openmp_threads, on_new_threads)
 
@@ -57,6 +68,10 @@ def write_entry(w: VectorWriter, function: Function, work: int) -> None:
     """launch(x, y, z, *arguments). Its `self` is the Python function that says how many threads to use."""
     args, ops = function.body.args, list(function.body.walk())
     team_size = Typed("ptr", "%team_size")
+    if w.processor.is_windows:
+        with w.function("internal void", _KMP_TEAM.name[1:], ["ptr %global", "ptr %bound", JOB]):
+            w.call("ptr", TEAM.name[1:], JOB)
+            w.line("ret void")
     with w.function("ptr", ENTRY, [team_size, "ptr %arguments", "i64 %count"]):
         miscounted = w.test("ne", Typed("i64", "%count"), 3 + len(args))
         _raise_if(w, miscounted, "i32", "PyErr_BadArgument")

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from ....compiler.ir import Op
 from ....compiler.llvm.writer import Typed
-from ..codegen.writer import NULL, ZERO, Variable, VectorWriter, i32, i64
+from ..codegen.writer import FALSE, NULL, ZERO, Variable, VectorWriter, i64
+from . import system
 from .threads import OPENMP_NAMES
 
 JOB = Typed("ptr", "%job")
@@ -30,7 +31,7 @@ _FIELDS = (
     "starved",  # a thread got no memory
     "helpers",  # how many threads that were started for the sake of waiting programs are still at work
 )
-_ITERATIONS_BETWEEN_NAPS, _NAP_MICROSECONDS = 1024, 50
+_ITERATIONS_BETWEEN_NAPS = 1024
 _NAPS_BEFORE_HELP = 64
 
 
@@ -77,8 +78,8 @@ class Job:
 
     def openmp(self, name: str) -> Typed:
         """One of the functions in threads.py, or null."""
-        self.w.declarations["tilewright_openmp"] = "@tilewright_openmp = external global ptr"
-        return self.w.load("ptr", self.w.advance(Typed("ptr", "@tilewright_openmp"), "ptr", OPENMP_NAMES.index(name)))
+        table = system.loaders_table(self.w, "tilewright_openmp")
+        return self.w.load("ptr", self.w.advance(table, "ptr", OPENMP_NAMES.index(name)))
 
     def ask_openmp(self, name: str, otherwise: Callable[[], Typed]) -> Typed:
         w, function = self.w, self.openmp(name)
@@ -115,16 +116,16 @@ class Job:
 
         def nap() -> None:
             w.branch(w.test("ne", self.get("failed"), 0), w.leave)
-            w.call("i32", "usleep", i32(_NAP_MICROSECONDS))
             patience_spent = w.test("eq", w.binary("urem", made, _ITERATIONS_BETWEEN_NAPS * _NAPS_BEFORE_HELP), 0)
+            system.nap(w, is_long=patience_spent)
             w.branch(w.all_of([patience_spent, w.test("sgt", self.unclaimed(ZERO), 0)]), start_helper)
 
         def start_helper() -> None:
             thread = w.on_stack("i64")
             self.count("helpers", 1)
             w.branch(
-                w.test("eq", w.call("i32", "pthread_create", thread, NULL, HELP, self.address), 0),
-                lambda: w.call("i32", "pthread_detach", w.load("i64", thread)),
+                system.start_thread(w, thread, HELP, self.address),
+                lambda: system.detach(w, thread),
                 lambda: self.count("helpers", -1),
             )
 
@@ -132,4 +133,4 @@ class Job:
 
     def await_helpers(self) -> None:
         with self.w.repeat(lambda: self.w.test("ne", self.count("helpers", 0), 0)):
-            self.w.call("i32", "usleep", i32(_NAP_MICROSECONDS))
+            system.nap(self.w, is_long=FALSE)

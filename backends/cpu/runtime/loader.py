@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import sys
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -15,12 +17,11 @@ from .reports import Reporter
 from .threads import OPENMP
 
 ENTRY = "tilewright_launch"
-# All that a kernel's source may call. The Python functions are part of the stable ABI.
+# All that a kernel's source may call, with those in system.py. The Python functions are part of the stable ABI.
 EXTERNALS = (
     *("PyErr_BadArgument", "PyErr_NoMemory", "PyErr_Occurred", "PyEval_RestoreThread", "PyEval_SaveThread"),
     *("PyFloat_AsDouble", "PyLong_AsUnsignedLongLongMask", "PyObject_CallNoArgs", "PyThread_get_thread_ident"),
-    *("Py_BuildValue", "Py_DecRef", "aligned_alloc", "free", "pthread_create", "pthread_detach", "usleep"),
-    *("madvise", "pthread_join", "tilewright_report"),
+    *("Py_BuildValue", "Py_DecRef", "tilewright_report"),
 )
 ARENAS = (ctypes.c_void_p * 256)()  # see arenas.py
 _METH_FASTCALL = 0x80
@@ -41,18 +42,39 @@ _loaded: list[Any] = []  # as with extension modules, code is never unloaded: a 
 def _linker() -> Any:
     # JITLink keeps an object's sections together. The older linker maps each by itself, and ends the process when they
     # land over 2 GiB apart, as they can once a GPU's driver has reserved its addresses.
-    return binding().create_lljit_compiler(use_jit_link=True)
+    return None if sys.platform == "win32" else binding().create_lljit_compiler(use_jit_link=True)
+
+
+def _link(binary: bytes, symbols: Mapping[str, Any]) -> tuple[Any, int]:
+    """What owns the code, and the address of its entry."""
+    library = binding().JITLibraryBuilder().add_object_img(binary).add_current_process().export_symbol(ENTRY)
+    for name, address in symbols.items():
+        library.import_symbol(name, address)
+    linked = library.link(_linker(), f"kernel{next(_numbers)}")
+    return linked, linked[ENTRY]
+
+
+def _link_on_windows(binary: bytes, symbols: Mapping[str, Any]) -> tuple[Any, int]:
+    """llvmlite has no JITLink there, so this is the older linker, with llvmlite's allocator to keep sections together.
+    Its table of symbols is the whole process's, which is safe because kernels are loaded one at a time."""
+    llvm = binding()
+    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+    for name, address in symbols.items():
+        llvm.add_symbol(name, address)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
+    engine.finalize_object()
+    return (engine, binary), engine.get_function_address(ENTRY)
 
 
 def load(artifact: Artifact) -> Launch:
-    library = binding().JITLibraryBuilder().add_object_img(artifact.binary).add_current_process().export_symbol(ENTRY)
-    library.import_symbol("tilewright_openmp", ctypes.addressof(OPENMP))
-    library.import_symbol("tilewright_arenas", ctypes.addressof(ARENAS))
+    symbols: dict[str, Any] = {"tilewright_openmp": ctypes.addressof(OPENMP)}
+    symbols["tilewright_arenas"] = ctypes.addressof(ARENAS)
     reporter = Reporter(artifact.metadata["sites"]) if artifact.metadata["sites"] else None
     if reporter:
-        library.import_symbol("tilewright_report", ctypes.cast(reporter.callback, ctypes.c_void_p).value)
-    linked = library.link(_linker(), f"kernel{next(_numbers)}")
-    definition = _MethodDef(b"launch", linked[ENTRY], _METH_FASTCALL, None)
+        symbols["tilewright_report"] = ctypes.cast(reporter.callback, ctypes.c_void_p).value
+    linked, entry = (_link_on_windows if sys.platform == "win32" else _link)(artifact.binary, symbols)
+    definition = _MethodDef(b"launch", entry, _METH_FASTCALL, None)
     _loaded.append((linked, definition))
     launch = _new_builtin(definition, torch.get_num_threads, None)
     return reporter.checked(launch) if reporter else launch

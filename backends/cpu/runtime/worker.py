@@ -9,6 +9,7 @@ from ..codegen.program import ProgramWriter
 from ..codegen.writer import NULL, TRUE, ZERO, i64
 from ..host import CACHE_LINE
 from ..memory.arenas import borrow_arena, hints, return_arena
+from . import system
 from .job import HELP, JOB, TEAM, WORK
 from .order import choose_order, each_program
 from .shares import Shares
@@ -41,9 +42,9 @@ def _write_work(program: ProgramWriter, name: str, work: int) -> None:
         if size <= _STACK_SCRATCH:
             scratch = w.on_stack(f"[{size} x i8]", CACHE_LINE)
         else:
-            scratch = w.call("ptr", "aligned_alloc", i64(CACHE_LINE), i64(size))
+            scratch = system.allocate(w, size, CACHE_LINE)
             has_memory.append(w.test("ne", scratch, NULL))
-            afterwards.callback(w.call, "void", "free", scratch)
+            afterwards.callback(system.release, w, scratch)
         if program.operand_caches.of:
             arena = borrow_arena(w, _THREAD)
             has_memory.append(w.test("ne", arena, NULL))

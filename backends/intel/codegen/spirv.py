@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import gc
-import os
 import re
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, Pipe
-from typing import Any, NoReturn
+from collections.abc import Sequence
 
 from ....compiler.ir import InvalidIR
 from ....compiler.llvm.toolchain import binding
+from .spirv_writer import write
 
-_TRIPLE = "spirv64-unknown-unknown"
-_EXTENSIONS = "+SPV_EXT_shader_atomic_float_add"  # LLVM ends the process on one that is used and not listed
 _CODES = {"i8": "c", "i16": "s", "i32": "i", "i64": "l", "half": "Dh", "float": "f", "double": "d"}
 
 
@@ -36,39 +29,6 @@ def overloaded(name: str, codes: Sequence[str]) -> str:
     return f"_Z{len(name)}{name}{''.join(spelt) or 'v'}"
 
 
-def _emit(module: Any, as_text: bool, parent: Connection) -> NoReturn:
-    try:
-        gc.disable()  # a collection could free the parent's GPU tensors, and a child may not touch the driver
-        llvm = binding()
-        llvm.set_option("tilewright", f"--spirv-ext={_EXTENSIONS}")
-        machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(opt=0)
-        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
-        parent.send_bytes(machine.emit_assembly(module).encode() if as_text else machine.emit_object(module))
-    finally:
-        os._exit(0)
-
-
-@contextmanager
-def _writing(module: Any, as_text: bool) -> Iterator[Connection]:
-    """Runs LLVM's SPIR-V writer in a forked child, which sends back what it wrote.
-
-    The writer is sound only once in a process: it keeps the ids of basic blocks in a static table, by address, and so
-    gives a later module some of an earlier one's. It also ends the process on anything that it dislikes.
-    """
-    receiver, sender = Pipe(duplex=False)
-    # With llvmlite's lock held, no other thread is inside LLVM at the fork; and the child needs no other lock.
-    with sender, binding().ffi.lib._lock, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        if (child := os.fork()) == 0:
-            receiver.close()
-            _emit(module, as_text, sender)
-    try:
-        with receiver:
-            yield receiver
-    finally:
-        with suppress(ChildProcessError):
-            os.waitpid(child, 0)
-
-
 def translate(text: str) -> tuple[bytes, str]:
     """The binary and its listing.
 
@@ -80,8 +40,8 @@ def translate(text: str) -> tuple[bytes, str]:
         module.verify()
     except RuntimeError as error:
         raise InvalidIR(str(error)) from None
-    with _writing(module, as_text=False) as binary, _writing(module, as_text=True) as listing:
-        try:
-            return binary.recv_bytes(), listing.recv_bytes().decode()
-        except EOFError:
-            raise InvalidIR("LLVM's SPIR-V writer failed on this kernel; its own message is above") from None
+    try:
+        binary, listing = write(binding(), module, text)
+    except EOFError:
+        raise InvalidIR("LLVM's SPIR-V writer failed on this kernel; its own message is above") from None
+    return binary, listing.decode()

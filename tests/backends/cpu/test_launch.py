@@ -81,6 +81,7 @@ def test_python_runs_while_a_kernel_does():
     assert values.tolist() == [4, 4]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
 def test_the_child_of_a_fork_can_launch(tmp_path):
     source = """
         import os, signal, numpy, torch, tilewright as tw, tilewright.language as tl

@@ -1,6 +1,8 @@
 """The code for processors other than this one."""
 
 import re
+import shutil
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -11,6 +13,7 @@ import tilewright.language as tl
 from tilewright.backends import cpu
 from tilewright.backends.cpu import pipeline
 from tilewright.backends.cpu.host import Processor, this_processor
+from tilewright.language.extra import libdevice
 
 
 @tw.jit
@@ -113,3 +116,53 @@ def test_division_by_multiplication_rounds_correctly(monkeypatch):
     tw.jit(divide_rows.fn)[(len(x),)](x, divisors, out)
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(out[expected == 0].signbit(), expected[expected == 0].signbit())
+
+
+@tw.jit
+def in_turn(a, b, out, turn):
+    """It needs scratch, an arena and threads, and converts and rounds in ways that could take a library."""
+    while tl.atomic_add(turn, 0) != tl.program_id(0):
+        pass
+    i = tl.arange(0, 8192)
+    x = tl.cumsum(tl.load(a + i).to(tl.float32), 0)
+    quotient = x.to(tl.uint64) // tl.load(turn).to(tl.uint64)
+    tl.store(out + i, tl.fma(tl.floor(x), x % 3, libdevice.rint(tl.sqrt(x))) + quotient)
+
+
+@tw.jit
+def product(a, b, out, n):
+    i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for k in range(0, n, 64):
+        x = tl.load(a + (tl.program_id(0) * 64 + i[:, None]) * n + k + i[None, :]).to(tl.float32)
+        total += tl.dot(x, tl.load(b + (k + i[:, None]) * n + i[None, :]).to(tl.float32))
+    tl.store(out + (tl.program_id(0) * 64 + i[:, None]) * n + i[None, :], total)
+
+
+@pytest.mark.skipif(not shutil.which("llvm-mc-19"), reason="needs LLVM's tools")
+@pytest.mark.parametrize(
+    ("processor", "system"),
+    [
+        (
+            Processor("arm64-apple-darwin", "apple-m1", ""),
+            "aligned_alloc free pthread_create pthread_detach pthread_join usleep",
+        ),
+        (
+            Processor("x86_64-pc-windows-msvc-elf", "haswell", "+avx,+avx2,+fma,+f16c"),
+            "_aligned_malloc _aligned_free CreateThread CloseHandle WaitForSingleObject SwitchToThread Sleep __chkstk",
+        ),
+    ],
+    ids=["macOS", "Windows"],
+)
+def test_objects_need_only_what_their_system_has(pretend, tmp_path, processor, system):
+    """`system` is in macOS's libSystem, or in Windows' kernel32 and C runtime."""
+    pretend(processor)
+    a, b, out, n = arguments()
+    undefined = set()
+    for kernel, last in (everything, n), (product, n), (in_turn, torch.int32):
+        text = tw.jit(kernel.fn).compile(a, b, out, last, target="cpu").asm["assembly"]
+        assembler = ["llvm-mc-19", f"-triple={processor.triple}", f"-mcpu={processor.name}", "-filetype=obj"]
+        subprocess.run([*assembler, "-o", tmp_path / "kernel.o"], input=text.encode(), check=True)
+        undefined.update(subprocess.check_output(["llvm-nm-19", "-uj", tmp_path / "kernel.o"], text=True).split())
+    names = {name.removeprefix("_" if processor.is_arm else "") for name in undefined}
+    assert "tilewright_arenas" in names
+    assert {name for name in names if not name.startswith(("Py", "tilewright_"))} == set(system.split())
