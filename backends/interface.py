@@ -99,3 +99,15 @@ class Backend(abc.ABC):
     def toolchain(self, target: Target) -> str:
         """Whatever besides Tilewright's own code and llvmlite shapes the binary; it is part of the cache's key."""
         return ""
+
+    def requirements(self, target: Target) -> Sequence[str]:
+        """What a binary that is compiled now needs besides a device of its target, such as a processor's features.
+        A bundle keeps these words beside the binary."""
+        return ()
+
+    def unmet(self, requirements: Sequence[str]) -> list[str]:
+        """Those that this machine does not meet, or that this release does not know."""
+        return list(requirements)
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Import what `load` needs, so that a first launch does not wait for it. It must touch no device."""

@@ -13,6 +13,7 @@ import torch
 from ..compiler.ir import CompilationError, OutOfResources
 from .arrays import is_read_only
 from .autotuning.heuristics import Heuristics, heuristics
+from .autotuning.stored_results import note_compiled
 from .autotuning.tuning import Search
 from .autotuning.tuning_key import check_key, make_tuning_key, misspelt_as
 from .config import Config, refuse_keywords
@@ -193,6 +194,7 @@ class Autotuner(KernelWrapper):
                 if not self._rules_out(error) or len(failures) == len(configs):
                     raise
             else:
+                note_compiled(self, self._named(args, kwargs), config, compiled)
                 yield compiled
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:

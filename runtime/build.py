@@ -1,4 +1,4 @@
-"""From a kernel to its artifact, through the cache on disk."""
+"""From a kernel to its artifact, through the loaded bundles and the cache on disk."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import dataclasses
 import json
 import os
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..backends.interface import Artifact, Backend
 from ..compiler.analysis.alias import UNKNOWN, AliasAnalysis
-from ..compiler.ir import Function, Location, Options, Remark, Target
+from ..compiler.ir import Function, Location, Options, Parameter, Remark, Target
+from ..language.semantics.values import Composite
 from . import cache
-from .caching.fingerprints import digest
+from .bundles import loaded
+from .bundles.identity import Identity
+from .caching.fingerprints import Place, digest
 from .launch.overlap import AliasGroups
 
 # Held while anything is traced, compiled or loaded: threads that need one kernel then build it once, and a process
@@ -30,17 +33,34 @@ class _Conditions(NamedTuple):
     most_programs: int
 
 
-def _encode(artifact: Artifact, conditions: _Conditions) -> bytes:
+def _encode(artifact: Artifact, conditions: _Conditions, places: Sequence[Place]) -> bytes:
     remarks = [dataclasses.asdict(remark) for remark in artifact.remarks]
-    head = [artifact.asm, artifact.metadata, remarks, sorted(conditions.written), conditions.most_programs]
+    head = [artifact.asm, artifact.metadata, remarks, sorted(conditions.written), conditions.most_programs, places]
     return json.dumps(head).encode() + b"\n" + artifact.binary
 
 
-def _decode(content: bytes) -> tuple[Artifact, _Conditions]:
+def _decode(content: bytes) -> tuple[Artifact, _Conditions, tuple[Place, ...]]:
     head, _, binary = content.partition(b"\n")
-    asm, metadata, remarks, written, most_programs = json.loads(head)
+    asm, metadata, remarks, written, most_programs, places = json.loads(head)
     remarks = [Remark(each["topic"], each["text"], Location.from_dict(each["location"])) for each in remarks]
-    return Artifact(binary, asm, metadata, remarks), _Conditions(frozenset(written), most_programs)
+    conditions = _Conditions(frozenset(written), most_programs)
+    return Artifact(binary, asm, metadata, remarks), conditions, tuple(Place(*place) for place in places)
+
+
+def _relocated(artifact: Artifact, before: Sequence[Place], now: Sequence[Place]) -> Artifact:
+    if before == now:
+        return artifact
+    from .caching.relocation import relocated
+
+    return relocated(artifact, before, now)
+
+
+def _parameters(described: Any) -> Iterator[Parameter]:
+    if isinstance(described, Parameter):
+        yield described
+    elif isinstance(described, tuple | list | Composite):
+        for part in described.parts() if isinstance(described, Composite) else described:
+            yield from _parameters(part)
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,9 +72,28 @@ class Build:
     backend: Backend
     target: Target
     options: Options
+    places: tuple[Place, ...]  # where the source is, in the order that goes with `key`
+    identify: Callable[[], Identity]
+    described: Mapping[str, Any]  # the arguments, as the front end is told of them
+    bundle_places: tuple[Place, ...] = ()  # in the order that goes with the identity, if that is another
+    alias_groups: AliasGroups = ()
+    # The builds whose conditions a launch reads on its way to this one. A bundle needs them too.
+    prerequisites: tuple[Build, ...] = ()
+    is_bundled: bool = False
     _artifact: Artifact | None = None
     _conditions: _Conditions | None = None
     _function: Function | None = None
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """The function's, without tracing it."""
+        return list(_parameters(list(self.described.values())))
+
+    @property
+    def identity(self) -> Identity:
+        """What a bundle knows it by."""
+        overlaps = tuple(tuple(self.parameters[place].name for place in group) for group in self.alias_groups)
+        return dataclasses.replace(self.identify(), overlaps=overlaps)
 
     @property
     def function(self) -> Function:
@@ -102,22 +141,42 @@ class Build:
             ]
             return function
 
-        key = digest(self.key, groups)
-        return Build(key, trace, self.backend, self.target, self.options, _conditions=self.conditions)
+        variant = dataclasses.replace(self, key=digest(self.key, groups), trace=trace, alias_groups=groups)
+        variant.prerequisites, variant.is_bundled, variant._artifact, variant._function = (self,), False, None, None
+        # A bundle's conditions are those of the release that built it, and say nothing of a binary compiled now.
+        variant._conditions = None if self.is_bundled else self.conditions
+        variant.take_from_bundle()
+        return variant
+
+    def take_from_bundle(self) -> bool:
+        """Before anything reads the conditions, since a bundle's binary comes with its own."""
+        if loaded.BUNDLES and (binary := loaded.binary_for(self.identity, self.backend)):
+            self._conditions, self.is_bundled = _Conditions(binary.written, binary.most_programs), True
+            self._artifact = _relocated(binary.artifact, binary.places, self.bundle_places or self.places)
+        return self.is_bundled
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._artifact is not None
 
     def is_done(self) -> bool:
         """Whether this process or the disk has the artifact."""
         if self._artifact is None and (content := cache.read(self.key, cache.KERNEL)):
-            self._artifact, self._conditions = _decode(content)
+            artifact, conditions, places = _decode(content)
+            # Assertions that the host does not report have their file's name among the binary's data.
+            if places == self.places or not self.options.debug or "sites" in artifact.metadata:
+                self._conditions, self._artifact = conditions, _relocated(artifact, places, self.places)
         return self._artifact is not None
 
     def compile(self) -> bytes:
-        return _encode(self.backend.compile(self.function, self.target, self.options), self.conditions)
+        if loaded.is_compiling_forbidden():
+            raise loaded.missing_binary(self.identity, self.backend)
+        return _encode(self.backend.compile(self.function, self.target, self.options), self.conditions, self.places)
 
     def finish(self, content: bytes) -> None:
         """Take what `compile` returned, here or in another process."""
         cache.write(self.key, cache.KERNEL, content)
-        self._artifact, self._conditions = _decode(content)
+        self._artifact, self._conditions, _ = _decode(content)
 
     def complete(self) -> Artifact:
         """Read the artifact from the disk, or else compile it now."""

@@ -16,11 +16,28 @@ class AutotunerError(RuntimeError):
     """An autotuner has no configuration to choose."""
 
 
+class BundleError(ValueError):
+    """A file is not a bundle that this release can read: it is damaged, or of a later version."""
+
+
+class NotCompiled(RuntimeError):
+    """A launch would have to compile or to tune, and TILEWRIGHT_NO_COMPILE=1 forbids it."""
+
+
 class PTXASError(RuntimeError):
     """Never raised: libraries name it among the failures that they catch."""
 
 
-__all__ = ["AutotunerError", "CompilationError", "InterpreterError", "MissingDriver", "OutOfResources", "PTXASError"]
+__all__ = [
+    "AutotunerError",
+    "BundleError",
+    "NotCompiled",
+    "CompilationError",
+    "InterpreterError",
+    "MissingDriver",
+    "OutOfResources",
+    "PTXASError",
+]
 
 
 def advice(name: str, choices: Iterable[str]) -> str:

@@ -129,6 +129,13 @@ class JITFunction(SourceFunction, KernelInterface):
                 compiled = self._compiled[key] = CompiledKernel(self, build, watched, constants)
             return compiled._with_aliases(alias_groups(extents, compiled.build.written))
 
+    def _forget_unbuilt(self) -> None:
+        """So that launches which found no binary look again."""
+        for key, compiled in list(self._compiled.items()):
+            compiled._aliased = {groups: each for groups, each in compiled._aliased.items() if each.build.is_in_memory}
+            if not compiled.build.is_in_memory:
+                del self._compiled[key]
+
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
         arguments, given = self.bind(args, kwargs)
         arguments = as_tensors(arguments, self.params)
@@ -188,7 +195,10 @@ class JITFunction(SourceFunction, KernelInterface):
         compiled = self._specialise(values, kinds, extents, options, backend, target)
         if max(grid) > compiled.build.most_programs:
             options = dataclasses.replace(options, large_grid=True)
+            for_small_grids = compiled.build
             compiled = self._specialise(values, kinds, extents, options, backend, target)
+            if for_small_grids not in compiled.build.prerequisites:
+                compiled.build.prerequisites += (for_small_grids,)
 
         def proceed() -> None:
             compiled.build.complete()  # a simulated launch builds the real binary too

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from .language.semantics.aggregates import aggregate  # noqa: F401
     from .language.semantics.source import constexpr_function, must_use_result  # noqa: F401
     from .runtime import Config, JITFunction, KernelInterface, autotune, heuristics, reinterpret  # noqa: F401
+    from .runtime.bundles.building import compile_only  # noqa: F401
+    from .runtime.bundles.serving import load_bundle  # noqa: F401
     from .runtime.driver import set_allocator  # noqa: F401
+    from .runtime.errors import BundleError, NotCompiled  # noqa: F401
     from .runtime.jit import jit  # noqa: F401
     from .runtime.sizes import cdiv, next_power_of_2  # noqa: F401
     from .runtime.targets import target  # noqa: F401
@@ -38,7 +41,10 @@ _NAMES_BY_MODULE = {
     ".language.semantics.source": "constexpr_function must_use_result",
     ".runtime": "Config InterpreterError JITFunction KernelInterface MockTensor TensorWrapper",
     ".runtime.autotuner": "autotune heuristics",
+    ".runtime.bundles.building": "compile_only",
+    ".runtime.bundles.serving": "load_bundle",
     ".runtime.driver": "set_allocator",
+    ".runtime.errors": "BundleError NotCompiled",
     ".runtime.jit": "jit reinterpret",
     ".runtime.sizes": "cdiv next_power_of_2",
     ".runtime.targets": "target",

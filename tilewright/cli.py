@@ -146,7 +146,46 @@ def _add_explain(subcommands: Any) -> None:
     parser.set_defaults(run=_explain)
 
 
-_SUBCOMMANDS = (_add_targets, _add_explain, _add_cache)
+def _bundle(arguments: argparse.Namespace) -> int:
+    from . import bundling
+
+    try:
+        if not arguments.script.is_file():
+            raise ValueError(f"there is no script {arguments.script}")
+        job = bundling.Job.checked(arguments.script, arguments.arguments, arguments.output, not arguments.no_launch)
+        targets = bundling.target_names(arguments.target)
+    except ValueError as error:
+        _complain(error)
+        return 2
+    try:
+        bundle = job.write(targets)
+    except bundling.NothingWritten as error:
+        _complain(error)
+        return 1
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        _print_failure(error, str(job.script))
+        _complain(f"{job.output} was not written")
+        return 1
+    if not arguments.quiet:
+        print(bundling.summary(bundle))
+    return 0
+
+
+def _add_bundle(subcommands: Any) -> None:
+    summary = "run a script, and write one file with every binary and tuning result that it needed"
+    parser = subcommands.add_parser("bundle", help=summary, description=summary)
+    parser.add_argument("script", type=Path)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--target", nargs="+", action="extend", default=[], metavar="NAME", help="by default, where the kernels run"
+    )
+    parser.add_argument("--no-launch", action="store_true", help="compile the script's kernels without running them")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print no summary")
+    parser.add_argument("--args", dest="arguments", nargs=argparse.REMAINDER, default=[], help="the script's own")
+    parser.set_defaults(run=_bundle)
+
+
+_SUBCOMMANDS = (_add_targets, _add_explain, _add_bundle, _add_cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -52,6 +52,9 @@ class AmdBackend(Backend):
 
         return load(artifact, device)
 
+    def warm_up(self) -> None:
+        from . import driver  # noqa: F401
+
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import lower
         from .simulator import SIMULATORS

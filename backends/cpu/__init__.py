@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...compiler.ir import Function, Options, Target
 from ..interface import Artifact, Backend, Launch
 from .host import this_processor
+from .portability import chosen_processor, needs
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +28,7 @@ class CpuBackend(Backend):
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
         from .pipeline import compile_kernel
 
-        return compile_kernel(function, options, this_processor())
+        return compile_kernel(function, options, chosen_processor())
 
     def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
         from .runtime.loader import load
@@ -36,7 +38,19 @@ class CpuBackend(Backend):
         return load(artifact)
 
     def toolchain(self, target: Target) -> str:
-        return repr(this_processor())
+        return repr(chosen_processor())
+
+    def requirements(self, target: Target) -> Sequence[str]:
+        return sorted(needs(chosen_processor()))
+
+    def unmet(self, requirements: Sequence[str]) -> list[str]:
+        return sorted(set(requirements) - needs(this_processor()))
+
+    def warm_up(self) -> None:
+        from .runtime.loader import _linker
+
+        _linker()
+        needs(this_processor())
 
 
 BACKEND = CpuBackend()

@@ -46,6 +46,9 @@ class IntelBackend(Backend):
 
         return load(artifact, lambda: current_queue(device))
 
+    def warm_up(self) -> None:
+        from . import driver  # noqa: F401
+
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import lower
         from .simulator import XeSimulator

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir import Function, Options, Target
-from ..interface import Artifact, Backend, Launch, Simulation, Stages
+from ..interface import Artifact, Backend, Launch, MissingDriver, Simulation, Stages
 from . import targets
 from .targets import TARGETS
 
@@ -51,6 +52,12 @@ class NvidiaBackend(Backend):
         from .driver import load
 
         return load(artifact, device, native=_architecture(device) == TARGETS[target.name].architecture)
+
+    def warm_up(self) -> None:
+        from .driver import _api
+
+        with contextlib.suppress(MissingDriver):  # a launch will say so, if there is one
+            _api()
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import build

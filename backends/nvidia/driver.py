@@ -111,11 +111,15 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
     """Generates the function that packs the configuration and the arguments into one buffer, and calls the driver."""
     arguments, fields = [f"a{n}" for n in range(len(metadata["parameters"]))], []
     for argument, type in zip(arguments, metadata["parameters"]):
-        fields.append((format_of(type), f"bits_of({argument}, DType({type!r}))" if is_narrow_float(type) else argument))
+        if is_narrow_float(type):
+            names[f"type_{argument}"] = DType(type)
+        fields.append((format_of(type), f"bits_of({argument}, type_{argument})" if is_narrow_float(type) else argument))
+    # Metadata may come from a bundle's file, and nothing of it but numbers may reach the source.
+    threads, shared, cluster = (int(metadata[name]) for name in ("threads", "shared", "cluster"))
     grid = "x, y, z"
     if metadata["persistent"]:
         fields += [("i", axis) for axis in "xyz"]
-        grid = f"min(x * y * z + {metadata['cluster'] - 1}, resident) & -{metadata['cluster']}, 1, 1"
+        grid = f"min(x * y * z + {cluster - 1}, resident) & -{cluster}, 1, 1"
     fields += [(f"{MAP_BYTES}s", f"map{n}({pitch_source(description.pitch)})") for n, description in enumerate(maps)]
     formats = [format for format, _ in fields]
     call, handle = _launch_kernel(), ctypes.c_void_p(function)
@@ -134,7 +138,7 @@ def launch(x, y, z, {", ".join(arguments)}):
     except IndexError:
         taken = new_buffer()
     buffer, pointers = taken
-    pack(buffer, 0, {grid}, {metadata["threads"]}, 1, 1, {metadata["shared"]}, stream({index}), 0, 0,
+    pack(buffer, 0, {grid}, {threads}, 1, 1, {shared}, stream({index}), 0, 0,
          {", ".join(value for _, value in fields)})
     if call(buffer, handle, pointers, None):
         retry(buffer, pointers)
@@ -142,6 +146,6 @@ def launch(x, y, z, {", ".join(arguments)}):
 """
     names |= {"idle": [], "new_buffer": partial(new_buffer, formats, _CONFIG), "call": call, "handle": handle}
     names["pack"] = struct.Struct(_CONFIG + "".join(formats)).pack_into
-    names |= {"retry": retry, "stream": torch._C._cuda_getCurrentRawStream, "bits_of": bits_of, "DType": DType}
+    names |= {"retry": retry, "stream": torch._C._cuda_getCurrentRawStream, "bits_of": bits_of}
     exec(source, names)
     return names["launch"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import statistics
@@ -12,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...compiler.ir import CompilationError, OutOfResources
-from .. import cache, hooks, targets
-from ..caching.fingerprints import OWN_CODE, digest
-from ..caching.source_fingerprint import SourceFingerprint
+from .. import hooks, targets
+from ..bundles.recording import DEFERRED
 from ..config import Config
 from ..errors import warn
 from ..launch.compiled import CompiledKernel
@@ -23,6 +21,7 @@ from ..wrappers import named_tensors, tensors_in
 from .heuristics import Heuristics
 from .progress import Progress
 from .scratch_copies import ScratchCopies, is_out_of_memory, steering_arguments, written_arguments
+from .stored_results import StoredResults
 from .timing import Stopwatch, is_capturing
 from .workers import compile_in_parallel
 
@@ -57,17 +56,6 @@ class Search:
         self.timings: dict[Config, float] = {}  # milliseconds
         self.failures: list[Exception] = []
 
-    def _record_key(self) -> str:
-        kernel = self.tuner.jit_function
-        constants = [self.arguments.get(param.name) for param in kernel.params if param.is_constexpr]
-        candidates = [list(config.all_kwargs().items()) for config in self.configs]
-        if self.device == targets.HOST:
-            machine = torch.get_num_threads()
-        else:
-            machine = torch.get_device_module(self.device).get_device_name(self.device)
-        source = kernel.file, SourceFingerprint([kernel, self.key, constants, candidates]).text
-        return digest(OWN_CODE, self.target.name, self.backend.toolchain(self.target), machine, source)
-
     def _attempt(self, config: Config, action: Callable[[Config], Any]) -> Any:
         """What `action` returns, or None if the configuration is ruled out."""
         try:
@@ -83,12 +71,22 @@ class Search:
         return self.tuner._prepare_with(config, self.args, self.kwargs)
 
     def choose(self) -> tuple[Config, bool]:
-        """The best configuration, and whether that is final. It is not while a graph is being captured."""
-        record = self._record_key() if self.tuner.cache_results else None
-        if record and (content := cache.read(record, cache.TUNING)):
-            self.timings = dict(zip(self.configs, json.loads(content)))
-            return min(self.configs, key=self.timings.__getitem__), True
-        if is_capturing(self.device):
+        """The best configuration, and whether that is final. It is not while a graph is being captured, or inside
+        `compile_only`."""
+        stored = StoredResults(self)
+        if best := stored.from_bundle():
+            return best, not DEFERRED
+        best, is_final = self._search(stored)
+        stored.to_bundle(best)
+        return best, is_final and not DEFERRED
+
+    def _search(self, stored: StoredResults) -> tuple[Config, bool]:
+        if timings := stored.from_cache():
+            self.timings = timings
+            return min(self.configs, key=timings.__getitem__), True
+        if len(self.configs) > 1:
+            stored.check_that_tuning_is_allowed()
+        if DEFERRED or is_capturing(self.device):
             return self._first_that_fits(), False
         # A simulator's time says nothing about a GPU's. Trials still run if the user has asked to see them.
         if len(self.configs) == 1 or (self.is_simulated and not self.tuner._is_watched):
@@ -111,8 +109,7 @@ class Search:
         if len(self.failures) >= len(self.configs):
             raise self._nothing_fits()
         best = min(candidates, key=self.timings.__getitem__)
-        if record:
-            cache.write(record, cache.TUNING, json.dumps([self.timings[config] for config in self.configs]).encode())
+        stored.to_cache()
         self.progress.finish(best)
         return best, True
 

@@ -6,13 +6,30 @@ import hashlib
 import os
 import struct
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 import numpy as np
 
 from ...compiler.ir import Block, Function, Location, Value
+
+_LAST_LINE = 2**31 - 1
+
+
+class Place(NamedTuple):
+    """Where a function's source is."""
+
+    file: str
+    first_line: int = 0
+    last_line: int = _LAST_LINE
+
+
+def without_paths(places: Sequence[Place]) -> list[tuple[int, int]]:
+    """For a key that is the same in any folder: each file's number, and the line."""
+    files: dict[str, int] = {}
+    return [(files.setdefault(place.file, len(files)), place.first_line) for place in places]
 
 
 def digest(*parts: object) -> str:
@@ -47,15 +64,20 @@ def exact(value: Any) -> Any:
     return [exact(item) for item in value] if isinstance(value, tuple | list) else value
 
 
-def function_digest(function: Function) -> str:
-    """Covers everything that a back end can see, so no edit of a callee or a global can go unnoticed."""
+def function_digest(function: Function) -> tuple[str, tuple[Place, ...]]:
+    """Covers everything that a back end can see, so no edit of a callee or a global can go unnoticed; except the paths
+    of its files, which are returned beside it. Lines of the language's own library shape nothing, and are left out."""
+    files: dict[str, int] = {}
     numbers: dict[Value, int] = {}
     places: dict[int, int] = {}
     record: list[Any] = [function.name, function.parameters]
 
     def place(at: Location | None) -> int:
+        if at is not None and at.in_library and at.caller:
+            return place(at.caller)
         if at is not None and id(at) not in places:
-            record.append((at.file, at.line, at.column, at.end_column, at.function, at.in_library, place(at.caller)))
+            file = files.setdefault(at.file, len(files))
+            record.append((file, at.line, at.column, at.end_column, at.function, place(at.caller)))
             places[id(at)] = len(record)
         return places.get(id(at), 0)
 
@@ -74,4 +96,4 @@ def function_digest(function: Function) -> str:
         record.append(("yield", [numbers[value] for value in block.yields]))
 
     visit(function.body)
-    return digest(place(function.location), record)
+    return digest(place(function.location), record), tuple(map(Place, files))

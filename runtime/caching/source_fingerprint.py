@@ -20,12 +20,12 @@ from ...compiler.ir.types import Type
 from ...language.semantics.aggregates import Aggregate
 from ...language.semantics.source import SourceFunction
 from ...language.semantics.values import Composite, constexpr
-from .fingerprints import digest, exact
+from .fingerprints import Place, digest, exact
 
 _PLAIN = (types.NoneType, bool, int, float, str, Parameter, Known, torch.dtype, torch.device)
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 # With one of these a kernel can read what no fingerprint sees, or has something to say each time that it is traced.
-_REFLECTION, _CHATTER = {"getattr", "hasattr"}, "static_print"
+_REFLECTION, CHATTER = {"getattr", "hasattr"}, "static_print"
 
 
 def _stable_name(module: str) -> str:
@@ -33,7 +33,7 @@ def _stable_name(module: str) -> str:
     return module.replace(".language.semantics.", ".language.")
 
 
-def _captured(fn: types.FunctionType) -> Iterator[Dependency]:
+def captured(fn: types.FunctionType) -> Iterator[Dependency]:
     """It may miss a global in a function with very many names, which `SourceFingerprint.explains` then notices."""
     for code in codes_in(fn.__code__):
         raw = code.co_code  # `dis` would take longer than tracing does
@@ -51,7 +51,7 @@ class SourceFingerprint:
 
     def __init__(self, values: Iterable[Any]) -> None:
         self.pinned: dict[tuple[int, str], Dependency] = {}
-        self.places: list[tuple[str, int]] = []  # the file and line of each function
+        self.places: list[Place] = []  # of each function
         self._seen: dict[Any, int] = {}
         self._names: set[str] = set()
         self._has_foreign_module = False
@@ -60,7 +60,7 @@ class SourceFingerprint:
 
     def explains(self, traced: Iterable[Dependency]) -> bool:
         """Whether `text` fixes all that a trace read, so that any kernel with the same text traces alike."""
-        if not self._is_pinned or _CHATTER in self._names or (self._has_foreign_module and self._names & _REFLECTION):
+        if not self._is_pinned or CHATTER in self._names or (self._has_foreign_module and self._names & _REFLECTION):
             return False
         return all(
             (id(found.namespace), found.name) in self.pinned or found.namespace is vars(math) for found in traced
@@ -100,14 +100,19 @@ class SourceFingerprint:
             return (name, code.co_code, code.co_names, [c for c in code.co_consts if type(c) in _PLAIN]), False
         return str(name), False
 
+    def _is_known_by_name(self, module: types.ModuleType, names: Sequence[str]) -> bool:
+        return is_ours(module.__name__)
+
     def _module(self, module: types.ModuleType, names: Sequence[str]) -> tuple[Any, bool]:
-        if is_ours(module.__name__):
+        if self._is_known_by_name(module, names):
             return module.__name__, True
         self._has_foreign_module = True
         members, text = vars(module), []
         if (module, *names) not in self._seen:
             self._seen[module, *names] = len(self._seen)
-            text = [self._follow(Dependency(members, name, members[name]), names) for name in names if name in members]
+            text = self._followed(
+                [Dependency(members, name, members[name]) for name in names if name in members], names
+            )
         return (module.__name__, text), "__getattr__" not in members and type(module) is types.ModuleType
 
     def _function(self, fn: types.FunctionType, source: str) -> tuple[Any, bool]:
@@ -115,10 +120,17 @@ class SourceFingerprint:
         if fn in self._seen:
             return self._seen[fn], is_pinned
         self._seen[fn] = len(self._seen)
-        names = names_in(fn.__code__)
+        names, dependencies = self._named_by(fn)
         self._names.update(names)
-        self.places.append((fn.__code__.co_filename, fn.__code__.co_firstlineno))
-        return (fn.__name__, source, defaults, [self._follow(found, names) for found in _captured(fn)]), is_pinned
+        first_line = fn.__code__.co_firstlineno
+        self.places.append(Place(fn.__code__.co_filename, first_line, first_line + source.rstrip().count("\n")))
+        return (fn.__name__, source, defaults, self._followed(dependencies, names)), is_pinned
+
+    def _named_by(self, fn: types.FunctionType) -> tuple[list[str], Iterable[Dependency]]:
+        return names_in(fn.__code__), captured(fn)
+
+    def _followed(self, dependencies: Iterable[Dependency], names: Sequence[str]) -> list[Any]:
+        return [self._follow(dependency, names) for dependency in dependencies]
 
     def _follow(self, dependency: Dependency, names: Sequence[str]) -> Any:
         text, is_pinned = self._describe(dependency.value, names)

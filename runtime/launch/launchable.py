@@ -12,6 +12,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from ...compiler.ir import CompilationError
+from ..bundles import recording
 from .compiled import CompiledKernel
 
 # Every live kernel, so that a traced graph can name one.
@@ -81,6 +82,7 @@ class KernelInterface:
         try:
             compiled = self._prepare(args, kwargs, target)
             compiled.build.complete()
+            recording.note(compiled.build)
         except CompilationError as error:
             raise error.with_traceback(None) from None  # its message has the frames that matter
         return compiled

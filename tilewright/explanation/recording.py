@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import runpy
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from ..compiler.ir import CompilationError, OutOfResources
 from ..runtime import hooks, targets
 from ..runtime.launch.compiled import CompiledKernel
 from ..runtime.launch.launchable import KernelInterface
+from ..scripts import run_script
 from . import page, text
 from .report import KernelReport, report_on
 
@@ -64,18 +64,8 @@ class Explanation:
 
     def run_script(self, path: str | os.PathLike[str], arguments: Sequence[str] = ()) -> None:
         """As `python path arguments` would."""
-        argv, search = sys.argv, list(sys.path)
-        sys.argv = [os.fspath(path), *arguments]
-        sys.path.insert(0, str(Path(path).resolve().parent))
-        try:
-            with self:
-                # By its absolute path, so that kernels' source is still found if the script changes directory.
-                runpy.run_path(os.path.abspath(path), run_name="__main__")
-        except SystemExit as exit:
-            if exit.code:
-                raise
-        finally:
-            sys.argv, sys.path[:] = argv, search
+        with self:
+            run_script(path, arguments)
 
     def html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page, which is also written to `path` if that is given."""

@@ -1,0 +1,38 @@
+"""`tw.load_bundle`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+
+from ...backends import registry
+from ..build import COMPILING
+from ..jit import JITFunction
+from ..launch.launchable import KERNELS
+from . import file_format, loaded
+from .file_format import Bundle
+from .recording import RECORDINGS
+
+
+def load_bundle(path: str | os.PathLike[str]) -> Bundle:
+    """Serve launches from a file that `tilewright bundle` wrote. What it lacks is compiled as usual, unless
+    TILEWRIGHT_NO_COMPILE=1. A damaged file raises `tw.BundleError`. No GPU is touched until a launch.
+
+    While `tilewright bundle` runs a script this loads nothing, so one script can both make a bundle and use it.
+    """
+    path = Path(path).absolute()
+    if RECORDINGS:
+        return Bundle(path, "", [], [])
+    bundle = file_format.read(path)
+    # A first launch should not wait for an import.
+    importlib.import_module("..caching.relocation", __package__)
+    for backend in registry.backends():
+        if any(map(backend.target, bundle.targets)):
+            backend.warm_up()
+    with COMPILING:
+        loaded.add(bundle)
+        for kernel in list(KERNELS.values()):
+            if isinstance(kernel, JITFunction):
+                kernel._forget_unbuilt()
+    return bundle
