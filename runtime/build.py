@@ -75,6 +75,7 @@ class Build:
     places: tuple[Place, ...]  # where the source is, in the order that goes with `key`
     identify: Callable[[], Identity]
     described: Mapping[str, Any]  # the arguments, as the front end is told of them
+    requirements: tuple[str, ...] = ()  # see `Backend.requirements`
     bundle_places: tuple[Place, ...] = ()  # in the order that goes with the identity, if that is another
     alias_groups: AliasGroups = ()
     # The builds whose conditions a launch reads on its way to this one. A bundle needs them too.
@@ -145,6 +146,7 @@ class Build:
         variant.prerequisites, variant.is_bundled, variant._artifact, variant._function = (self,), False, None, None
         # A bundle's conditions are those of the release that built it, and say nothing of a binary compiled now.
         variant._conditions = None if self.is_bundled else self.conditions
+        variant.requirements = tuple(self.backend.requirements(self.target))
         variant.take_from_bundle()
         return variant
 
@@ -152,6 +154,7 @@ class Build:
         """Before anything reads the conditions, since a bundle's binary comes with its own."""
         if loaded.BUNDLES and (binary := loaded.binary_for(self.identity, self.backend)):
             self._conditions, self.is_bundled = _Conditions(binary.written, binary.most_programs), True
+            self.requirements = binary.requires
             self._artifact = _relocated(binary.artifact, binary.places, self.bundle_places or self.places)
         return self.is_bundled
 

@@ -76,10 +76,6 @@ def bundle_of(recorded: Recording, path: Path, release: str) -> Bundle:
     _compile_all(list(recorded.builds.values()), shows_progress=True)
     binaries = []
     for identity, build in recorded.builds.items():
-        artifact, requires = build.complete(), tuple(build.backend.requirements(build.target))
-        binaries.append(
-            Binary(
-                identity, requires, build.written, build.most_programs, build.bundle_places or build.places, artifact
-            )
-        )
+        conditions, places = (build.written, build.most_programs), build.bundle_places or build.places
+        binaries.append(Binary(identity, build.requirements, *conditions, places, build.artifact))
     return Bundle(path, release, binaries, list((recorded.provisional | recorded.tunings).values()))

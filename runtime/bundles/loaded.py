@@ -93,8 +93,8 @@ def _reason(wanted: Identity, held: Sequence[Identity], what: str) -> str:
 
 def missing_binary(wanted: Identity, backend: Backend) -> NotCompiled:
     if unsuitable := _BINARIES.get(wanted):
-        needs = ", ".join(min((backend.unmet(binary.requires) for binary in unsuitable), key=len))
-        reason = f"The bundle's binary needs what this machine or this release lacks: {needs}."
+        needs = min((backend.unmet(binary.requires) for binary in unsuitable), key=len)
+        reason = f"The bundle's binary needs what this machine or this release lacks: {', '.join(needs)}."
     else:
         reason = _reason(wanted, list(_BINARIES), "binary")
     if not BUNDLES:

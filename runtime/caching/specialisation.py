@@ -40,6 +40,7 @@ def specialise(
             *(backend, target, options, tuple(places)),
             lambda: identity or identify(kernel, described, target, options)[0],
             described,
+            tuple(backend.requirements(target)),
         )
 
     if loaded.BUNDLES or RECORDINGS:
