@@ -28,7 +28,7 @@ class CpuBackend(Backend):
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
         from .pipeline import compile_kernel
 
-        return compile_kernel(function, options, chosen_processor())
+        return compile_kernel(function, options, chosen_processor(this_processor()))
 
     def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
         from .runtime.loader import load
@@ -38,10 +38,10 @@ class CpuBackend(Backend):
         return load(artifact)
 
     def toolchain(self, target: Target) -> str:
-        return repr(chosen_processor())
+        return repr(chosen_processor(this_processor()))
 
     def requirements(self, target: Target) -> Sequence[str]:
-        return sorted(needs(chosen_processor()))
+        return sorted(needs(chosen_processor(this_processor())))
 
     def unmet(self, requirements: Sequence[str]) -> list[str]:
         return sorted(set(requirements) - needs(this_processor()))

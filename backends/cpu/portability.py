@@ -6,7 +6,7 @@ import os
 import re
 from functools import cache
 
-from .host import Processor, this_processor
+from .host import Processor
 
 VARIABLE = "TILEWRIGHT_CPU"
 # What a binary expects of runtime/loader.py: its entry point, the symbols that it imports, and the size of an arena.
@@ -29,8 +29,8 @@ _NEVER_USED = re.compile(
 )
 
 
-def chosen_processor() -> Processor:
-    name, host = os.environ.get(VARIABLE), this_processor()
+def chosen_processor(host: Processor) -> Processor:
+    name = os.environ.get(VARIABLE)
     if not name:
         return host
     if name not in _LEVELS or not host.is_x86:

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.backends.cpu import portability
+from tilewright.backends.cpu.host import this_processor
+from tilewright.backends.cpu.portability import chosen_processor
 from tilewright.runtime.bundles import file_format
 
 KERNELS = """
@@ -269,11 +270,11 @@ def test_unknown_keys_are_passed_over_but_unknown_requirements_are_not(plain):
         plain.serve(KERNELS)["run"]()
 
 
-@pytest.mark.skipif(not portability.this_processor().has("avx2"), reason="needs an x86-64 processor with AVX2")
+@pytest.mark.skipif(not this_processor().has("avx2"), reason="needs an x86-64 processor with AVX2")
 def test_a_cpu_binary_is_served_only_where_its_instructions_are(deployment, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("TILEWRIGHT_CPU", "x86-64-v2")
-        older = portability.chosen_processor()
+        older = chosen_processor(this_processor())
         assert deployment.build(with_main("run()")) == 0
     portable = deployment.file.rename(deployment.folder / "portable.bundle")
     assert "ymm" not in file_format.read(portable).binaries[0].artifact.asm["assembly"]
