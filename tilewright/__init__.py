@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import knobs, language, ops, runtime, testing, tools  # noqa: F401
+    from . import inductor, knobs, language, ops, runtime, testing, tools  # noqa: F401
     from .alias import alias_triton  # noqa: F401
     from .compiler.evaluate.checks import checking  # noqa: F401
     from .compiler.ir import CompilationError, ExecutionError, OutOfResources  # noqa: F401
@@ -31,7 +31,7 @@ __version__ = "0.1.0"
 if not os.path.isdir(os.path.join(__path__[0], "runtime")):  # a checkout without the links to the folders at the top
     __path__.append(os.path.dirname(__path__[0]))
 
-_SUBMODULES = ("backends", "compiler", "knobs", "language", "ops", "runtime", "testing", "tools")
+_SUBMODULES = ("backends", "compiler", "inductor", "knobs", "language", "ops", "runtime", "testing", "tools")
 _NAMES_BY_MODULE = {
     ".alias": "alias_triton",
     ".compiler.evaluate.checks": "checking",

@@ -135,16 +135,17 @@ _parse = functools.cache(_Plan)
 def _launch(
     plan: str,
     grids: list[int],
-    read: list[torch.Tensor],
-    written: list[torch.Tensor],
-    ints: list[int],
-    floats: list[torch.Tensor],
+    read: list[torch.Tensor] | None,
+    written: list[torch.Tensor] | None,
+    ints: list[int] | None,
+    floats: list[torch.Tensor] | None,
 ) -> None:
-    parsed, supplies = _parse(plan), (iter(read), iter(written))
+    """AOTInductor passes None for an empty list."""
+    parsed, supplies = _parse(plan), (iter(read or ()), iter(written or ()))
     operands: Operands = {
         "tensor": [next(supplies[flag]) for flag in parsed.is_written],
-        "int": ints,
-        "float": [x.item() for x in floats],
+        "int": ints or (),
+        "float": [x.item() for x in floats or ()],
     }
     grid = tuple(grids) if len(grids) == 3 else functools.partial(parsed.grid, grids)
     parsed.kernel[grid](**{name: build(operands) for name, build in parsed.builders.items()})

@@ -21,6 +21,7 @@ from ..autotuner import Autotuner
 from ..autotuning.scratch_copies import written_arguments
 from ..launch.launchable import KERNELS, KernelInterface
 from ..wrappers import MockTensor, TensorDescriptor, TensorWrapper
+from .custom_operators import note_hidden_launch
 from .graph_operator import Operands, argument_builder, layers, name_of, name_of_object
 
 _TYPICAL_INT = 48  # what the kernel is traced with to see what it writes; any value but 1 would do
@@ -71,6 +72,8 @@ def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple
 
 
 def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        note_hidden_launch()
     names, dynamic = kernel.arg_names, _dynamic_parameters(kernel._handle).split()
     if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
         raise TypeError(f"a launch has too many arguments for the parameters {', '.join(names)}")

@@ -1,0 +1,299 @@
+"""`torch.compile(backend="tilewright")` against eager mode. `make test-inductor` also runs those that are slow."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.testing import assert_close
+
+import tilewright as tw
+import tilewright.language as tl
+from tilewright.runtime.pytorch import internals
+
+slow = pytest.mark.slow
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def compiled(function, **settings):
+    return torch.compile(function, backend="tilewright", fullgraph=True, **settings)
+
+
+def check(function, *args, tolerance=1e-4, **settings):
+    made = compiled(function, **settings)
+    for _ in range(2):  # the first launch of a kernel takes another path than the rest
+        assert_close(made(*args), function(*args), atol=tolerance, rtol=tolerance)
+    return made
+
+
+def kernels_of(made, *args):
+    """The generated kernels in the frames that launch them."""
+    from tilewright.inductor.kernel import GeneratedKernel
+
+    found = []
+
+    def watch(frame, event, _):
+        if event == "call" and isinstance(kernel := frame.f_locals.get("_tw_kernel"), GeneratedKernel):
+            found.append(kernel)
+
+    sys.setprofile(watch)
+    try:
+        made(*args)
+    finally:
+        sys.setprofile(None)
+    return found
+
+
+def kinds_of(made, *args):
+    return [kernel.description.kind.value for kernel in kernels_of(made, *args)]
+
+
+def test_a_training_step_runs_on_the_cpu_and_in_a_simulator(launches):
+    def step(function, x):
+        y = function(x)
+        return y, *torch.autograd.grad(y, x, torch.ones_like(y))
+
+    def function(x):
+        return (x * x).sum(1).sqrt()
+
+    x, made = torch.randn(5, 37, requires_grad=True), compiled(function)
+    assert_close(step(made, x), step(function, x))
+    assert [launch.compiled.target.name for launch in launches(step, made, x)] == ["cpu"] * 2
+    with tw.target("sm_90a"):
+        assert_close(step(made, x), step(function, x))
+        assert [launch.compiled.target.name for launch in launches(step, made, x)] == ["sm_90a"] * 2
+
+
+def test_a_kernel_that_cannot_be_compiled_shows_its_source(monkeypatch):
+    monkeypatch.delattr(tl, "sigmoid")
+    with pytest.raises(Exception, match=r"(?s)Tilewright cannot compile triton_poi.*def triton_poi.*tl\.store"):
+        compiled(torch.sigmoid)(torch.randn(3))
+
+
+def test_a_name_that_pytorch_has_moved_is_reported(monkeypatch):
+    monkeypatch.delattr("torch._inductor.compile_fx.compile_fx_inner")
+    with pytest.raises(internals.UnsupportedPyTorch, match=r"compile_fx\.compile_fx_inner.*2\.11"):
+        internals.compile_fx_inner  # noqa: B018
+
+
+@pytest.mark.parametrize("options", [{"cpp_wrapper": True}, {"no_such_option": True}])
+def test_an_option_that_cannot_be_honoured_is_refused(options):
+    with pytest.raises(Exception, match=next(iter(options))):
+        compiled(torch.sin, options=options)(torch.randn(3))
+
+
+@slow
+@on_each_device
+def test_dynamic_shapes_compile_once(device):
+    def function(x):
+        return (x + 1).softmax(1).t().contiguous(), x.amax(0)
+
+    made = check(function, torch.randn(7, 33, device=device), dynamic=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape in (9, 48), (16, 64), (3, 50):
+            x = torch.randn(shape, device=device)
+            assert_close(made(x), function(x))
+
+
+@slow
+@on_each_device
+def test_foreach_optimiser_updates_each_weight_once(device):
+    def trained(wrap):
+        torch.manual_seed(1)
+        weights = [torch.randn(shape, device=device) for shape in [(1024, 600), (5,), (33, 7)]]
+        optimiser = torch.optim.AdamW(weights, foreach=True)
+        step = wrap(lambda: optimiser.step())
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        step(), step()
+        return weights
+
+    assert_close(trained(lambda step: torch.compile(step, backend="tilewright")), trained(lambda step: step))
+
+
+@slow
+@on_each_device
+@pytest.mark.parametrize("mode", ["default", "max-autotune-no-cudagraphs"])
+def test_tuning_leaves_no_trace_in_what_a_kernel_updates(device, mode):
+    def function(x, y, counts, places):
+        before = x.clone()
+        x.copy_(y)
+        y.add_(before)
+        counts.index_add_(0, places, torch.ones_like(places))
+
+    args = [*torch.randn(2, 1 << 20), torch.zeros(9, dtype=torch.long), torch.randint(9, (5000,))]
+    ours, eager = ([arg.to(device, copy=True) for arg in args] for _ in range(2))
+    compiled(function, mode=mode)(*ours)
+    function(*eager)
+    assert_close(ours, eager)
+
+
+@slow
+@on_each_device
+def test_split_reductions_and_scans(device):
+    x = torch.randn(600_000, device=device)
+    made = check(lambda x: (x.sum(), x.view(-1, 6).amax(0)), x, tolerance=1e-2)
+    assert len(kinds_of(made, x)) == 4
+    counts = torch.randint(5, (600_000,), device=device)
+    assert "split_scan" in kinds_of(check(lambda x: x.cumsum(0), counts), counts)
+
+
+@slow
+@on_each_device
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sort(dim=1, stable=True),
+        lambda x: (x.argmax(1), x.min(0)),
+        lambda x: (x.cumsum(1), x.cummax(1)),
+        lambda x: (x.var(0), x.std(1), x.prod(1), (x > 2).any(1)),
+        lambda x: torch.bucketize(x, torch.arange(-2, 3, device=x.device)),
+        lambda x: (x.erfinv(), x.lgamma(), x.frexp(), x.abs() ** x, x // 0.3, x.long() % 3, x.double().tanh()),
+        lambda x: (x.bfloat16() * 2, x.half().relu(), x.to(torch.float8_e5m2).float(), x.to(torch.int8) >> 1),
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+        lambda x: torch.cat([x, x.flip(0).exp(), F.pad(x[:, 1:], (0, 1))]),
+    ],
+)
+def test_operators(device, function):
+    x = torch.randn(19, 40, device=device)
+    assert_close(compiled(function)(x), function(x), atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+@slow
+@on_each_device
+def test_dropout_masks_the_gradient_as_it_does_the_input(device):
+    x = torch.ones(100_000, device=device, requires_grad=True)
+    y = compiled(lambda x: F.dropout(x, 0.25))(x)
+    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@slow
+def test_an_index_out_of_range_is_an_error():
+    made = check(lambda x, at: x[at] + 1, torch.randn(10), torch.tensor([1, -3]))
+    with pytest.raises(Exception, match="index out of bounds"):
+        made(torch.randn(10), torch.tensor([1, 10]))
+
+
+@slow
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+def test_launches_that_break_the_binarys_assumptions_are_right(target):
+    """An address that is no longer aligned, and integers that are negative or large."""
+
+    def function(x, n):
+        return x + (torch.arange(64) + n) // 7 % 5
+
+    x = torch.randn(65)
+    with tw.target(target):
+        made = check(function, x[:64], 5, dynamic=True)
+        for n in 9, -40, 2**40:
+            assert_close(made(x[1:], n), function(x[1:], n))
+
+
+@slow
+@pytest.mark.parametrize("place", [*DEVICES, "sm_90a", "gfx942", "bmg"])
+@pytest.mark.parametrize("queries", [160, 1])
+def test_flex_attention(place, queries, monkeypatch):
+    device = place if place in DEVICES else "cpu"
+    if place not in DEVICES:
+        monkeypatch.setenv("TILEWRIGHT_TARGET", place)
+    q, k, v = (torch.randn(1, 2, length, 16, device=device) for length in (queries, 160, 160))
+    mask = create_block_mask(lambda b, h, i, j: i + 30 >= j, None, None, queries, 160, device=device)
+    made = compiled(lambda *qkv: flex_attention(*qkv, lambda score, b, h, i, j: score + (i - j) / 50, mask))
+    distance = torch.arange(queries, device=device)[:, None] - torch.arange(160, device=device)
+    bias = (distance / 50).masked_fill(distance < -30, -torch.inf)
+    assert_close(made(q, k, v), F.scaled_dot_product_attention(q, k, v, bias), atol=1e-4, rtol=1e-4)
+
+
+@slow
+@on_each_device
+def test_max_autotune_fuses_into_a_template(device):
+    def function(a, b, bias):
+        return (a @ b + bias).relu()
+
+    args = [torch.randn(shape, device=device) for shape in [(40, 24), (24, 32), (32,)]]
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON", "test_configs.max_mm_configs": 3}
+    assert kinds_of(check(function, *args, options=options), *args)[0] == "template"
+
+
+@slow
+@on_each_device
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_modes(device, mode):
+    def step(function, x):
+        y = function(x)
+        return y.clone(), torch.autograd.grad(y, x, y.detach())[0].clone()
+
+    def function(x):
+        return F.layer_norm(x.tanh(), x.shape[1:]) * x
+
+    made = compiled(function, mode=mode)
+    for _ in range(4):  # a CUDA graph is warmed up, then captured, then replayed
+        x = torch.randn(300, 96, device=device, requires_grad=True)
+        assert_close(step(made, x), step(function, x), atol=1e-3, rtol=1e-3)
+
+
+@slow
+@on_each_device
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"combo_kernels": True},
+        {"triton.prefer_nd_tiling": True, "triton.use_block_ptr": True, "triton.tile_reductions": True},
+        {"benchmark_fusion": True},
+        {"triton.force_cooperative_reductions": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_inductors_options(device, options):
+    x, y = torch.randn(40, 50, 60, device=device)[:, :33, :47], torch.randn(3000, device=device)
+    check(lambda x, y: (x.exp(), y.sin(), x.cos().sum((1, 2)), y.sum()), x, y, options=options, tolerance=1e-3)
+
+
+@tw.jit
+def double(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + at, 2 * tl.load(x_ptr + at, at < n), at < n)
+
+
+@slow
+@on_each_device
+def test_the_users_own_kernel_runs_between_generated_ones(device, launches):
+    def function(x):
+        out = torch.empty_like(x)
+        double[(tw.cdiv(x.numel(), 64),)](x.sin(), out, x.numel(), BLOCK=64)
+        return out.cos()
+
+    x = torch.randn(200, device=device)
+    made = compiled(function)
+    assert_close(made(x), (2 * x.sin()).cos())
+    assert [launch.kernel.__name__[:6] for launch in launches(made, x)] == ["triton", "double", "triton"]
+
+
+BOTH_COMPILERS = """
+import sys, torch, tilewright.inductor
+from tilewright.runtime import hooks
+from torch._dynamo.utils import counters
+
+for backend in sys.argv[1:]:
+    torch.compiler.reset()
+    counters.clear()
+    x, seen = torch.randn(50, requires_grad=True), []
+    with hooks.intercept(lambda launch, proceed: seen.append(launch) or proceed()):
+        torch.compile(lambda x: x.sin() * 2, backend=backend)(x).backward(torch.ones(50))
+    torch.testing.assert_close(x.grad, 2 * x.detach().cos())
+    print(backend, len(seen), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+@slow
+def test_other_compiles_are_untouched_and_the_caches_never_mix(pytestconfig):
+    def run(*backends):
+        command = [sys.executable, "-c", BOTH_COMPILERS, *backends]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, cwd=pytestconfig.rootpath).stdout
+
+    assert run("tilewright", "inductor").splitlines() == ["tilewright 2 0", "inductor 0 0"]
+    assert run("inductor", "tilewright").splitlines() == ["inductor 0 1", "tilewright 2 1"]

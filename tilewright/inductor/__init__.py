@@ -1,0 +1,20 @@
+"""`torch.compile(model, backend="tilewright")`: Inductor fuses the graph, and Tilewright compiles what it generates.
+
+graphs.py, overrides.py, choices.py      run Inductor, so that its code imports `prelude` where it would Triton
+prelude.py, helpers.py                   what that code imports
+description.py, configurations/          what Inductor says of a kernel, and the block sizes that we try for it
+kernel.py, tuning.py, launcher.py        compile it, choose among those, and launch it
+"""
+
+import torch
+
+from ..runtime.pytorch import internals
+from .graphs import Backend
+
+__all__ = ["backend"]
+
+backend = Backend()
+
+# An installed package is found through its entry point. This serves one that is only on the path.
+if backend.__name__ not in torch.compiler.list_backends():
+    internals.register_backend(backend, name=backend.__name__)
