@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.evaluate.memory import Memory
-from ..compiler.ir import Function, Options, Remark, Target
+from ..compiler.ir import Function, Options, Parameter, Remark, Target
 
 if TYPE_CHECKING:
     import torch
 
     from ..compiler.evaluate.simulator import LaneProgram, Simulator
+    from .c_launchers import CLauncher
 
 # launch(x, y, z, *arguments): the grid, which is never empty, then a Python number for each of the function's
 # parameters (an address for a pointer). It runs on PyTorch's current stream, and may be called from any thread.
@@ -111,3 +112,9 @@ class Backend(abc.ABC):
 
     def warm_up(self) -> None:  # noqa: B027
         """Import what `load` needs, so that a first launch does not wait for it. It must touch no device."""
+
+    def c_launcher(
+        self, artifact: Artifact, parameters: Sequence[Parameter], options: Options, requirements: Sequence[str]
+    ) -> CLauncher | None:
+        """This back end's part of `compiled.export_c`, or None if it has none."""
+        return None

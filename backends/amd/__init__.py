@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...compiler.evaluate.evaluator import Grid
-from ...compiler.ir import Function, Options, Target
+from ...compiler.ir import Function, Options, Parameter, Target
+from ..c_launchers import CLauncher
 from ..interface import Artifact, Backend, Launch, Simulation, Stages
 from .targets import FAMILIES, TARGET_NAMES, AmdTarget, by_name
 
@@ -51,6 +53,14 @@ class AmdBackend(Backend):
         from .driver import load
 
         return load(artifact, device)
+
+    def c_launcher(
+        self, artifact: Artifact, parameters: Sequence[Parameter], options: Options, requirements: Sequence[str]
+    ) -> CLauncher:
+        from .c_launcher import c_launcher
+
+        pointers = (each.name.partition(".")[0] for each in parameters if each.type.name.startswith("pointer"))
+        return c_launcher(artifact, options, list(dict.fromkeys(pointers)))
 
     def warm_up(self) -> None:
         from . import driver  # noqa: F401

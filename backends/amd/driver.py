@@ -20,7 +20,7 @@ from ..packing import format_of, is_narrow_float, new_buffer
 from ..reports import Site
 from .log import LOG_WORDS, replay
 
-_MOST_THREADS = 2**32 - 1  # along a grid's first axis: a dispatch counts threads, not programs
+MOST_THREADS = 2**32 - 1  # along a grid's first axis: a dispatch counts threads, not programs
 _IMAGES: list[Any] = []  # the runtime may read one for as long as its module lives, and none is unloaded
 
 
@@ -94,10 +94,10 @@ def load(artifact: Artifact, device: torch.device) -> Launch:
     pack = struct.Struct("".join(formats)).pack_into
 
     def launch(x: int, y: int, z: int, *arguments: Any) -> None:
-        if x * threads > _MOST_THREADS:
+        if x * threads > MOST_THREADS:
             raise ValueError(
                 f"axis 0 of the grid has {x} programs, and with {threads} threads each the limit is "
-                f"{_MOST_THREADS // threads}: give each program more work, or spread the programs over another axis"
+                f"{MOST_THREADS // threads}: give each program more work, or spread the programs over another axis"
             )
         if narrow:
             arguments = tuple(bits_of(value, narrow[n]) if n in narrow else value for n, value in enumerate(arguments))

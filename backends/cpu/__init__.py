@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ...compiler.ir import Function, Options, Target
+from ...compiler.ir import Function, Options, Parameter, Target
+from ..c_launchers import CLauncher
 from ..interface import Artifact, Backend, Launch
 from .host import this_processor
 from .portability import chosen_processor, needs
@@ -45,6 +46,13 @@ class CpuBackend(Backend):
 
     def unmet(self, requirements: Sequence[str]) -> list[str]:
         return sorted(set(requirements) - needs(this_processor()))
+
+    def c_launcher(
+        self, artifact: Artifact, parameters: Sequence[Parameter], options: Options, requirements: Sequence[str]
+    ) -> CLauncher:
+        from .c_launcher import c_launcher
+
+        return c_launcher(artifact, [parameter.type.name for parameter in parameters], requirements)
 
     def warm_up(self) -> None:
         from .runtime.loader import _linker

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...compiler.evaluate.evaluator import Grid
-from ...compiler.ir import Function, Options, Target
+from ...compiler.ir import Function, Options, Parameter, Target
+from ..c_launchers import CLauncher
 from ..interface import Artifact, Backend, Launch, MissingDriver, Simulation, Stages
 from . import targets
 from .targets import TARGETS
@@ -52,6 +54,13 @@ class NvidiaBackend(Backend):
         from .driver import load
 
         return load(artifact, device, native=_architecture(device) == TARGETS[target.name].architecture)
+
+    def c_launcher(
+        self, artifact: Artifact, parameters: Sequence[Parameter], options: Options, requirements: Sequence[str]
+    ) -> CLauncher:
+        from .c_launcher import c_launcher
+
+        return c_launcher(artifact)
 
     def warm_up(self) -> None:
         from .driver import _api

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import os
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -112,6 +114,13 @@ class CompiledKernel:
             return self.build.artifact.metadata[name]
         self._init_handles()
         return next((getattr(launch, name) for launch in self._launches.values() if hasattr(launch, name)), unknown)
+
+    def export_c(self, folder: str | os.PathLike[str], name: str | None = None) -> tuple[Path, Path]:
+        """Write `name.h` and `name.c`, which launch this binary with no Python, and return their paths. `name` is the
+        kernel's unless it is given, and starts each function's name."""
+        from ..c_export.files import export
+
+        return export(self.build, Path(folder), name)
 
     def _init_handles(self) -> None:
         """Load the binary, if the current GPU is one that it was compiled for."""

@@ -28,7 +28,7 @@ LONGEST_SIDE = 256  # of a box, in elements
 # How to compute a pitch from the arguments at launch: a number, ["argument", n], [operator, left, right], or
 # ["wrap", formula, bits] for a result that may not fit its type.
 Formula = Any
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "shl": "<<", "shr": ">>"}
+OPERATORS = {"add": "+", "sub": "-", "mul": "*", "shl": "<<", "shr": ">>"}
 _DEEPEST_FORMULA = 16  # it is a tree, which can double with each level, and every launch evaluates it
 
 
@@ -68,7 +68,7 @@ def formula_for(value: Value, arguments: Sequence[Value], facts: IndexAnalysis, 
     widens = op.name == "cast" and op.operands[0].dtype.is_int() and op.operands[0].dtype.bits < value.dtype.bits
     if widens or op.name == "hint":
         return formula_for(op.operands[0], arguments, facts, depth + 1)
-    if op.name not in _OPERATORS or op.name in ("shl", "shr") and op.operands[1].constant not in range(64):
+    if op.name not in OPERATORS or op.name in ("shl", "shr") and op.operands[1].constant not in range(64):
         return None
     left = formula_for(op.operands[0], arguments, facts, depth + 1)
     right = None if left is None else formula_for(op.operands[1], arguments, facts, depth + 1)
@@ -87,4 +87,4 @@ def pitch_source(formula: Formula) -> str:
     if formula[0] == "wrap":
         half = 1 << int(formula[2]) - 1
         return f"(({pitch_source(formula[1])} + {half}) % {2 * half} - {half})"
-    return f"({pitch_source(formula[1])} {_OPERATORS[formula[0]]} {pitch_source(formula[2])})"
+    return f"({pitch_source(formula[1])} {OPERATORS[formula[0]]} {pitch_source(formula[2])})"

@@ -9,6 +9,8 @@ int hipGetDevice(int *current) { *current = device; return 0; }
 int hipSetDevice(int chosen) { device = chosen; return 0; }
 int hipModuleLoadData(void **module, const void *image) { *module = &on_load; return on_load(image); }
 
+int hipModuleUnload(void *module) { return module == &on_load ? 0 : 400; }
+
 int hipModuleGetFunction(void **function, void *module, const char *name) {
     for (int n = 0; n < 255 && (requested[n] = name[n]); n++) {}
     *function = requested;

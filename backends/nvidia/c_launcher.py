@@ -1,0 +1,159 @@
+"""The C counterpart of driver.py. It declares the little of the driver's API that it calls, so it needs no toolkit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from string import Template
+
+from ..c_launchers import CLauncher, c_array, c_string, c_type
+from ..interface import Artifact
+from .copies.tensor_maps import ALIGNMENT, LARGEST_PITCH, MAP_BYTES, OPERATORS, Formula, TensorMap
+
+# CUtensorMapDataType's unsigned integers, by size, and CUtensorMapSwizzle, by the bytes in a row.
+_ELEMENTS = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
+
+_DRIVER = """\
+/* From the CUDA driver API. */
+typedef struct {
+    unsigned grid[3], block[3], shared;
+    void *stream, *attributes;
+    unsigned attribute_count;
+} launch_config;
+enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, MULTIPROCESSOR_COUNT = 16, L2_PROMOTION_128B = 2 };
+int cuCtxGetDevice(int *device);
+int cuDeviceGetAttribute(int *value, int attribute, int device);
+int cuFuncSetAttribute(void *function, int attribute, int value);
+int cuLaunchKernelEx(const launch_config *config, void *function, void **arguments, void **extra);
+int cuModuleGetFunction(void **function, void *module, const char *name);
+int cuModuleGetGlobal_v2(unsigned long long *address, size_t *size, void *module, const char *name);
+int cuModuleLoadData(void **module, const void *image);
+int cuModuleUnload(void *module);
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *function, int threads, size_t shared);
+int cuTensorMapEncodeTiled(void *map, int element, uint32_t rank, void *base, const uint64_t *extents,
+                           const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                           int swizzle, int promotion, int fill);
+"""
+_FUNCTIONS = Template("""\
+static int close_binary(loaded_kernel *kernel) { return cuModuleUnload(kernel->module); }
+
+static int open_binary(loaded_kernel *kernel) {
+    int status = cuModuleLoadData(&kernel->module, binary);
+${fallback}\
+    if (status) return status;
+    status = cuModuleGetFunction(&kernel->function, kernel->module, $symbol);
+    if (!status) status = cuFuncSetAttribute(kernel->function, MAX_DYNAMIC_SHARED_SIZE_BYTES, $shared);
+${opening}\
+    if (status) close_binary(kernel);
+    return status;
+}
+
+static int start_grid(const loaded_kernel *kernel, void *stream, const int64_t grid[3], void **arguments) {
+    launch_config config = {{(unsigned)grid[0], (unsigned)grid[1], (unsigned)grid[2]}, {$threads, 1, 1}, $shared,
+                            stream, NULL, 0};
+    void *passed[$room] = {NULL};
+    for (int n = 0; n < $count; n++) passed[n] = arguments[n];
+${hidden}\
+    return cuLaunchKernelEx(&config, kernel->function, passed, NULL);
+}
+""")
+_FALLBACK = """\
+    /* A cubin needs its own architecture, and a driver as new as its assembler. */
+    if (status) status = cuModuleLoadData(&kernel->module, ptx);
+"""
+_RESIDENT = Template("""\
+    int device = 0, multiprocessors = 0, each = 0;
+    if (!status) status = cuCtxGetDevice(&device);
+    if (!status) status = cuDeviceGetAttribute(&multiprocessors, MULTIPROCESSOR_COUNT, device);
+    if (!status) status = cuOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel->function, $threads, $shared);
+    kernel->resident = (int64_t)(each > 1 ? each : 1) * multiprocessors;
+""")
+_PERSISTENT_GRID = Template("""\
+    /* As many whole clusters as the card holds at once share out the caller's grid. */
+    int32_t programs[3] = {(int32_t)grid[0], (int32_t)grid[1], (int32_t)grid[2]};
+    int64_t blocks = grid[0] * grid[1] * grid[2] + $cluster - 1;
+    config.grid[0] = (unsigned)((blocks < kernel->resident ? blocks : kernel->resident) / $cluster * $cluster);
+    config.grid[1] = config.grid[2] = 1;
+    for (int n = 0; n < 3; n++) passed[$count + n] = &programs[n];
+""")
+_MAP_BASE = """\
+    if (!status) status = cuModuleGetGlobal_v2(&kernel->map_base, NULL, kernel->module, "map_base");
+"""
+_MAP = Template("""\
+    _Alignas(64) unsigned char map$n[$bytes];
+    {
+        /* The kernel tests the pitch too, and leaves the map unused if no map can hold it. */
+        int64_t pitch = $pitch;
+        uint64_t row = 0 <= pitch && pitch <= $largest ? (uint64_t)pitch * $itemsize : $alignment;
+        const uint64_t extents[] = {$extents}, strides[] = {row, $strides};
+        const uint32_t box[] = {$box}, steps[] = {$steps};
+        int status = cuTensorMapEncodeTiled(map$n, $element, $rank, (void *)(uintptr_t)kernel->map_base, extents,
+                                            strides, box, steps, 0, $swizzle, L2_PROMOTION_128B, 0);
+        if (status) return status;
+        passed[$place] = map$n;
+    }
+""")
+
+
+def pitch_in_c(formula: Formula, types: Sequence[str]) -> str:
+    """An int64_t. The arithmetic is unsigned, since signed overflow is undefined in C."""
+    if isinstance(formula, int):
+        return f"(int64_t){formula % 2**64}ull"
+    if formula[0] == "argument":
+        return f"(int64_t)*({c_type(types[formula[1]])} *)arguments[{formula[1]:d}]"
+    if formula[0] == "wrap":
+        return f"(int64_t)(int{formula[2]:d}_t){pitch_in_c(formula[1], types)}"
+    left, right = (pitch_in_c(operand, types) for operand in formula[1:])
+    if formula[0] == "shr":
+        return f"({left} >> {right})"
+    return f"(int64_t)((uint64_t){left} {OPERATORS[formula[0]]} (uint64_t){right})"
+
+
+def _encoding(n: int, description: TensorMap, place: int, types: Sequence[str]) -> str:
+    def listed(numbers: Sequence[int]) -> str:
+        return ", ".join(f"{number:d}" for number in numbers)
+
+    return _MAP.substitute(
+        n=n,
+        place=place,
+        bytes=MAP_BYTES,
+        alignment=ALIGNMENT,
+        pitch=pitch_in_c(description.pitch, types),
+        element=_ELEMENTS[description.itemsize],
+        itemsize=description.itemsize,
+        largest=LARGEST_PITCH // description.itemsize,
+        extents=listed(description.extents),
+        strides=listed(description.strides(0)[1:]),
+        box=listed(description.box),
+        rank=len(description.box),
+        steps=listed([1] * len(description.box)),
+        swizzle=_SWIZZLES[description.swizzle],
+    )
+
+
+def c_launcher(artifact: Artifact) -> CLauncher:
+    metadata, ptx = artifact.metadata, artifact.asm["ptx"].encode() + b"\0"
+    types, maps = metadata["parameters"], [TensorMap(**fields) for fields in metadata["tensor_maps"]]
+    figures = {name: int(metadata[name]) for name in ("threads", "shared", "cluster")} | {"count": len(types)}
+    is_persistent, is_assembled = bool(metadata["persistent"]), artifact.binary != ptx
+    first_map = len(types) + 3 * is_persistent
+    encodings = "".join(_encoding(n, description, first_map + n, types) for n, description in enumerate(maps))
+    functions = _FUNCTIONS.substitute(
+        figures,
+        symbol=c_string(metadata["symbol"]),
+        fallback=_FALLBACK * is_assembled,
+        opening=_RESIDENT.substitute(figures) * is_persistent + _MAP_BASE * bool(maps),
+        hidden=_PERSISTENT_GRID.substitute(figures) * is_persistent + encodings,
+        room=max(1, first_map + len(maps)),
+    )
+    images = [c_array("binary", artifact.binary), *[c_array("ptx", ptx)] * is_assembled]
+    return CLauncher(
+        "\n".join([_DRIVER, *images, "", functions]),
+        ["void *module, *function", "int64_t resident", "unsigned long long map_base"],
+        "void *stream",
+        [
+            "Compile as C11, and link with -lcuda (CUDA 12 or later). Load and launch with the same context current, "
+            "as it is after cudaSetDevice. `stream` is a CUstream or a cudaStream_t, pointers are the device's, and a "
+            "launch does not wait. A positive result is a CUresult."
+        ],
+    )
