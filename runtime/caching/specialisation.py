@@ -72,6 +72,22 @@ def specialise(
     return build, _with_constexpr_values(traced)
 
 
+def specialise_by_key(
+    kernel: SourceFunction, described: Mapping[str, Any], backend: Backend, target: Target, options: Options, key: str
+) -> Build:
+    """For generated code, whose `key` fixes all that a trace reads. Even tracing can then be left to a worker."""
+    if loaded.BUNDLES or RECORDINGS:
+        return specialise(kernel, described, backend, target, options)[0]
+    return Build(
+        digest(OWN_CODE, backend.toolchain(target), target.name, options, key),
+        lambda: trace(kernel, described, target, options)[0],
+        *(backend, target, options, ()),
+        lambda: identify(kernel, described, target, options)[0],
+        described,
+        tuple(backend.requirements(target)),
+    )
+
+
 def _with_constexpr_values(dependencies: Iterable[Dependency]) -> list[Dependency]:
     """A global can also be changed by assigning to its `.value`."""
     found = list(dependencies)

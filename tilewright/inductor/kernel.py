@@ -14,14 +14,15 @@ from typing import Any
 import torch
 
 from ..backends.interface import Backend
-from ..compiler.frontend import Known, trace
+from ..compiler.frontend import Known
 from ..compiler.ir import CompilationError, OutOfResources, Parameter, Target
 from ..compiler.ir import types as t
 from ..runtime import JITFunction, targets
 from ..runtime.autotuning.timing import is_capturing
 from ..runtime.autotuning.workers import compile_in_parallel
 from ..runtime.build import Build
-from ..runtime.caching.fingerprints import OWN_CODE, digest
+from ..runtime.caching.fingerprints import digest
+from ..runtime.caching.specialisation import specialise_by_key
 from ..runtime.errors import warn
 from ..runtime.launch.arguments import LARGEST_SMALL
 from ..runtime.launch.compiled import CompiledKernel
@@ -86,10 +87,8 @@ class GeneratedKernel:
             aliases = self.description.aliases
             given = {a.name: _parameter(a, a.name in aliases) for a in self.description.arguments}
             described = {name: (given | configuration.blocks)[name] for name in self.function.arg_names}
-            # The text fixes all that a trace reads, so even tracing can be left to another process.
-            setting = OWN_CODE, _HELPERS, backend.toolchain(target), target.name, options
-            name = digest(setting, self.source, configuration)
-            build = Build(name, lambda: trace(self.function, described, target, options)[0], backend, target, options)
+            text = digest(_HELPERS, self.source, configuration)
+            build = specialise_by_key(self.function, described, backend, target, options, text)
             self._variants[key] = CompiledKernel(self.function, build, [], configuration.blocks)
         return self._variants[key]
 
