@@ -18,6 +18,7 @@ from ..language.semantics.source import SourceFunction, constexpr_function
 from . import hooks, targets
 from .arrays import is_read_only
 from .build import COMPILING
+from .bundles import loaded
 from .caching.source_fingerprint import SourceFingerprint
 from .caching.specialisation import is_current, specialise
 from .launch.arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
@@ -56,6 +57,7 @@ class JITFunction(SourceFunction, KernelInterface):
         self._compiled: dict[Any, CompiledKernel] = {}
         self._launchers = Launchers()
         self._launch = self._first_launch
+        self._has_launched = False
         self.jit_function = self
         self._enlist()
 
@@ -153,6 +155,10 @@ class JITFunction(SourceFunction, KernelInterface):
     def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._launch != self._first_launch:  # `kernel[grid]` was taken before the first launch, and kept
             return self._launch(grid, *args, **kwargs)
+        if loaded.BUNDLES and not self._has_launched:
+            # Writing the fast path takes as long as all the rest of a launch from a bundle, so the next one does it.
+            self._has_launched = True
+            return self._general_launch(None, grid, args, kwargs)
         arguments, _ = self.bind(args, kwargs)
         if is_being_traced(arguments):
             return self._in_graph(grid)(*args, **kwargs)

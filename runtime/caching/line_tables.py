@@ -10,7 +10,7 @@ import posixpath
 import re
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _TABLE_OFFSETS, _TABLE_SIZES = 0x20, 0x36  # in the file's header: e_phoff and e_shoff; e_phentsize to e_shstrndx
@@ -63,7 +63,7 @@ class _Elf:
             self.change_word(self.segment_table + n * self.segment_size + _SEGMENT_OFFSET, moved)
         for n, each in enumerate(self.sections):
             each.offset = moved(each.offset)
-            _SECTION.pack_into(self.data, self.section_table + n * _SECTION.size, *astuple(each))
+            _SECTION.pack_into(self.data, self.section_table + n * _SECTION.size, *vars(each).values())
 
     def change_word(self, at: int, change: Callable[[int], int]) -> None:
         struct.pack_into("<Q", self.data, at, change(*struct.unpack_from("<Q", self.data, at)))

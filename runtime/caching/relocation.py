@@ -8,31 +8,32 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ...backends.interface import Artifact
-from ...compiler.ir import Location
+from ...compiler.ir import Location, Remark
 from ...compiler.llvm.line_table import plain_path
 from .fingerprints import Place
 from .line_tables import with_renamed_files
 
 # How LLVM's and the assemblers' texts give a path: whole, or as a folder and a name.
-_PATH_IN_LISTING = re.compile(r'(DIFile\(filename: |\.file\s+\d+ |\.asciz\s+)"([^"\n]*)"(?: "([^"\n]*)")?')
+_PATH_IN_LISTING = re.compile(r'"([^"\n]*)"(?: "([^"\n]*)")?')
 
 
 def _moved(at: Location | None, moves: Sequence[tuple[Place, Place]]) -> Location | None:
     if at is None:
         return None
-    at = dataclasses.replace(at, caller=_moved(at.caller, moves))
+    file, line = at.file, at.line
     for old, new in moves:
-        if at.file == old.file and old.first_line <= at.line <= old.last_line:
-            return dataclasses.replace(at, file=new.file, line=at.line - old.first_line + new.first_line)
-    return at
+        if file == old.file and old.first_line <= line <= old.last_line:
+            file, line = new.file, line - old.first_line + new.first_line
+            break
+    return Location(**vars(at) | {"file": file, "line": line, "caller": _moved(at.caller, moves)})
 
 
 def _renamed_listing(text: str, names: Mapping[str, str]) -> str:
     def rename(match: re.Match[str]) -> str:
-        directive, *parts = filter(None, match.groups())
+        parts = list(filter(None, match.groups()))
         if (new := names.get("/".join(parts))) is None:
             return match[0]
-        return directive + " ".join(f'"{part}"' for part in (posixpath.split(new) if len(parts) == 2 else [new]))
+        return " ".join(f'"{part}"' for part in (posixpath.split(new) if len(parts) == 2 else [new]))
 
     return _PATH_IN_LISTING.sub(rename, text)
 
@@ -40,7 +41,7 @@ def _renamed_listing(text: str, names: Mapping[str, str]) -> str:
 def relocated(artifact: Artifact, before: Sequence[Place], now: Sequence[Place]) -> Artifact:
     """Remarks and assertions follow their functions to the line. Line tables follow only to the file."""
     moves = list(zip(before, now))
-    remarks = [dataclasses.replace(remark, location=_moved(remark.location, moves)) for remark in artifact.remarks]
+    remarks = [Remark(remark.topic, remark.text, _moved(remark.location, moves)) for remark in artifact.remarks]
     metadata = dict(artifact.metadata)
     if sites := metadata.get("sites"):
         locations = [_moved(Location.from_dict(site["location"]), moves) for site in sites]
@@ -50,7 +51,9 @@ def relocated(artifact: Artifact, before: Sequence[Place], now: Sequence[Place])
         return Artifact(artifact.binary, artifact.asm, metadata, remarks)
     asm = {stage: _renamed_listing(text, names) for stage, text in artifact.asm.items()}
     # Where no assembler is installed, the binary is the last listing.
-    as_binaries = {text.encode() + b"\0": stage for stage, text in list(artifact.asm.items())[-1:]}
-    stage = as_binaries.get(artifact.binary)
-    binary = asm[stage].encode() + b"\0" if stage else with_renamed_files(artifact.binary, names)
+    last = next(reversed(asm), None)
+    if last and artifact.binary == artifact.asm[last].encode() + b"\0":
+        binary = asm[last].encode() + b"\0"
+    else:
+        binary = with_renamed_files(artifact.binary, names)
     return Artifact(binary, asm, metadata, remarks)
