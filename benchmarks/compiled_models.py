@@ -40,6 +40,8 @@ class Subject:
         self.torch, self.device, self.compiler, self.mode = torch, device, compiler, mode
         self.training = GPU_MODELS[name]("cpu" if device == "cpu" else "gpu", device)
         self.expected = self.training.step(self.training.reference or self.training.forward)
+        if device != "cpu":
+            torch.get_device_module(device).empty_cache()
 
     def _seconds(self, work: Callable[[], Any], count: int = 1) -> float:
         synchronise = self.torch.get_device_module(self.device).synchronize
