@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from tilewright import ops
+from tilewright.ops import attention
 
 BOTH = (ops.scaled_dot_product_attention, F.scaled_dot_product_attention)
 
@@ -75,3 +76,62 @@ def test_soft_cap(dtype, masked, sweep_device, agree):
     q, k, v = (randn(1, 2, 70, 16, dtype=dtype) for _ in range(3))
     options = {"attn_mask": 3 * randn(70, 70, dtype=dtype)} if masked else {"is_causal": True}
     agree(BOTH[0], capped_attention, sweep_device, 2 * q, k, v, softcap=1.3, **options)
+
+
+def test_one_query_shares_its_keys_out_and_its_group_shares_a_program(device):
+    q, k, v = (randn(1, heads, length, 32).half() for heads, length in [(3, 1), (1, 530), (1, 530)])
+    found = ops.scaled_dot_product_attention(*(x.to(device) for x in (q, k, v)))
+    torch.testing.assert_close(found.cpu(), BOTH[1](q.float(), k.float(), v.float()).half(), atol=1e-3, rtol=4e-3)
+
+
+@pytest.mark.parametrize("queries, heads, key_heads", [(1, 1, 1), (3, 6, 2), (50, 4, 1)])
+def test_parts_of_the_keys_may_be_hidden_or_ragged(queries, heads, key_heads, sweep_device, agree, monkeypatch):
+    monkeypatch.setattr(attention, "share_of_keys", lambda machine, tiling, programs, keys: tiling.columns)
+    q, k, v = randn(2, queries, heads, 8).transpose(1, 2), randn(2, key_heads, 300, 8), randn(2, key_heads, 300, 24)
+    visible = torch.rand(2, heads, queries, 300) < 0.7
+    visible[..., :130] = False
+    visible[0, 0, 0] = False
+    agree(*BOTH, sweep_device, q, k, v, attn_mask=visible, enable_gqa=True)
+
+
+def kept_weights(shape, keys, p, device):
+    """Equal scores and an identity for values show each weight."""
+    q, k = torch.zeros(*shape, 8, device=device), torch.zeros(keys, 8, device=device)
+    return ops.scaled_dot_product_attention(q, k, torch.eye(keys, device=device), dropout_p=p).cpu() != 0
+
+
+@pytest.mark.parametrize("causal, queries", [(True, 70), (False, 3)])
+def test_dropout_drops_the_same_weights_in_both_passes(causal, queries, sweep_device, agree):
+    q, k, v = randn(1, 2, queries, 16), randn(1, 1, 90, 16), randn(1, 1, 90, 16)
+    torch.manual_seed(1)
+    kept = kept_weights(q.shape[:3], 90, 0.3, sweep_device)
+
+    def ours(q, k, v):
+        torch.manual_seed(1)
+        return ops.scaled_dot_product_attention(q, k, v, None, 0.3, causal)
+
+    def theirs(q, k, v):
+        scores = (q @ k.mT / 4).masked_fill(torch.ones_like(kept).triu(1) & causal, -torch.inf)
+        return (scores.softmax(-1) * kept / 0.7) @ v
+
+    agree(ours, theirs, sweep_device, q, k, v)
+
+
+def test_dropout_is_independent_across_keys_queries_heads_and_calls(sweep_device):
+    kept = torch.stack([kept_weights((2, 128), 256, 0.25, sweep_device) for _ in range(2)])
+    centred = (kept.double() - 0.75) / (0.25 * 0.75) ** 0.5
+    noise = 4.5 / kept.numel() ** 0.5
+    assert abs(centred.mean()) < noise
+    for axis, lag in [(0, 1), (1, 1), (2, 1), *((3, lag) for lag in (1, 2, 3, 4, 8, 16, 32, 64))]:
+        assert abs((centred * centred.roll(lag, axis)).mean()) < 1.5 * noise
+    assert 0.75 < centred.sum(3).var() / 256 < 1.25
+    assert not kept_weights((4,), 16, 1.0, sweep_device).any()
+
+
+@pytest.mark.slow
+def test_dropout_on_every_target(device):
+    x = randn(1, 1, 16, 16, device=device).half().requires_grad_()
+    identity = torch.eye(16, device=device).half().requires_grad_()
+    weights = ops.scaled_dot_product_attention(x * 0.3, x * 0.3, identity, dropout_p=0.5)
+    assert 90 < weights.count_nonzero() < 166
+    torch.testing.assert_close(torch.autograd.grad(weights, identity, identity)[0], weights[0, 0].T, atol=2e-3, rtol=0)

@@ -221,7 +221,7 @@ def second_derivative():
         (lambda: ops.cross_entropy(X, LABELS + 8), IndexError, "target 8"),
         (lambda: ops.cross_entropy(X, LABELS, reduction="max"), ValueError, "reduction"),
         (lambda: ops.cross_entropy(X, LABELS, size_average=False), NotImplementedError, "size_average"),
-        (lambda: ATTEND(X, X, X, dropout_p=0.1), NotImplementedError, "dropout_p"),
+        (lambda: ATTEND(X, X, X, dropout_p=1.1), ValueError, "dropout_p"),
         (lambda: ATTEND(X, X, X, softcap=0), ValueError, "softcap"),
         (lambda: ATTEND(X, X.T, X), ValueError, "key"),
         (lambda: ATTEND(HEADS, HEADS[:, :2], HEADS[:, :2]), ValueError, "enable_gqa"),

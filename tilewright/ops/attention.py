@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +20,15 @@ from .arguments import (
     check_tensors,
     common_shape,
 )
-from .configurations import dot_precision, for_attention, machine_of
+from .configurations import Tiling, dot_precision, for_attention, machine_of, share_of_keys
 from .registration import primitive, public, save_with_statistics
-from .tiles import is_wide, strided
+from .replay import launch
+from .tiles import dense, is_wide, strided
 
 _NAME = "scaled_dot_product_attention"
 _LARGEST_HEAD = 512
+_SEEDS = 2**62
+_FEW_QUERIES = 64  # with fewer, one head does not fill a tile
 _SUM_ROWS = 32  # positions a program, in the kernels that only add
 
 
@@ -43,27 +46,47 @@ def _dense_features(*tensors: Tensor) -> list[Tensor]:
     return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
 
 
-def _launch(kernel: Any, tensors: list[Any], scale: float, causal: bool, softcap: float, **flags: bool) -> None:
+class _Options(NamedTuple):
+    """The primitives' arguments after the mask. Saved programs may lack the last three, and the dispatcher drops those
+    that equal their defaults."""
+
+    scale: float
+    causal: bool
+    softcap: float = 0.0  # 0 for no cap
+    dropout: float = 0.0
+    seeds: Tensor | None = None  # with dropout, a random int64 for each query
+
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal, float softcap=0.0, float dropout=0.0, "
+    "Tensor? seeds=None"
+)
+
+
+def _padded_head(q: Tensor, v: Tensor) -> int:
+    return next_power_of_2(max(q.shape[3], v.shape[3], 16))
+
+
+def _launch(
+    kernel: Any, grid: tuple[int, ...], tiling: Tiling, tensors: list[Any], options: _Options, **more: Any
+) -> None:
     """`tensors` start with query, key, value and mask."""
-    q, k, v, mask = tensors[:4]
-    (batch, heads, queries, d), (_, key_heads, keys, dv) = q.shape, v.shape
-    own, other = (keys, queries) if kernel is kernels.attention_backward_keys else (queries, keys)
-    if not batch * heads * own:
-        return
-    held = 1 if kernel is kernels.attention_forward else 2
-    head = next_power_of_2(max(d, dv, 16))
-    tiling = for_attention(machine_of(q), own, other, head, q.element_size(), held, mask is not None)
+    (_, heads, queries, d), (_, key_heads, keys, dv) = tensors[0].shape, tensors[2].shape
     wide = is_wide(*[x for x in tensors if x is not None and x.ndim == 4])
     with_strides = [x if x is None or x.ndim < 4 else strided(x) for x in tensors]
-    kernel[(batch * heads * cdiv(own, tiling.rows),)](
-        *with_strides, heads, heads // key_heads, queries, keys, scale, **flags, CAUSAL=causal, D=d, DV=dv,
-        PRECISION=dot_precision(q.dtype), WIDE=wide, OWN=tiling.rows, STEP=tiling.columns, CAP=softcap,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+    launch(
+        kernel, grid, *with_strides, dense(options.seeds), heads, heads // key_heads, queries, keys, options.scale,
+        options.dropout, **more, CAUSAL=options.causal, D=d, DV=dv, PRECISION=dot_precision(tensors[0].dtype),
+        WIDE=wide, OWN=tiling.rows, STEP=tiling.columns, CAP=options.softcap, num_warps=tiling.warps,
+        num_stages=tiling.stages,
     )  # fmt: skip
 
 
-# Saved programs may have no softcap, and the dispatcher drops one that equals the default, which means no cap.
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool causal, float softcap=0.0"
+def _launch_backward(kernel: Any, own: int, other: int, tensors: list[Any], options: _Options) -> None:
+    q, _, v, mask = tensors[:4]
+    if matrices := q.shape[0] * q.shape[1]:
+        tiling = for_attention(machine_of(q), own, other, _padded_head(q, v), q.element_size(), 2, mask is not None)
+        _launch(kernel, (matrices * cdiv(own, tiling.rows),), tiling, tensors, options)
 
 
 @primitive(
@@ -72,23 +95,25 @@ _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool caus
 )
 def _gradients(
     outputs: Any, upstream: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-    scale: float, causal: bool, softcap: float = 0.0,
+    *rest: Any,
 ) -> None:  # fmt: skip
     upstream, out, q, k, v = _dense_features(upstream, out, q, k, v)
     (batch, heads, queries, _), (_, key_heads, keys, dv) = q.shape, v.shape
-    lse, sums = lse.contiguous(), lse.new_empty(lse.shape)
-    kernels.attention_row_sums[(batch * heads * cdiv(queries, _SUM_ROWS),)](
-        strided(out), strided(upstream), sums, heads, queries, DV=dv, WIDE=is_wide(out, upstream), OWN=_SUM_ROWS
-    )
+    lse, sums, options = lse.contiguous(), lse.new_empty(lse.shape), _Options(*rest)
+    launch(
+        kernels.attention_row_sums, (batch * heads * cdiv(queries, _SUM_ROWS),), strided(out), strided(upstream), sums,
+        heads, queries, DV=dv, WIDE=is_wide(out, upstream), OWN=_SUM_ROWS,
+    )  # fmt: skip
     given = [q, k, v, mask, upstream, lse, sums]
-    _launch(kernels.attention_backward_queries, [*given, outputs[0]], scale, causal, softcap)
+    _launch_backward(kernels.attention_backward_queries, queries, keys, [*given, outputs[0]], options)
     by_head = outputs[1:] if heads == key_heads else [_like(x, x.shape[3], heads) for x in (k, v)]
-    _launch(kernels.attention_backward_keys, [*given, *by_head], scale, causal, softcap)
+    _launch_backward(kernels.attention_backward_keys, keys, queries, [*given, *by_head], options)
     for parts, total in zip(by_head, outputs[1:]):
         if parts is not total:
-            kernels.attention_group_sums[(batch * key_heads * cdiv(keys, _SUM_ROWS),)](
-                strided(parts), strided(total), key_heads, heads // key_heads, keys, D=total.shape[3],
-                WIDE=is_wide(parts, total), OWN=_SUM_ROWS,
+            launch(
+                kernels.attention_group_sums, (batch * key_heads * cdiv(keys, _SUM_ROWS),), strided(parts),
+                strided(total), key_heads, heads // key_heads, keys, D=total.shape[3], WIDE=is_wide(parts, total),
+                OWN=_SUM_ROWS,
             )  # fmt: skip
 
 
@@ -97,26 +122,41 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    out, lse = output
-    save_with_statistics(ctx, lse, out, *inputs[:4])
-    ctx.options = inputs[4:]
+    (out, lse), (*ctx.options, seeds) = output, _Options(*inputs[4:])
+    save_with_statistics(ctx, lse, out, seeds, *inputs[:4])
 
 
 def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Any, ...]:
     if ctx.needs_input_grad[3]:
         raise NotImplementedError(f"{_NAME} has no gradient for attn_mask: detach it")
     if upstream is None:
-        return (None,) * 7
-    lse, out, *inputs = ctx.saved_tensors
-    return *_gradients(upstream, out, lse, *inputs, *ctx.options), None, None, None, None
+        return (None,) * 9
+    lse, out, seeds, *inputs = ctx.saved_tensors
+    return *_gradients(upstream, out, lse, *inputs, *ctx.options, seeds), *[None] * 6
 
 
-@primitive(f"_{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _save, _backward)
-def _attention(
-    outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, softcap: float = 0.0
-) -> None:
-    tensors = [*_dense_features(q, k, v), mask, *outputs]
-    _launch(kernels.attention_forward, tensors, scale, causal, softcap, POSITIVE=scale > 0)
+def forward_into(outputs: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> None:
+    (out, lse), options, given = outputs, _Options(*rest), [*_dense_features(q, k, v), mask]
+    (batch, heads, queries, _), (_, key_heads, keys, dv) = q.shape, v.shape
+    if not lse.numel():
+        return
+    is_packed = not options.causal and heads > key_heads and queries < _FEW_QUERIES
+    matrices, own = (batch * key_heads, heads // key_heads * queries) if is_packed else (batch * heads, queries)
+    machine = machine_of(q)
+    tiling = for_attention(machine, own, keys, _padded_head(q, v), q.element_size(), 1, mask is not None)
+    programs, flags = matrices * cdiv(own, tiling.rows), {"POSITIVE": options.scale > 0, "PACKED": is_packed}
+    share = keys if options.causal else share_of_keys(machine, tiling, programs, keys)
+    if share >= keys:
+        _launch(kernels.attention_forward, (programs,), tiling, [*given, out, lse], options, share=None, **flags)
+        return
+    parts = cdiv(keys, share)
+    partial = lse.new_empty(batch * parts, heads, queries, dv), lse.new_empty(batch * parts, heads, queries)
+    _launch(kernels.attention_forward, (programs, parts), tiling, [*given, *partial], options, share=share, **flags)
+    merged = strided(out), lse, heads, queries, parts
+    launch(kernels.attention_merge, (lse.numel(),), *partial, *merged, DV=dv, PARTS=next_power_of_2(parts))
+
+
+_attention = primitive(f"_{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _save, _backward)(forward_into)
 
 
 def _four_axes(name: str, x: Tensor, leading: tuple[int, ...], matrix: Any) -> Tensor:
@@ -151,20 +191,20 @@ def scaled_dot_product_attention(
     *,
     softcap: float | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, without dropout.
+    """`torch.nn.functional.scaled_dot_product_attention`.
 
     With `softcap`, each scaled score s becomes `softcap * tanh(s / softcap)` before the mask applies.
     """
     check_tensors(_NAME, query=query, key=key, value=value, attn_mask=attn_mask, optional=("attn_mask",))
-    check_numbers(_NAME, scale=scale, softcap=softcap)
+    check_numbers(_NAME, dropout_p=dropout_p, scale=scale, softcap=softcap)
     if softcap is not None and not 0 < softcap < 1e38:
         raise ValueError(f"{_NAME}: softcap must be None, or above 0 and below 1e38, not {softcap}")
     q, k, v = autocast(query), autocast(key), autocast(value)
     check_dtypes(_NAME, FLOATS, query=q)
     check_dtypes(_NAME, (q.dtype,), key=k, value=v)
     check_dtypes(_NAME, (torch.bool, *FLOATS), attn_mask=attn_mask)
-    if dropout_p != 0:
-        raise NotImplementedError(f"{_NAME}: dropout_p must be 0, not {dropout_p}")
+    if dropout_p is None or not 0 <= dropout_p <= 1:
+        raise ValueError(f"{_NAME}: dropout_p must be between 0 and 1, not {dropout_p}")
     if min(q.ndim, k.ndim, v.ndim) < 2 + enable_gqa or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         shapes = f"query {tuple(q.shape)}, key {tuple(k.shape)} and value {tuple(v.shape)}"
         raise ValueError(f"{_NAME}: the shapes of {shapes} do not fit together")
@@ -175,13 +215,18 @@ def scaled_dot_product_attention(
     leading = common_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     for_keys = _leading_for_keys(q, k, v, leading, enable_gqa)
     queries, keys = q.shape[-2], k.shape[-2]
+    q = _four_axes("query", q, leading, q.shape[-2:])
+    # From PyTorch's generator, so that seeding, checkpointing, CUDA graphs and torch.compile treat it as any dropout.
+    seeds = torch.randint(_SEEDS, q.shape[:3], device=q.device) if dropout_p else None
     out, _ = _attention(
-        _four_axes("query", q, leading, q.shape[-2:]),
+        q,
         _four_axes("key", k, for_keys, k.shape[-2:]),
         _four_axes("value", v, for_keys, v.shape[-2:]),
         None if attn_mask is None else _four_axes("attn_mask", attn_mask, leading, (queries, keys)),
         1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale,
         is_causal,
         0.0 if softcap is None else float(softcap),
+        float(dropout_p),
+        seeds,
     )
     return out if len(leading) == 2 else out.view(*leading, queries, v.shape[-1])

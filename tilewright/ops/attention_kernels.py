@@ -16,6 +16,7 @@ from .softmaxes import finite_or_zero
 from .tiles import index, load_tile, load_vector, widened
 
 _LOG2_E = math.log2(math.e)
+_MIXERS = 0x61C88647, 0x7FEB352D, 0x2C1B3C6D  # odd multipliers with well-spread bits
 
 
 @jit
@@ -96,20 +97,55 @@ def _key_ranges(top, Lk, CAUSAL: tl.constexpr, OWN: tl.constexpr, STEP: tl.const
 
 
 @jit
+def _load_seeds(seeds, first, m, Lq):
+    """With dropout, each query has a random int64."""
+    return None if seeds is None else tl.load(seeds + first + m, mask=m < Lq, other=0)
+
+
+@jit
+@no_type_check
+def _dropped(tile, rate, seeds, n, TRANSPOSED: tl.constexpr = False):
+    """Drops a weight if a hash of its key's position, keyed by its query's seed, is under `rate`. So the forward and
+    backward kernels agree whatever their tiles, for three multiplications a weight where Philox takes twenty."""
+    if seeds is None:
+        return tile
+    seeds, n = (seeds[None, :], n[:, None]) if TRANSPOSED else (seeds[:, None], n[None, :])
+    word = (n.to(tl.uint32) + seeds.to(tl.uint32)) * _MIXERS[0]
+    word = (word ^ (word >> 16) ^ (seeds >> 32).to(tl.uint32)) * _MIXERS[1]
+    word = (word ^ (word >> 15)) * _MIXERS[2]
+    threshold, factor = tl.minimum(rate * 2.0**32, 2**32 - 1), tl.where(rate < 1, 1 / (1 - rate), 0)
+    return tl.where(word >= threshold.to(tl.uint32), tile * factor.to(tile.dtype), 0)
+
+
+@jit
 @no_type_check
 def attention_forward(
-    q, k, v, mask, out, lse, heads, group, Lq, Lk, scale: tl.float64, POSITIVE: tl.constexpr, CAUSAL: tl.constexpr,
-    D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
-    STEP: tl.constexpr, CAP: tl.constexpr = 0,
+    q, k, v, mask, out, lse, seeds, heads, group, Lq, Lk, scale: tl.float64, rate: tl.float64, share,
+    POSITIVE: tl.constexpr, PACKED: tl.constexpr, CAUSAL: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr, CAP: tl.constexpr = 0,
 ):  # fmt: skip
-    z, head, top = _place(heads, Lq, OWN, CAUSAL)
-    q, mask, out = [_head(x, z, head, WIDE) for x in (q, mask, out)]
-    k, v = [_head(x, z, head // group, WIDE) for x in (k, v)]
-    m = top + tl.arange(0, OWN)
+    """Two ways to serve a few queries, neither of them CAUSAL. With PACKED, the queries of all heads in a group are the
+    rows of one tile, so their keys are read once. With a `share` of the keys, the grid's second axis counts the parts,
+    and `out` and `lse` have an entry in the batch for each, which `attention_merge` then joins."""
+    if PACKED:
+        z, key_head, top = _place(heads // group, group * Lq, OWN, False)
+        row = top + tl.arange(0, OWN)
+        head, m = key_head * group + row // Lq, tl.where(row < group * Lq, row % Lq, Lq)
+    else:
+        z, head, top = _place(heads, Lq, OWN, CAUSAL)
+        key_head, m = head // group, top + tl.arange(0, OWN)
+    ranges, entry = _key_ranges(top, Lk, CAUSAL, OWN, STEP), z
+    if share is not None:
+        first, entry = tl.program_id(1) * share, z * tl.num_programs(1) + tl.program_id(1)
+        end = first + tl.minimum(share, Lk - first)
+        ranges = (first, end // STEP * STEP), (end // STEP * STEP, end)
+    by_row = head[:, None] if PACKED else head
+    q, mask, out = _head(q, z, by_row, WIDE), _head(mask, z, by_row, WIDE), _head(out, entry, by_row, WIDE)
+    k, v = [_head(x, z, key_head, WIDE) for x in (k, v)]
+    seeds = _load_seeds(seeds, (z * heads + head) * Lq, m, Lq)
     queries, acc = _load(q, m, Lq, D), _zeros_for(out, m, DV)
     scale = (scale * _LOG2_E).to(acc.dtype)
     peak, total = tl.full((OWN,), -float("inf"), acc.dtype), tl.zeros((OWN,), acc.dtype)
-    ranges = _key_ranges(top, Lk, CAUSAL, OWN, STEP)
     for EDGE in tl.static_range(2):
         for start in range(ranges[EDGE][0], ranges[EDGE][1], STEP):
             n = start + tl.arange(0, STEP)
@@ -125,11 +161,30 @@ def attention_forward(
             shift = higher if mask is None else finite_or_zero(higher)
             weights, decay = tl.exp2(scores * factor - shift[:, None]), tl.exp2(peak - shift)
             peak, total = higher, total * decay + tl.sum(weights, 1)
-            values = _load(v, n, Lk, DV)
+            weights, values = _dropped(weights, rate, seeds, n), _load(v, n, Lk, DV)
             acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision=PRECISION)
     # A query that sees no key gives zeros, and its weights come out as zero in the backward pass.
     _store(out, acc * tl.where(total == 0, 0, 1 / total)[:, None], m, Lq, DV)
-    tl.store(lse + (z * heads + head) * Lq + m, tl.where(total == 0, float("inf"), peak + tl.log2(total)), mask=m < Lq)
+    log_total = tl.where(total == 0, float("inf"), peak + tl.log2(total))
+    tl.store(lse + (entry * heads + head) * Lq + m, log_total, mask=m < Lq)
+
+
+@jit
+@no_type_check
+def attention_merge(partial, partial_lse, out, lse, heads, Lq, parts, DV: tl.constexpr, PARTS: tl.constexpr):
+    """One query's result: the mean of those over each part of the keys, weighted by the parts' totals."""
+    z, head, m = _place(heads, Lq, 1, False)
+    part = tl.arange(0, PARTS)
+    rows = ((z * parts + part) * heads + head) * Lq + m
+    logs = tl.load(partial_lse + rows, mask=part < parts, other=float("inf"))
+    logs = tl.where(logs == float("inf"), -float("inf"), logs)
+    peak = finite_or_zero(tl.max(logs, 0))
+    weights = tl.exp2(logs - peak)
+    total = tl.sum(weights, 0)
+    results = _load((partial + rows[:, None] * DV, 0), part, parts, DV)
+    mean = tl.sum(results * weights[:, None], 0) * tl.where(total == 0, 0, 1 / total)
+    _store(_head(out, z, head, True), mean[None, :], m + tl.arange(0, 1), Lq, DV)
+    tl.store(lse + (z * heads + head) * Lq + m, tl.where(total == 0, float("inf"), peak + tl.log2(total)))
 
 
 @jit
@@ -145,9 +200,9 @@ def attention_row_sums(out, upstream, sums, heads, Lq, DV: tl.constexpr, WIDE: t
 @jit
 @no_type_check
 def attention_backward_queries(
-    q, k, v, mask, upstream, lse, sums, d_q, heads, group, Lq, Lk, scale: tl.float64, CAUSAL: tl.constexpr,
-    D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
-    STEP: tl.constexpr, CAP: tl.constexpr = 0,
+    q, k, v, mask, upstream, lse, sums, d_q, seeds, heads, group, Lq, Lk, scale: tl.float64, rate: tl.float64,
+    CAUSAL: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     z, head, top = _place(heads, Lq, OWN, CAUSAL)
     q, mask, upstream, d_q = [_head(x, z, head, WIDE) for x in (q, mask, upstream, d_q)]
@@ -155,7 +210,7 @@ def attention_backward_queries(
     m = top + tl.arange(0, OWN)
     queries, gradients, acc = _load(q, m, Lq, D), _load(upstream, m, Lq, DV), _zeros_for(q, m, D)
     normalisers, means = [load_vector(x + (z * heads + head) * Lq, m, Lq)[:, None] for x in (lse, sums)]
-    factor = (scale * _LOG2_E).to(acc.dtype)
+    factor, seeds = (scale * _LOG2_E).to(acc.dtype), _load_seeds(seeds, (z * heads + head) * Lq, m, Lq)
     ranges = _key_ranges(top, Lk, CAUSAL, OWN, STEP)
     for EDGE in tl.static_range(2):
         for start in range(ranges[EDGE][0], ranges[EDGE][1], STEP):
@@ -167,7 +222,7 @@ def attention_backward_queries(
             weights = tl.exp2(_masked(scores, mask, m, n, Lq, Lk) - normalisers)
             if EDGE:
                 weights = tl.where(_visible(m, n, Lk, CAUSAL), weights, 0)
-            d_scores = _through_cap(weights * (d_weights - means), slope)
+            d_scores = _through_cap(weights * (_dropped(d_weights, rate, seeds, n) - means), slope)
             acc = tl.dot(d_scores.to(keys.dtype), keys, acc, input_precision=PRECISION)
     _store(d_q, acc * scale.to(acc.dtype), m, Lq, D)
 
@@ -175,9 +230,9 @@ def attention_backward_queries(
 @jit
 @no_type_check
 def attention_backward_keys(
-    q, k, v, mask, upstream, lse, sums, d_k, d_v, heads, group, Lq, Lk, scale: tl.float64, CAUSAL: tl.constexpr,
-    D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr, OWN: tl.constexpr,
-    STEP: tl.constexpr, CAP: tl.constexpr = 0,
+    q, k, v, mask, upstream, lse, sums, d_k, d_v, seeds, heads, group, Lq, Lk, scale: tl.float64, rate: tl.float64,
+    CAUSAL: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PRECISION: tl.constexpr, WIDE: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     """Scores are held transposed. Queries past the end load as zeros and so add nothing: only the diagonal is an edge.
 
@@ -204,7 +259,9 @@ def attention_backward_keys(
             weights = tl.exp2(_masked(scores, mask, n, m, Lk, Lq) - load_vector(lse, m, Lq)[None, :])
             if EDGE:
                 weights = tl.where(n[:, None] <= m[None, :], weights, 0)
-            for_values = tl.dot(weights.to(gradients.dtype), gradients, for_values, input_precision=PRECISION)
+            own_seeds = _load_seeds(seeds, (z * heads + head) * Lq, m, Lq)
+            kept, d_weights = [_dropped(x, rate, own_seeds, n, TRANSPOSED=True) for x in (weights, d_weights)]
+            for_values = tl.dot(kept.to(gradients.dtype), gradients, for_values, input_precision=PRECISION)
             d_scores = _through_cap(weights * (d_weights - load_vector(sums, m, Lq)[None, :]), slope)
             for_keys = tl.dot(d_scores.to(queries.dtype), queries, for_keys, input_precision=PRECISION)
     _store(d_k, for_keys * scale.to(for_keys.dtype), n, Lk, D)

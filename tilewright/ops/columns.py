@@ -13,6 +13,7 @@ from ..runtime.sizes import cdiv
 from .arguments import accumulator_dtype
 from .configurations import machine_of
 from .registration import primitive
+from .replay import launch
 from .tiles import load_tile, rows_of, strided, widened
 
 _ROWS, _COLUMNS = 64, 64
@@ -36,9 +37,9 @@ def sum_columns_into(out: Tensor, x: Tensor) -> None:
     parts = min(height // (16 * _ROWS), 8 * machine_of(x).processors // max(strips, 1))
     if parts > 1:
         partial = x.new_empty(parts, width, dtype=accumulator_dtype(x.dtype))
-        column_sums[strips, parts](strided(x), partial, height, width, parts, _ROWS, _COLUMNS)
+        launch(column_sums, (strips, parts), strided(x), partial, height, width, parts, _ROWS, _COLUMNS)
         x, height = partial, parts
-    column_sums[(strips,)](strided(x), out, height, width, 1, _ROWS, _COLUMNS)
+    launch(column_sums, (strips,), strided(x), out, height, width, 1, _ROWS, _COLUMNS)
 
 
 def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,7 @@ from ..runtime.sizes import cdiv, next_power_of_2
 from ..runtime.targets import chosen_target, multiprocessor_count
 
 _MATRIX_UNITS = frozenset({"mma", "wgmma", "mfma", "wmma", "dpas"})
+_FEWEST_KEYS, _MOST_KEY_PARTS = 256, 64  # in a part, and of parts: past these, merging costs more than it saves
 _LONGEST_WHOLE_ROW = 16384  # a longer row does not fit in registers, and is read in chunks
 
 
@@ -39,6 +40,8 @@ class Tiling:
     depth: int = 0  # the step along K, in a matrix product
     warps: int = 4
     stages: int = 2
+    parts: int = 1  # how many programs share the sum over K, or over the keys
+    is_swapped: bool = False  # whether a product is computed as its transpose
 
 
 class _Tile(NamedTuple):
@@ -127,6 +130,12 @@ def for_attention(machine: Machine, own: int, other: int, head: int, itemsize: i
         rows, step = rows // 2, max(16, step // 2)
     stages = _stages(machine, 3 if step < 128 else 2, 2 * step * row_bytes, (held + 1) * rows * row_bytes)
     return Tiling(rows, step, 0, machine.warps(lanes if rows > 64 else min(lanes, 128)), stages)
+
+
+def share_of_keys(machine: Machine, tiling: Tiling, programs: int, keys: int) -> int:
+    """How many keys a program takes: all, unless that leaves processors idle."""
+    parts = min(2 * machine.processors // programs, keys // _FEWEST_KEYS, _MOST_KEY_PARTS)
+    return tiling.columns * cdiv(keys, tiling.columns * parts) if parts > 1 else keys
 
 
 @lru_cache(4096)

@@ -13,6 +13,7 @@ from .arguments import FLOATS, broadcast, check_dtypes, check_tensors, common_sh
 from .configurations import for_rows, machine_of
 from .epilogues import silu, silu_gradient
 from .registration import primitive, public
+from .replay import launch
 from .tiles import as_rows, load_tile, rows_of, store_tile, widened
 
 _COLUMNS = 2048  # the most that a program takes of a row
@@ -45,7 +46,7 @@ def _launch(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
     rows, columns = (1, _COLUMNS) if n == size else (tiling.rows, tiling.columns)
     read, written = tuple([as_rows(x, n) for x in inputs]), tuple([(out, n, 1) for out in outputs])
     grid = (cdiv(size // n, rows) * cdiv(n, columns),)
-    swiglu_either_way[grid](read, written, size // n, n, ROWS=rows, BN=columns, num_warps=tiling.warps)
+    launch(swiglu_either_way, grid, read, written, size // n, n, ROWS=rows, BN=columns, num_warps=tiling.warps)
 
 
 @primitive(

@@ -13,6 +13,7 @@ from .arguments import FLOATS, accumulator_dtype, check_dtypes, check_numbers, c
 from .configurations import for_rows, machine_of
 from .loss_kernels import FIELDS, cross_entropy_backward, cross_entropy_forward, cross_entropy_total
 from .registration import primitive, public, save_with_statistics
+from .replay import launch, refuse
 from .tiles import as_rows, dense
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -29,7 +30,8 @@ def _gradient(
 ) -> None:  # fmt: skip
     height, n = x.shape
     tiling = for_rows(machine_of(x), n, 4)
-    cross_entropy_backward[(cdiv(height, tiling.rows) * cdiv(n, tiling.columns),)](
+    launch(
+        cross_entropy_backward, (cdiv(height, tiling.rows) * cdiv(n, tiling.columns),),
         dense(upstream), as_rows(x, n), dense(labels), dense(weight), statistics, (out, n, 1), height, n, ignored,
         smoothing, SMOOTH=smoothing > 0, REDUCTION=reduction, ROWS=tiling.rows, BN=tiling.columns,
     )  # fmt: skip
@@ -53,6 +55,7 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Any, ...]:
 
 
 def _check_labels(labels: Tensor, classes: int, ignored: int) -> None:
+    refuse()
     wide = labels.numpy().astype("int64", copy=False)
     bad = wide[(wide != ignored) & ((wide < 0) | (wide >= classes))]
     if len(bad):
@@ -67,12 +70,13 @@ def _cross_entropy(
     if labels.is_cpu:
         _check_labels(labels, n, ignored)
     tiling = for_rows(machine_of(x), n, 4)
-    cross_entropy_forward[(cdiv(height, tiling.rows),)](
+    launch(
+        cross_entropy_forward, (cdiv(height, tiling.rows),),
         as_rows(x, n), dense(labels), dense(weight), statistics, out if reduction == "none" else None, height, n,
         ignored, smoothing, SMOOTH=smoothing > 0, ROWS=tiling.rows, BN=tiling.columns,
     )  # fmt: skip
     if reduction != "none":
-        cross_entropy_total[(1,)](statistics, out, height, MEAN=reduction == "mean", BLOCK=2048)
+        launch(cross_entropy_total, (1,), statistics, out, height, MEAN=reduction == "mean", BLOCK=2048)
 
 
 @public(

@@ -23,6 +23,7 @@ from .columns import sum_columns_into
 from .configurations import for_rows, machine_of
 from .norm_kernels import norm_backward, norm_forward, norm_row_sums
 from .registration import primitive, public, save_with_statistics
+from .replay import launch
 from .tiles import as_rows, dense
 
 
@@ -45,11 +46,21 @@ def _gradients(
     constants = (centre, tiling.rows, tiling.columns)
     if strips > 1:
         sums = statistics.new_empty(2, height)
-        norm_row_sums[(tiles,)](*given, sums, height, n, *constants, num_warps=tiling.warps)
+        launch(norm_row_sums, (tiles,), *given, sums, height, n, *constants, num_warps=tiling.warps)
     parts = min(tiles, cdiv(6 * machine.processors, max(strips, 1)))
     shares = [None if parameter is None else statistics.new_empty(parts, n) for parameter in (weight, bias)]
-    norm_backward[(parts * strips,)](
-        *given, sums, (outputs[0], n, 1), *shares, height, n, parts, *constants, num_warps=tiling.warps
+    launch(
+        norm_backward,
+        (parts * strips,),
+        *given,
+        sums,
+        (outputs[0], n, 1),
+        *shares,
+        height,
+        n,
+        parts,
+        *constants,
+        num_warps=tiling.warps,
     )
     for out, share in zip(outputs[1:], shares):
         if share is not None:
@@ -85,7 +96,8 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Any, ...]:
 def _norm(outputs: Any, x: Tensor, weight: Any, bias: Any, axes: int, eps: float, centre: bool, _: Any) -> None:
     (out, statistics), n = outputs, math.prod(x.shape[-axes:])
     tiling, height = for_rows(machine_of(x), n), statistics.shape[1]
-    norm_forward[(cdiv(height, tiling.rows),)](
+    launch(
+        norm_forward, (cdiv(height, tiling.rows),),
         as_rows(x, n), dense(weight), dense(bias), (out, n, 1), statistics, height, n, eps, CENTRE=centre,
         WHOLE=n <= tiling.columns, ROWS=tiling.rows, BN=tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip

@@ -8,12 +8,23 @@ primitive makes it only when something there has to see the call.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+
+from .replay import replayed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,10 +32,33 @@ _LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
+def _is_watched() -> bool:
+    """Whether a mode, a transform or the tracer expects to see each call."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
+
+
+def _is_differentiated(*args: Any, **kwargs: Any) -> bool:
+    """Tangents of forward-mode AD count, so that they reach a node which refuses them, and are not dropped."""
+    return (is_grad_enabled() and _any_requires_grad(*args, **kwargs)) or forward_ad._current_level >= 0
+
+
 def public(schema: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
-        return function
+        replay = replayed(function)
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or _is_any_autocast_enabled() or _is_watched() or _is_differentiated(*args, **kwargs):
+                return function(*args, **kwargs)
+            return replay(args, kwargs)
+
+        return cast(F, call)
 
     return register
 
@@ -43,12 +77,7 @@ def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
                 return True
         elif isinstance(x, Tensor) or (type(x) is list and _needs_dispatcher(x)):
             return True
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return _is_watched()
 
 
 def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: Any) -> Callable[..., Any]:
@@ -70,9 +99,7 @@ def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: 
     node: Any = type(name, (torch.autograd.Function,), methods)
 
     def call(*arguments: Any) -> Any:
-        is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        # Tangents of forward-mode AD must reach the node too, which refuses them; here they would be dropped.
-        if not is_recorded and forward_ad._current_level < 0:
+        if not _is_differentiated(*arguments):
             return compute(*arguments)
         if type(arguments[-1]) is list:
             return node.apply(*arguments[:-1], *arguments[-1], len(arguments) - 1)
@@ -105,7 +132,8 @@ def primitive(
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, _with_gradient(name, redispatch, save, backward), "Autograd")
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
-        direct = _with_gradient(name, run, save, backward)
+        replay = replayed(run)
+        direct = _with_gradient(name, lambda *arguments: replay(arguments, {}), save, backward)
 
         def call(*arguments: Any) -> Any:
             return op(*arguments) if is_compiling() or _needs_dispatcher(arguments) else direct(*arguments)

@@ -13,6 +13,7 @@ from ..runtime.sizes import cdiv, next_power_of_2
 from .arguments import FLOATS, broadcast, check_dtypes, check_tensors
 from .configurations import for_rows, machine_of
 from .registration import primitive, public
+from .replay import launch
 from .tiles import index, is_wide, load_tile, rows_of, store_tile, strided, widened
 
 _LARGEST_HEAD = 16384  # a program holds whole heads
@@ -84,7 +85,8 @@ def _rope(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, t
     batch, heads, height, size = views[0].shape
     tiling, columns = for_rows(machine_of(x), size), next_power_of_2(size // 2)
     rows = min(tiling.rows, next_power_of_2(height))
-    rotate[(batch * heads * cdiv(height, rows),)](
+    launch(
+        rotate, (batch * heads * cdiv(height, rows),),
         tuple(map(strided, views)), heads, height, size // 2, INTERLEAVED=interleaved, SHARED=cos.shape[-1] < size,
         TRANSPOSED=transposed, WIDE=is_wide(*views), ROWS=rows, BN=columns, num_warps=tiling.warps,
     )  # fmt: skip

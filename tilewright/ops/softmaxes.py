@@ -15,6 +15,7 @@ from ..runtime.sizes import cdiv
 from .arguments import FLOATS, FLOATS_TO_32_BITS, check_dtypes, check_tensors, result_dtype
 from .configurations import for_rows, machine_of
 from .registration import primitive, public
+from .replay import launch
 from .tiles import index, is_wide, load_tile, rows_of, store_tile, strided, widened
 
 
@@ -95,8 +96,17 @@ def _launch(kernel: Any, dim: int, *tensors: Tensor) -> None:
     rows, columns = tiling.rows, tiling.columns
     if inner >= 16 > rows:  # memory runs across the rows, so a program needs several
         rows, columns = 16, min(columns, 256)
-    kernel[(batch * cdiv(height, rows),)](
-        tuple(map(strided, views)), height, n, is_wide(*views), n <= columns, rows, columns, num_warps=tiling.warps
+    launch(
+        kernel,
+        (batch * cdiv(height, rows),),
+        tuple(map(strided, views)),
+        height,
+        n,
+        is_wide(*views),
+        n <= columns,
+        rows,
+        columns,
+        num_warps=tiling.warps,
     )
 
 

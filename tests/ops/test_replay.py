@@ -1,0 +1,105 @@
+"""A call that recurs is replayed. These try to make a replay stand in for a call that it must not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+import tilewright.language as tl
+from tilewright import ops
+from tilewright.ops import norms, replay
+from tilewright.runtime import hooks
+
+OFFSET = tl.constexpr(1.0)
+
+
+@pytest.fixture(autouse=True, params=["cpu", "sm_80"])
+def on_real_hardware(request):
+    if request.param != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    with tw.target(request.param):
+        yield "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture
+def rand(on_real_hardware):
+    return lambda *shape: torch.randn(shape, device=on_real_hardware)
+
+
+def often(ours, theirs, make):
+    for _ in range(replay.CALLS_BEFORE_RECORDING + 3):
+        arguments = make()
+        torch.testing.assert_close(ours(*arguments), theirs(*arguments), rtol=1e-4, atol=1e-4)
+
+
+def test_a_replay_checks_nothing_again_and_returns_new_memory(rand, monkeypatch):
+    often(ops.rms_norm, F.rms_norm, lambda: (rand(4, 16), [16], rand(16)))
+    monkeypatch.setattr(norms, "_normalise", None)
+    arguments = [(rand(4, 16), [16], rand(16)) for _ in range(2)]
+    torch.testing.assert_close([ops.rms_norm(*x) for x in arguments], [F.rms_norm(*x) for x in arguments])
+
+
+def test_another_layout_alignment_or_number_is_another_call(rand):
+    often(ops.rms_norm, F.rms_norm, lambda: (rand(4, 16), (16,), rand(16), 0.5))
+    often(ops.rms_norm, F.rms_norm, lambda: (rand(4, 16), (16,), rand(16), 2.0))
+    often(ops.rms_norm, F.rms_norm, lambda: (rand(65)[1:].view(4, 16), (16,), rand(16), 0.5))
+    often(ops.rms_norm, F.rms_norm, lambda: (rand(16, 4).T, (16,), rand(32)[::2], 0.5))  # PyTorch copies both
+
+
+def test_arguments_that_shared_memory_may_stop_doing_so(rand):
+    def gated(gate, up):
+        return F.silu(gate) * up
+
+    often(ops.swiglu, gated, lambda: [rand(2, 16)] * 2)
+    often(ops.swiglu, gated, lambda: (rand(2, 16), rand(2, 16)))
+    often(ops.swiglu, gated, lambda: rand(3, 32).chunk(2, 1))
+    often(ops.swiglu, gated, lambda: (rand(3, 32)[:, 16:], rand(3, 32)[:, :16]))
+    often(ops.swiglu, lambda x: gated(*x.chunk(2, 1)), lambda: [rand(3, 32)])
+
+
+def test_gradients_are_replayed_too(rand):
+    def gradients(norm):
+        return lambda upstream, x, weight: torch.autograd.grad(norm(x, (16,), weight), (x, weight), upstream)
+
+    def make():
+        return rand(4, 16), rand(4, 16).requires_grad_(), rand(16).requires_grad_()
+
+    with torch.no_grad():
+        often(ops.rms_norm, F.rms_norm, lambda: (make()[1], (16,), make()[2]))
+    often(gradients(ops.rms_norm), gradients(F.rms_norm), make)
+
+
+@tw.jit
+def shifted(acc, x):
+    return acc + x + OFFSET
+
+
+def test_a_replay_sees_an_epilogues_globals_and_its_tensors_gradients(rand, monkeypatch):
+    def ours(a, b, x):
+        return ops.matmul(a, b, epilogue=shifted, epilogue_args=(x,))
+
+    def make():
+        return rand(16, 16), rand(16, 16), rand(16, 16)
+
+    often(ours, lambda a, b, x: a @ b + x + 1, make)
+    assert all(ours(*make()[:2], make()[2].requires_grad_()).requires_grad for _ in range(5))
+    monkeypatch.setitem(globals(), "OFFSET", tl.constexpr(5.0))
+    often(ours, lambda a, b, x: a @ b + x + 5, make)
+
+
+def test_hooks_and_another_target_still_get_the_launch(rand):
+    often(ops.rms_norm, F.rms_norm, lambda: (rand(4, 16), (16,), rand(16)))
+    targets = []
+    with hooks.intercept(lambda launch, proceed: targets.append(launch.compiled.target.name)):
+        ops.rms_norm(rand(4, 16), (16,), rand(16))
+    assert len(targets) == 1
+    with tw.target("gfx942" if rand(1).is_cuda else "interpreter"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(norms, "_normalise", lambda *_: "not replayed")
+        assert ops.rms_norm(rand(4, 16), (16,), rand(16)) == "not replayed"
+
+
+def test_targets_are_checked_in_every_call_on_the_cpu():
+    with tw.target("cpu"):
+        often(ops.cross_entropy, F.cross_entropy, lambda: (torch.randn(4, 16), torch.randint(16, (4,))))
+        with pytest.raises(IndexError, match="target 16"):
+            ops.cross_entropy(torch.randn(4, 16), torch.full((4,), 16))
