@@ -51,6 +51,7 @@ ifeq ($(DRIVERS),nvidia)
 	$(RUN) benchmarks.chart build/performance.json build/performance.svg
 	$(RUN) benchmarks.liger
 	$(RUN) benchmarks.training
+	$(RUN) benchmarks.operators
 endif
 
 # Other people's kernels, against Triton, which PyTorch's CUDA build brings. With no card it only records their launches.
