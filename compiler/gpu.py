@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from .evaluate.simulator import LaneProgram
-from .ir import Function, OutOfResources, Target, to_text, verify
+from .ir import Function, OutOfResources, Stage, Target, to_text, verify_structure
 from .layout.hardware import Hardware
 from .layout.registers import Team
 from .passes.allocate_shared import allocate_shared
@@ -27,7 +29,7 @@ def prepare(function: Function, team: Team) -> Function:
     """From the front end's block IR to the form that the analyses read best."""
     if team.size > MOST_THREADS:
         raise OutOfResources(team.size, MOST_THREADS, "threads")
-    function = simplify(pad_to_powers_of_two(function.forked()))
+    function = simplify(replace(pad_to_powers_of_two(function.forked()), stage=Stage.PREPARED))
     largest = max((value.type.numel for op in function.body.walk() for value in op.results), default=0)
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")
@@ -40,14 +42,14 @@ def prepare(function: Function, team: Team) -> Function:
 
 def choose_atoms(function: Function, hardware: Hardware) -> Function:
     """Gives each dot its instruction and its tiling. Whatever plans a dot's operands needs them, so it comes later."""
-    return tile_dots(widen_dot_operands(function, hardware), hardware)
+    return replace(tile_dots(widen_dot_operands(function, hardware), hardware), stage=Stage.SCHEDULED)
 
 
 def finish(lanes: Function, team: Team, target: Target, is_native: NativeCast, spare_bytes: int = 2048) -> LaneProgram:
     """From freshly lowered lane IR to what is simulated and printed."""
     lanes = contract(remove_dead_code(widen_narrow_floats(lanes, is_native, target.narrow_arithmetic)))
     shared_bytes = allocate_shared(lanes, target.shared_memory_limit, spare_bytes)
-    verify(place_barriers(lanes))
+    verify_structure(place_barriers(lanes))
     return LaneProgram(lanes, team, shared_bytes)
 
 

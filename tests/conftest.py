@@ -1,5 +1,6 @@
 """What the whole suite shares: the plugin, a cold cache, the option that runs slow tests, and the manual's examples."""
 
+import os
 import re
 import tempfile
 
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TILEWRIGHT_VERIFY", "1")  # the IR is verified after every pass
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the controller's folder
         folder = tempfile.TemporaryDirectory(prefix="tilewright-cache-", ignore_cleanup_errors=True)
         patch = pytest.MonkeyPatch()

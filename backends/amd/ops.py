@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from ...compiler.ir import Effect, declared_types, define
+from collections.abc import Callable, Sequence
 
-# (a, b, c) with the attribute `atom`: the fragments of several independent instructions, end to end.
-define("amd.mma", lambda op: [op.operands[2].type], effect=Effect.READ)
-define("amd.read_transposed", declared_types, effect=Effect.READ)  # like shared.load, by ds_read_b64_tr_b16
+from ...compiler.ir import Effect, Op, Stage, declared_types, define, legalise, takes
+from ...compiler.ir.lanes import GLOBAL_ACCESS, SHARED_ACCESS
+from ...compiler.ir.schema import InstanceOf, Schema
+from ...compiler.ir.types import Type
+
+
+def _define(name: str, infer: Callable[[Op], Sequence[Type]], schema: Schema, effect: Effect = Effect.READ) -> None:
+    define(name, infer, schema, effect=effect)
+    legalise(name, Stage.LANES)
+
+
+def _like_source(op: Op) -> list[Type]:
+    return [op.source.type]
+
+
+# The fragments of several independent instructions, end to end.
+_define("amd.mma", lambda op: [op.c.type], takes("a b c", atom=InstanceOf("MmaAtom")))
+# Like shared.load, by ds_read_b64_tr_b16.
+_define("amd.read_transposed", declared_types, takes("addresses", **SHARED_ACCESS, type=Type))
 
 # Not an instruction: if registers run short, the scheduler may move nothing across it.
-define("amd.step", declared_types, effect=Effect.WRITE)
+_define("amd.step", declared_types, takes(), Effect.WRITE)
 
-# (base, size, offsets) and (base, size, offsets, values). Each byte offset serves an equal share of the values. One
-# that is not below `size` reads zeros, or writes nothing.
-define("amd.buffer_load", declared_types, effect=Effect.READ)
-define("amd.buffer_store", declared_types, effect=Effect.WRITE)
+# Each byte offset serves an equal share of the values. One that is not below `size` reads zeros, or writes nothing.
+_define("amd.buffer_load", declared_types, takes("base size offsets", **GLOBAL_ACCESS, type=Type))
+_define("amd.buffer_store", declared_types, takes("base size offsets value", **GLOBAL_ACCESS), Effect.WRITE)
 
 # These move int32 registers between lanes.
-for _name in (
-    "dpp",  # by the pattern `control`
-    "swizzle",  # ds_swizzle_b32, by the pattern `control`
-    "bpermute",  # (values, four times the source's lane)
-    "permlanex16",  # from the same place in the neighbouring row of 16 lanes
-    "permlane64",  # from the same place in the other half of the wave
-    "permlane_swap",  # output number `result` of v_permlane<distance>_swap, given the same register twice
-    "readlane",  # from `lane` to all
-):
-    define(f"amd.{_name}", lambda op: [op.operands[0].type], effect=Effect.READ)
+_define("amd.dpp", _like_source, takes("source", control=int))
+_define("amd.swizzle", _like_source, takes("source", control=int))  # ds_swizzle_b32
+_define("amd.bpermute", _like_source, takes("source address"))  # the address is four times the lane to read
+_define("amd.permlanex16", _like_source, takes("source"))  # from the same place in the neighbouring row of 16 lanes
+_define("amd.permlane64", _like_source, takes("source"))  # from the same place in the other half of the wave
+# Output number `result` of v_permlane<distance>_swap, given the same register twice.
+_define("amd.permlane_swap", _like_source, takes("source", distance=int, result=int))
+_define("amd.readlane", _like_source, takes("source", lane=int))  # from that lane to all

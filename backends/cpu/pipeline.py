@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...compiler.ir import Function, Options, to_text, verify
+from ...compiler.ir import Function, Options, to_text, verify_structure
 from ...compiler.ir.types import DType, float16
 from ...compiler.llvm.toolchain import binding, optimised_module, target_machine
 from ...compiler.llvm.writer import quoted, symbol
@@ -36,7 +36,7 @@ def prepare(function: Function, processor: Processor) -> Function:
     function = orient(function)  # vectors run along rows
     function = simplify(widen_narrow_floats(function, is_native))  # LLVM would call routines that may be missing
     mark_unfusable(function)
-    verify(function)
+    verify_structure(function)
     return function
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...compiler.ir import Function, Options, Target, to_text, verify
+from ...compiler.ir import Function, Options, Target, to_text, verify_structure
 from ..interface import Artifact, Backend, Launch, Simulation
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class InterpreterBackend(Backend):
         return None
 
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
-        verify(function)
+        verify_structure(function)
         return Artifact(b"", {"block": to_text(function)})
 
     def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:

@@ -2,63 +2,102 @@
 
 from __future__ import annotations
 
-from ...compiler.ir import Effect, Op, declared_types, define
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ...compiler.ir import Effect, Op, Stage, declared_types, define, legalise, takes
+from ...compiler.ir.effects import TOUCHES
+from ...compiler.ir.lanes import SHARED_ACCESS
+from ...compiler.ir.schema import InstanceOf, Integers, Schema
+from ...compiler.ir.stages import FROM_SCHEDULED
 from ...compiler.ir.types import Type, int32, int64
+
+
+def _define(
+    stages: Sequence[Stage],
+    name: str,
+    schema: Schema,
+    infer: Callable[[Op], Sequence[Type]] = declared_types,
+    effect: Effect = Effect.WRITE,
+    **rest: Any,
+) -> None:
+    define(name, infer, schema, effect=effect, **rest)
+    legalise(name, *stages)
+
+
+_on_tiles = partial(_define, FROM_SCHEDULED)
+_on_lanes = partial(_define, [Stage.LANES])  # mostly PTX instructions of the same names, on vectors of registers
+_on_both = partial(_define, [*FROM_SCHEDULED, Stage.LANES])
+_ATOM = InstanceOf("MmaAtom")
 
 
 def _passed_through(op: Op) -> list[Type]:
     return [value.type for value in op.operands[: op.attrs["passes_through"]]]
 
 
-def _statement(*names: str) -> None:
-    for name in names:
-        define(name, declared_types, effect=Effect.WRITE)
+def _like_source(op: Op) -> list[Type]:
+    return [op.source.type]
 
 
-# Block dialect. A dot marked `asynchronous` only starts; its result may be read once it has passed through a
-# `nv.dot_wait` that leaves at most `pending` later dots running.
-define("nv.dot_wait", _passed_through, effect=Effect.WRITE)
+def _like_c(op: Op) -> list[Type]:
+    return [op.c.type]
 
-# Lane dialect. These are PTX instructions of the same names, on vectors of registers.
-define("nv.mma", lambda op: [op.operands[2].type], effect=Effect.READ)
-define("nv.vote", lambda op: [op.operands[0].type], effect=Effect.READ)  # whether a bool is true in any lane
-define("nv.ldmatrix", declared_types, effect=Effect.READ)  # like shared.load; `transposed`
-_statement("nv.stmatrix")  # like shared.store
-_statement("nv.cp_async")  # (pointers, masks, addresses): `size` bytes each, or zeros where masked
-_statement("nv.cp_async_commit", "nv.cp_async_wait")  # the wait has `pending`
-define("nv.shared_address", lambda op: [int32])  # an offset into the program's shared memory as the hardware's address
-_statement("nv.proxy_fence")  # shows this thread's stores to shared memory to the tensor cores and the copy engine
 
-# (a, b, c): a and b are the low words of descriptors whose high words are `a_high` and `b_high`, or a is registers.
-# `transposed` has a flag for each; without `accumulate`, c is not read.
-define("nv.wgmma", lambda op: [op.operands[2].type], effect=Effect.WRITE)
-_statement("nv.wgmma_commit")
+# A dot marked `asynchronous` only starts; its result may be read once it has passed through a `nv.dot_wait` that leaves
+# at most `pending` later dots running.
+_on_tiles("nv.dot_wait", takes("*tiles", passes_through=int, pending=int), _passed_through)
+
+_on_lanes("nv.mma", takes("a b c", atom=_ATOM), _like_c, Effect.READ)
+_on_lanes("nv.vote", takes("source"), _like_source, Effect.READ)  # whether a bool is true in any lane
+_on_lanes("nv.ldmatrix", takes("addresses", **SHARED_ACCESS, type=Type, transposed=bool), effect=Effect.READ)
+_on_lanes("nv.stmatrix", takes("addresses value mask", **SHARED_ACCESS, transposed=bool))
+_on_lanes("nv.cp_async", takes("pointer mask addresses", **SHARED_ACCESS, size=int))  # bytes each; zeros where masked
+_on_lanes("nv.cp_async_commit", takes())
+_on_lanes("nv.cp_async_wait", takes(pending=int))
+# An offset into the program's shared memory as the hardware's address.
+_on_lanes("nv.shared_address", takes("offset"), lambda op: [int32], Effect.NONE)
+_on_lanes("nv.proxy_fence", takes())  # shows this thread's stores to shared memory to the tensor cores and to TMA
+
+# a and b are the low words of descriptors whose high words are `a_high` and `b_high`, or a is registers. `transposed`
+# has a flag for each; without `accumulate`, c is not read.
+_DESCRIPTORS = {"a_high": int | None, "b_high": int, "transposed": tuple[bool, ...]}
+_on_lanes("nv.wgmma", takes("a b c", **_DESCRIPTORS, **TOUCHES, atom=_ATOM, accumulate=bool), _like_c)
+_on_lanes("nv.wgmma_commit", takes())
 # Registers pass through these two, or LLVM would move arithmetic on them to the wrong side.
-define("nv.wgmma_fence", _passed_through, effect=Effect.WRITE)
-define("nv.wgmma_wait", _passed_through, effect=Effect.WRITE)
-_statement("nv.computed")  # (registers): makes LLVM compute an A before the fence, with no copy of it
-# In both dialects: its operand, but ptxas cannot tell (see held_operands.py).
-define("nv.renew", lambda op: [op.operands[0].type], evaluate=lambda op, x: x, effect=Effect.WRITE)
+_on_lanes("nv.wgmma_fence", takes("*registers", **TOUCHES, passes_through=int), _passed_through)
+_on_lanes("nv.wgmma_wait", takes("*registers", **TOUCHES, passes_through=int, pending=int), _passed_through)
+_on_lanes("nv.computed", takes("*registers"))  # makes LLVM compute an A before the fence, with no copy of it
+# Its operand, but ptxas cannot tell (see held_operands.py).
+_on_both("nv.renew", takes("source"), _like_source, evaluate=lambda op, x: x)
 
-# TMA, in the block dialect. The tile is `origin + row × pitch + column` up to two counts; columns run along `axis`.
-_statement("nv.tma_load")  # (origin, columns, rows, pitch, acquired tile)
-_statement("nv.tma_store")  # (values, origin, columns, rows, pitch)
-define("nv.from_lane", lambda op: [op.operands[0].type])  # a scalar, as `lane` of the producer warp has it
+# TMA on tiles. The tile is `origin + row × pitch + column` up to two counts; columns run along `axis`.
+_RECTANGLE = {"axis": int, "pitch": int | tuple, "sizes": Integers}
+_on_tiles("nv.tma_load", takes("origin columns rows pitch tile", **_RECTANGLE))
+_on_tiles("nv.tma_store", takes("value origin columns rows pitch", **_RECTANGLE))
+_on_tiles(
+    "nv.from_lane", takes("source", lane=int), _like_source, Effect.NONE
+)  # a scalar, as that producer lane has it
 # Around all of a partition's TMA stores: each warp gets `slots` boxes of shared memory to stage them in.
-_statement("nv.staging_begin", "nv.staging_end")
-# In both dialects: ping-pong.
-# Two warpgroups take turns between these, so that one's softmax runs under the other's dots.
-_statement("nv.ping_pong_begin", "nv.ping_pong_wait", "nv.ping_pong_pass")
+_on_tiles("nv.staging_begin", takes(slots=int))
+_on_tiles("nv.staging_end", takes())
 
-# TMA and mbarriers, in the lane dialect. The first operand is a scalar mask, the second an address in shared memory.
-_statement("nv.mbarrier_init", "nv.mbarrier_arrive")  # init has `count`
-_statement("nv.mbarrier_expect")  # `size` more bytes
-_statement("nv.cp_async_arrive")  # holds the phase open until this thread's cp.async copies have landed
-_statement("nv.bulk_load")  # (mask, address, mbarrier, coordinates), by map number `map`; `multicast`
-_statement("nv.bulk_store")  # (mask, address, coordinates), committed as a group of its own
-_statement("nv.mbarrier_arrive_at")  # (mask, address, rank): in that program of the cluster
-_statement("nv.cluster_barrier")
-_statement("nv.mbarrier_wait")  # (address, parity): until the phase of that parity is over
-_statement("nv.bulk_wait")  # until at most `pending` stores are still reading, or if `complete` still writing
-_statement("nv.map_prefetch")  # (mask): starts to fetch every tensor map, which a first copy would wait for
-define("nv.map_base", lambda op: [int64])  # the address that every tensor map starts from
+# Ping-pong: two warpgroups take turns between these, so that one's softmax runs under the other's dots.
+_on_both("nv.ping_pong_begin", takes())
+_on_both("nv.ping_pong_wait", takes())
+_on_both("nv.ping_pong_pass", takes())
+
+# TMA and mbarriers. The mask is a scalar, and the address is in shared memory.
+_on_lanes("nv.mbarrier_init", takes("mask address", count=int))
+_on_lanes("nv.mbarrier_arrive", takes("mask address"))
+_on_lanes("nv.mbarrier_arrive_at", takes("mask address rank"))  # in that program of the cluster
+_on_lanes("nv.mbarrier_expect", takes("mask address", size=int))  # that many more bytes
+_on_lanes("nv.mbarrier_wait", takes("address parity", **TOUCHES))  # until the phase of that parity is over
+_on_lanes("nv.cp_async_arrive", takes("mask address"))  # holds the phase open until this thread's cp.async has landed
+_on_lanes("nv.cluster_barrier", takes())
+_on_lanes("nv.bulk_load", takes("mask address mbarrier coordinates", **TOUCHES, map=int, multicast=bool))
+_on_lanes("nv.bulk_store", takes("mask address coordinates", **TOUCHES, map=int))  # committed as a group of its own
+# Until at most `pending` stores are still reading, or if `complete` still writing.
+_on_lanes("nv.bulk_wait", takes(**TOUCHES, pending=int, complete=bool))
+_on_lanes("nv.map_prefetch", takes("mask"))  # starts to fetch every tensor map, which a first copy would wait for
+_on_lanes("nv.map_base", takes(), lambda op: [int64], Effect.NONE)  # the address that every tensor map starts from

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .errors import InvalidIR, Location
+from .schema import Schema, did_you_mean
 from .types import Shape, Type
 
 
@@ -20,13 +21,24 @@ class Effect(enum.Enum):
     REGIONS = enum.auto()  # whatever the operations inside it do
 
 
+class Stage(enum.Enum):
+    """How far a function has come. stages.py says what is legal in each."""
+
+    BLOCK = "block"  # as the front end traced it
+    PREPARED = "prepared"  # padded to powers of two
+    SCHEDULED = "scheduled"  # each dot has its instruction, and loads may run ahead through rings
+    LAYOUTS = "layouts"  # each tile has its layout
+    LANES = "lanes"  # what one thread does
+
+
 @dataclass(frozen=True)
 class Definition:
-    """One kind of operation: its typing, its NumPy meaning and its folding."""
+    """One kind of operation: its typing, its schema, its NumPy meaning and its folding."""
 
     name: str
     # Returns the result types, or raises InvalidIR.
     infer: Callable[[Op], Sequence[Type]]
+    schema: Schema | None = None  # without one, its operands have no names and its attributes go unchecked
     # (op, *arrays) -> an array, or a tuple of them. None where the meaning needs a machine: see compiler/evaluate.
     evaluate: Callable[..., Any] | None = None
     # (builder, op) -> a simpler value, or None.
@@ -38,8 +50,14 @@ class Definition:
 DEFINITIONS: dict[str, Definition] = {}
 
 
-def define(name: str, infer: Callable[[Op], Sequence[Type]], **rest: Any) -> None:
-    DEFINITIONS[name] = Definition(name, infer, **rest)
+def define(name: str, infer: Callable[[Op], Sequence[Type]], schema: Schema | None = None, **rest: Any) -> None:
+    DEFINITIONS[name] = Definition(name, infer, schema, **rest)
+
+
+def definition_of(name: str) -> Definition:
+    if name not in DEFINITIONS:
+        raise InvalidIR(f"there is no operation `{name}`{did_you_mean(name, DEFINITIONS)}")
+    return DEFINITIONS[name]
 
 
 def declared_types(op: Op) -> Sequence[Type]:
@@ -47,9 +65,13 @@ def declared_types(op: Op) -> Sequence[Type]:
     return [op.attrs["type"]] if "type" in op.attrs else op.attrs.get("types", ())
 
 
+def broken(op: Op, rule: str) -> InvalidIR:
+    return InvalidIR(f"{op.name}({', '.join(str(value.type) for value in op.operands)}): {rule}")
+
+
 def require(condition: object, op: Op, rule: str) -> None:
     if not condition:
-        raise InvalidIR(f"{op.name}({', '.join(str(value.type) for value in op.operands)}): {rule}")
+        raise broken(op, rule)
 
 
 class Value:
@@ -85,8 +107,34 @@ class Value:
         return f"<{self.op.name if self.op else 'argument'}: {self.type}>"
 
 
+class _NamedOperand:
+    """`op.pointer` is the operand that the operation's schema calls `pointer`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, op: Op, owner: type) -> Value:
+        return op.operand(self.name) if op else self  # type: ignore[return-value]
+
+
+class _NamedRegion:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, op: Op, owner: type) -> Block:
+        return op.region(self.name) if op else self  # type: ignore[return-value]
+
+
 class Op:
     __slots__ = ("attrs", "definition", "location", "name", "operands", "regions", "results")
+
+    # The names that many schemas use. `operand` and `region` take any name.
+    pointer, mask, value, other = _NamedOperand(), _NamedOperand(), _NamedOperand(), _NamedOperand()
+    source, tile, condition, iterations = _NamedOperand(), _NamedOperand(), _NamedOperand(), _NamedOperand()
+    a, b, c = _NamedOperand(), _NamedOperand(), _NamedOperand()
+    left, right = _NamedOperand(), _NamedOperand()
+    body, test, combiner = _NamedRegion(), _NamedRegion(), _NamedRegion()
+    then, otherwise = _NamedRegion(), _NamedRegion()
 
     def __init__(
         self,
@@ -96,9 +144,21 @@ class Op:
         regions: Iterable[Block] = (),
         location: Location | None = None,
     ) -> None:
-        self.name, self.definition = name, DEFINITIONS[name]
+        self.name, self.definition = name, DEFINITIONS.get(name) or definition_of(name)
         self.operands, self.attrs, self.regions, self.location = list(operands), attrs, list(regions), location
         self.results = [Value(type, self) for type in self.definition.infer(self)]
+
+    def operand(self, name: str) -> Value:
+        schema = self.definition.schema
+        if schema is None or name not in schema.positions:
+            raise InvalidIR(f"`{self.name}` has no operand `{name}`")
+        return self.operands[schema.positions[name]]
+
+    def region(self, name: str) -> Block:
+        schema = self.definition.schema
+        if schema is None or name not in schema.regions:
+            raise InvalidIR(f"`{self.name}` has no region `{name}`")
+        return self.regions[schema.regions.index(name)]
 
     @property
     def result(self) -> Value:
@@ -185,6 +245,7 @@ class Function:
     remarks: list[Remark] = field(default_factory=list)
     disabled: frozenset[str] = frozenset()  # names from compiler/optimisations.py
     most_programs: int = 2**31 - 1  # along each axis of the grid; the launch sees to it (analysis/index/grid.py)
+    stage: Stage = Stage.BLOCK
 
     def allows(self, optimisation: str) -> bool:
         return optimisation not in self.disabled

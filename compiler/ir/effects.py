@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .core import Effect, Op, Value, declared_types, define, require
+from .schema import InstanceOf, Integers, optional, takes
 from .types import Type, int1, int32
 
 ACCESSES = ("load", "store", "atomic", "atomic_cas")
 
-define("program_id", lambda op: [int32])
-define("num_programs", lambda op: [int32])
+define("program_id", lambda op: [int32], takes(axis=int))
+define("num_programs", lambda op: [int32], takes(axis=int))
 
 
 def _infer_access(op: Op) -> list[Type]:
@@ -22,22 +23,42 @@ def _infer_access(op: Op) -> list[Type]:
     return [] if op.name == "store" else [element]
 
 
-# Every access takes (pointer, mask, ...). Optional attributes: `cache`, `eviction`, and on a load `volatile`.
-define("load", _infer_access, effect=Effect.READ)  # (pointer, mask, other)
-define("store", _infer_access, effect=Effect.WRITE)  # (pointer, mask, value)
-# (pointer, mask, value) -> the old value, or 0 where masked. `kind` is add, and, or, xor, xchg, or (integers only)
-# min or max; `order` is relaxed, acquire, release or acq_rel; `scope` is program, device or system.
-define("atomic", _infer_access, effect=Effect.WRITE)
-define("atomic_cas", _infer_access, effect=Effect.WRITE)  # (pointer, mask, expected, value), on integers
+ACCESS = {
+    "cache": optional(str),
+    "eviction": optional(str),
+    "rare": optional(bool),  # it seldom runs, so its code should be small rather than fast
+    "at_once": optional(bool),  # nothing of it is left in flight afterwards
+    "layout": optional(InstanceOf("Layout")),  # that it must take and give its tiles in
+    "axis": optional(int),  # from layout assignment on: it moves `width` elements at a time along this
+    "width": optional(int),
+}
+ORDERING = {"order": ("relaxed", "acquire", "release", "acq_rel"), "scope": ("program", "device", "system")}
+ATOMIC_KINDS = ("add", "and", "or", "xor", "xchg", "min", "max")
+# In lane IR, what barriers are placed from: the buffers of shared memory, and the part of global memory.
+TOUCHES = {"reads": optional(tuple), "writes": optional(tuple), "footprint": optional(InstanceOf("Footprint"))}
 
-# Waits for the whole program, and orders all of its memory accesses.
-define("barrier", declared_types, effect=Effect.WRITE)
-# Prints `prefix` and the operands (of one shape), a line per element; in hexadecimal if `hex`.
-define("print", declared_types, effect=Effect.WRITE)
+define("load", _infer_access, takes("pointer mask other", **ACCESS, volatile=optional(bool)), effect=Effect.READ)
+define("store", _infer_access, takes("pointer mask value", **ACCESS), effect=Effect.WRITE)
+# These give the old value, or 0 where masked. `min`, `max` and `atomic_cas` are for integers only.
+define(
+    "atomic", _infer_access, takes("pointer mask value", **ACCESS, **ORDERING, kind=ATOMIC_KINDS), effect=Effect.WRITE
+)
+define("atomic_cas", _infer_access, takes("pointer mask expected value", **ACCESS, **ORDERING), effect=Effect.WRITE)
+
+# Waits for the whole program, and orders all of its memory accesses. An `explicit` one is the author's own.
+define("barrier", declared_types, takes(explicit=optional(bool), **TOUCHES), effect=Effect.WRITE)
+# Prints `prefix` and the operands (of one shape), a line per element; in hexadecimal if `hex`. After padding,
+# `extent` is the shape of the real elements.
+define("print", declared_types, takes("*values", prefix=str, hex=bool, extent=optional(Integers)), effect=Effect.WRITE)
 # Stops the launch with `message` where an element of its operand is false.
-define("assert", declared_types, effect=Effect.WRITE)
+define("assert", declared_types, takes("condition", message=str), effect=Effect.WRITE)
 # Elementwise assembly: `text`, `constraints`, `pack` elements at a time, with results `types`; `volatile` if impure.
-define("inline_asm", declared_types, effect=Effect.READ)
+define(
+    "inline_asm",
+    declared_types,
+    takes("*inputs", text=str, constraints=str, pack=int, types=tuple[Type, ...], volatile=bool),
+    effect=Effect.READ,
+)
 
 
 def _types(values: Sequence[Value]) -> list[Type]:
@@ -64,13 +85,18 @@ def _infer_if(op: Op) -> list[Type]:
     return _types(then.yields)
 
 
-# (iterations, *initial), with a body (index, *carried) -> carried. The index counts from 0, and iterations <= 0 runs
-# nothing; the front end derives the user's variable from the index. Optional attributes: `num_stages`, and `rolled`
-# for a loop that exists to keep the code small.
-define("for", _infer_for, effect=Effect.REGIONS)
-# (*initial), with a test (*carried) -> bool and a body (*carried) -> carried.
-define("while", _infer_while, effect=Effect.REGIONS)
-define("if", _infer_if, effect=Effect.REGIONS)
+_LOOP = {
+    "num_stages": optional(int),
+    "rolled": optional(bool),  # it exists to keep the code small, so nothing may unroll it
+    "over_programs": optional(bool),  # each iteration is a program of a persistent kernel
+}
+# The body is (index, *carried) -> carried. The index counts from 0, and iterations <= 0 runs nothing; the front end
+# derives the user's variable from the index.
+define("for", _infer_for, takes("iterations *initial", "body", **_LOOP), effect=Effect.REGIONS)
+# The test is (*carried) -> bool, and the body (*carried) -> carried.
+define("while", _infer_while, takes("*initial", "test body", **_LOOP), effect=Effect.REGIONS)
+# In lane IR, the subgroups of a program may take different arms of one that is `divergent`.
+define("if", _infer_if, takes("condition", "then otherwise", divergent=optional(bool)), effect=Effect.REGIONS)
 
 CONTROL_FLOW = ("for", "while", "if")
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .core import Op, Value, define, require
+from .core import Op, Value, broken, define, require
 from .numbers import Array, decode, encode, held_as_bits, storage
+from .schema import Schema, optional, takes
 from .types import Type, int1
 
 if TYPE_CHECKING:
@@ -22,14 +23,22 @@ if TYPE_CHECKING:
 COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "min", "max", "eq", "ne", "mulhi"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 _INTEGER, _FLOAT = ("int", "uint"), ("float",)
+_UNARY, _BINARY = takes("source"), takes("left right")
+_FUSABLE = takes("left right", exact=optional(bool))
 
 
-def _arithmetic(name: str, kinds: tuple[str, ...], meaning: Callable[..., Array], fold: Any = None) -> None:
+def _arithmetic(
+    name: str, schema: Schema, kinds: tuple[str, ...], meaning: Callable[..., Array], fold: Any = None
+) -> None:
     def infer(op: Op) -> list[Type]:
         type = op.operands[0].type
-        require(all(value.type == type for value in op.operands), op, "operands must have one type")
-        require(type.scalar.kind in kinds, op, f"operands must be {' or '.join(kinds)}")
-        require(type.scalar is not int1 or name in ("and", "or", "xor", "eq", "ne"), op, "bools have only logic")
+        for value in op.operands[1:]:
+            if value.type != type:
+                raise broken(op, "operands must have one type")
+        if type.scalar.kind not in kinds:
+            raise broken(op, f"operands must be {' or '.join(kinds)}")
+        if type.scalar is int1 and name not in ("and", "or", "xor", "eq", "ne"):
+            raise broken(op, "bools have only logic")
         return [type.with_element_ty(int1) if name in COMPARISONS else type]
 
     def evaluate(op: Op, *arrays: Array) -> Array:
@@ -39,7 +48,7 @@ def _arithmetic(name: str, kinds: tuple[str, ...], meaning: Callable[..., Array]
         result = meaning(*(decode(array, dtype) for array in arrays))
         return result if name in COMPARISONS else encode(result, dtype)
 
-    define(name, infer, evaluate=evaluate, fold=fold, elementwise=True)
+    define(name, infer, schema, evaluate=evaluate, fold=fold, elementwise=True)
 
 
 def _rules(neutral: int | None = None, absorbing: int | None = None, idempotent: bool = False) -> Any:
@@ -100,34 +109,35 @@ def _leading_zeros(x: Array) -> Array:
     return np.bitwise_count(~smeared).astype(x.dtype)
 
 
-_arithmetic("add", _INTEGER + _FLOAT, np.add, _rules(neutral=0))
-_arithmetic("sub", _INTEGER + _FLOAT, np.subtract, _rules(neutral=0))
-_arithmetic("mul", _INTEGER + _FLOAT, np.multiply, _rules(neutral=1, absorbing=0))
-_arithmetic("min", _INTEGER + _FLOAT, np.fmin, _rules(idempotent=True))  # a NaN loses to a number
-_arithmetic("max", _INTEGER + _FLOAT, np.fmax, _rules(idempotent=True))
-_arithmetic("quot", _INTEGER, _quotient, _rules(neutral=1))  # truncates toward zero
-_arithmetic("rem", _INTEGER, _remainder)  # takes the dividend's sign
-_arithmetic("mulhi", ("uint",), _high_product)
-_arithmetic("and", _INTEGER, np.bitwise_and, _rules(neutral=-1, absorbing=0, idempotent=True))
-_arithmetic("or", _INTEGER, np.bitwise_or, _rules(neutral=0, absorbing=-1, idempotent=True))
-_arithmetic("xor", _INTEGER, np.bitwise_xor, _rules(neutral=0))
-_arithmetic("shl", _INTEGER, np.left_shift, _rules(neutral=0))  # an oversized shift moves every bit out
-_arithmetic("shr", _INTEGER, np.right_shift, _rules(neutral=0))
-_arithmetic("clz", _INTEGER, _leading_zeros)
-_arithmetic("popcount", _INTEGER, lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype))
-_arithmetic("fma", _FLOAT, _fused_multiply_add)
+_arithmetic("add", _FUSABLE, _INTEGER + _FLOAT, np.add, _rules(neutral=0))
+_arithmetic("sub", _FUSABLE, _INTEGER + _FLOAT, np.subtract, _rules(neutral=0))
+_arithmetic("mul", _FUSABLE, _INTEGER + _FLOAT, np.multiply, _rules(neutral=1, absorbing=0))
+_arithmetic("min", _BINARY, _INTEGER + _FLOAT, np.fmin, _rules(idempotent=True))  # a NaN loses to a number
+_arithmetic("max", _BINARY, _INTEGER + _FLOAT, np.fmax, _rules(idempotent=True))
+_arithmetic("quot", _BINARY, _INTEGER, _quotient, _rules(neutral=1))  # truncates toward zero
+# It takes the dividend's sign. A `masked` one matters only where the dividend is below the divisor: see unwrap.py.
+_arithmetic("rem", takes("left right", masked=optional(bool)), _INTEGER, _remainder)
+_arithmetic("mulhi", _BINARY, ("uint",), _high_product)
+_arithmetic("and", _BINARY, _INTEGER, np.bitwise_and, _rules(neutral=-1, absorbing=0, idempotent=True))
+_arithmetic("or", _BINARY, _INTEGER, np.bitwise_or, _rules(neutral=0, absorbing=-1, idempotent=True))
+_arithmetic("xor", _BINARY, _INTEGER, np.bitwise_xor, _rules(neutral=0))
+_arithmetic("shl", _BINARY, _INTEGER, np.left_shift, _rules(neutral=0))  # an oversized shift moves every bit out
+_arithmetic("shr", _BINARY, _INTEGER, np.right_shift, _rules(neutral=0))
+_arithmetic("clz", _UNARY, _INTEGER, _leading_zeros)
+_arithmetic("popcount", _UNARY, _INTEGER, lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype))
+_arithmetic("fma", takes("a b c"), _FLOAT, _fused_multiply_add)
 # `div` and `sqrt` may be a couple of units in the last place off; the `_rn` forms round correctly.
 for _name, _meaning in {
     **{"div": np.divide, "div_rn": np.divide, "sqrt": np.sqrt, "sqrt_rn": np.sqrt, "abs": np.abs},
     **{"floor": np.floor, "ceil": np.ceil, "trunc": np.trunc, "rint": np.rint},
 }.items():
-    _arithmetic(_name, _FLOAT, _meaning)
+    _arithmetic(_name, _BINARY if _meaning is np.divide else _UNARY, _FLOAT, _meaning)
 # These appear only on fp32, and only where the target lists them in `native_math`.
 for _name, _meaning in {"exp2": np.exp2, "log2": np.log2, "sin": np.sin, "cos": np.cos, "tanh": np.tanh}.items():
-    _arithmetic(_name, _FLOAT, _in_double(_meaning))
-_arithmetic("rsqrt", _FLOAT, lambda x: np.reciprocal(np.sqrt(x)))
+    _arithmetic(_name, _UNARY, _FLOAT, _in_double(_meaning))
+_arithmetic("rsqrt", _UNARY, _FLOAT, lambda x: np.reciprocal(np.sqrt(x)))
 for _name, _meaning in {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}.items():
-    _arithmetic(_name, _INTEGER + _FLOAT, _meaning)
+    _arithmetic(_name, _BINARY, _INTEGER + _FLOAT, _meaning)
 
 
 def _infer_select(op: Op) -> list[Type]:
@@ -147,16 +157,30 @@ def _fold_select(b: Builder, op: Op) -> Value | None:
     return chosen if chosen is other else None
 
 
-define("select", _infer_select, evaluate=lambda op, *xs: np.where(*xs), fold=_fold_select, elementwise=True)
+define(
+    "select",
+    _infer_select,
+    takes("condition chosen other"),
+    evaluate=lambda op, *xs: np.where(*xs),
+    fold=_fold_select,
+    elementwise=True,
+)
 
 
 def _fold_bounded(b: Builder, op: Op) -> Value | None:
     return None if op.operands[0].constant is None else op.operands[0]
 
 
-# (x, low, high): the integer x, with the compiler's own promise that it lies between the other two, which may be of
+# The integer `source`, with the compiler's own promise that it lies between the other two, which may be of
 # any integer type. It says what intervals alone cannot find, such as that a loop's variable stays inside its range.
-define("bounded", lambda op: [op.operands[0].type], evaluate=lambda op, x, *_: x, fold=_fold_bounded, elementwise=True)
+define(
+    "bounded",
+    lambda op: [op.operands[0].type],
+    takes("source low high"),
+    evaluate=lambda op, x, *_: x,
+    fold=_fold_bounded,
+    elementwise=True,
+)
 
 
 def _infer_cast(op: Op) -> list[Type]:
@@ -192,8 +216,15 @@ def _bitcast(op: Op, array: Array) -> Array:
     return array.view(storage(op.attrs["to"]))
 
 
-define("cast", _infer_cast, evaluate=_cast, fold=_fold_cast, elementwise=True)
-define("bitcast", _infer_cast, evaluate=_bitcast, fold=_fold_cast, elementwise=True)
+define(
+    "cast",
+    _infer_cast,
+    takes("source", to=Type, toward_zero=optional(bool)),
+    evaluate=_cast,
+    fold=_fold_cast,
+    elementwise=True,
+)
+define("bitcast", _infer_cast, takes("source", to=Type), evaluate=_bitcast, fold=_fold_cast, elementwise=True)
 
 
 def _infer_offset(op: Op) -> list[Type]:
@@ -211,4 +242,4 @@ def _fold_offset(b: Builder, op: Op) -> Value | None:
 
 
 # Moves a pointer by a number of elements, which is extended to 64 bits according to its own sign.
-define("offset", _infer_offset, evaluate=_offset, fold=_fold_offset, elementwise=True)
+define("offset", _infer_offset, takes("pointer offset"), evaluate=_offset, fold=_fold_offset, elementwise=True)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .core import Effect, Op, Value, declared_types, define, require
+from .effects import ACCESS, ATOMIC_KINDS, ORDERING, TOUCHES
+from .schema import Integers, optional, takes
 from .types import Type, int32
 
 if TYPE_CHECKING:
@@ -32,9 +34,11 @@ class Buffer:
         return f"buffer({self.size} bytes at {self.offset})"
 
 
-define("thread_id", lambda op: [int32])  # within the program
-define("subgroup_id", lambda op: [int32])  # the same in every lane, which some targets can exploit
-define("literal", lambda op: [op.attrs["dtype"].with_shape((len(op.attrs["values"]),))])
+define("thread_id", lambda op: [int32], takes())  # within the program
+define("subgroup_id", lambda op: [int32], takes())  # the same in every lane, which some targets can exploit
+define(
+    "literal", lambda op: [op.attrs["dtype"].with_shape((len(op.attrs["values"]),))], takes(values=tuple, dtype=Type)
+)
 
 
 def _infer_take(op: Op) -> list[Type]:
@@ -62,7 +66,7 @@ def _fold_take(b: Builder, op: Op) -> Value | None:
 
 
 # Picks `indices` from its operands' registers laid end to end; a single index gives a scalar. It costs nothing.
-define("take", _infer_take, fold=_fold_take)
+define("take", _infer_take, takes("source *more", indices=int | Integers), fold=_fold_take)
 
 
 def _infer_repack(op: Op) -> list[Type]:
@@ -78,34 +82,52 @@ def _fold_repack(b: Builder, op: Op) -> Value | None:
     return value if value.type == op.result.type else None
 
 
-define("repack", _infer_repack, fold=_fold_repack)  # the same bits as registers of type `to`, low bits first
+define(
+    "repack", _infer_repack, takes("source", to=Type), fold=_fold_repack
+)  # the same bits as registers of type `to`, low bits first
 
 # Its scalar operand, as if it were new here. What is computed from it stays out of the registers of enclosing loops.
-define("pinned", lambda op: [op.operands[0].type], evaluate=lambda op, value: value, effect=Effect.READ)
+define(
+    "pinned", lambda op: [op.operands[0].type], takes("source"), evaluate=lambda op, value: value, effect=Effect.READ
+)
 
-# Of int32 registers: (values, lane) gives that lane's values; (values) with `mask` gives those of lane ^ mask.
-define("shuffle", lambda op: [op.operands[0].type], effect=Effect.READ)
-define("shuffle_xor", lambda op: [op.operands[0].type], effect=Effect.READ)
-define("subgroup_barrier", declared_types, effect=Effect.WRITE)
+# Of int32 registers: those of `lane`, or of this lane ^ `mask`.
+define("shuffle", lambda op: [op.operands[0].type], takes("source lane"), effect=Effect.READ)
+define("shuffle_xor", lambda op: [op.operands[0].type], takes("source", mask=int), effect=Effect.READ)
+define("subgroup_barrier", declared_types, takes(), effect=Effect.WRITE)
 
-# (pointers, masks, values): each pointer and mask serves an equal share of the values, as one aligned vector.
-# For a load, the values are what masked-off registers get. The block dialect's attributes carry over.
-define("global.load", lambda op: [op.operands[2].type], effect=Effect.READ)
-define("global.store", declared_types, effect=Effect.WRITE)
-# An `atomic`, or with two operands of values an `atomic_cas`. Masked-off registers get 0.
-define("global.atomic", lambda op: [op.operands[2].type], effect=Effect.WRITE)
+GLOBAL_ACCESS = {**ACCESS, **TOUCHES}
+# Each pointer and mask serves an equal share of the values, as one aligned vector.
+# A load's masked-off registers get `other`. The block dialect's attributes carry over.
+define(
+    "global.load",
+    lambda op: [op.operands[2].type],
+    takes("pointer mask other", **GLOBAL_ACCESS, volatile=optional(bool)),
+    effect=Effect.READ,
+)
+define("global.store", declared_types, takes("pointer mask value", **GLOBAL_ACCESS), effect=Effect.WRITE)
+# An `atomic`, or with `expected` an `atomic_cas`. Masked-off registers get 0.
+define(
+    "global.atomic",
+    lambda op: [op.operands[2].type],
+    takes("pointer mask *expected value", **GLOBAL_ACCESS, **ORDERING, kind=optional(ATOMIC_KINDS)),
+    effect=Effect.WRITE,
+)
 
+SHARED_ACCESS = {"offsets": Integers, **TOUCHES}
 # Addresses in shared memory are int32 byte offsets. An access is at `addresses[n] + offsets[n]`, where `offsets` is an
 # attribute, and each serves an equal share of the values as one aligned vector.
-define("shared.base", lambda op: [int32], effect=Effect.READ)  # starts the life of `buffer`, and gives its address
-define("shared.load", declared_types, effect=Effect.READ)  # (addresses)
-define("shared.store", declared_types, effect=Effect.WRITE)  # (addresses, values, scalar mask)
-define("shared.add", declared_types, effect=Effect.WRITE)  # (addresses, int32 values, masks), atomically
+define(
+    "shared.base", lambda op: [int32], takes(buffer=Buffer), effect=Effect.READ
+)  # starts the life of `buffer`, and gives its address
+define("shared.load", declared_types, takes("addresses", **SHARED_ACCESS, type=Type), effect=Effect.READ)
+define("shared.store", declared_types, takes("addresses value mask", **SHARED_ACCESS), effect=Effect.WRITE)
+define("shared.add", declared_types, takes("addresses value mask", **TOUCHES), effect=Effect.WRITE)  # atomically
 
 # A thread's own int32 variable, for state that would otherwise have to be carried through every loop and branch.
-define("cell.new", lambda op: [int32], effect=Effect.READ)  # (initial value)
-define("cell.get", lambda op: [int32], effect=Effect.READ)  # (cell)
-define("cell.set", declared_types, effect=Effect.WRITE)  # (cell, value)
+define("cell.new", lambda op: [int32], takes("value"), effect=Effect.READ)
+define("cell.get", lambda op: [int32], takes("cell"), effect=Effect.READ)
+define("cell.set", declared_types, takes("cell value"), effect=Effect.WRITE)
 
-# (masks, *indices, *values): like the block dialect's `print`, with `rank` indices for each line.
-define("print_lanes", declared_types, effect=Effect.WRITE)
+# Like the block dialect's `print`. The first `rank` columns are each line's indices, and the rest its values.
+define("print_lanes", declared_types, takes("mask *columns", rank=int, prefix=str, hex=bool), effect=Effect.WRITE)

@@ -6,17 +6,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from .core import Effect, Value, declared_types, define
+from .effects import ACCESS
+from .schema import Integers, optional, takes
 from .types import Type, int32
 
 # Its operand in the result's layout, which may be in shared memory.
-define("convert", lambda op: [op.operands[0].type])
+define("convert", lambda op: [op.operands[0].type], takes("source"))
 
 
-# (values, origin, count, shift): a load (whose values, all equal, are its `other`) or a store of `count` contiguous
+# A load (whose `other` has one value throughout) or a store of `count` contiguous
 # elements, with element i in place (i + shift) mod size. It is `aligned` if place 0 is known to be.
-define("row.load", lambda op: [op.operands[0].type], effect=Effect.READ)
-define("row.store", declared_types, effect=Effect.WRITE)
-define("row.indices", lambda op: [int32.with_shape((op.attrs["size"],))])  # (shift): the element in each place
+define(
+    "row.load",
+    lambda op: [op.operands[0].type],
+    takes("other origin count shift", **ACCESS, aligned=bool),
+    effect=Effect.READ,
+)
+define("row.store", declared_types, takes("value origin count shift", **ACCESS, aligned=bool), effect=Effect.WRITE)
+define(
+    "row.indices", lambda op: [int32.with_shape((op.attrs["size"],))], takes("shift", size=int)
+)  # the element in each place
 ROW_ACCESSES = ("row.load", "row.store")
 
 
@@ -40,23 +49,39 @@ def slot_layout(tile: Value) -> Any:
 
 
 # The producer acquires a slot, fills each of its tiles and commits it; the consumer waits for it and releases it.
-# Each of them goes through the slots in order. The operand is the result of `ring.new`; all have the attribute `ring`.
-define("ring.new", lambda op: [int32], effect=Effect.WRITE)
-define("ring.acquire", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
-# (pointer, mask, other, acquired tile): a load, into the slot. One that is `at_once` ends before the commit; one that
+# Each of them goes through the slots in order. `base` is the result of `ring.new`.
+define("ring.new", lambda op: [int32], takes(ring=Ring), effect=Effect.WRITE)
+define("ring.acquire", lambda op: op.attrs["ring"].types, takes("base", ring=Ring), effect=Effect.WRITE)
+# A load, into a tile of the acquired slot. One that is `at_once` ends before the commit; one that
 # is `rare` should be small rather than fast; and one that is `auxiliary` is read by the threads, and not by a dot.
-define("ring.async_copy", declared_types, effect=Effect.WRITE)
+define(
+    "ring.async_copy",
+    declared_types,
+    takes("pointer mask other tile", **ACCESS, auxiliary=optional(bool)),
+    effect=Effect.WRITE,
+)
 ASYNC_COPY_ATTRIBUTES = ("at_once", "rare", "auxiliary")
-# (acquired tile, *starts): its part of `shape` that begins there, at a multiple of its size along each axis.
-define("ring.part", lambda op: [op.operands[0].type.with_shape(op.attrs["shape"])])
-define("ring.commit", declared_types, effect=Effect.WRITE)
+# The part of a slot's tile that has `shape` and begins at `starts`, at a multiple of its size along each axis.
+define(
+    "ring.part", lambda op: [op.operands[0].type.with_shape(op.attrs["shape"])], takes("tile *starts", shape=Integers)
+)
+define("ring.commit", declared_types, takes("base", ring=Ring), effect=Effect.WRITE)
 # When producer and consumer are the same threads, `pending` is the number of later commits, which need not have landed,
 # and waiting also releases the slot before.
-define("ring.wait", lambda op: op.attrs["ring"].types, effect=Effect.WRITE)
-define("ring.release", declared_types, effect=Effect.WRITE)
-define("ring.drain", declared_types, effect=Effect.WRITE)  # lets copies that nobody will wait for land
+define(
+    "ring.wait", lambda op: op.attrs["ring"].types, takes("base", ring=Ring, pending=optional(int)), effect=Effect.WRITE
+)
+define("ring.release", declared_types, takes("base", ring=Ring), effect=Effect.WRITE)
+define(
+    "ring.drain", declared_types, takes("base", ring=Ring), effect=Effect.WRITE
+)  # lets copies that nobody will wait for land
 
 # Warp specialisation. Runs its regions, the partitions, at the same time, each on its own threads: `subgroups[n]` of
 # them, after those of the regions before. The regions share no tile, and a barrier in one concerns only its own
 # threads. It is in both dialects.
-define("partitions", declared_types, effect=Effect.REGIONS)
+define(
+    "partitions",
+    declared_types,
+    takes("", "*", subgroups=Integers, cluster=optional(int), registers=optional(object)),
+    effect=Effect.REGIONS,
+)

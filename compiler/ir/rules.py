@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from .core import DEFINITIONS
+from .core import DEFINITIONS, definition_of
 
 Rule = Callable[..., Any]  # (context, op, *operands) -> what stands for the results
 _F = TypeVar("_F", bound=Rule)
@@ -17,7 +17,7 @@ class Rules(dict[str, Rule]):
 
     def on(self, *names: str) -> Callable[[_F], _F]:
         def enter(rule: _F) -> _F:
-            self.update(dict.fromkeys(names, rule))
+            self.update({definition_of(name).name: rule for name in names})
             return rule
 
         return enter

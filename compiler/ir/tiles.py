@@ -9,6 +9,7 @@ import numpy as np
 
 from .core import Op, Value, declared_types, define, require
 from .numbers import Array, decode, encode, from_python, storage
+from .schema import InstanceOf, Integers, optional, takes
 from .types import Type, float32, int1, int32
 
 if TYPE_CHECKING:
@@ -20,11 +21,12 @@ def _constant(op: Op) -> Array:
 
 
 # Every element is `value`.
-define("constant", declared_types, evaluate=_constant)
+define("constant", declared_types, takes(value=bool | int | float, type=Type), evaluate=_constant)
 # 0, 1, ..., size - 1.
 define(
     "arange",
     lambda op: [int32.with_shape((op.attrs["size"],))],
+    takes(size=int),
     evaluate=lambda op: np.arange(op.attrs["size"], dtype="i4"),
 )
 
@@ -69,10 +71,26 @@ def _infer_permute(op: Op) -> list[Type]:
 
 # Repeats a scalar, or the axes of size 1 of a tile of the same rank.
 define(
-    "broadcast", _infer_broadcast, evaluate=lambda op, x: np.broadcast_to(x, op.result.shape), fold=_fold_shape_change
+    "broadcast",
+    _infer_broadcast,
+    takes("source", shape=Integers),
+    evaluate=lambda op, x: np.broadcast_to(x, op.result.shape),
+    fold=_fold_shape_change,
 )
-define("reshape", _infer_reshape, evaluate=lambda op, x: np.reshape(x, op.result.shape), fold=_fold_shape_change)
-define("permute", _infer_permute, evaluate=lambda op, x: np.transpose(x, op.attrs["order"]), fold=_fold_shape_change)
+define(
+    "reshape",
+    _infer_reshape,
+    takes("source", shape=Integers),
+    evaluate=lambda op, x: np.reshape(x, op.result.shape),
+    fold=_fold_shape_change,
+)
+define(
+    "permute",
+    _infer_permute,
+    takes("source", order=Integers),
+    evaluate=lambda op, x: np.transpose(x, op.attrs["order"]),
+    fold=_fold_shape_change,
+)
 
 
 def _infer_join(op: Op) -> list[Type]:
@@ -87,8 +105,8 @@ def _infer_split(op: Op) -> list[Type]:
     return [value.type.with_shape(value.shape[:-1])] * 2
 
 
-define("join", _infer_join, evaluate=lambda op, x, y: np.stack([x, y], -1))
-define("split", _infer_split, evaluate=lambda op, x: (x[..., 0], x[..., 1]))
+define("join", _infer_join, takes("left right"), evaluate=lambda op, x, y: np.stack([x, y], -1))
+define("split", _infer_split, takes("source"), evaluate=lambda op, x: (x[..., 0], x[..., 1]))
 
 
 def _butterfly(op: Op, x: Array) -> Array:
@@ -97,7 +115,7 @@ def _butterfly(op: Op, x: Array) -> Array:
 
 
 # Element i along `axis` is the operand's element i ^ mask. Sorting networks and `flip` are made of it.
-define("butterfly", lambda op: [op.operands[0].type], evaluate=_butterfly)
+define("butterfly", lambda op: [op.operands[0].type], takes("source", axis=int, mask=int), evaluate=_butterfly)
 
 
 def _infer_gather(op: Op) -> list[Type]:
@@ -113,7 +131,7 @@ def _gather(op: Op, source: Array, index: Array) -> Array:
 
 
 # An index out of range gives some element of the source.
-define("gather", _infer_gather, evaluate=_gather)
+define("gather", _infer_gather, takes("source index", axis=int), evaluate=_gather)
 
 
 def _histogram(op: Op, x: Array) -> Array:
@@ -122,7 +140,7 @@ def _histogram(op: Op, x: Array) -> Array:
 
 
 # Counts the int32 elements equal to each of 0 ... bins - 1, and drops the rest.
-define("histogram", lambda op: [int32.with_shape((op.attrs["bins"],))], evaluate=_histogram)
+define("histogram", lambda op: [int32.with_shape((op.attrs["bins"],))], takes("source", bins=int), evaluate=_histogram)
 
 
 def _infer_combination(op: Op) -> list[Type]:
@@ -137,13 +155,13 @@ def _infer_combination(op: Op) -> list[Type]:
 # The region is the combiner: (*earlier, *later) -> combined. It holds only constants and elementwise operations on
 # scalars, and uses nothing from outside. A reduction combines in any order; a scan (inclusive, from the last element
 # if `reverse`) only in any grouping.
-define("reduce", _infer_combination)
-define("scan", _infer_combination)
+define("reduce", _infer_combination, takes("source *more", "combiner", axis=int))
+define("scan", _infer_combination, takes("source *more", "combiner", axis=int, reverse=bool))
 
 
 # A scalar that is true at least for the threads that hold a true element, and so may differ between subgroups. It may
 # only steer an `if` of elementwise operations, whose arms agree, but for rounding, on the elements that are false.
-define("anywhere", lambda op: [int1], evaluate=lambda op, x: np.asarray(x.any()))
+define("anywhere", lambda op: [int1], takes("source"), evaluate=lambda op, x: np.asarray(x.any()))
 
 
 def _infer_dot(op: Op) -> list[Type]:
@@ -161,10 +179,21 @@ def _dot(op: Op, a: Array, b: Array, c: Array) -> Array:
     return encode(total, c_type) if c_type.is_floating() else total.astype("i8").astype(storage(c_type))
 
 
+_PLANNED_DOT = {
+    "mma": optional(InstanceOf("TiledMma NoneType")),  # its instruction and its tiling, or None for FMA
+    "a_in_registers": optional(bool | None),  # a back end's wish; with None, layout assignment decides
+    "b_in_registers": optional(bool | None),
+    "asynchronous": optional(bool),  # it only starts, and a back end's own operation waits for it
+}
 # a @ b + c, summed in any order in at least c's precision. With `precision` "tf32" rather than "ieee", a target may
 # drop the low 13 bits of fp32 operands. With `imprecise_terms`, it may instead add c and that many products at a time
 # in its matrix unit's narrower accumulator.
-define("dot", _infer_dot, evaluate=_dot)
+define(
+    "dot",
+    _infer_dot,
+    takes("a b c", precision=("ieee", "tf32"), imprecise_terms=optional(int), **_PLANNED_DOT),
+    evaluate=_dot,
+)
 
 
 def _if_constant(value: Value) -> Value | None:
@@ -176,6 +205,12 @@ def _infer_hint(op: Op) -> list[Type]:
     return [op.operands[0].type]
 
 
-# Its operand, with the author's promise of a `fact` ("divisibility", "contiguity" or "constancy") along each axis,
-# or that it is "non_negative".
-define("hint", _infer_hint, evaluate=lambda op, x: x, fold=lambda b, op: _if_constant(op.operands[0]))
+_FACTS = ("divisibility", "contiguity", "constancy", "non_negative")
+# Its operand, with the author's promise of a `fact`, which holds for `values[n]` along axis n.
+define(
+    "hint",
+    _infer_hint,
+    takes("source", fact=_FACTS, values=Integers),
+    evaluate=lambda op, x: x,
+    fold=lambda b, op: _if_constant(op.operands[0]),
+)

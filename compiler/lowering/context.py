@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from ..analysis.ownership import OwnershipAnalysis
-from ..ir import Block, Function, Op, Value
+from ..ir import Block, Function, Op, Stage, Value, compiler_pass
 from ..ir.lanes import Buffer
 from ..ir.planned import Ring
 from ..ir.rules import Rule, offer_as_methods, rules_with_methods
@@ -55,8 +56,9 @@ class Lowering(Simplifier):
         self.rings: dict[Ring, RingState] = {}
         self.deferred: set[Op] = set()  # reductions that are finished after their loop: see running_totals.py
 
+    @compiler_pass
     def run(self) -> Function:
-        return remove_dead_code(super().run())
+        return remove_dead_code(replace(super().run(), stage=Stage.LANES))
 
     def visit(self, op: Op) -> Sequence[Value]:
         rule = self.rules.get(op.name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from ..ir import Block, Function, Op, OutOfResources
+from ..ir import Block, Function, Op, OutOfResources, compiler_pass
 from ..ir.lanes import Buffer
 
 # Reusing memory costs a barrier, so small buffers each keep their own, up to a total of `spare_bytes`.
@@ -61,6 +61,7 @@ def _place(lives: dict[Buffer, _Life], apart: set[Buffer]) -> int:
     return max((buffer.offset + buffer.size for buffer in placed), default=0)
 
 
+@compiler_pass
 def allocate_shared(function: Function, limit: int, spare_bytes: int) -> int:
     """Sets each buffer's `offset`, and returns the bytes needed."""
     lives = _lifetimes(function)

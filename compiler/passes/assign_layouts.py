@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ..ir import Block, Function, Op, Rewriter, Value
+from ..ir import Block, Function, Op, Rewriter, Stage, Value, compiler_pass
 from ..ir.effects import CONTROL_FLOW, carried_groups
 from ..layout.accesses import why_narrow
 from ..layout.bits import powers_below
@@ -200,6 +201,7 @@ def _why_converted(value: Value, layout: AnyLayout, user: Op) -> str:
     return f"{value.type} moves between {route}, because another layout suits the {name}"
 
 
+@compiler_pass
 def assign_layouts(function: Function, hardware: Hardware) -> Function:
     """Afterwards each tile has a `layout`, and each access to a tile the attributes `axis` and `width`."""
-    return remove_dead_code(_Assigner(function, hardware).run())
+    return remove_dead_code(replace(_Assigner(function, hardware).run(), stage=Stage.LAYOUTS))

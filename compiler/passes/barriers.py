@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..analysis.ownership import Footprint
-from ..ir import Block, Function, Op
+from ..ir import Block, Function, Op, compiler_pass
 from ..ir.lanes import Buffer
 
 
@@ -77,6 +77,7 @@ def _place(block: Block, pending: Pending, depth: int) -> Pending:
     return pending
 
 
+@compiler_pass
 def place_barriers(function: Function) -> Function:
     """Works in place, after allocation, since buffers that share memory conflict too."""
     _place(function.body, frozenset(), 0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..analysis.sources import inputs_first, is_uniform
-from ..ir import Function, Op, Rewriter, Value
+from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.effects import CONTROL_FLOW, carried_groups
 from ..ir.types import int64
 
@@ -96,6 +96,7 @@ class _Scalariser(Rewriter):
         return [self.materialise(op.results[n], bases[n], r) if n in bases else r for n, r in enumerate(results)]
 
 
+@compiler_pass
 def carry_offsets(function: Function) -> Function:
     """Run it on simplified IR, in which a uniform tile is a broadcast scalar, and simplify again after."""
     return _Scalariser(function).run() if function.allows("induction-variables") else function

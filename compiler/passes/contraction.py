@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..ir import Block, Function, Op, Rewriter, Value
+from ..ir import Block, Function, Op, Rewriter, Value, compiler_pass
 from .dead_code import remove_dead_code
 
 
@@ -64,11 +64,13 @@ class _Contractor(Rewriter):
         return self.copy(op)
 
 
+@compiler_pass
 def contract(function: Function) -> Function:
     """For lane IR. The printer fuses nothing more, so the simulator rounds where the binary does."""
     return remove_dead_code(_Contractor(function).run()) if function.allows("fma-contraction") else function
 
 
+@compiler_pass
 def mark_unfusable(function: Function) -> None:
     """In place, for a back end that leaves the fusing to LLVM: marks as `exact` the products that must not be fused."""
     users = function.body.users()

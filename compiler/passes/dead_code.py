@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..ir import Block, Effect, Function, Op, Value
+from ..ir import Block, Effect, Function, Op, Value, compiler_pass
 from ..ir.effects import CONTROL_FLOW, carried_groups
 
 
@@ -51,6 +51,7 @@ def _sweep(block: Block, needed: set[Op | Value]) -> None:
             _sweep(region, needed)
 
 
+@compiler_pass
 def remove_dead_code(function: Function) -> Function:
     """Works in place, so it is for a function that the caller has just built."""
     effects = [op for op in function.body.walk() if not op.regions and op.effect is Effect.WRITE]

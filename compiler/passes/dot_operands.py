@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..ir import Function, Op, Rewriter, Value
+from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.types import float16, float32
 from ..layout.hardware import Hardware
 
@@ -21,6 +21,7 @@ class _Widener(Rewriter):
         return self.copy(op, [*(self.cast(self.cast(value, float32), float16) for value in (a, b)), c])
 
 
+@compiler_pass
 def widen_dot_operands(function: Function, hardware: Hardware) -> Function:
     dots = {op for op in function.body.walk() if op.name == "dot" and op.operands[0].dtype.is_fp8()}
     dots = {dot for dot in dots if hardware.mma_atom(dot) is None}

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..analysis.index import AffineReader, IndexAnalysis
-from ..ir import Block, Builder, Function, Op, Rewriter, Value
+from ..ir import Block, Builder, Function, Op, Rewriter, Value, compiler_pass
 
 _SMALLEST = 2048  # elements; on fewer, the branch costs what it saves
 _LARGEST_FUSED = 2.0**12  # an fp32 product up to this size is rounded by at most 2**-13
@@ -126,5 +126,6 @@ class _MaskElider(Rewriter):
         return None
 
 
+@compiler_pass
 def elide_masks(function: Function) -> Function:
     return _MaskElider(function).run() if function.allows("mask-elision") else function

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from ..ir import Builder, Function, Op, Rewriter, Value
+from ..ir import Builder, Function, Op, Rewriter, Value, compiler_pass
 from ..ir.numbers import largest_code, nan_code
 from ..ir.types import DType, Type, bfloat16, float32, integer, uint32
 
@@ -98,6 +98,7 @@ class _Widener(Rewriter):
         return self.bitcast(self.sub(self.bitcast(nearest, uint32), self.cast(grew, uint32)), float32)
 
 
+@compiler_pass
 def widen_narrow_floats(function: Function, is_native: NativeCast, computed: Collection[str] = ()) -> Function:
     """`computed` names the narrow types that the target adds, subtracts and multiplies as they are."""
     return _Widener(function, is_native, computed).run()

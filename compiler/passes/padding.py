@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...language.semantics.values import is_power_of_two, next_power_of_2
-from ..ir import Block, CompilationError, Function, Op, Rewriter, Value
+from ..ir import Block, CompilationError, Function, Op, Rewriter, Value, compiler_pass
 from ..ir.effects import ACCESSES
 from ..ir.types import Shape, Type, int1
 
@@ -189,6 +189,7 @@ class _Padder(Rewriter):
         return self.emit(op.name, *tiles, self.real(shape, [axis]), regions=[region], **op.attrs).results[:-1]
 
 
+@compiler_pass
 def pad_to_powers_of_two(function: Function) -> Function:
     """The function itself, if all of its sizes are powers of two already."""
     sizes = {size for op in function.body.walk() for result in op.results for size in result.shape}

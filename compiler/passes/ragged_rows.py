@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.index.addresses import Terms, ValueNumbering, modulo, terms_of
 from ..analysis.sources import sources
-from ..ir import Effect, Function, Op, Rewriter, Value
+from ..ir import Effect, Function, Op, Rewriter, Value, compiler_pass
 from ..ir.effects import ACCESSES, CONTROL_FLOW
 from ..ir.types import int32, int64
 from ..layout.accesses import describe_access
@@ -144,6 +144,7 @@ class _Realigner(Rewriter):
         return self.branch(self[row.holds], as_a_row, as_written)
 
 
+@compiler_pass
 def widen_ragged_rows(function: Function, team: Team) -> Function:
     """Returns its argument where there is nothing to do. It is not for dots, whose passes know only plain accesses."""
     if not function.allows("row-alignment") or not function.allows("vectorisation"):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..analysis.sources import inputs_first, is_uniform, sources
-from ..ir import Block, Effect, Function, Op, Rewriter, Value
+from ..ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ..ir.core import DEFINITIONS
 from ..ir.effects import CONTROL_FLOW, carried_groups
 from ..ir.elementwise import COMMUTATIVE
@@ -217,6 +217,7 @@ class _BlockSimplifier(Simplifier):
         return self.constant(value.constant, value.type.with_shape(shape))
 
 
+@compiler_pass
 def simplify(function: Function) -> Function:
     """For block IR. It also makes `acc + dot(a, b)` accumulate in the dot."""
     return remove_dead_code(_BlockSimplifier(function).run())

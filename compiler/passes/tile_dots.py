@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..ir import Function, Op, Value
+from ..ir import Function, Op, Value, compiler_pass
 from ..layout.hardware import Hardware
 from ..layout.mma import tile_mma
 
@@ -21,6 +21,7 @@ def computed_from(value: Value, users: Mapping[Value, Sequence[Op]]) -> Iterator
                 seen.update(user.results)
 
 
+@compiler_pass
 def tile_dots(function: Function, hardware: Hardware) -> Function:
     """Sets the attribute `mma` of each dot, in place; None stands for FMA."""
     users, dots = function.body.users(), [op for op in function.body.walk() if op.name == "dot"]

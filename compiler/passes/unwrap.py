@@ -16,7 +16,7 @@ from ..analysis.along import Along, AxisLost, extends, operands_along, reach_of
 from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.index.addresses import ValueNumbering
 from ..analysis.sources import SHAPE_CHANGES, inputs_first
-from ..ir import Function, Op, Rewriter, Value
+from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.types import Type, int64
 from ..schedule.software_pipelining import dots_fed_by
 
@@ -125,6 +125,7 @@ class _Unwrapper(Rewriter):
         return self.copy(load, [built[pointer, axis], mask, other])
 
 
+@compiler_pass
 def unwrap_indices(function: Function) -> Function:
     """A remainder whose dividend may be negative has to stay. It is marked `masked`, for signs.py."""
     return _Unwrapper(function).run() if function.allows("modulo-elimination") else function

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.sources import is_index_arithmetic, sources
-from ..ir import Builder, Function, Op, Rewriter, Value
+from ..ir import Builder, Function, Op, Rewriter, Value, compiler_pass
 from ..schedule.software_pipelining import dots_fed_by
 from .signs import assuming_sign, sign_test
 
@@ -53,5 +53,6 @@ class _Versioner(Rewriter):
         return any(all(axis.contiguity == 1 for axis in self.facts[load.operands[0]].axes) for load in loads)
 
 
+@compiler_pass
 def version_wrapped_indices(function: Function) -> Function:
     return _Versioner(function).run() if function.allows("sign-versioning") else function

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ....compiler.ir import Function, Op, Value
+from ....compiler.ir import Function, Op, Value, compiler_pass
 from ....compiler.layout.bits import powers_below
 from ....compiler.layout.mma import Fragment, MmaAtom, Step, TiledMma, columns, rows
 from ....compiler.layout.shared import WIDEST_ACCESS
@@ -57,6 +57,7 @@ def _run_of_c(dots: Sequence[Op], stores: Sequence[Op], users: Mapping[Value, Se
     return WIDEST_ACCESS // min(sizes, default=dots[0].result.dtype.itemsize)
 
 
+@compiler_pass
 def arrange_dots(function: Function) -> Function:
     """In place. Each dot's atom becomes its arranged form, whose `detail` is the instruction itself."""
     users, alike = function.body.users(), dict[tuple[int, ...], list[Op]]()

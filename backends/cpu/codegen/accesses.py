@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ....compiler.ir import Builder, Function, Op, Value
+from ....compiler.ir import Builder, Function, Op, Parameter, Value
 from ....compiler.ir.types import DType
 from ....compiler.llvm.writer import Typed
 from ....compiler.passes.narrow_floats import is_narrow, widen_narrow_floats
@@ -118,7 +118,9 @@ def _atomic(w: VectorWriter, op: Op, address: Typed, operands: Sequence[Typed]) 
 def _add_narrow(w: VectorWriter, dtype: DType, address: Typed, value: Typed, order: str) -> Typed:
     """LLVM's own expansion would call conversion routines that the process may lack."""
     b = Builder()
-    addition = Function("add", [], b.region([dtype, dtype], lambda x, y: [b.add(x, y)]))
+    addition = Function(
+        "add", [Parameter(name, dtype) for name in "xy"], b.region([dtype, dtype], lambda x, y: [b.add(x, y)])
+    )
     adder = widen_narrow_floats(addition, lambda *cast: False).body
     seen = w.variable(w.effect(value.type, f"load atomic {value.type}, {address} monotonic, align {dtype.itemsize}"))
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....compiler.ir import Function, Op, Rewriter, Value
+from ....compiler.ir import Function, Op, Rewriter, Value, compiler_pass
 from ..analysis.combiners import identity_of, plain_combiner
 
 _SHORTEST_ROW = 64  # below it, finishing a reduction in every iteration costs more than the tile does
@@ -73,5 +73,6 @@ class _Shrinker(Rewriter):
         return self.loop(operands[0], operands[1:], lambda *args: self.inline(body, args), **op.attrs)
 
 
+@compiler_pass
 def shrink_accumulators(function: Function) -> Function:
     return _Shrinker(function).run() if function.allows("accumulator-shrinking") else function

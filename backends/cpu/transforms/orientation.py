@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....compiler.ir import Function, Op, Rewriter, Value
+from ....compiler.ir import Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.ir.types import Type, float32
 from ....compiler.passes.narrow_floats import is_narrow
 from ..analysis.indexing import row_axis
@@ -32,6 +32,7 @@ class _Plainer(Rewriter):
         return self.copy(op)
 
 
+@compiler_pass
 def drop_hints(function: Function) -> Function:
     """The loops test at run time what hints promise. This also passes narrow float arguments as fp32."""
     return _Plainer(function).run()
@@ -74,6 +75,7 @@ class _Orienter(Rewriter):
         return self.cast(value, dtype)
 
 
+@compiler_pass
 def orient(function: Function) -> Function:
     """Makes every load and store contiguous along its rows, by transposing around those that are not, and gives each
     `dot` operands of its accumulator's type."""

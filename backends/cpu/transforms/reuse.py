@@ -12,13 +12,13 @@ from __future__ import annotations
 
 from ....compiler.analysis.alias import AliasAnalysis, may_alias
 from ....compiler.analysis.sources import sources
-from ....compiler.ir import Block, Effect, Function, Op, Value
-from ....compiler.ir.core import define
+from ....compiler.ir import Block, Effect, Function, Op, Stage, Value, compiler_pass, define, legalise, takes
 from ..runtime.job import signals
 
 # (*key), with a region that yields the tile. The region runs only if no tile with that key is at hand. `side` is the
 # tile's place among the dot's operands.
-define("keep", lambda op: [op.regions[0].yields[0].type], effect=Effect.REGIONS)
+define("keep", lambda op: [op.regions[0].yields[0].type], takes("*key", "body", side=int), effect=Effect.REGIONS)
+legalise("keep", Stage.BLOCK)
 
 _LARGEST_TILE = 1 << 19  # bytes
 _MOST_DOTS = 4
@@ -89,6 +89,7 @@ class _Keeper:
         dot.operands[side] = keep.result
 
 
+@compiler_pass
 def keep_operands(function: Function) -> None:
     """It works in place."""
     if not function.allows("packed-operand-cache"):

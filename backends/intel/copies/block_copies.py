@@ -12,7 +12,7 @@ from functools import partial
 
 from ....compiler.analysis.index import AffineReader, IndexAnalysis
 from ....compiler.analysis.sources import is_index_arithmetic, sources
-from ....compiler.ir import Block, Builder, Effect, Function, Op, Rewriter, Value
+from ....compiler.ir import Block, Builder, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.passes.dead_code import remove_dead_code
 from ....compiler.schedule.addressing import Addressing
 from .block_atoms import BlockCopy
@@ -153,6 +153,7 @@ class _BlockCopier(Rewriter):
             return self.loop(self.sub(iterations, done), values[: len(initial)], general_iteration)
 
 
+@compiler_pass
 def use_block_copies(function: Function, copies: Mapping[Op, BlockCopy], stages: int) -> Function:
     """A loop prefetches `stages` - 1 iterations ahead, unless it gives its own number."""
     return remove_dead_code(_BlockCopier(function, copies, stages).run()) if copies else function
