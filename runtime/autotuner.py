@@ -17,7 +17,7 @@ from .autotuning.stored_results import note_compiled
 from .autotuning.tuning import Search
 from .autotuning.tuning_key import check_key, make_tuning_key, misspelt_as
 from .config import Config, refuse_keywords
-from .errors import AutotunerError, advice
+from .errors import AutotunerError, NotCompiled, advice
 from .launch.arguments import is_being_traced
 from .launch.compiled import CompiledKernel
 from .launch.foreign import as_tensors, in_stream_order
@@ -189,9 +189,9 @@ class Autotuner(KernelWrapper):
             try:
                 compiled = self._prepare_with(config, args, kwargs, target)
                 compiled.build.complete()
-            except (OutOfResources, CompilationError) as error:
+            except (OutOfResources, CompilationError, NotCompiled) as error:  # a bundle has only some
                 failures.append(error)
-                if not self._rules_out(error) or len(failures) == len(configs):
+                if not (self._rules_out(error) or isinstance(error, NotCompiled)) or len(failures) == len(configs):
                     raise
             else:
                 note_compiled(self, self._named(args, kwargs), config, compiled)

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+import torch
+
 from . import __version__
 from .backends import registry
 from .runtime import targets
@@ -26,6 +28,12 @@ class NothingWritten(Exception):
 
 def target_names(given: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(registry.by_name(name)[1].name for names in given for name in names.split(",")))
+
+
+def _is_for_another_card(name: str) -> bool:
+    """If so the card is hidden from the script, which would otherwise put its tensors where they cannot run."""
+    with targets.target(name):
+        return torch.cuda.is_available() and targets.default_device() == targets.HOST
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +55,8 @@ class Job:
 
     def write(self, names: Sequence[str]) -> Bundle:
         os.environ.pop(loaded.NO_COMPILE, None)  # an image that serves may well have it set
-        bundle = self._run_apart(names) if len(names) > 1 else self._run_here(*names)
+        is_apart = len(names) > 1 or any(map(_is_for_another_card, names))
+        bundle = self._run_apart(names) if is_apart else self._run_here(*names)
         if not bundle.binaries:
             raise NothingWritten(f"{self.script} launched and compiled no kernel, so {self.output} was not written")
         file_format.write(bundle)
@@ -70,7 +79,10 @@ class Job:
                 part = Path(folder, f"{done}.bundle")
                 command = [sys.executable, "-m", __package__, "bundle", str(self.script), "-o", str(part), "--quiet"]
                 command += ["--target", name, *["--no-launch"] * (not self.launches), "--args", *self.arguments]
-                if subprocess.run(command).returncode or not part.exists():
+                hidden = (
+                    {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"} if _is_for_another_card(name) else {}
+                )
+                if subprocess.run(command, env=os.environ | hidden).returncode or not part.exists():
                     raise NothingWritten(f"the build for {name} failed, so {self.output} was not written")
                 parts.append(file_format.read(part))
         # A script that names a target itself gives that one's entries to every part.

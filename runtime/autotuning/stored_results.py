@@ -16,7 +16,7 @@ from ..bundles.recording import RECORDINGS
 from ..caching.fingerprints import OWN_CODE, digest
 from ..caching.source_fingerprint import SourceFingerprint
 from ..config import Config
-from ..wrappers import MockTensor, TensorDescriptor, TensorWrapper, leaves
+from ..wrappers import leaves
 
 if TYPE_CHECKING:
     from ..autotuner import Autotuner
@@ -38,7 +38,7 @@ def _dtype_name(value: Any) -> str | None:
 def _key_value(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_key_value, value))
-    if isinstance(value, torch.Tensor | TensorWrapper | TensorDescriptor | MockTensor):
+    if torch.is_tensor(value) or len(getattr(value, "shape", ())):
         return f"shape {list(value.shape)}"
     return value
 

@@ -12,7 +12,7 @@ import torch
 
 from ...compiler.ir import CompilationError, OutOfResources
 from .. import hooks, targets
-from ..bundles.recording import DEFERRED
+from ..bundles.recording import DEFERRED, RECORDINGS
 from ..config import Config
 from ..errors import warn
 from ..launch.compiled import CompiledKernel
@@ -89,7 +89,7 @@ class Search:
         if DEFERRED or is_capturing(self.device):
             return self._first_that_fits(), False
         # A simulator's time says nothing about a GPU's. Trials still run if the user has asked to see them.
-        if len(self.configs) == 1 or (self.is_simulated and not self.tuner._is_watched):
+        if len(self.configs) == 1 or (self.is_simulated and (RECORDINGS or not self.tuner._is_watched)):
             return self._first_that_fits(), True
         candidates = {config: found for config in self.configs if (found := self._attempt(config, self._trace))}
         scratch_copies = self._scratch_copies(list(candidates.values()))

@@ -56,8 +56,13 @@ def compile_only() -> Iterator[None]:
 
 
 def _note_and_run(launch: hooks.PendingLaunch, proceed: Callable[[], None]) -> None:
-    recording.note(launch.compiled.build)
-    if DEFERRED or not launch.compiled.is_simulated_on(launch.device):
+    build = launch.compiled.build
+    if not DEFERRED and not launch.compiled.is_simulated_on(launch.device):
+        build.complete()  # first, because the script may catch a failure and go on
+        recording.note(build)
+        return proceed()
+    recording.note(build)
+    if DEFERRED:
         return proceed()
     try:
         with targets.target("cpu"):  # the same results as the simulator's, thousands of times sooner

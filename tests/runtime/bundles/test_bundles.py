@@ -12,6 +12,7 @@ import torch
 import tilewright as tw
 from tilewright.backends.cpu.host import this_processor
 from tilewright.backends.cpu.portability import chosen_processor
+from tilewright.runtime.build import Build
 from tilewright.runtime.bundles import file_format
 
 KERNELS = """
@@ -187,6 +188,25 @@ def test_further_sizes_need_no_launch(deployment):
     assert deployment.build(script) == 0
     names = deployment.serve(KERNELS)
     assert all(doubles(*names["run"](names[kernel], n)) for kernel, n in [("scale", 7), ("tuned", 8), ("tuned", 2)])
+
+
+def test_a_launch_that_the_script_gives_up_on_is_left_out(deployment, monkeypatch):
+    def compile_small(build, compile=Build.compile):
+        if build.described["BLOCK"] == 128:
+            raise tw.OutOfResources(2, 1, "shared memory")
+        return compile(build)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Build, "compile", compile_small)
+        assert (
+            deployment.build(with_main("try: run(BLOCK=128)", "except tw.OutOfResources: run(BLOCK=32, num_stages=3)"))
+            == 0
+        )
+    assert len(deployment.serve(KERNELS)["tuned"].warmup(torch.float32, torch.float32, 64, grid=(1,))) == 1
+
+
+def test_explain_takes_a_kernel_from_a_bundle(plain):
+    assert "callee(tl.load" in str(tw.explain(plain.serve(KERNELS)["run"]))
 
 
 def test_compile_only_fills_the_cache(plain, monkeypatch):
