@@ -117,6 +117,7 @@ from .semantics.values import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from .semantics.values import constexpr, tensor
 from .semantics.values import unwrap as _unwrap_if_constexpr
 from .sorting import bitonic_merge, sort, topk
+from .synchronisation import atomic_load, atomic_poll, atomic_store
 from .tiles import (
     arange,
     broadcast,

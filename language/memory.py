@@ -119,6 +119,17 @@ def _on_bits(pointer: tensor, values: list[tensor], signed: bool = True) -> tupl
     return address, [cast(value, bits, bitcast=True) for value in values]
 
 
+def atomic_access(kind: str, pointer: Any, value: Any, mask: Any, sem: Any, scope: Any) -> tensor:
+    """An atomic "load" or "store", of any type's bits."""
+    address, mask = _address(pointer, mask)
+    value = _element(value, address)
+    if value.dtype.is_ptr():
+        raise TypeError(f"atomic_{kind} is not defined on {value.dtype}")
+    address, bits = _on_bits(address, [value])
+    old = cast(_atomic("atomic", address, mask, bits, sem, scope, kind=kind), value.dtype, bitcast=True)
+    return cast(old, pointer.dtype.element_ty)
+
+
 def _read_modify_write(kind: str) -> Callable[..., tensor]:
     def atomic(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
         pointer, mask = _address(pointer, mask)

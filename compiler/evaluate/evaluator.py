@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -96,6 +97,9 @@ class Evaluator:
     def do_num_programs(self, op: Op) -> Array:
         return self.scalar(self.grid[op.attrs["axis"]], "i4")
 
+    def do_clock(self, op: Op) -> Array:
+        return self.scalar(time.monotonic_ns(), "u8")
+
     def do_assert(self, op: Op, holds: Array) -> None:
         if not holds.all():
             raise ExecutionError(f"assertion failed in program {self.program}: {op.attrs['message']}", op.location)
@@ -126,9 +130,9 @@ class Evaluator:
             yield from self.end_of_iteration(op, unchanged, version)
 
     def end_of_iteration(self, op: Op, unchanged: bool, version: int) -> Thread:
-        """An iteration that changed nothing will repeat until another program writes."""
-        memory = self.memory
-        yield Wait(lambda: memory.version != version, self.spinning(), op.location) if unchanged else None
+        """An iteration that changed nothing will repeat until another program writes, or until its time is up."""
+        memory, is_timed = self.memory, unchanged and any(inner.name == "clock" for inner in op.walk())
+        yield Wait(lambda: memory.version != version, self.spinning(), op.location, is_timed) if unchanged else None
 
     def spinning(self) -> str:
         return f"program {self.program} spins on memory"

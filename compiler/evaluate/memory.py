@@ -48,6 +48,7 @@ _UPDATES: dict[str, Callable[[Array, Array], Array]] = {
     "min": np.minimum,
     "max": np.maximum,
     "xchg": lambda old, new: new,
+    "store": lambda old, new: new,
 }
 
 
@@ -138,6 +139,8 @@ class Memory:
             first = np.unique(flat[waiting], return_index=True)[1]
             turn, waiting = waiting[first], np.delete(waiting, first)
             old[turn] = before = self.load(op, flat[turn], True, old[turn], scalar)
+            if op.attrs.get("kind") == "load":
+                continue
             if len(arrays) == 2:
                 after = np.where(before == arrays[0][turn], arrays[1][turn], before)
             else:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..ir import Op
+from ..ir.effects import writes_memory
 from ..ir.numbers import Array
 from .evaluator import Grid
 
@@ -91,7 +92,7 @@ class RaceDetector:
         earlier = history[:, within][rivals]
         for position in np.unique(earlier[earlier > 0]).tolist():
             event = self.events[position - 1]
-            if event.time > clock[event.number] and not event.op.name == op.name == "load":
+            if event.time > clock[event.number] and (writes_memory(event.op) or writes_memory(op)):
                 return int(places[(earlier == position).any(0)][0]), event
         if own == self._STORE:
             history[:, within] = 0

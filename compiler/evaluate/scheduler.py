@@ -19,6 +19,7 @@ class Wait:
     ready: Callable[[], bool]
     reason: str
     location: Location | None
+    times_out: bool = False  # whether it also goes on, as time passes, once nothing else can
 
 
 # A thread that yields None can go on, and only offers the others a turn.
@@ -40,6 +41,7 @@ def run_programs(programs: Iterable[list[Thread]], seed: int = 0, resident: int 
                     continue
                 if not running:
                     return
+            ready = ready or [thread for thread, wait in running.items() if wait and wait.times_out]
             if not ready:
                 waits = [wait for wait in running.values() if wait]
                 distinct = list(dict.fromkeys(wait.reason for wait in waits))

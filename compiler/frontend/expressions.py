@@ -271,8 +271,8 @@ class Expressions:
         if not callable(callee):
             raise TypeError(f"`{ast.unparse(node.func)}` is {show(callee)}, which cannot be called")
         if node is self.discarded and (advice := getattr(callee, "_must_use_result", False)):
-            problem = f"the result of `{ast.unparse(node.func)}` is not used"
-            raise ValueError(problem if advice is True else f"{problem}. {advice}")
+            message = f"the result of `{ast.unparse(node.func)}` is not used"
+            raise ValueError(message if advice is True else f"{message}. {advice}")
         if getattr(callee, "__triton_builtin__", False) is True:
             self.tracer.dependencies.note_call(callee)
             return call_marked_builtin(callee, args, kwargs)

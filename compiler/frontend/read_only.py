@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..ir import CompilationError, Function, Value
-from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
+from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups, writes_memory
 
 
 def _read_only_pointers(function: Function) -> set[Value]:
@@ -36,7 +36,7 @@ def _read_only_pointers(function: Function) -> set[Value]:
 def check_read_only(function: Function) -> None:
     read_only = _read_only_pointers(function)
     for op in function.body.walk() if read_only else ():
-        if op.name in ACCESSES and op.name != "load" and op.operands[0] in read_only:
+        if op.name in ACCESSES and writes_memory(op) and op.operands[0] in read_only:
             raise CompilationError(
                 "cannot store to a constant pointer: write through another argument, or drop this one's `tl.const`",
                 op.location,

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 from .core import Effect, Op, Value, declared_types, define, require
 from .schema import InstanceOf, Integers, optional, takes
-from .types import Type, int1, int32
+from .types import Type, int1, int32, uint64
 
 ACCESSES = ("load", "store", "atomic", "atomic_cas")
 
 define("program_id", lambda op: [int32], takes(axis=int))
 define("num_programs", lambda op: [int32], takes(axis=int))
+# Nanoseconds since some moment; the same for every thread of a program. In lane IR it is each thread's own.
+define("clock", lambda op: [uint64], takes(), effect=Effect.WRITE)
 
 
 def _infer_access(op: Op) -> list[Type]:
@@ -33,13 +35,14 @@ ACCESS = {
     "width": optional(int),
 }
 ORDERING = {"order": ("relaxed", "acquire", "release", "acq_rel"), "scope": ("program", "device", "system")}
-ATOMIC_KINDS = ("add", "and", "or", "xor", "xchg", "min", "max")
+ATOMIC_KINDS = ("add", "and", "or", "xor", "xchg", "min", "max", "load", "store")
 # In lane IR, what barriers are placed from: the buffers of shared memory, and the part of global memory.
 TOUCHES = {"reads": optional(tuple), "writes": optional(tuple), "footprint": optional(InstanceOf("Footprint"))}
 
 define("load", _infer_access, takes("pointer mask other", **ACCESS, volatile=optional(bool)), effect=Effect.READ)
 define("store", _infer_access, takes("pointer mask value", **ACCESS), effect=Effect.WRITE)
 # These give the old value, or 0 where masked. `min`, `max` and `atomic_cas` are for integers only.
+# So are the kinds `load`, whose `value` is 0, and `store`, whose result is unspecified.
 define(
     "atomic", _infer_access, takes("pointer mask value", **ACCESS, **ORDERING, kind=ATOMIC_KINDS), effect=Effect.WRITE
 )
@@ -99,6 +102,10 @@ define("while", _infer_while, takes("*initial", "test body", **_LOOP), effect=Ef
 define("if", _infer_if, takes("condition", "then otherwise", divergent=optional(bool)), effect=Effect.REGIONS)
 
 CONTROL_FLOW = ("for", "while", "if")
+
+
+def writes_memory(access: Op) -> bool:
+    return access.name != "load" and access.attrs.get("kind") != "load"
 
 
 def carried_groups(op: Op) -> list[tuple[list[Value], list[Value]]]:

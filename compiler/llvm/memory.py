@@ -74,7 +74,15 @@ def masked_atomic(w: LaneWriter, op: Op, pointer: Typed, mask: Typed, *values: R
         old = w.effect(operand.type, f"atomicrmw {name} {pointer}, {operand} {ordering}{w.atomic_notes(op)}")
         return [w.convert("bitcast", old, value.type)]
 
-    return w.when(mask, compare_and_swap if kind == "cas" else update, [w.constant(0, dtype)])
+    def load() -> Registers:
+        return [w.effect(value.type, f"load atomic {value.type}, {pointer} {ordering}, align {dtype.itemsize}")]
+
+    def store() -> Registers:
+        w.line(f"store atomic {value}, {pointer} {ordering}, align {dtype.itemsize}")
+        return [value]
+
+    access = {"cas": compare_and_swap, "load": load, "store": store}.get(kind, update)
+    return w.when(mask, access, [w.constant(0, dtype)])
 
 
 def _per_vector(

@@ -72,3 +72,9 @@ def lower_atomic(ctx: Lowering, op: Op, pointers: Value, masks: Value, *values: 
     if ctx.users[op.result]:
         old = from_originals(ctx, old, ctx.layout_of(op.result))
     return ctx.shaped_like(old, op.result)
+
+
+@RULES.on("clock")
+def lower_clock(ctx: Lowering, op: Op) -> Value:
+    """Threads that read different times could branch different ways."""
+    return ctx.shaped_like(from_originals(ctx, ctx.op("clock"), ctx.layout_of(op.result)), op.result)

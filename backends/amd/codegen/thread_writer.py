@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 LDS_ONLY = "!0"  # the metadata node that narrows a fence to LDS
+_NANOSECONDS_PER_TICK = 10  # the real-time counter runs at 100 MHz, whatever the speed of the shader clock
 
 
 @RULES.on("thread_id")
@@ -38,6 +39,11 @@ def write_num_programs(w: AmdWriter, op: Op) -> Registers:
     hidden = w.amdgcn("ptr addrspace(4)", "implicitarg.ptr")
     field = w.pure(hidden.type, f"getelementptr inbounds i32, {hidden}, i32 {op.attrs['axis']}")
     return [w.pure("i32", f"load i32, {field}, align 4")]
+
+
+@RULES.on("clock")
+def write_clock(w: AmdWriter, op: Op) -> Registers:
+    return [w.binary("mul", w.call("i64", "llvm.readsteadycounter"), _NANOSECONDS_PER_TICK)]
 
 
 def _barrier(w: AmdWriter, scope: str, name: str, lds_only: bool) -> None:

@@ -107,6 +107,11 @@ def _atomic(w: VectorWriter, op: Op, address: Typed, operands: Sequence[Typed]) 
     if op.name == "atomic_cas":
         return _exchange_if(w, address, operands[0], value, order)
     kind = op.attrs["kind"]
+    if kind == "load":
+        return w.effect(value.type, f"load atomic {value.type}, {address} {order}, align {dtype.itemsize}")
+    if kind == "store":
+        w.line(f"store atomic {value}, {address} {order}, align {dtype.itemsize}")
+        return value
     if kind == "add" and is_narrow(dtype):
         return _add_narrow(w, dtype, address, value, order)
     prefix = (

@@ -18,6 +18,7 @@ from ..analysis.trimming import Bound, find_bounds, find_trims
 from ..analysis.windows import Window, find_windows
 from ..memory.non_temporal_stores import NonTemporalStores
 from ..memory.operand_cache import ARENA, HINTS, OperandCaches
+from ..runtime import system
 from ..runtime.job import JOB, Job, spins
 from ..transforms.merging import Merge
 from ..transforms.reuse import keep_operands
@@ -141,6 +142,8 @@ class ProgramWriter:
             self._flush()
             if op.name in CONTROL_FLOW:
                 self._control(op)
+            elif op.name == "clock":
+                self.scalars[op.result] = system.nanoseconds(w)
             elif op.name == "keep":
                 self._keep(op)
             else:

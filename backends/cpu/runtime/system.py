@@ -1,4 +1,4 @@
-"""Writes a kernel's calls to the operating system: for memory, for threads, and to wait.
+"""Writes a kernel's calls to the operating system: for memory, for threads, for the time, and to wait.
 
 Linux and macOS have POSIX's functions. Windows has its own, which follow them here one for one.
 """
@@ -9,8 +9,9 @@ from ....compiler.llvm.writer import Typed
 from ..codegen.writer import NULL, ZERO, VectorWriter, i32, i64
 from ..host import Processor
 
-_POSIX = "aligned_alloc free madvise pthread_create pthread_detach pthread_join usleep".split()
+_POSIX = "aligned_alloc free madvise pthread_create pthread_detach pthread_join usleep clock_gettime".split()
 _WINDOWS = "_aligned_malloc _aligned_free CreateThread CloseHandle WaitForSingleObject SwitchToThread Sleep".split()
+_WINDOWS += ["GetTickCount64"]
 
 _NAP_MICROSECONDS = 50
 _MADV_HUGEPAGE = 14  # on Linux
@@ -65,6 +66,16 @@ def nap(w: VectorWriter, is_long: Typed) -> None:
         w.branch(is_long, lambda: w.call("void", "Sleep", i32(1)), lambda: w.call("i32", "SwitchToThread"))
     else:
         w.call("i32", "usleep", i32(_NAP_MICROSECONDS))
+
+
+def nanoseconds(w: VectorWriter) -> Typed:
+    """A clock that never goes back. On Windows it moves in steps of up to 16 ms."""
+    if w.processor.is_windows:
+        return w.binary("mul", w.call("i64", "GetTickCount64"), 10**6)
+    time = w.on_stack("[2 x i64]")
+    w.call("i32", "clock_gettime", i32(1 if "linux" in w.processor.triple else 6), time)  # CLOCK_MONOTONIC
+    fraction = w.load("i64", w.effect("ptr", f"getelementptr i64, {time}, i64 1"))
+    return w.binary("add", w.binary("mul", w.load("i64", time), 10**9), fraction)
 
 
 def loaders_table(w: VectorWriter, name: str) -> Typed:

@@ -30,6 +30,8 @@ def _atomic(w: XeWriter, name: str, pointer: Typed, scope: str, order: str, *val
 
 def masked_atomic(w: XeWriter, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
     dtype, kind, operands = op.result.dtype, op.attrs.get("kind"), [value for (value,) in reversed(values)]
+    if kind in ("load", "store"):  # a load's operand is 0
+        kind = {"load": "or", "store": "xchg"}[kind]
     name = _ATOMICS[kind] if kind else "CompareExchange"
     name = "FAddEXT" if kind == "add" and dtype.is_floating() else name
     name = name.replace("SM", "UM") if dtype.is_int_unsigned() else name
@@ -45,6 +47,8 @@ def masked_atomic(w: XeWriter, op: Op, pointer: Typed, mask: Typed, *values: Reg
 def _updated(w: XeWriter, op: Op, old: Typed, value: Typed, expected: Typed | None = None) -> Typed:
     """What an atomic on a type narrower than 32 bits leaves in memory."""
     dtype, kind = op.result.dtype, op.attrs.get("kind")
+    if kind in ("load", "store"):
+        return old if kind == "load" else value
     if expected:
         return w.select(w.compare("icmp eq", old, expected), value, old)
     if kind in ("min", "max"):

@@ -85,7 +85,7 @@ def write_global_atomic(w: NvidiaWriter, op: Op, *operands: Registers) -> Regist
     if _is_fenced(op) and order in ("release", "acq_rel"):
         w.ptx(fence)
     old = memory.write_global_atomic(w, op, *operands)
-    if _is_fenced(op) and order in ("acquire", "acq_rel") and w.users[op.result]:
+    if _is_fenced(op) and order in ("acquire", "acq_rel") and (w.users[op.result] or op.attrs.get("kind") == "load"):
         w.ptx(fence)
     return old
 
@@ -97,6 +97,12 @@ def masked_atomic(w: NvidiaWriter, op: Op, pointer: Typed, mask: Typed, *values:
     operands = [_words(w, registers, dtype)[0] for registers in values]
     count, word = len(operands[0]), w.word_type(dtype, len(values[0]))
     order, scope = "relaxed" if _is_fenced(op) else op.attrs["order"], _SCOPES[op.attrs["scope"]]
+    if kind == "store":
+        w.ptx(f"@$1 st.{order}.{scope}.global.b{dtype.bits} [$0], $2;", pointer, mask, *operands[0])
+        return values[0]
+    if kind == "load":  # the operand is 0, which a masked element keeps
+        (loaded,) = w.ptx(f"@$2 ld.{order}.{scope}.global.b{dtype.bits} $0, [$1];", pointer, mask, updated=operands[0])
+        return [w.convert("trunc", loaded, w.type(dtype))]
     tail = f"{order}.{scope}.global.{'exch' if kind == 'xchg' else kind}.{_atomic_type(kind, dtype, word, count)}"
     # `red` is `atom` without a result, for which the thread then does not wait.
     reduces = not w.users[op.result] and order in ("relaxed", "release") and kind not in ("xchg", "cas")

@@ -42,6 +42,11 @@ def write_num_programs(w: NvidiaWriter, op: Op) -> Registers:
     return w.special_register(f"nctaid.{'xyz'[op.attrs['axis']]}")
 
 
+@RULES.on("clock")
+def write_clock(w: NvidiaWriter, op: Op) -> Registers:
+    return [w.assembly("i64", "mov.u64 $0, %globaltimer;", "=l")]
+
+
 def _shuffle(w: NvidiaWriter, mode: str, value: Typed, lane: Typed) -> Typed:
     return w.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", w.int32(-1), value, lane, w.int32(WARP - 1))
 
