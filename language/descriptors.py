@@ -10,7 +10,7 @@ from ..compiler.ir import types as t
 from . import memory, reductions
 from .block_pointers import block_indices, offsets_of, strided_tensor, window
 from .dtypes import tensor_descriptor_type, type_of
-from .operators import maximum, minimum
+from .operators import maximum, minimum, where
 from .semantics.promotion import cast, to_tensor
 from .semantics.source import jit
 from .semantics.values import Composite, known_shape, one_of, show, tensor
@@ -48,6 +48,7 @@ class tensor_descriptor(Composite):
     strides: tuple[Any, ...]  # int64 scalars, in elements
     block_shape: t.Shape
     padding: str = "zero"  # or "nan"
+    round_f32_to_tf32: bool = False
 
     @property
     def dtype(self) -> Any:
@@ -75,8 +76,18 @@ class tensor_descriptor(Composite):
             raise TypeError(f"the rows must be a vector of integers, not {rows.type}")
         return self._window([cast(rows, t.int32), *block_indices(offsets_of(column, 1), self.block_shape[1:])])
 
+    def _load(self, pointers: tensor, inside: tensor | None) -> tensor:
+        values = memory.load(pointers, inside, memory.padding_value(self.padding, self.dtype))
+        if not self.round_f32_to_tf32:
+            return values
+        if self.dtype is not t.float32:
+            raise TypeError(f"round_f32_to_tf32 is for a descriptor of fp32, not of {self.dtype}")
+        bits = cast(values, t.uint32, bitcast=True)
+        nearest_even = (bits + 0xFFF + ((bits >> 13) & 1)) >> 13 << 13
+        return where(values == values, cast(nearest_even, t.float32, bitcast=True), values)
+
     def load(self, offsets: Any) -> tensor:
-        return memory.load(*self._block(offsets), memory.padding_value(self.padding, self.dtype))
+        return self._load(*self._block(offsets))
 
     def store(self, offsets: Any, value: Any) -> None:
         pointers, inside = self._block(offsets)
@@ -84,7 +95,7 @@ class tensor_descriptor(Composite):
 
     def gather(self, x_offsets: Any, y_offset: Any) -> tensor:
         """One block from each of the rows `x_offsets`, starting at column `y_offset`."""
-        return memory.load(*self._rows(x_offsets, y_offset), memory.padding_value(self.padding, self.dtype))
+        return self._load(*self._rows(x_offsets, y_offset))
 
     def scatter(self, value: Any, x_offsets: Any, y_offset: Any) -> None:
         pointers, inside = self._rows(x_offsets, y_offset)

@@ -17,12 +17,12 @@ from .autotuning.stored_results import note_compiled
 from .autotuning.tuning import Search
 from .autotuning.tuning_key import check_key, make_tuning_key, misspelt_as
 from .config import Config, refuse_keywords
-from .errors import AutotunerError, NotCompiled, advice
+from .errors import AutotunerError, CompileTimeAssertionFailure, NotCompiled, advice
 from .launch.arguments import is_being_traced
 from .launch.compiled import CompiledKernel
 from .launch.foreign import as_tensors, in_stream_order
-from .launch.launchable import KERNELS, KernelInterface, KernelWrapper
-from .launch.options import is_option, parse_options
+from .launch.launchable import KERNELS, KernelInterface, KernelWrapper, real_triton_for
+from .launch.options import MAX_WARPS, is_option, parse_options
 from .wrappers import TensorDescriptor, map_tensors, named_tensors, tensors_in
 
 __all__ = ["Autotuner", "Config", "Heuristics", "autotune", "heuristics"]
@@ -32,6 +32,20 @@ _PRUNING = ("early_config_prune", "perf_model", "top_k")
 
 def _names(given: Sequence[str] | None) -> list[str]:
     return [given] if isinstance(given, str) else list(given or ())
+
+
+class _Positional(dict[str, Any]):
+    """As in Triton it lists only the positional arguments, but a look-up by name finds the others too."""
+
+    def __init__(self, positional: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+        super().__init__(positional)
+        self._others = others
+
+    def __missing__(self, name: str) -> Any:
+        return self._others[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, self._others.get(name, default))
 
 
 class Autotuner(KernelWrapper):
@@ -68,6 +82,7 @@ class Autotuner(KernelWrapper):
             if not isinstance(config, Config):
                 raise TypeError(f"the configs of {self.__name__} must be tw.Config objects, not {config!r}")
         self.cache: dict[Any, Config] = {}
+        self.nargs: dict[str, Any] | None = None
         self._key: Callable[..., Any] = self._first_key
         self._searching = threading.RLock()
 
@@ -148,8 +163,20 @@ class Autotuner(KernelWrapper):
                 tensor.data.zero_()
 
     def _pruned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Config]:
-        configs, named = self.configs, self._named(args, kwargs)
+        with self._searching:
+            self.nargs = dict(zip(self.arg_names, args))
+            try:
+                configs = [self._checked(config) for config in dict.fromkeys(self.prune_configs(dict(kwargs)))]
+            finally:
+                self.nargs = None
+        # No target has more subgroups than this, so such a configuration is ruled out like any other that does not fit.
+        return [config for config in configs if (config.num_warps or 0) <= MAX_WARPS] or configs
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        """The configurations to try, for a launch with these keywords and with the positional arguments in `nargs`."""
+        configs, positional = self.configs, self.nargs or {}
         if self.early_config_prune:
+            named = _Positional(positional, self._named((), kwargs))
             configs = list(self.early_config_prune(list(configs), named, **kwargs) or ())
             if not configs:
                 raise AutotunerError(f"early_config_prune left {self.__name__} no configuration: it must keep one")
@@ -160,14 +187,14 @@ class Autotuner(KernelWrapper):
             if not isinstance(keep, int):
                 raise TypeError(f"top_k must be a count, or a fraction of at most 1.0, not {keep!r}")
             if len(configs) > keep:
-                given = dict(zip(self.arg_names, args)) | dict(kwargs)
+                given = positional | kwargs
                 configs = sorted(configs, key=lambda config: model(**given | config.all_kwargs()))[: max(1, keep)]
-        return [self._checked(config) for config in dict.fromkeys(configs)]
+        return list(configs)
 
     @staticmethod
     def _rules_out(error: Exception) -> bool:
         """Whether this says that one configuration does not suit, rather than that the kernel is wrong."""
-        return isinstance(error, OutOfResources) or getattr(error, "message", "").startswith("static assertion failed")
+        return isinstance(error, OutOfResources | CompileTimeAssertionFailure)
 
     def _prepare_with(
         self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None
@@ -244,6 +271,11 @@ def autotune(
     if key is None:  # it has a default only so that `keys=` gets as far as a suggestion
         raise TypeError("autotune needs a `key`: the names of the arguments that the choice depends on, or []")
     settings = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph
-    return lambda fn: Autotuner(
-        fn, getattr(fn, "arg_names", ()), configs or (), key, *settings, do_bench, cache_results
-    )
+
+    def decorate(fn: KernelInterface) -> Autotuner:
+        names = getattr(fn, "arg_names", ())
+        if triton := real_triton_for(fn):
+            return triton.runtime.Autotuner(fn, names, configs, key, *settings, do_bench)
+        return Autotuner(fn, names, configs or (), key, *settings, do_bench, cache_results)
+
+    return decorate

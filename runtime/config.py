@@ -42,6 +42,8 @@ class Config:
             kwargs["num_stages"] = self.num_stages
         if self.maxnreg is not None:
             kwargs["maxnreg"] = self.maxnreg
+        if self.ir_override is not None:
+            kwargs["ir_override"] = self.ir_override
         return kwargs
 
     def all_kwargs(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -38,10 +39,19 @@ class Driver:
                 return torch.xpu.current_stream(device).sycl_queue
         return 0
 
+    def on_stream(self, stream: int | None) -> AbstractContextManager[Any]:
+        """Inside, launches go to the stream with this handle, as `get_current_stream` gives them."""
+        if stream is None or stream == self.get_current_stream():
+            return nullcontext()
+        module, device = self.get_device_interface(), targets.default_device()
+        if device == targets.HOST:
+            raise ValueError(f"the stream {stream} is not one of the CPU's, which has none")
+        return module.stream(module.get_stream_from_external(stream, device))
+
     def get_benchmarker(self) -> Callable[..., Any]:
         return do_bench
 
-    def get_current_target(self) -> GPUTarget | None:
+    def get_current_target(self) -> GPUTarget:
         """Libraries take their torch device from `.backend`, so it is "cpu" for a simulated target too."""
         device = targets.default_device()
         target = targets.target_for(device)[1]

@@ -8,11 +8,12 @@ from types import FrameType
 
 from ..backends.interface import MissingDriver
 from ..compiler.ir import CompilationError, ExecutionError, OutOfResources
+from ..compiler.ir.errors import CompileTimeAssertionFailure, TilewrightError  # noqa: F401
 
-InterpreterError = ExecutionError
+InterpreterError, TritonError = ExecutionError, TilewrightError
 
 
-class AutotunerError(RuntimeError):
+class AutotunerError(TilewrightError, RuntimeError):
     """An autotuner has no configuration to choose."""
 
 
@@ -24,7 +25,7 @@ class NotCompiled(RuntimeError):
     """A launch would have to compile or to tune, and TILEWRIGHT_NO_COMPILE=1 forbids it."""
 
 
-class PTXASError(RuntimeError):
+class PTXASError(TilewrightError, RuntimeError):
     """Never raised: libraries name it among the failures that they catch."""
 
 

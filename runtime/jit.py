@@ -14,18 +14,20 @@ from ..backends import registry
 from ..backends.interface import Backend
 from ..compiler.ir import Options, Target
 from ..compiler.ir.target import COMPACT_BYTES
-from ..language.semantics.source import SourceFunction, constexpr_function
-from . import hooks, targets
+from ..language.semantics.source import SourceFunction, constexpr_function, with_source
+from . import driver, hooks, targets
 from .arrays import is_read_only
 from .build import COMPILING
 from .bundles import loaded
 from .caching.source_fingerprint import SourceFingerprint
 from .caching.specialisation import is_current, specialise
 from .launch.arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
+from .launch.binding import DeviceCache, compute_cache_key  # noqa: F401
 from .launch.compiled import CompiledKernel
 from .launch.fast_path import Launchers, make_dispatcher
 from .launch.foreign import as_tensors, has_arrays, in_stream_order, refuse_writes_to_read_only
 from .launch.launchable import KernelInterface
+from .launch.listeners import serialize_specialization_data  # noqa: F401
 from .launch.options import OPTION_NAMES, checked_grid, parse_options
 from .launch.overlap import Extent, alias_groups, pointer_extents
 from .wrappers import MockTensor, TensorWrapper, named_tensors, reinterpret, storage_bytes
@@ -52,9 +54,11 @@ class JITFunction(SourceFunction, KernelInterface):
         self.defaults = {name: p.default for name, p in self.signature.parameters.items() if p.default is not p.empty}
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
-        self.debug, self.launch_metadata = debug, launch_metadata
+        self.debug, self.launch_metadata, self._repr = debug, launch_metadata, repr
         self._params: list[KernelParam] | None = None
         self._compiled: dict[Any, CompiledKernel] = {}
+        self._cache_keys: dict[Any, str] = {}
+        self.pre_run_hooks: list[Callable[..., Any]] = []
         self._launchers = Launchers()
         self._launch = self._first_launch
         self._has_launched = False
@@ -78,9 +82,35 @@ class JITFunction(SourceFunction, KernelInterface):
         return SourceFingerprint([self]).text
 
     @property
-    def device_caches(self) -> dict[int, tuple[dict[Any, CompiledKernel]]]:
+    def device_caches(self) -> dict[int, DeviceCache]:
         """The specialisations so far, where code written for Triton looks for them."""
-        return dict.fromkeys(range(max(1, torch.accelerator.device_count())), (self._compiled,))
+        cache = DeviceCache(self._compiled, self._cache_keys, driver.active.get_current_target(), None, self._binder)
+        return dict.fromkeys(range(max(1, torch.accelerator.device_count())), cache)
+
+    def _binder(self, /, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], list[Any], dict[str, Any]]:
+        arguments, options = self.bind(args, kwargs)
+        return arguments, [without_device(kind) for kind in self._read(arguments)[1]], options
+
+    def repr(self, specialization: Any) -> str:
+        return self._repr(specialization) if self._repr else self.__name__
+
+    def add_pre_run_hook(self, hook: Callable[..., Any]) -> None:
+        """`hook(*args, **kwargs)` precedes each launch."""
+        self.pre_run_hooks.append(hook)
+
+        def run(*args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+            for hook in self.pre_run_hooks:
+                hook(*args, **kwargs)
+            return type(self).run(self, *args, grid=grid, warmup=warmup, **kwargs)
+
+        vars(self)["run"] = run
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        """Libraries that generate kernels make one from an empty function, and then give it its text."""
+        settings = self.do_not_specialize, self.do_not_specialize_on_alignment, self.debug
+        function = with_source(self.fn, new_src)
+        vars(self).pop("tree", None)
+        JITFunction.__init__(self, function, None, *settings, None, self._repr, self.launch_metadata)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A launch's arguments by name, and its options."""
@@ -128,7 +158,7 @@ class JITFunction(SourceFunction, KernelInterface):
                 described = {p.name: describe(p.name, values[p.num], kinds[p.num], p.is_const) for p in self.params}
                 constants = {p.name: value for p, value in zip(self.params, values) if p.is_constexpr}
                 build, watched = specialise(self, described, backend, target, options)
-                compiled = self._compiled[key] = CompiledKernel(self, build, watched, constants)
+                compiled = self._compiled[key] = CompiledKernel(self, build, watched, constants, kinds)
             return compiled._with_aliases(alias_groups(extents, compiled.build.written))
 
     def _forget_unbuilt(self) -> None:
@@ -207,7 +237,7 @@ class JITFunction(SourceFunction, KernelInterface):
                 compiled.build.prerequisites += (for_small_grids,)
 
         def proceed() -> None:
-            compiled.build.complete()  # a simulated launch builds the real binary too
+            compiled.complete()  # a simulated launch builds the real binary too
             if not all(grid):
                 return
             numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]

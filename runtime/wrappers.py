@@ -31,6 +31,9 @@ class TensorWrapper:
     def clone(self) -> TensorWrapper:
         return TensorWrapper(self.base.clone(), self.dtype)
 
+    def new_empty(self, sizes: Sequence[int]) -> TensorWrapper:
+        return TensorWrapper(self.base.new_empty(sizes), self.dtype)
+
     def cpu(self) -> TensorWrapper:
         return self.to("cpu")
 
@@ -80,6 +83,7 @@ class TensorDescriptor:
     strides: Sequence[int]  # in elements
     block_shape: Sequence[int]
     padding: str = "zero"  # what a read past the edges gives; or "nan"
+    round_f32_to_tf32: bool = False  # whether a load rounds to the nearest tf32
 
     def __post_init__(self) -> None:
         self.validate()
@@ -95,10 +99,12 @@ class TensorDescriptor:
             raise ValueError(f"a descriptor's padding must be 'zero' or 'nan', not {self.padding!r}")
 
     @staticmethod
-    def from_tensor(tensor: Any, block_shape: Sequence[int], padding: str = "zero") -> TensorDescriptor:
+    def from_tensor(
+        tensor: Any, block_shape: Sequence[int], padding: str = "zero", round_f32_to_tf32: bool = False
+    ) -> TensorDescriptor:
         """A descriptor with the shape and strides of a tensor or an array."""
         layout = with_tensors(tensor)
-        return TensorDescriptor(tensor, layout.shape, layout.stride(), block_shape, padding)
+        return TensorDescriptor(tensor, layout.shape, layout.stride(), block_shape, padding, round_f32_to_tf32)
 
 
 def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

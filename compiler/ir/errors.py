@@ -53,7 +53,11 @@ class Location:
         return f"{self.user.file}:{self.user.line}"
 
 
-class LocatedError(Exception):
+class TilewrightError(Exception):
+    """The base of the errors about a kernel, as against those about a launch's arguments."""
+
+
+class LocatedError(TilewrightError):
     """An error whose message shows the user's line, with a caret and the chain of calls."""
 
     def __init__(self, message: str, location: Location | None = None) -> None:
@@ -83,7 +87,7 @@ class ExecutionError(LocatedError, RuntimeError):
 _RESOURCES = {"shared memory": (" bytes", "smaller tiles, or a lower num_stages"), "threads": ("", "a lower num_warps")}
 
 
-class OutOfResources(Exception):
+class OutOfResources(TilewrightError):
     """A kernel needs more of something than its target has."""
 
     def __init__(self, required: int, limit: int, name: str) -> None:

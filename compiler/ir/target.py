@@ -38,3 +38,4 @@ class Options:
     large_grid: bool = False  # likewise: whether the grid is past what analysis/index/grid.py would assume
     has_pinned_argument: bool = False  # likewise, and on the same targets: whether a tensor is in pinned host memory
     disable: tuple[str, ...] = ()  # names from compiler/optimisations.py, in its order
+    enable_reflect_ftz: bool = True  # whether libdevice's `exp2` and `rsqrt` may flush subnormals to zero

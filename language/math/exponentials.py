@@ -59,7 +59,7 @@ def exp10(x: tensor) -> tensor:
 
 @on_floats
 def exp2(x: tensor) -> tensor:
-    if f.is_native("exp2", x):
+    if f.is_native("exp2", x) and f.may_flush():
         return primitive("exp2", x)
     x = _within_range(x, LN2)
     rounded = x + f.rounder(x)

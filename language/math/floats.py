@@ -68,6 +68,11 @@ def is_native(name: str, x: tensor) -> bool:
     return x.dtype is t.float32 and name in tracer().target.native_math
 
 
+def may_flush() -> bool:
+    """Whether an accurate function may be just the target's instruction, which flushes subnormals to zero."""
+    return tracer().options.enable_reflect_ftz
+
+
 def constant(value: Any, like: tensor) -> tensor:
     return tensor(tracer().constant(value, like.type))
 

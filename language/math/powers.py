@@ -22,7 +22,7 @@ def sqrt_rn(x: tensor) -> tensor:
 
 @on_floats
 def rsqrt(x: tensor) -> tensor:
-    return primitive("rsqrt", x) if f.is_native("rsqrt", x) else divided(1, root(x))
+    return primitive("rsqrt", x) if f.is_native("rsqrt", x) and f.may_flush() else divided(1, root(x))
 
 
 @on_floats

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import ast
 import functools
+import hashlib
 import inspect
+import linecache
+import re
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -53,11 +57,28 @@ class SourceFunction:
             raise CompilationError(message, where)
         return definition
 
+    def get_capture_scope(self) -> dict[str, Any]:
+        """The globals and the closure's variables."""
+        return self.fn.__globals__ | dict(inspect.getclosurevars(self.fn).nonlocals)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return tracer().call(self, args, kwargs)
 
     def __repr__(self) -> str:
         return f"<jit function {self.__name__}>"
+
+
+def with_source(fn: Callable[..., Any], text: str) -> Callable[..., Any]:
+    """The function that `text` defines, with the globals of `fn`. Decorators in the text are left out."""
+    text = textwrap.dedent(text)
+    text = text[re.search(r"^def |\Z", text, re.MULTILINE).start() :]  # type: ignore[union-attr]
+    file = f"<source {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    defined: dict[str, Any] = {}
+    exec(compile(text, file, "exec", dont_inherit=True), fn.__globals__, defined)
+    if len(defined) != 1:
+        raise ValueError("a kernel's source must define one function")
+    return defined.popitem()[1]
 
 
 def jit(fn: Callable[..., Any]) -> SourceFunction:

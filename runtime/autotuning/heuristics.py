@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..launch.compiled import CompiledKernel
-from ..launch.launchable import KernelInterface, KernelWrapper
+from ..launch.launchable import KernelInterface, KernelWrapper, real_triton_for
 
 Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
 
@@ -37,4 +37,10 @@ class Heuristics(KernelWrapper):
 
 def heuristics(values: Rules) -> Callable[[KernelInterface], Heuristics]:
     """Each function gets the launch's arguments by name, with what the ones before it gave, and supplies one more."""
-    return lambda fn: Heuristics(fn, getattr(fn, "arg_names", ()), values)
+
+    def decorate(fn: KernelInterface) -> Heuristics:
+        if triton := real_triton_for(fn):
+            return triton.heuristics(values)(fn)
+        return Heuristics(fn, getattr(fn, "arg_names", ()), values)
+
+    return decorate

@@ -4,7 +4,7 @@ A kind is a plain tuple, because one is built and hashed on every launch. Its fi
 
     ("pointer", element type, divisor, device)      ("integer", type, divisor, non-negative, small)
     ("one", type)    ("scalar", type)               ("constant", key)
-    ("tuple", class, kinds)                         ("descriptor", kind of its run-time fields, block shape, padding)
+    ("tuple", class, kinds)                         ("descriptor", kind of its run-time fields, block shape, *settings)
 """
 
 from __future__ import annotations
@@ -149,6 +149,9 @@ def _read(value: Any, param: KernelParam) -> tuple[Any, Kind]:
         return _read_pointer(value.base, value.dtype, param)
     if isinstance(value, MockTensor | torch.dtype):
         return _read_pointer(None, MockTensor.wrap_dtype(value).dtype, param)
+    if hasattr(value, "data_ptr") and hasattr(value, "dtype"):  # a library's own stand-in for a tensor, in a warm-up
+        _, (_, element, divisor, _) = _read_pointer(None, value.dtype, param)
+        return 0, ("pointer", element, max(element.itemsize, min(divisor, DIVISORS[value.data_ptr() & 15])), None)
     if isinstance(value, (constexpr, t.Type, *_SYMBOLS)) or callable(value):
         return value, ("constant", constant_key(value))
     raise TypeError(
@@ -216,7 +219,8 @@ def _read_descriptor(descriptor: TensorDescriptor, param: KernelParam) -> tuple[
     shape, shape_kinds = zip(*[_read_integer(size, t.int32, param) for size in descriptor.shape])
     strides, stride_kinds = zip(*[_read_integer(stride, t.int64, param) for stride in descriptor.strides])
     fields = ("tuple", tuple, (base, ("tuple", tuple, shape_kinds), ("tuple", tuple, stride_kinds)))
-    return (address, shape, strides), ("descriptor", fields, tuple(descriptor.block_shape), descriptor.padding)
+    settings = tuple(descriptor.block_shape), descriptor.padding, bool(descriptor.round_f32_to_tf32)
+    return (address, shape, strides), ("descriptor", fields, *settings)
 
 
 def describe(name: str, value: Any, kind: Kind, const: bool = False) -> Any:
@@ -233,9 +237,9 @@ def describe(name: str, value: Any, kind: Kind, const: bool = False) -> Any:
         case "tuple", cls, kinds:
             parts = [describe(f"{name}.{n}", item, kind, const) for n, (item, kind) in enumerate(zip(value, kinds))]
             return getattr(cls, "_make", tuple)(parts)
-        case "descriptor", fields, block_shape, padding:
+        case "descriptor", fields, block_shape, *settings:
             base, shape, strides = describe(name, value, fields, const)
-            return tensor_descriptor(base, shape, strides, known_shape(block_shape), padding)
+            return tensor_descriptor(base, shape, strides, known_shape(block_shape), *settings)
     return _plain_constant(value)
 
 

@@ -18,11 +18,13 @@ from ...compiler.evaluate.memory import Buffer, Memory
 from ...compiler.evaluate.views import View
 from ...compiler.frontend import Dependency
 from ...compiler.ir import Function, Remark, Target
-from .. import targets
+from .. import driver, targets
 from ..build import COMPILING, Build
-from .arguments import PLAIN_TENSORS
+from . import listeners
+from .arguments import PLAIN_TENSORS, Kind
 from .options import OPTION_NAMES
 from .overlap import AliasGroups
+from .signatures import ASTSource, source_of
 
 if TYPE_CHECKING:
     from ..jit import JITFunction
@@ -57,9 +59,15 @@ def _live_buffers() -> Iterator[Buffer]:
 
 class CompiledKernel:
     def __init__(
-        self, kernel: JITFunction, build: Build, dependencies: list[Dependency], constants: Mapping[str, Any]
+        self,
+        kernel: JITFunction,
+        build: Build,
+        dependencies: list[Dependency],
+        constants: Mapping[str, Any],
+        kinds: Sequence[Kind] = (),
     ) -> None:
         self.kernel, self.build, self.dependencies, self.constants = kernel, build, dependencies, constants
+        self._kinds, self._is_complete = kinds, False
         self.name: str = kernel.__name__
         self.target: Target = build.target
         self._launches: dict[torch.device, Launch] = {}
@@ -70,8 +78,19 @@ class CompiledKernel:
         """The variant for launches in which these parameters overlap."""
         if groups and groups not in self._aliased:
             build = self.build.with_aliases(groups)
-            self._aliased[groups] = CompiledKernel(self.kernel, build, self.dependencies, self.constants)
+            self._aliased[groups] = CompiledKernel(self.kernel, build, self.dependencies, self.constants, self._kinds)
         return self._aliased[groups] if groups else self
+
+    def complete(self, is_warmup: bool = False) -> None:
+        """Make sure of the binary. The first time, the hooks in `knobs` hear of it."""
+        if not self._is_complete:
+            with listeners.compiling(self, is_warmup):
+                self.build.complete()
+                self._is_complete = True
+
+    @property
+    def src(self) -> ASTSource:
+        return source_of(self.kernel, self._kinds, self.constants)
 
     @property
     def function(self) -> Function:
@@ -131,7 +150,8 @@ class CompiledKernel:
     def loaded_on(self, device: torch.device) -> Launch:
         with COMPILING:
             if device not in self._launches:
-                self._launches[device] = self.build.backend.load(self.build.artifact, self.target, device)
+                with listeners.loading(self):
+                    self._launches[device] = self.build.backend.load(self.build.artifact, self.target, device)
             return self._launches[device]
 
     def is_simulated_on(self, device: torch.device) -> bool:
@@ -164,10 +184,25 @@ class CompiledKernel:
             given = dict(zip(at_run_time if len(args) == len(at_run_time) else names, args))
             options = {name: getattr(self.build.options, name) for name in OPTION_NAMES if name not in names}
             merged = {**options, **self.constants, **given, **kwargs}
-            with targets.target(self.target.name):
+            stream = None if "stream" in names else merged.pop("stream", None)
+            with targets.target(self.target.name), driver.active.on_stream(stream):
                 return self.kernel[grid](**merged)
 
         return launch
+
+    packed_metadata = None
+
+    def run(self, x: int, y: int, z: int, stream: int | None, *rest: Any) -> None:
+        """Triton's launcher, which libraries call with `function`, `packed_metadata`, the launch's metadata and its two
+        hooks in front of the arguments. Those five are not needed: the hooks in `knobs` hear of any launch."""
+        with driver.active.on_stream(stream):
+            self[x, y, z](*rest[5:])
+
+    def launch_metadata(self, grid: Any, stream: int | None, *args: Any) -> listeners.LazyDict:
+        describe, arguments = self.kernel.launch_metadata, dict(zip(self.kernel.arg_names, args))
+        stream = driver.active.get_current_stream() if stream is None else stream
+        data = {"name": self.name, "function": self.hash, "stream": stream}
+        return listeners.LazyDict(data, lambda: describe(grid, self.metadata, arguments) if describe else {})
 
     def __repr__(self) -> str:
         return f"<kernel {self.name} compiled for {self.target.name}>"

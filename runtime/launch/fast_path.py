@@ -83,7 +83,8 @@ class _Reader:
         if cls is TensorDescriptor and fixed is None:
             fields = f"{x}.base, $tuple({x}.shape), $tuple({x}.strides)"
             parts = first.base, tuple(first.shape), tuple(first.strides)
-            return same, self._parts(fields, slot, parts, [f"*{x}.block_shape", f"{x}.padding"]), "a"
+            settings = [f"*{x}.block_shape", f"{x}.padding", f"{x}.round_f32_to_tf32"]
+            return same, self._parts(fields, slot, parts, settings), "a"
         return None
 
     def _parts(self, source: str, slot: str, first: Sequence[Any], more_key: list[str]) -> list[str]:

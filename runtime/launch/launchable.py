@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -12,11 +15,13 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from ...compiler.ir import CompilationError
+from ...compiler.ir.errors import TilewrightError
 from ..bundles import recording
 from .compiled import CompiledKernel
 
 # Every live kernel, so that a traced graph can name one.
 KERNELS: weakref.WeakValueDictionary[str, KernelInterface] = weakref.WeakValueDictionary()
+IGNORING_ERRORS = ContextVar("whether a failed warmup returns None", default=False)
 _SERIALS = itertools.count()
 
 
@@ -34,11 +39,6 @@ class KernelInterface:
         self._handle = f"kernel {next(_SERIALS)}"
         KERNELS[self._handle] = self
 
-    def __init_subclass__(cls) -> None:
-        # Libraries override `run` and expect launches to pass through it, which our own classes have no time for.
-        if "run" in vars(cls) and "__getitem__" not in vars(cls):
-            cls.__getitem__ = KernelInterface._through_run  # type: ignore[method-assign]
-
     def __deepcopy__(self, memo: object) -> KernelInterface:
         """A copy of a model shares its kernels, as it does its functions."""
         return self
@@ -46,13 +46,13 @@ class KernelInterface:
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         if is_dynamo_compiling():
             return self._in_graph(grid)
+        # Libraries override or replace `run`, and expect launches to pass through it. Ours would only cost time.
+        if type(self).run is not _OWN_RUN or "run" in self.__dict__:
+            return partial(self.run, grid=grid, warmup=False)
         try:
             return MethodType(self._launch, grid)  # the cheapest way to bind one argument
         except TypeError:  # it refuses None, which the launch has better words for
             return partial(self._launch, grid)
-
-    def _through_run(self, grid: Any) -> Callable[..., Any]:
-        return self._in_graph(grid) if is_dynamo_compiling() else partial(self.run, grid=grid, warmup=False)
 
     def _in_graph(self, grid: Any) -> Callable[..., None]:
         from ..pytorch.graph_tracing import record_launch
@@ -64,7 +64,8 @@ class KernelInterface:
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
         """Compile for where these arguments would run, without launching. A `torch.dtype` may stand for a tensor."""
-        return self.compile_for(None, *args, **kwargs)
+        with suppress(TilewrightError) if IGNORING_ERRORS.get() else nullcontext():
+            return self.compile_for(None, *args, **kwargs)
 
     def compile(self, /, *args: Any, target: Any = None, **kwargs: Any) -> CompiledKernel:
         """Compile for the target of that name, with no device; by default, for where these arguments would run.
@@ -81,7 +82,7 @@ class KernelInterface:
         """As `compile`, but every keyword is the launch's own."""
         try:
             compiled = self._prepare(args, kwargs, target)
-            compiled.build.complete()
+            compiled.complete(is_warmup=True)
             recording.note(compiled.build)
         except CompilationError as error:
             raise error.with_traceback(None) from None  # its message has the frames that matter
@@ -94,6 +95,18 @@ class KernelInterface:
     def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
         """Each way in which a launch's arguments and options may reach the `@jit` function. Dynamo traces this."""
         raise NotImplementedError
+
+
+_OWN_RUN = KernelInterface.run
+
+
+def real_triton_for(kernel: Any) -> Any:
+    """The real Triton if this is a Gluon kernel of its own, which only its decorators can wrap; otherwise None."""
+    while not isinstance(kernel, KernelInterface) and hasattr(kernel, "fn"):
+        if getattr(kernel, "is_gluon", bool)():
+            return sys.modules["triton"]
+        kernel = kernel.fn
+    return None
 
 
 class KernelWrapper(KernelInterface):

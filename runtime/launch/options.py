@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,16 +21,37 @@ _FROM_THE_ARGUMENTS = ("compact_arguments", "large_grid", "has_pinned_argument")
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options) if field.name not in _FROM_THE_ARGUMENTS)
 # Tuning knobs of Triton's back ends, which change no result.
 IGNORED_OPTIONS = frozenset(
-    "num_ctas cluster_dims launch_pdl launch_cooperative_grid ptx_version ptx_options ir_override extern_libs "
-    "sanitize_overflow enable_reflect_ftz instrumentation_mode num_buffers_warp_spec num_consumer_groups "
+    "num_ctas cluster_dims launch_pdl launch_cooperative_grid ptx_version extern_libs "
+    "sanitize_overflow num_buffers_warp_spec num_consumer_groups "
     "reg_dec_producer reg_inc_consumer kpack schedule_hint instruction_sched_variant allow_flush_denorm "
-    "grf_mode threads_per_warp warp_size num_threads".split()
+    "grf_mode threads_per_warp warp_size num_threads sched4reg clc min_shared_mem wgp_cu_mode "
+    "fpsan_homomorphic_casts".split()
 )
+# These may change a result, so each is accepted only with a value in which its pattern finds nothing.
+_REFUSED = {
+    "ir_override": (r".", "Tilewright runs only what it has compiled from the kernel's source"),
+    "instrumentation_mode": (r".", "look for faults with tw.checking() or a simulated target"),
+    "ptx_options": (r"fmad|ftz|prec-|fast.math", "use enable_fp_fusion, enable_reflect_ftz, tl.div_rn or tl.sqrt_rn"),
+    "llvm_fn_attrs": (r"denormal|fp-math|ieee|dx10-clamp", "every kernel is compiled with one model of floats"),
+}
 _LARGEST = {"num_warps": MAX_WARPS, "num_stages": MAX_STAGES}
 
 
 def is_option(name: str) -> bool:
-    return name in OPTION_NAMES or name in IGNORED_OPTIONS
+    return name in OPTION_NAMES or name in IGNORED_OPTIONS or name in _REFUSED
+
+
+def _is_on(variable: str, default: bool) -> bool:
+    value = os.environ.get(variable)
+    return value.lower() in ("1", "true", "on", "yes", "y") if value else default
+
+
+def fuses_by_default() -> bool:
+    return _is_on("TRITON_DEFAULT_FP_FUSION", True)
+
+
+def never_fuses() -> bool:
+    return _is_on("TRITON_FORCE_DISABLE_FP_FUSION", False)
 
 
 def is_debugging() -> bool:
@@ -59,11 +81,15 @@ def parse_options(kernel: str, given: Mapping[str, Any], parameters: Iterable[st
             close = difflib.get_close_matches(name, [*parameters, *OPTION_NAMES], n=1)
             advice = f"did you mean `{close[0]}`?" if close else f"the options are {', '.join(OPTION_NAMES)}"
             raise TypeError(f"{kernel} has no parameter or launch option `{name}`; {advice}")
+        if name in _REFUSED and given[name] and re.search(_REFUSED[name][0], str(given[name])):
+            raise ValueError(f"the option {name}={given[name]!r} cannot be honoured: {_REFUSED[name][1]}")
     values = {name: unwrap(value) for name, value in given.items() if name in OPTION_NAMES}
     if values.get("disable") is None:
         values["disable"] = optimisations.parse_names(
             os.environ.get(optimisations.VARIABLE, ""), optimisations.VARIABLE
         )
+    if never_fuses() or values.get("enable_fp_fusion") is None and not fuses_by_default():
+        values["enable_fp_fusion"] = False
     if is_debugging():
         values["debug"] = True
     return Options(**{name: _checked(name, value) for name, value in values.items() if value is not None})

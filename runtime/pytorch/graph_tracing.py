@@ -65,7 +65,8 @@ def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple
         return "reinterpret", _layout(value.base, operands, False), _layout(value.dtype, operands, True)
     if isinstance(value, TensorDescriptor):
         sizes = [_layout(part, operands, False) for part in (value.base, value.shape, value.strides)]
-        return "descriptor", *sizes, _layout(value.block_shape, operands, True), ("value", value.padding)
+        rounding = [("value", True)] if value.round_f32_to_tf32 else []
+        return "descriptor", *sizes, _layout(value.block_shape, operands, True), ("value", value.padding), *rounding
     if isinstance(value, KernelInterface):
         return "kernel", _stable_name(value._handle)
     return "object", _object_name(value)

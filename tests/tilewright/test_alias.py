@@ -29,7 +29,10 @@ from triton.language.extra.cuda.libdevice import tanh
 from triton.runtime import driver
 
 assert triton.jit is tw.jit and tl is tw.language and import_module("triton") is triton is __import__("triton")
-assert triton.__version__ == version("triton") == "3.6.0" != tw.__version__
+assert triton.__version__ == version("triton") == "3.9.0" != tw.__version__
+tw.alias_triton(version="3.6.0")
+tw.alias_triton()
+assert triton.__version__ == version("triton") == "3.6.0"
 assert importlib.util.find_spec("triton") and importlib.util.find_spec("triton.language.math")
 with unittest.mock.patch("triton.cdiv", None):
     assert triton.cdiv is None
@@ -54,7 +57,8 @@ for path in '''
     language language.core language.math language.standard language.target_info language.extra.libdevice
     language.extra.cuda language.extra.cuda.libdevice tools.tensor_descriptor tools.mxfp testing knobs runtime.jit
     runtime.driver runtime.autotuner runtime.errors runtime.cache compiler.compiler compiler.errors backends.compiler
-    experimental profiler _C
+    experimental profiler _C errors tools.ragged_tma backends.nvidia.compiler _C.libtriton experimental.gluon
+    experimental.gluon.language experimental.gluon.language.nvidia.hopper
 '''.split():
     scope = {}
     exec(f"import triton.{path}; import triton.{path} as module; reached = triton.{path}", scope)
@@ -67,10 +71,62 @@ from triton.runtime.errors import OutOfResources as resource_error
 assert (autotune, compile_error, resource_error) == (tw.autotune, tw.CompilationError, tw.OutOfResources)
 assert GPUTarget("cuda", 90, 32).arch == 90
 
-assert importlib.util.find_spec("triton.experimental.gluon") is None
-for statement in "from triton.experimental import gluon", "import triton.backends.nvidia", "import triton.lang.x":
+assert issubclass(compile_error, triton.TritonError) and issubclass(resource_error, triton.errors.TritonError)
+assert sum(backend.driver.is_active() for name, backend in triton.backends.backends.items() if name != "cpu") == 1
+nvidia = triton.backends.nvidia.compiler
+ptx = squash.compile(torch.float32, 100, 64, target="sm_100").asm["ptx"]
+assert f".version {nvidia.ptx_get_version(nvidia.get_ptxas(100).version) / 10}" in ptx
+
+for statement in "from triton.experimental import tle", "import triton.backends.amd", "import triton.lang.x":
     with pytest.raises(ImportError, match="Tilewright"):
         exec(statement)
+"""
+
+GLUON = """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+STEP = tl.constexpr(3)
+LAYOUT = gl.BlockedLayout([1], [32], [4], [0])
+
+@triton.aggregate
+class Scale:
+    factor: tl.constexpr
+
+    @triton.constexpr_function
+    def __init__(self, factor):
+        self.factor = tl.constexpr(factor)
+
+    @gluon.jit
+    def of(self, value):
+        return value * self.factor
+
+@gluon.jit
+def count(out, SIZE: tl.constexpr, DTYPE: tl.constexpr, layout: gl.constexpr):
+    at = gl.arange(0, SIZE, layout=layout)
+    gl.store(out + at, plus_one(Scale(STEP).of(at)).to(tl.float32).to(DTYPE))
+
+@triton.jit
+def plus_one(value):
+    return value + 1
+
+tuned = triton.heuristics({"SIZE": lambda _: 128})(triton.autotune([triton.Config({})], key=[])(count))
+"""
+
+GLUON_IS_REFUSED = """
+with pytest.raises(tw.CompilationError, match="count is written in Gluon"):
+    tuned[(1,)](torch.zeros(128), DTYPE=tl.float32, layout=LAYOUT)
+"""
+
+GLUON_IS_HANDED_OVER = """
+if device.type == "cuda" and not torch.version.hip:
+    tuned[(1,)](out := torch.zeros(128, device=device), DTYPE=tl.float32, layout=LAYOUT)
+    assert out.tolist() == list(range(1, 385, 3))
+constants = {"SIZE": 128, "DTYPE": real_tl.float32, "layout": LAYOUT}
+source = gluon._runtime.GluonASTSource(count, {"out": "*fp32", **dict.fromkeys(constants, "constexpr")}, constants)
+assert "st.global" in real.compile(source, real.backends.compiler.GPUTarget("cuda", 90, 32)).asm["ptx"]
+assert isinstance(tuned.fn, real.runtime.Autotuner)
 """
 
 TORCH_COMPILE = """
@@ -138,10 +194,12 @@ def run(python, tmp_path):
 def test_with_no_triton_installed(run):
     # With a GPU in sight, torch.compile would want the real Triton.
     hide_triton = "import sys; sys.modules['triton'] = None"
-    run(hide_triton, ALIAS, LIBRARY, PATHS, TORCH_COMPILE, AS_PYTORCH, PYTORCH_HAS_NONE, CUDA_VISIBLE_DEVICES="")
+    checks = LIBRARY, PATHS, GLUON, GLUON_IS_REFUSED, TORCH_COMPILE, AS_PYTORCH, PYTORCH_HAS_NONE
+    run(hide_triton, ALIAS, *checks, CUDA_VISIBLE_DEVICES="")
 
 
 @needs_triton
 @pytest.mark.parametrize("before", ["", TRITON_FIRST], ids=["alias first", "triton first"])
 def test_beside_the_real_triton(run, before):
-    run(before, ALIAS, LIBRARY, PATHS, TORCH_COMPILE, AS_PYTORCH, PYTORCH_HAS_THE_REAL_ONE, path=PEER)
+    checks = LIBRARY, PATHS, TORCH_COMPILE, AS_PYTORCH, PYTORCH_HAS_THE_REAL_ONE, GLUON, GLUON_IS_HANDED_OVER
+    run(before, ALIAS, *checks, path=PEER)

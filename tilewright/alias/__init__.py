@@ -10,10 +10,11 @@ import builtins
 import importlib
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +23,7 @@ from typing import Any
 from torch._C._dynamo import eval_frame
 
 from .importers import asking_package
-from .modules import TRITON_VERSION, resolve
+from .modules import MODULES, resolve
 
 # Inductor's generated modules are named under `torch` too.
 _OWNERS = frozenset({"torch", "functorch", "triton"})
@@ -36,7 +37,8 @@ def _is_triton(name: object) -> bool:
 
 class _Distribution(importlib.metadata.Distribution):
     def read_text(self, filename: str) -> str | None:
-        return f"Metadata-Version: 2.1\nName: triton\nVersion: {TRITON_VERSION}\n" if filename == "METADATA" else None
+        version = resolve("triton").__version__
+        return f"Metadata-Version: 2.1\nName: triton\nVersion: {version}\n" if filename == "METADATA" else None
 
     def locate_file(self, path: Any) -> Path:
         return Path(__file__).parents[2] / path
@@ -54,6 +56,7 @@ class _Alias:
         skip = eval_frame._FrameAction.SKIP
         for hook in self._import, self._import_by_name, self._find_spec, self.find_distributions:
             eval_frame.set_code_exec_strategy(hook.__code__, eval_frame._FrameExecStrategy(skip, skip))
+        MODULES.real_exists = self._real_exists
         self._ours("triton")
         vars(builtins)["__import__"] = self._import
         vars(importlib.util)["find_spec"] = self._find_spec
@@ -135,11 +138,17 @@ class _Alias:
             yield _Distribution()
 
 
-@cache
-def alias_triton() -> None:
+@lru_cache(maxsize=1)
+def alias_triton(version: str | None = None) -> None:
     """From now on `import triton` gives Tilewright, so that libraries written for Triton run unedited.
 
     Call it before importing them. PyTorch, the code that it generates and Triton itself still get the real Triton,
-    or none if none is installed.
+    or none if none is installed. Libraries choose their code by `triton.__version__`, which is 3.9.0 until a call gives
+    another `version`. The language is the same for all.
     """
-    _Alias().install()
+    if version is not None:
+        if not isinstance(version, str) or not re.fullmatch(r"\d+\.\d+(\.\d+)?[\w.+]*", version):
+            raise ValueError(f"version must be a string such as '3.6.0', not {version!r}")
+        vars(resolve("triton"))["__version__"] = version
+    if not any(isinstance(finder, _Alias) for finder in sys.meta_path):
+        _Alias().install()

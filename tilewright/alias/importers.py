@@ -22,6 +22,8 @@ def asking_package() -> str:
             module = frame.f_locals["self"].f_globals.get("__name__", "")
         elif module == _DYNAMO and function in ("import_source", "_import_module"):
             module = None
+        elif module == f"{__package__}.gluon_handover":
+            module = "triton"  # it works for the real one
         # Code that is run by `exec` may have no name; it belongs to whoever runs it.
         if isinstance(module, str) and not f"{module}.".startswith(_GO_BETWEENS):
             return module.partition(".")[0]
