@@ -62,6 +62,6 @@ def this_processor() -> Processor:
     except RuntimeError:  # LLVM cannot ask on every system, and the processor's name then implies them
         features = ""
     triple = llvm.get_process_triple()
-    if "windows" in triple:  # its conventions in an ELF file, which is what LLVM's linker loads best there
+    if "windows" in triple:  # its conventions in an ELF file, for windows_linker.py
         triple += "-elf"
     return Processor(triple, llvm.get_host_cpu_name(), features)

@@ -13,6 +13,7 @@ import torch
 
 from ....compiler.llvm.toolchain import binding
 from ...interface import Artifact, Launch
+from . import windows_linker
 from .reports import Reporter
 from .threads import OPENMP
 
@@ -47,24 +48,13 @@ def _linker() -> Any:
 
 def _link(binary: bytes, symbols: Mapping[str, Any]) -> tuple[Any, int]:
     """What owns the code, and the address of its entry."""
+    if sys.platform == "win32":
+        return None, windows_linker.link(binary, symbols, ENTRY)
     library = binding().JITLibraryBuilder().add_object_img(binary).add_current_process().export_symbol(ENTRY)
     for name, address in symbols.items():
         library.import_symbol(name, address)
     linked = library.link(_linker(), f"kernel{next(_numbers)}")
     return linked, linked[ENTRY]
-
-
-def _link_on_windows(binary: bytes, symbols: Mapping[str, Any]) -> tuple[Any, int]:
-    """llvmlite has no JITLink there, so this is the older linker, with llvmlite's allocator to keep sections together.
-    Its table of symbols is the whole process's, which is safe because kernels are loaded one at a time."""
-    llvm = binding()
-    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-    for name, address in symbols.items():
-        llvm.add_symbol(name, address)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
-    engine.finalize_object()
-    return (engine, binary), engine.get_function_address(ENTRY)
 
 
 def load(artifact: Artifact) -> Launch:
@@ -73,7 +63,7 @@ def load(artifact: Artifact) -> Launch:
     reporter = Reporter(artifact.metadata["sites"]) if artifact.metadata["sites"] else None
     if reporter:
         symbols["tilewright_report"] = ctypes.cast(reporter.callback, ctypes.c_void_p).value
-    linked, entry = (_link_on_windows if sys.platform == "win32" else _link)(artifact.binary, symbols)
+    linked, entry = _link(artifact.binary, symbols)
     definition = _MethodDef(b"launch", entry, _METH_FASTCALL, None)
     _loaded.append((linked, definition))
     launch = _new_builtin(definition, torch.get_num_threads, None)
