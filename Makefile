@@ -41,6 +41,14 @@ fuzz: $(VENV)/.installed-dev
 replay: $(VENV)/.installed-dev
 	$(RUN) tests.corpus replay $(ARGS)
 
+# Windows' own Python and PyTorch (1.5 GB) under Wine. It needs micromamba.
+test-windows: build/windows/.installed
+	tests/windows/run $(ARGS)
+
+build/windows/.installed: tests/windows/set_up constraints.txt | $(VENV)/bin/python
+	tests/windows/set_up $(@D) $(VENV)/bin/python
+	touch $@
+
 bench: $(VENV)/.installed-dev
 	$(RUN) benchmarks.cpu
 	$(RUN) benchmarks.latency

@@ -1,6 +1,7 @@
 """Printing and assertions."""
 
 import ctypes
+import sys
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def test_a_line_for_each_element(tw_target, capfd, size):
     x = torch.arange(size, device=tw_target.device).half() / 2
     chatter[(1,)](x, size)
     x.cpu()  # waits for the device
-    ctypes.CDLL(None).fflush(None)
+    ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
     expected = [f"pid (0, 0, 0) idx ({n}) 100% of %s {n - 1} {n / 2:f}" for n in range(size)]
     assert sorted(capfd.readouterr().out.splitlines()) == ["pid (0, 0, 0) idx () bits 0x000000ff", *expected]
 

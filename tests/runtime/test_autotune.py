@@ -20,6 +20,8 @@ from tilewright.tools.tensor_descriptor import TensorDescriptor
 pytestmark = pytest.mark.usefixtures("cache_dir")
 CONFIGS = [tw.Config({"BLOCK": block}) for block in (16, 32, 64)]
 
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows cannot fork")
+
 
 def grid(meta):
     return (tw.cdiv(meta["n"], meta["BLOCK"]),)
@@ -192,7 +194,7 @@ def test_a_users_timer_never_runs_a_counter_out_of_bounds(alias):
     assert count.item() == 2 and out.tolist() == [0, 1]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows cannot fork")
+@needs_fork
 def test_a_child_forked_during_a_search_can_tune():
     parent, searching, forked = os.getpid(), threading.Event(), threading.Event()
 
@@ -335,6 +337,7 @@ def test_a_subclass_sees_each_launch_in_run():
     assert grids == [grid] and (x == 2).all()
 
 
+@needs_fork
 @pytest.mark.parametrize("fate", ["works", "dies", "hangs"])
 def test_other_processes_compile_and_may_fail(monkeypatch, fate):
     parent, compiled_here = os.getpid(), []
@@ -366,4 +369,5 @@ def test_a_script_with_no_main_guard_runs_once_and_shows_progress(python, tmp_pa
         "print(x.item())\n"
     )
     ((out, err),) = python("main.py", TILEWRIGHT_PRINT_AUTOTUNING="1", TILEWRIGHT_COMPILE_WORKERS="2")
-    assert out == "start\n1.0\n" and "bump: compiled 3/3" in err and "timed 3/3" in err
+    assert out == "start\n1.0\n" and "timed 3/3" in err
+    assert ("bump: compiled 3/3" in err) == hasattr(os, "fork")  # or else each is compiled as it is timed
