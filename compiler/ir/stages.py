@@ -24,7 +24,7 @@ def legalise(names: str, *stages: Stage) -> None:
 
 
 legalise(" ".join(name for name, definition in DEFINITIONS.items() if definition.elementwise), *Stage)
-legalise("constant broadcast program_id num_programs for while if barrier assert inline_asm", *Stage)
+legalise("constant broadcast program_id num_programs clock for while if barrier assert inline_asm", *Stage)
 legalise("arange reshape permute join split butterfly gather histogram reduce scan dot hint bounded", *TILE_STAGES)
 legalise("load store atomic atomic_cas print", *TILE_STAGES)
 legalise("row.load row.store row.indices anywhere", *FROM_PREPARED)

@@ -1,4 +1,21 @@
-"""Places the buffers of lane IR in shared memory, letting those that are never alive together overlap."""
+"""Places the buffers of lane IR in shared memory, letting those that are never alive together overlap.
+
+    kernel scratch(%address: int32[1]) {stage='lanes'}:
+      %0 = shared.base buffer=#whole_time
+      %1 = shared.base buffer=#early
+      %2: fp32[1] = shared.load %address, offsets=(0,), reads=(#early,)
+      %3 = shared.base buffer=#late
+      %4: fp32[1] = shared.load %address, offsets=(0,), reads=(#late, #whole_time)
+    #whole_time = compiler.ir.lanes.Buffer(size=4096)
+    #early = compiler.ir.lanes.Buffer(size=2048)
+    #late = compiler.ir.lanes.Buffer(size=1024)
+
+needs 6144 bytes, and its buffers become
+
+    #whole_time = compiler.ir.lanes.Buffer(size=4096, offset=0)
+    #early = compiler.ir.lanes.Buffer(size=2048, offset=4096)
+    #late = compiler.ir.lanes.Buffer(size=1024, offset=4096)
+"""
 
 from __future__ import annotations
 

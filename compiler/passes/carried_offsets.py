@@ -1,6 +1,26 @@
 """Where a loop moves a whole tile of pointers or indices by one amount, carries that amount instead of the tile.
 
 The tile then depends on nothing but scalars and `arange`, so that it can be read as affine and built in any layout.
+
+    kernel walk(%start: pointer<fp32>[64], %live: int1[64], %x: fp32[64], %n: int32, %step: int64):
+      %steps = broadcast %step, shape=(64,)
+      %end = for %n, %start
+        region(%i: int32, %pointers: pointer<fp32>[64]):
+          store %pointers, %live, %x
+          %next = offset %pointers, %steps
+          yield %next
+
+becomes, without its dead code,
+
+    kernel walk(%start: pointer<fp32>[64], %live: int1[64], %x: fp32[64], %n: int32, %step: int64):
+      %zero: int64 = constant value=0
+      %end = for %n, %zero
+        region(%i: int32, %moved: int64):
+          %spread = broadcast %moved, shape=(64,)
+          %pointers = offset %start, %spread
+          store %pointers, %live, %x
+          %next = add %moved, %step
+          yield %next
 """
 
 from __future__ import annotations

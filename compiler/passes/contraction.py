@@ -1,11 +1,19 @@
 """Fuses products into the sums that use them.
 
-    %p = mul %a, %b
-    %s = add %p, %c        →        %s = fma %a, %b, %c
-
 A fused product is not rounded. So one that anything but a sum also reads is never fused: in `x - max(x)` with
 `x = s * scale`, the maximum would see the rounded product and the subtraction the exact one, and their difference at
 the maximum would be the rounding error instead of 0.
+
+    kernel scale(%out: pointer<fp32>, %live: int1, %a: fp32, %b: fp32, %c: fp32) {stage='lanes'}:
+      %product = mul %a, %b
+      %sum = add %product, %c
+      global.store %out, %live, %sum
+
+becomes
+
+    kernel scale(%out: pointer<fp32>, %live: int1, %a: fp32, %b: fp32, %c: fp32) {stage='lanes'}:
+      %sum = fma %a, %b, %c
+      global.store %out, %live, %sum
 """
 
 from __future__ import annotations

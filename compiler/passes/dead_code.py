@@ -1,4 +1,22 @@
-"""Removes operations, results and carried values that nothing observable depends on."""
+"""Removes operations, results and carried values that nothing observable depends on.
+
+    kernel double(%out: pointer<int32>, %live: int1, %n: int32):
+      %power, %unread = for %n, %n, %n
+        region(%i: int32, %p: int32, %sum: int32):
+          %twice = add %p, %p
+          %more = add %sum, %i
+          yield %twice, %more
+      store %out, %live, %power
+
+becomes
+
+    kernel double(%out: pointer<int32>, %live: int1, %n: int32):
+      %power = for %n, %n
+        region(%i: int32, %p: int32):
+          %twice = add %p, %p
+          yield %twice
+      store %out, %live, %power
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,17 @@
-"""Turns fp8 operands that no matrix instruction takes into fp16, which holds all their values."""
+"""Turns fp8 operands that no matrix instruction takes into fp16, which holds all their values.
+
+    kernel product(%a: fp8e5[16, 32], %b: fp8e5[32, 16], %c: fp32[16, 16]):
+      %d = dot %a, %b, %c, precision='ieee'
+
+becomes
+
+    kernel product(%a: fp8e5[16, 32], %b: fp8e5[32, 16], %c: fp32[16, 16]):
+      %a32 = cast %a, to=fp32
+      %a16 = cast %a32, to=fp16
+      %b32 = cast %b, to=fp32
+      %b16 = cast %b32, to=fp16
+      %d = dot %a16, %b16, %c, precision='ieee'
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,24 @@
-"""Makes floats narrower than 32 bits mere storage: they compute in fp32, and convert by integer arithmetic where the
-target has no instruction for it. It works on either dialect."""
+"""Makes floats narrower than 32 bits mere storage.
+
+They compute in fp32, and convert by integer arithmetic where the target has no instruction for it. It works on either
+dialect. On a target that can round to bf16, but not widen it:
+
+    kernel root(%out: pointer<bf16>, %live: int1, %x: bf16):
+      %y = sqrt %x
+      store %out, %live, %y
+
+becomes
+
+    kernel root(%out: pointer<bf16>, %live: int1, %x: bf16):
+      %bits = bitcast %x, to=uint16
+      %word = cast %bits, to=uint32
+      %sixteen: uint32 = constant value=16
+      %shifted = shl %word, %sixteen
+      %wide = bitcast %shifted, to=fp32
+      %root = sqrt %wide
+      %y = cast %root, to=bf16
+      store %out, %live, %y
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,29 @@
 
 The elements that this adds may hold anything, since no arithmetic traps. Each operation that would let them out (to
 memory, or into a real element) gets a rule here.
+
+    kernel total(%out: pointer<int32>, %live: int1):
+      %row = arange size=5
+      %sum = reduce %row, axis=0
+        region(%x: int32, %y: int32):
+          %both = add %x, %y
+          yield %both
+      store %out, %live, %sum
+
+becomes
+
+    kernel total(%out: pointer<int32>, %live: int1):
+      %row = arange size=8
+      %index = arange size=8
+      %five: int32[8] = constant value=5
+      %real = lt %index, %five
+      %identity: int32[8] = constant value=0
+      %filled = select %real, %row, %identity
+      %sum = reduce %filled, axis=0
+        region(%x: int32, %y: int32):
+          %both = add %x, %y
+          yield %both
+      store %out, %live, %sum
 """
 
 from __future__ import annotations

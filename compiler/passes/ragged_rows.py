@@ -3,6 +3,28 @@
 Where a kernel only computes element by element and reduces, it cannot tell where in a tile an element sits. So all its
 tiles are rotated by the misalignment of one row: place p holds element (p - shift) mod size, and every vector but the
 one that wraps around starts at an aligned address.
+
+    kernel clear(%row: pointer<fp32> {divisor=4}) {stage='prepared'}:
+      %index = arange size=256
+      %start = broadcast %row, shape=(256,)
+      %pointers = offset %start, %index
+      %limit: int32[256] = constant value=250
+      %live = lt %index, %limit
+      %zeros: fp32[256] = constant value=0.0
+      store %pointers, %live, %zeros
+
+becomes, once simplified,
+
+    kernel clear(%row: pointer<fp32> {divisor=4}) {stage='prepared'}:
+      %bytes = bitcast %row, to=int64
+      %itemsize: int64 = constant value=4
+      %elements = quot %bytes, %itemsize
+      %low = cast %elements, to=int32
+      %three: int32 = constant value=3
+      %shift = and %low, %three
+      %zeros: fp32[256] = constant value=0.0
+      %count: int32 = constant value=250
+      row.store %zeros, %row, %count, %shift, aligned=True
 """
 
 from __future__ import annotations

@@ -1,4 +1,16 @@
-"""Gives each dot its matrix instruction, and shares it out among the subgroups."""
+"""Gives each dot its matrix instruction, and shares it out among the subgroups.
+
+With an atom of 16 x 8 x 16 and four subgroups, each of which gets 32 rows (axis -2) and 32 columns (axis -1):
+
+    kernel product(%a: fp16[64, 32], %b: fp16[32, 64], %c: fp32[64, 64]):
+      %d = dot %a, %b, %c, precision='ieee'
+
+becomes
+
+    kernel product(%a: fp16[64, 32], %b: fp16[32, 64], %c: fp32[64, 64]):
+      %d = dot %a, %b, %c, precision='ieee', mma=#mma
+    #mma = compiler.layout.mma.TiledMma(atom=#atom, batch=(), workgroup_tile=(64, 64, 32), splits=((-2, 32), (-1, 32)))
+"""
 
 from __future__ import annotations
 

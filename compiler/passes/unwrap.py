@@ -4,6 +4,23 @@ People wrap indices to save a mask in the loop, and mask the store instead. What
 thrown away, so they need not be loaded at all, and the tile at the matrix's edge is as regular as any other.
 
 It assumes nothing: every store that the rows reach must be masked by the very same comparison, along the same axis.
+
+With the broadcasts left out, and rows that are not negative:
+
+    %wrapped = rem %rows, %M
+    %sources = offset %a, %wrapped
+    %tile = load %sources, %all, %zeros
+    %product = dot %tile, %b, %c, precision='ieee'
+    %inside = lt %rows, %M
+    store %targets, %inside, %product
+
+becomes
+
+    %inside = lt %rows, %M
+    %sources = offset %a, %rows
+    %tile = load %sources, %inside, %zeros
+    %product = dot %tile, %b, %c, precision='ieee'
+    store %targets, %inside, %product
 """
 
 from __future__ import annotations
