@@ -2,12 +2,18 @@
 
 import inspect
 import io
+import subprocess
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import tilewright as tw
 import tilewright.language as tl
@@ -257,3 +263,75 @@ def test_small_problems_get_small_tiles():
     large, small = (for_product(machine, 1, size, size, size, 2) for size in (8192, 256))
     assert (large.rows, large.columns, large.stages, small.rows, small.columns) == (128, 256, 4, 64, 64)
     assert for_attention(machine, 1, 4096, 128, 2, 1, False).rows == 16
+
+
+def counted(operator, arguments):
+    with FlopCounterMode(display=False) as counter:
+        result = operator(*arguments)
+        forward = counter.get_total_flops()
+        result.sum().backward()
+    return result.shape, forward, counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_flops_are_counted_as_for_pytorchs_operator(name, device):
+    arguments = [
+        x.detach().to(device).requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in examples()[name]
+    ]
+    found = counted(getattr(ops, name), arguments)
+    assert arguments[0].grad.shape == arguments[0].shape
+    if name == "scaled_dot_product_attention":
+        shapes = [x.shape for x in arguments]
+        forward, backward = sdpa_flop_count(*shapes), sdpa_backward_flop_count(shapes[0], *shapes)
+        assert found == (shapes[0], forward, forward + backward)
+    elif name in ("swiglu", "rope"):
+        assert found == (arguments[0].shape, 0, 0)
+    else:
+        assert found == counted(getattr(torch if name == "matmul" else F, name), arguments)
+
+
+def test_the_flop_counter_may_be_imported_after_the_operators():
+    script = """
+import sys, torch
+from tilewright import ops
+assert "torch.utils.flop_counter" not in sys.modules
+from torch.utils.flop_counter import flop_registry
+assert torch.ops.tilewright._fused_product in flop_registry
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def dropping(x):
+    return ATTEND(x, x, x, dropout_p=0.5), ATTEND(x, x, x, dropout_p=0.5)
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_dropout_follows_the_seed_when_it_is_recomputed_or_compiled(way):
+    def run(function, seed):
+        torch.manual_seed(seed)
+        first, second = function(x)
+        return first, second, *torch.autograd.grad((first * second).sum(), x)
+
+    x = leaf(1, 2, 9, 8)
+    changed = partial(checkpoint, dropping, use_reentrant=False)
+    if way != "checkpoint":
+        changed = torch.compile(dropping, backend=way, fullgraph=True)
+    with torch._inductor.config.patch(fallback_random=True):  # or Inductor draws other numbers than eager mode
+        found = run(changed, 1)
+    torch.testing.assert_close(found, run(dropping, 1))
+    assert not torch.equal(found[0], found[1]) and not torch.equal(found[0], run(changed, 2)[0])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_cuda_graph_drops_other_weights_at_each_replay():
+    x, results = torch.randn(1, 2, 64, 32, device="cuda"), []
+    with tw.target("sm_80"):
+        dropping(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out, _ = dropping(x)
+    for seed in 1, 2, 1:
+        torch.manual_seed(seed)
+        graph.replay()
+        results.append(out.clone())
+    assert torch.equal(results[0], results[2]) and not torch.equal(results[0], results[1])

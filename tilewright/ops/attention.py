@@ -27,7 +27,7 @@ from .tiles import dense, is_wide, strided
 
 _NAME = "scaled_dot_product_attention"
 _LARGEST_HEAD = 512
-_SEEDS = 2**62
+SEED_LIMIT = 2**62
 _FEW_QUERIES = 64  # with fewer, one head does not fill a tile
 _SUM_ROWS = 32  # positions a program, in the kernels that only add
 
@@ -175,26 +175,11 @@ def _leading_for_keys(q: Tensor, k: Tensor, v: Tensor, leading: tuple[int, ...],
     return (*leading[:-1], key_heads) if heads and v.shape[-3] in (1, key_heads) else leading
 
 
-@public(
-    f"{_NAME}(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, "
-    "bool is_causal=False, float? scale=None, bool enable_gqa=False, *, float? softcap=None) -> Tensor"
-)
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    softcap: float | None = None,
-) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`.
-
-    With `softcap`, each scaled score s becomes `softcap * tanh(s / softcap)` before the mask applies.
-    """
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, seeds: Tensor | None, dropout_p: float,
+    is_causal: bool, scale: float | None, enable_gqa: bool, softcap: float | None,
+) -> Tensor:  # fmt: skip
+    """The public operator, for a caller that may have drawn the seeds for dropout itself."""
     check_tensors(_NAME, query=query, key=key, value=value, attn_mask=attn_mask, optional=("attn_mask",))
     check_numbers(_NAME, dropout_p=dropout_p, scale=scale, softcap=softcap)
     if softcap is not None and not 0 < softcap < 1e38:
@@ -217,7 +202,8 @@ def scaled_dot_product_attention(
     queries, keys = q.shape[-2], k.shape[-2]
     q = _four_axes("query", q, leading, q.shape[-2:])
     # From PyTorch's generator, so that seeding, checkpointing, CUDA graphs and torch.compile treat it as any dropout.
-    seeds = torch.randint(_SEEDS, q.shape[:3], device=q.device) if dropout_p else None
+    if dropout_p:
+        seeds = torch.randint(SEED_LIMIT, q.shape[:3], device=q.device) if seeds is None else seeds.reshape(q.shape[:3])
     out, _ = _attention(
         q,
         _four_axes("key", k, for_keys, k.shape[-2:]),
@@ -230,3 +216,26 @@ def scaled_dot_product_attention(
         seeds,
     )
     return out if len(leading) == 2 else out.view(*leading, queries, v.shape[-1])
+
+
+@public(
+    f"{_NAME}(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, "
+    "bool is_causal=False, float? scale=None, bool enable_gqa=False, *, float? softcap=None) -> Tensor"
+)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    softcap: float | None = None,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`.
+
+    With `softcap`, each scaled score s becomes `softcap * tanh(s / softcap)` before the mask applies.
+    """
+    return attend(query, key, value, attn_mask, None, dropout_p, is_causal, scale, enable_gqa, softcap)

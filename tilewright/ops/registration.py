@@ -7,7 +7,7 @@ primitive makes it only when something there has to see the call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -47,17 +47,37 @@ def _is_differentiated(*args: Any, **kwargs: Any) -> bool:
     return (is_grad_enabled() and _any_requires_grad(*args, **kwargs)) or forward_ad._current_level >= 0
 
 
+def _has_dtensor(arguments: Iterable[Any]) -> bool:
+    for x in arguments:
+        if type(x) not in _PLAIN and isinstance(x, Tensor) and hasattr(x, "device_mesh"):
+            return True
+        if type(x) in (tuple, list) and _has_dtensor(x):
+            return True
+    return False
+
+
 def public(schema: str) -> Callable[[F], F]:
     def register(function: F) -> F:
-        _LIBRARY.impl(_LIBRARY.define(schema), function, "CompositeImplicitAutograd")
-        replay = replayed(function)
+        name = _LIBRARY.define(schema)
+
+        def general(*args: Any, **kwargs: Any) -> Any:
+            if _has_dtensor(args) or (kwargs and _has_dtensor(kwargs.values())):
+                from .pytorch import sharding_rules
+
+                return getattr(sharding_rules, name)(call, *args, **kwargs)
+            return function(*args, **kwargs)
+
+        _LIBRARY.impl(name, general, "CompositeImplicitAutograd")
+        replay = replayed(general)
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or _is_any_autocast_enabled() or _is_watched() or _is_differentiated(*args, **kwargs):
-                return function(*args, **kwargs)
+                return general(*args, **kwargs)
             return replay(args, kwargs)
 
+        # Dynamo limits the compilations of each code object, so the operators must not share one.
+        call.__code__ = call.__code__.replace(co_name=name)
         return cast(F, call)
 
     return register
