@@ -6,6 +6,7 @@ spelt out here and owes nothing to the `repr` of a class. tests/runtime/bundles 
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import dis
 import inspect
@@ -115,8 +116,10 @@ class PortableFingerprint(SourceFingerprint):
         return sorted(names_in(fn.__code__)), sorted(captured(fn), key=lambda dependency: dependency.name)
 
     def _followed(self, dependencies: Iterable[Dependency], names: Sequence[str]) -> list[Any]:
-        followed = super()._followed(dependencies, names)
-        return sorted({name: text for name, text, is_pinned in reversed(followed) if is_pinned}.items())
+        followed = reversed(super()._followed(dependencies, names))
+        found = {name: text if is_pinned else None for name, text, is_pinned in followed}
+        # An opaque value leaves its name only where it hides a builtin, which a trace does not report reading.
+        return sorted((name, text) for name, text in found.items() if text is not None or hasattr(builtins, name))
 
     def words(self, name: str, value: Any) -> list[tuple[str, str]]:
         """For an argument as the front end is told of it. The parts of `x` follow it, as `x.0`, `x.1`..."""

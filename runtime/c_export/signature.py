@@ -86,8 +86,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Parameter | Known]]:
         for field, part in vars(value).items():
             yield from _leaves(f"{name}_{field}", part)
     elif isinstance(value, tuple | list):
-        for field, part in zip(getattr(value, "_fields", itertools.count()), value):
-            yield from _leaves(f"{name}_{field}", part)
+        for label, part in zip(getattr(value, "_fields", itertools.count()), value):
+            yield from _leaves(f"{name}_{label}", part)
 
 
 def c_parameters(build: Build) -> list[CParameter]:

@@ -25,7 +25,7 @@ def _moved(at: Location | None, moves: Sequence[tuple[Place, Place]]) -> Locatio
         if file == old.file and old.first_line <= line <= old.last_line:
             file, line = new.file, line - old.first_line + new.first_line
             break
-    return Location(**vars(at) | {"file": file, "line": line, "caller": _moved(at.caller, moves)})
+    return Location(file, line, at.column, at.end_column, at.function, _moved(at.caller, moves), at.in_library)
 
 
 def _renamed_listing(text: str, names: Mapping[str, str]) -> str:

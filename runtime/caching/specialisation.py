@@ -46,7 +46,7 @@ def specialise(
     if loaded.BUNDLES or RECORDINGS:
         identity, portable = identify(kernel, described, target, options)
         build = build_for(digest(identity), portable.places)
-        if build.take_from_bundle():
+        if portable.explains(()) and build.take_from_bundle():
             return build, _with_constexpr_values(portable.pinned.values())
         function, traced = trace(kernel, described, target, options)
         if not portable.explains(traced):

@@ -131,6 +131,13 @@ def test_an_edited_kernel_is_an_error_or_is_compiled(plain, monkeypatch, old, ne
     assert torch.equal(3 * x, y)
 
 
+def test_a_builtin_that_has_since_been_hidden_is_an_edit(deployment):
+    source = KERNELS.replace("x * factor()", "x * max(1, 2)")
+    assert deployment.build(with_main("run()", source=source)) == 0
+    with pytest.raises(tw.NotCompiled, match="has changed since"):
+        deployment.serve(source + "max = min")["run"]()
+
+
 def test_a_global_that_is_rebound_after_a_launch_is_noticed(plain):
     run = plain.serve(KERNELS)["run"]
     assert doubles(*run()) and doubles(*run())
