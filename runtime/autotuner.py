@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ from .autotuning.heuristics import Heuristics, heuristics
 from .autotuning.stored_results import note_compiled
 from .autotuning.tuning import Search
 from .autotuning.tuning_key import check_key, make_tuning_key, misspelt_as
+from .autotuning.workers import compile_in_parallel
 from .config import Config, refuse_keywords
 from .errors import AutotunerError, CompileTimeAssertionFailure, NotCompiled, advice
 from .launch.arguments import is_being_traced
@@ -230,6 +232,11 @@ class Autotuner(KernelWrapper):
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> list[CompiledKernel]:
         """Compile every configuration that fits."""
+        builds = []
+        for config in self._pruned(args, kwargs):
+            with contextlib.suppress(OutOfResources, CompilationError):  # `_fitting` meets these again, and decides
+                builds.append(self._prepare_with(config, args, kwargs).build)
+        compile_in_parallel(builds, lambda done, total: None)
         return list(self._fitting(args, kwargs, None))
 
     def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:

@@ -12,9 +12,11 @@ from string import Template
 
 from ..c_launchers import CLauncher, c_string, c_type, refuse_reports
 from ..interface import Artifact
+from .portability import CONVENTION
 from .runtime.loader import ARENAS, ENTRY
 
 _MOST_THREADS = 1024
+_ENTRY = "entry_point"  # the loader's name for it could be that of a launcher's own function
 _REFUSALS = (
     "this processor lacks instructions that the kernel was compiled for: compile it with TILEWRIGHT_CPU set",
     f"threads must be from 1 to {_MOST_THREADS}",
@@ -130,7 +132,7 @@ def _has_instructions(requirements: Sequence[str]) -> str:
 
 def _as_inline_assembly(assembly: str) -> str:
     """With no global symbol, so that several kernels link together, and no label that the C compiler might also use."""
-    kept = [line.strip().replace("\t", " ") for line in assembly.splitlines()]
+    kept = [line.strip().replace("\t", " ") for line in assembly.replace(ENTRY, _ENTRY).splitlines()]
     kept = [line for line in kept if line and not line.startswith((".file", ".globl", "#", "//"))]
     kept = [line if line.startswith(".asci") else re.sub(r"(?<![\w.])\.L", ".Lkernel_", line) for line in kept]
     lines = [".pushsection .text", *kept, ".popsection"]
@@ -153,18 +155,19 @@ def c_launcher(artifact: Artifact, types: Sequence[str], requirements: Sequence[
     source = _SOURCE.substitute(
         has_instructions=_has_instructions(requirements),
         arenas=len(ARENAS),
-        entry=ENTRY,
+        entry=_ENTRY,
         assembly=_as_inline_assembly(artifact.asm["assembly"]),
         widening=_WIDENING * any(type in _FRACTION_BITS for type in types),
         most_threads=_MOST_THREADS,
         count=3 + len(types),
         boxing="".join(_boxing(n, type) for n, type in enumerate(types)),
     )
-    checked = "which loading checks" if "linux on x86_64" in requirements else "which is not checked"
+    checked = "Loading checks" if "linux on x86_64" in requirements else "Nothing checks"
     notes = [
         "Compile with GCC or Clang, without link-time optimisation, and link with -pthread -lm. A launch returns when "
         "the kernel has finished. It runs on at most `threads` threads: OpenMP's if this file is compiled with "
         "-fopenmp, and otherwise new ones.",
-        f"It needs the following, {checked}: {', '.join(requirements)}.",
+        f"It was compiled for: {', '.join(name for name in requirements if name != CONVENTION)}. "
+        f"{checked} that the processor has the instructions.",
     ]
     return CLauncher(source, [], "int threads", notes, _REFUSALS)

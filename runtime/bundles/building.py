@@ -43,7 +43,7 @@ def _compile_all(builds: Sequence[Build], shows_progress: bool) -> None:
 @contextmanager
 def compile_only() -> Iterator[None]:
     """Inside, no launch in the process runs, and no autotuner times anything. On leaving, the kernels that would have
-    run are compiled in parallel, for the cache and for the bundle that is being made."""
+    run, and those of `warmup`, are compiled in parallel, for the cache and for the bundle that is being made."""
     builds: list[Build] = []
     DEFERRED.append(builds)
     try:

@@ -82,7 +82,10 @@ class KernelInterface:
         """As `compile`, but every keyword is the launch's own."""
         try:
             compiled = self._prepare(args, kwargs, target)
-            compiled.complete(is_warmup=True)
+            if recording.DEFERRED:
+                recording.DEFERRED[-1].append(compiled.build)
+            else:
+                compiled.complete(is_warmup=True)
             recording.note(compiled.build)
         except CompilationError as error:
             raise error.with_traceback(None) from None  # its message has the frames that matter

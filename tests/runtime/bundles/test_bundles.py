@@ -221,8 +221,9 @@ def test_compile_only_fills_the_cache(plain, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_NO_COMPILE", "")
     with tw.compile_only():
         assert not names["run"](n=3)[1].any()
+        assert not names["scale"].warmup(torch.float32, torch.float32, 2, grid=(1,)).build.is_in_memory
     monkeypatch.setenv("TILEWRIGHT_NO_COMPILE", "1")
-    assert doubles(*names["run"](n=3))
+    assert doubles(*names["run"](n=3)) and doubles(*names["run"](n=2))
 
 
 def test_a_bundle_that_is_loaded_after_a_miss_serves(plain):
