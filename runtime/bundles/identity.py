@@ -54,6 +54,11 @@ def _is_language(module: str) -> bool:
     return is_ours(module) and (not inner or inner[0] not in _OUR_SETTINGS or inner == ["runtime", "sizes"])
 
 
+def _is_default(cls: type, field: str, value: Any) -> bool:
+    default = getattr(cls, field, dataclasses.MISSING)
+    return type(default) is type(value) and default == value
+
+
 class PortableFingerprint(SourceFingerprint):
     """Follows pure `constexpr_function`s by their source, since a later release may trace a kernel differently. What it
     cannot pin down leaves no mark, so neither bytecode nor a library's version does."""
@@ -125,13 +130,17 @@ class PortableFingerprint(SourceFingerprint):
         """For an argument as the front end is told of it. The parts of `x` follow it, as `x.0`, `x.1`..."""
         if isinstance(value, constexpr):
             return self.words(name, value.value)
-        if not isinstance(value, tuple | list | Composite):
+        if isinstance(value, Composite):
+            # Fields at their default are left out, so that a new one changes no identity.
+            parts = {key: part for key, part in vars(value).items() if not _is_default(type(value), key, part)}
+            head = f"a {type(value).__name__}"
+        elif isinstance(value, tuple | list):
+            self._is_pinned &= type(value) in (tuple, list)
+            parts = {str(n): part for n, part in enumerate(value)}
+            head = f"a {type(value).__name__} of {', '.join(getattr(value, '_fields', ())) or len(value)}"
+        else:
             return [(name, self._words_for_one(value))]
-        parts = value.parts() if isinstance(value, Composite) else value
-        self._is_pinned &= isinstance(value, Composite) or type(value) in (tuple, list)
-        fields = ", ".join(getattr(value, "_fields", ())) or len(parts)
-        inner = [found for n, part in enumerate(parts) for found in self.words(f"{name}.{n}", part)]
-        return [(name, f"a {type(value).__name__} of {fields}"), *inner]
+        return [(name, head), *(found for key, part in parts.items() for found in self.words(f"{name}.{key}", part))]
 
     def _words_for_one(self, value: Any) -> str:
         if isinstance(value, Parameter):

@@ -101,7 +101,7 @@ def _comment(build: Build, launcher: CLauncher, parameters: Sequence[CParameter]
     constants = [
         f"{name} = {words}"
         for name, words in identity.arguments + identity.options
-        if name not in names and not re.match(r"a \w+ of |\w+, equal to ", words)
+        if name not in names and not re.match(r"a \w+( of |$)|\w+, equal to ", words)
     ]
     paragraphs = [
         f"The kernel {identity.kernel}, compiled by Tilewright for {identity.target}"
