@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-opencl lint fuzz replay bench bench-field clean
+.PHONY: demo test test-all test-opencl test-types test-windows lint fuzz replay bench bench-field clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -29,6 +29,14 @@ test-opencl: $(VENV)/.installed-dev $(OPENCL)/lib/libintelocl.so
 
 $(OPENCL)/lib/libintelocl.so: | $(VENV)/.installed-dev
 	$(INSTALL) --prefix $(OPENCL) dpctl==0.22.1 intel-opencl-rt==2026.2.1
+
+# What mypy and pyright make of code that uses Tilewright. It needs npm.
+PYRIGHT := build/pyright/node_modules/.bin
+test-types: $(VENV)/.installed-dev $(PYRIGHT)/pyright
+	PATH=$(abspath $(PYRIGHT)):$$PATH $(RUN) pytest --slow tests/tilewright/test_types.py
+
+$(PYRIGHT)/pyright:
+	npm install --silent --prefix build/pyright pyright@1.1.414
 
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check

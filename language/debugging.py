@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ..compiler.ir import types as t
@@ -14,11 +13,13 @@ from .semantics.values import known, known_int, sequence, tensor, unwrap
 
 
 def static_assert(cond: Any, msg: str = "") -> None:
+    """Fail the compilation, with `msg`, unless the constant `cond` is true."""
     if not known(cond, "static_assert's condition"):
         raise CompileTimeAssertionFailure(f"static assertion failed{f': {msg}' if msg else ''}", tracer().location)
 
 
 def static_print(*values: Any, sep: str = " ", end: str = "\n", file: Any = None, flush: bool = False) -> None:
+    """Print while the kernel compiles. A run-time value shows as its type."""
     print(*(v.type if isinstance(v, tensor) else v for v in values), sep=sep, end=end, file=file, flush=flush)
 
 
@@ -47,6 +48,7 @@ def expect_zero(x: Any, mask: Any) -> Any:
 
 
 def debug_barrier() -> None:
+    """Wait until all the threads of this program get here, and see what they have written."""
     tracer().emit("barrier")
 
 
@@ -59,23 +61,29 @@ def assume(cond: Any) -> tensor | None:
     return tensor(tracer().op("hint", subject, fact="non_negative", values=(1,) * max(1, len(subject.shape))))
 
 
-def _hint(name: str, fact: str) -> Callable[[Any, Any], Any]:
-    def hint(input: Any, values: Any) -> Any:
-        input, values = unwrap((input, values))
-        if not isinstance(input, tensor):
-            return input
-        sizes = [known_int(value, "a hint") for value in sequence(values)]
-        if len(sizes) != max(1, len(input.shape)) or min(sizes) < 0:
-            raise ValueError(f"a hint on {input.type} takes one positive value for each axis, not {sizes}")
-        if input.handle.constant is not None:
-            return input
-        # Only the power of two in a size is of use; a run of 96 is three runs of 32.
-        return tensor(tracer().op("hint", input.handle, fact=fact, values=tuple(size & -size or 1 for size in sizes)))
-
-    hint.__name__ = hint.__qualname__ = name
-    return hint
+def _hint(fact: str, input: Any, values: Any) -> Any:
+    input, values = unwrap((input, values))
+    if not isinstance(input, tensor):
+        return input
+    sizes = [known_int(value, "a hint") for value in sequence(values)]
+    if len(sizes) != max(1, len(input.shape)) or min(sizes) < 0:
+        raise ValueError(f"a hint on {input.type} takes one positive value for each axis, not {sizes}")
+    if input.handle.constant is not None:
+        return input
+    # Only the power of two in a size is of use; a run of 96 is three runs of 32.
+    return tensor(tracer().op("hint", input.handle, fact=fact, values=tuple(size & -size or 1 for size in sizes)))
 
 
-multiple_of = _hint("multiple_of", "divisibility")
-max_contiguous = _hint("max_contiguous", "contiguity")
-max_constancy = _hint("max_constancy", "constancy")
+def multiple_of(input: Any, values: Any) -> Any:
+    """`input`, with a promise for each axis: each run of consecutive elements starts at a multiple of `values`."""
+    return _hint("divisibility", input, values)
+
+
+def max_contiguous(input: Any, values: Any) -> Any:
+    """`input`, with a promise for each axis: it counts up by one in aligned runs of `values` elements."""
+    return _hint("contiguity", input, values)
+
+
+def max_constancy(input: Any, values: Any) -> Any:
+    """`input`, with a promise for each axis: it is the same within aligned runs of `values` elements."""
+    return _hint("constancy", input, values)

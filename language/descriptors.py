@@ -52,14 +52,17 @@ class tensor_descriptor(Composite):
 
     @property
     def dtype(self) -> Any:
+        """The type of the tensor's elements."""
         return self.base.dtype.element_ty
 
     @property
     def block_type(self) -> t.Type:
+        """The type of the tile that `load` gives."""
         return self.dtype.with_shape(self.block_shape)
 
     @property
     def type(self) -> tensor_descriptor_type:
+        """The descriptor's own type."""
         return tensor_descriptor_type(self.block_type, type_of(self.shape), type_of(self.strides))
 
     def _window(self, indices: list[tensor]) -> tuple[tensor, tensor | None]:
@@ -87,9 +90,11 @@ class tensor_descriptor(Composite):
         return where(values == values, cast(nearest_even, t.float32, bitcast=True), values)
 
     def load(self, offsets: Any) -> tensor:
+        """The block that starts at `offsets`, which are in elements, one for each axis."""
         return self._load(*self._block(offsets))
 
     def store(self, offsets: Any, value: Any) -> None:
+        """Write `value` to the block that starts at `offsets`."""
         pointers, inside = self._block(offsets)
         memory.store(pointers, value, inside)
 
@@ -98,6 +103,7 @@ class tensor_descriptor(Composite):
         return self._load(*self._rows(x_offsets, y_offset))
 
     def scatter(self, value: Any, x_offsets: Any, y_offset: Any) -> None:
+        """Write each row of `value` to one of the rows `x_offsets`, starting at column `y_offset`."""
         pointers, inside = self._rows(x_offsets, y_offset)
         memory.store(pointers, value, inside)
 
@@ -112,6 +118,7 @@ class tensor_descriptor(Composite):
 def make_tensor_descriptor(
     base: Any, shape: Any, strides: Any, block_shape: Any, padding_option: str = "zero"
 ) -> tensor_descriptor:
+    """Describe the tensor at `base`, to read and write it in blocks. `strides` are in elements."""
     block = known_shape(block_shape)
     if not 1 <= len(block) <= MAX_DESCRIPTOR_RANK:
         raise ValueError(f"a tensor descriptor has 1 to {MAX_DESCRIPTOR_RANK} axes, not {len(block)}")
@@ -128,8 +135,10 @@ def _descriptor(value: Any) -> tensor_descriptor:
 
 
 def load_tensor_descriptor(desc: Any, offsets: Any) -> tensor:
+    """The same as `desc.load(offsets)`."""
     return _descriptor(desc).load(offsets)
 
 
 def store_tensor_descriptor(desc: Any, offsets: Any, value: Any) -> None:
+    """The same as `desc.store(offsets, value)`."""
     _descriptor(desc).store(offsets, value)

@@ -15,7 +15,9 @@ class _Void(t.Type):
 
 
 void = _Void()
+"""The type of no value."""
 pi32_t = t.PointerType(t.int32)
+"""A pointer to int32."""
 
 
 class const:
@@ -23,6 +25,7 @@ class const:
 
 
 def get_int_dtype(bitwidth: int, signed: bool) -> t.DType:
+    """The integer type of that many bits."""
     bits = one_of(known_int(bitwidth, "bitwidth"), {bits: bits for bits in (1, 8, 16, 32, 64)}, "bitwidth")
     return t.integer(bits, known(signed, "signed"))
 
@@ -38,6 +41,8 @@ def str_to_ty(name: str, c: Any = None) -> t.Type:
 
 @dataclass(frozen=True)
 class constexpr_type:
+    """What `.type` gives for a constant."""
+
     value: Any
 
     def __eq__(self, other: object) -> bool:
@@ -49,12 +54,16 @@ class constexpr_type:
 
 @dataclass(frozen=True)
 class tuple_type:
+    """What `.type` gives for a tuple: the type of each item, and a named tuple's fields."""
+
     types: tuple[Any, ...]
     fields: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
 class tensor_descriptor_type:
+    """What `.type` gives for a tensor descriptor."""
+
     block_type: t.Type
     shape_type: tuple_type
     strides_type: tuple_type

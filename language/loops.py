@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .semantics.values import known, known_int, unwrap
 
@@ -43,6 +43,7 @@ class range:
         self.num_stages = None if known(num_stages, "num_stages") is None else known_int(num_stages, "num_stages")
 
     def unrolled(self) -> builtins.range:
+        """The values of the loop's variable, for a loop whose bounds are constants."""
         start, end, step = (known_int(x, "an unrolled loop's bound") for x in (self.start, self.end, self.step))
         if step == 0:
             raise ValueError("range's step must not be zero")
@@ -52,6 +53,10 @@ class range:
     def __repr__(self) -> str:
         return "a range"
 
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[Any]: ...
+
 
 class static_range:
     """A loop that is unrolled, so that its variable is a constexpr."""
@@ -59,7 +64,7 @@ class static_range:
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
         self.values = range(arg1, arg2, step).unrolled()
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self.values)
 
     def __repr__(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ..compiler.ir import types as t
@@ -130,36 +129,70 @@ def atomic_access(kind: str, pointer: Any, value: Any, mask: Any, sem: Any, scop
     return cast(old, pointer.dtype.element_ty)
 
 
-def _read_modify_write(kind: str) -> Callable[..., tensor]:
-    def atomic(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
-        pointer, mask = _address(pointer, mask)
-        value = _element(val, pointer)
-        dtype = value.dtype
-        if dtype.bits < (16 if dtype.is_floating() and kind == "add" else 32) or dtype.is_ptr():
-            raise TypeError(f"atomic_{kind} is not defined on {dtype}")
-        if dtype.is_int() or kind == "add":
-            return _atomic("atomic", pointer, mask, [value], sem, scope, kind=kind)
-        if kind not in ("xchg", "min", "max"):
-            raise TypeError(f"atomic_{kind} needs integers, not {dtype}")
+def _read_modify_write(kind: str, pointer: Any, val: Any, mask: Any, sem: Any, scope: Any) -> tensor:
+    pointer, mask = _address(pointer, mask)
+    value = _element(val, pointer)
+    dtype = value.dtype
+    if dtype.bits < (16 if dtype.is_floating() and kind == "add" else 32) or dtype.is_ptr():
+        raise TypeError(f"atomic_{kind} is not defined on {dtype}")
+    if dtype.is_int() or kind == "add":
+        return _atomic("atomic", pointer, mask, [value], sem, scope, kind=kind)
+    if kind not in ("xchg", "min", "max"):
+        raise TypeError(f"atomic_{kind} needs integers, not {dtype}")
 
-        def on_bits(kind: str, signed: bool, mask: tensor) -> tensor:
-            address, bits = _on_bits(pointer, [value], signed)
-            return cast(_atomic("atomic", address, mask, bits, sem, scope, kind=kind), dtype, bitcast=True)
+    def on_bits(kind: str, signed: bool, mask: tensor) -> tensor:
+        address, bits = _on_bits(pointer, [value], signed)
+        return cast(_atomic("atomic", address, mask, bits, sem, scope, kind=kind), dtype, bitcast=True)
 
-        if kind == "xchg":
-            return on_bits(kind, True, mask)
-        # Positive floats order like their bits as signed integers, and negative ones in reverse as unsigned.
-        negative = cast(value, t.integer(dtype.bits), bitcast=True) < 0
-        old_if_positive = on_bits(kind, True, logical_and(mask, ~negative))
-        old_if_negative = on_bits("min" if kind == "max" else "max", False, logical_and(mask, negative))
-        return where(negative, old_if_negative, old_if_positive)
-
-    atomic.__name__ = atomic.__qualname__ = f"atomic_{kind}"
-    return method(atomic)
+    if kind == "xchg":
+        return on_bits(kind, True, mask)
+    # Positive floats order like their bits as signed integers, and negative ones in reverse as unsigned.
+    negative = cast(value, t.integer(dtype.bits), bitcast=True) < 0
+    old_if_positive = on_bits(kind, True, logical_and(mask, ~negative))
+    old_if_negative = on_bits("min" if kind == "max" else "max", False, logical_and(mask, negative))
+    return where(negative, old_if_negative, old_if_positive)
 
 
-atomic_add, atomic_min, atomic_max, atomic_xchg = map(_read_modify_write, ("add", "min", "max", "xchg"))
-atomic_and, atomic_or, atomic_xor = map(_read_modify_write, ("and", "or", "xor"))
+@method
+def atomic_add(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Add `val` to memory, atomically, and return what memory held."""
+    return _read_modify_write("add", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_min(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Keep the lesser of memory and `val`, atomically, and return what memory held."""
+    return _read_modify_write("min", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_max(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Keep the greater of memory and `val`, atomically, and return what memory held."""
+    return _read_modify_write("max", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_xchg(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Write `val`, atomically, and return what memory held."""
+    return _read_modify_write("xchg", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_and(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Combine memory with `val` by bitwise and, atomically, and return what memory held."""
+    return _read_modify_write("and", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_or(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Combine memory with `val` by bitwise or, atomically, and return what memory held."""
+    return _read_modify_write("or", pointer, val, mask, sem, scope)
+
+
+@method
+def atomic_xor(pointer: Any, val: Any, mask: Any = None, sem: Any = None, scope: Any = None) -> tensor:
+    """Combine memory with `val` by bitwise exclusive or, atomically, and return what memory held."""
+    return _read_modify_write("xor", pointer, val, mask, sem, scope)
 
 
 @method

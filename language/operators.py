@@ -14,6 +14,8 @@ from .semantics.values import attach, known, method, tensor, unwrap
 
 
 class PropagateNan(enum.Enum):
+    """What `minimum`, `maximum` and `clamp` give when one operand is NaN: NaN with `ALL`, the other with `NONE`."""
+
     NONE = 0
     ALL = 0xFFFF
 
@@ -48,12 +50,14 @@ def _move(pointer: tensor, offset: tensor) -> tensor:
 
 
 def add(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    """x + y."""
     if _is_pointer(x) or _is_pointer(y):
         return _move(*map(to_tensor, (x, y) if _is_pointer(x) else (y, x)))
     return primitive("add", *promote(x, y))
 
 
 def sub(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    """x - y."""
     if _is_pointer(x) and not _is_pointer(y):
         offset = to_tensor(y)
         return _move(x, negate(cast(offset, t.int64) if offset.dtype.is_int_unsigned() else offset))
@@ -61,6 +65,7 @@ def sub(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
 
 
 def mul(x: Any, y: Any, sanitize_overflow: bool = True) -> tensor:
+    """x * y."""
     return primitive("mul", *promote(x, y))
 
 
@@ -156,11 +161,13 @@ def truth(value: Any) -> tensor:
 
 @method
 def logical_and(x: Any, y: Any) -> tensor:
+    """Whether both are true, for each pair of elements."""
     return primitive("and", *broadcast_together(truth(x), truth(y)))
 
 
 @method
 def logical_or(x: Any, y: Any) -> tensor:
+    """Whether either is true, for each pair of elements."""
     return primitive("or", *broadcast_together(truth(x), truth(y)))
 
 
@@ -197,14 +204,17 @@ def _extreme(name: str, x: Any, y: Any, propagate_nan: PropagateNan) -> tensor:
 
 
 def minimum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """The lesser of each pair of elements. A NaN is ignored, unless `propagate_nan` is `ALL`."""
     return _extreme("min", x, y, propagate_nan)
 
 
 def maximum(x: Any, y: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """The greater of each pair of elements. A NaN is ignored, unless `propagate_nan` is `ALL`."""
     return _extreme("max", x, y, propagate_nan)
 
 
 def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan.NONE) -> tensor:
+    """x limited to the range from `min` to `max`."""
     x = to_tensor(x)
     if x.dtype.is_floating():
         min, max = (cast(bound, x.dtype) if is_number(bound) and x.dtype.bits > 16 else bound for bound in (min, max))
@@ -213,6 +223,7 @@ def clamp(x: Any, min: Any, max: Any, propagate_nan: PropagateNan = PropagateNan
 
 @method
 def cdiv(x: Any, div: Any) -> Any:
+    """x / div rounded up, for positive integers."""
     x, div = (value if is_number(value) else to_tensor(value) for value in unwrap((x, div)))
     return (x + (div - 1)) // div
 

@@ -42,6 +42,7 @@ def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: 
 
 
 def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = 10) -> Words:
+    """Four random words from a seed and a counter of four words."""
     seed = cast(_integer(seed, "the seed"), t.uint64)
     c0, c1, c2, c3 = (_integer(word, "Philox's counter", 32) for word in (c0, c1, c2, c3))
     return philox_impl(c0, c1, c2, c3, seed, seed >> 32 if c0.dtype.bits == 32 else 0, n_rounds)
@@ -55,6 +56,7 @@ def randint4x(seed: Any, offset: Any, n_rounds: int = 10) -> Words:
 
 
 def randint(seed: Any, offset: Any, n_rounds: int = 10) -> tensor:
+    """One random uint32 for each offset. The same seed and offset always give the same number."""
     return randint4x(seed, offset, n_rounds)[0]
 
 
@@ -72,6 +74,7 @@ def rand(seed: Any, offset: Any, n_rounds: int = 10) -> tensor:
 
 
 def rand4x(seed: Any, offsets: Any, n_rounds: int = 10) -> tuple[tensor, ...]:
+    """Four numbers for each offset, each uniform in [0, 1)."""
     return tuple(map(uint_to_uniform_float, randint4x(seed, offsets, n_rounds)))
 
 
@@ -87,5 +90,6 @@ def randn(seed: Any, offset: Any, n_rounds: int = 10) -> tensor:
 
 
 def randn4x(seed: Any, offset: Any, n_rounds: int = 10) -> tuple[tensor, ...]:
+    """Four numbers for each offset, each normal with mean 0 and variance 1."""
     uniform = rand4x(seed, offset, n_rounds)
     return *pair_uniform_to_normal(*uniform[:2]), *pair_uniform_to_normal(*uniform[2:])

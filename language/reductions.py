@@ -103,26 +103,31 @@ def _summed(combine: Callable[[tensor], tensor], input: Any, dtype: Any) -> tens
 
 @method
 def sum(input: Any, axis: int | None = None, keep_dims: bool = False, dtype: Any = None) -> tensor:
+    """The sum along `axis`, or of all elements. Integers narrower than 32 bits are widened, unless `dtype` is given."""
     return _summed(lambda terms: reduce(terms, axis, add, keep_dims), input, dtype)
 
 
 @method
 def cumsum(input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
+    """The running sum along `axis`, each element included in its own."""
     return _summed(lambda terms: associative_scan(terms, axis, add, reverse), without_bf16(input), dtype)
 
 
 @method
 def cumprod(input: Any, axis: int = 0, reverse: bool = False, dtype: Any = None) -> tensor:
+    """The running product along `axis`, each element included in its own."""
     return associative_scan(without_bf16(input) if unwrap(dtype) is None else cast(input, dtype), axis, mul, reverse)
 
 
 @method
 def xor_sum(input: Any, axis: int | None = None, keep_dims: bool = False) -> tensor:
+    """The bitwise exclusive or along `axis`, or of all elements."""
     return reduce(to_tensor(input), axis, operator.xor, keep_dims)
 
 
 @method
 def reduce_or(input: Any, axis: int | None, keep_dims: bool = False) -> tensor:
+    """The bitwise or along `axis`, or of all elements if that is None."""
     return reduce(to_tensor(input), axis, operator.or_, keep_dims)
 
 
@@ -143,31 +148,39 @@ def _extreme(choose: Callable[..., tensor], input: Any, axis: Any, with_index: A
     return cast(best, without_bf16(input).dtype), first
 
 
-def _extremum(name: str, choose: Callable[..., tensor]) -> Callable[..., Any]:
-    def extremum(
-        input: Any,
-        axis: int | None = None,
-        return_indices: bool = False,
-        return_indices_tie_break_left: bool = True,
-        keep_dims: bool = False,
-    ) -> Any:
-        """The best element that is not NaN, and with `return_indices` the first place that holds it."""
-        return _extreme(choose, input, axis, return_indices, keep_dims)
-
-    extremum.__name__ = extremum.__qualname__ = name
-    return method(extremum)
+@method
+def max(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """The greatest element along `axis` that is not NaN, and with `return_indices` the first place that holds it."""
+    return _extreme(maximum, input, axis, return_indices, keep_dims)
 
 
-max, min = _extremum("max", maximum), _extremum("min", minimum)
+@method
+def min(
+    input: Any,
+    axis: int | None = None,
+    return_indices: bool = False,
+    return_indices_tie_break_left: bool = True,
+    keep_dims: bool = False,
+) -> Any:
+    """The least element along `axis` that is not NaN, and with `return_indices` the first place that holds it."""
+    return _extreme(minimum, input, axis, return_indices, keep_dims)
 
 
 @method
 def argmax(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    """The first index along `axis` that holds the greatest element."""
     return _extreme(maximum, input, axis, True, keep_dims)[1]
 
 
 @method
 def argmin(input: Any, axis: int | None, tie_break_left: bool = True, keep_dims: bool = False) -> tensor:
+    """The first index along `axis` that holds the least element."""
     return _extreme(minimum, input, axis, True, keep_dims)[1]
 
 

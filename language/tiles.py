@@ -25,14 +25,17 @@ _GRID_AXES = {0: 0, 1: 1, 2: 2}
 
 
 def program_id(axis: int) -> tensor:
+    """This program's index along axis 0, 1 or 2 of the grid, as an int32."""
     return tensor(tracer().op("program_id", axis=one_of(axis, _GRID_AXES, "the axis")))
 
 
 def num_programs(axis: int) -> tensor:
+    """The grid's size along axis 0, 1 or 2, as an int32."""
     return tensor(tracer().op("num_programs", axis=one_of(axis, _GRID_AXES, "the axis")))
 
 
 def arange(start: int, end: int) -> tensor:
+    """The int32 tile start, start + 1, ... end - 1. Both bounds must be known at compile time."""
     start, end = known_int(start, "arange's start"), known_int(end, "arange's end")
     if end <= start or not t.int32.holds(start) or not t.int32.holds(end - 1):
         raise ValueError(f"arange({start}, {end}) must have at least one element, and fit in int32")
@@ -46,6 +49,7 @@ def positions(shape: t.Shape, axis: int) -> tensor:
 
 
 def full(shape: Any, value: Any, dtype: Any) -> tensor:
+    """A tile in which every element is `value`."""
     element = convert(value, known_dtype(dtype))
     if element.numel != 1:
         raise ValueError(f"full takes one value, not a tile of shape {list(element.shape)}")
@@ -53,25 +57,30 @@ def full(shape: Any, value: Any, dtype: Any) -> tensor:
 
 
 def zeros(shape: Any, dtype: Any) -> tensor:
+    """A tile of zeros."""
     return full(shape, 0, dtype)
 
 
 def zeros_like(input: tensor) -> tensor:
+    """A tile of zeros with the shape and dtype of `input`."""
     input = to_tensor(input)
     return zeros(input.shape, input.dtype)
 
 
 def broadcast(input: Any, other: Any) -> tuple[tensor, ...]:
+    """Both arguments, stretched to one shape by NumPy's rules."""
     return tuple(broadcast_together(to_tensor(input), to_tensor(other)))
 
 
 @method
 def broadcast_to(input: Any, *shape: Any) -> tensor:
+    """`input` repeated along its axes of size 1, and along new leading axes, to fill `shape`."""
     return stretch(to_tensor(input), known_shape(shape))
 
 
 @method
 def reshape(input: Any, *shape: Any, can_reorder: bool = False) -> tensor:
+    """The same elements, in row-major order, in another shape."""
     input, sizes = to_tensor(input), known_shape(shape)
     if math.prod(sizes) != input.numel:
         raise ValueError(f"cannot reshape {list(input.shape)} to {list(sizes)}: the sizes differ")
@@ -80,11 +89,13 @@ def reshape(input: Any, *shape: Any, can_reorder: bool = False) -> tensor:
 
 @method
 def view(input: Any, *shape: Any) -> tensor:
+    """The same as `reshape`."""
     return reshape(input, *shape)
 
 
 @method
 def ravel(x: Any, can_reorder: bool = False) -> tensor:
+    """The elements along one axis, in row-major order."""
     return reshape(x, to_tensor(x).numel)
 
 
@@ -96,6 +107,7 @@ def item(input: Any) -> tensor:
 
 @method
 def expand_dims(input: Any, axis: Any) -> tensor:
+    """`input` with a new axis of size 1 at `axis`, or at each of several."""
     input, given = to_tensor(input), list(sequence(axis))
     rank = len(input.shape) + len(given)
     axes, old = {known_axis(axis, rank) for axis in given}, iter(input.shape)
@@ -106,6 +118,7 @@ def expand_dims(input: Any, axis: Any) -> tensor:
 
 @method
 def unsqueeze(x: Any, dim: int) -> tensor:
+    """`x` with a new axis of size 1 at `dim`."""
     return expand_dims(x, known_int(dim, "the axis"))
 
 
@@ -121,6 +134,7 @@ def squeeze(x: Any, dim: int) -> tensor:
 
 @method
 def permute(input: Any, *dims: Any) -> tensor:
+    """`input` with its axes in the order `dims`."""
     input, dims = to_tensor(input), unwrap(dims)
     given = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
     order = tuple(known_axis(axis, len(input.shape)) for axis in given)

@@ -51,6 +51,8 @@ class _Positional(dict[str, Any]):
 
 
 class Autotuner(KernelWrapper):
+    """What `@autotune` makes of a kernel. After a launch, `best_config` is the configuration that it chose."""
+
     def __init__(
         self,
         fn: KernelInterface,

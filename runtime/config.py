@@ -47,6 +47,7 @@ class Config:
         return kwargs
 
     def all_kwargs(self) -> dict[str, Any]:
+        """The arguments and the launch options that this configuration sets."""
         return self._launch_kwargs() | ({} if self.num_ctas is None else {"num_ctas": self.num_ctas})
 
     def _identity(self) -> tuple[Any, ...]:

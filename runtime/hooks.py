@@ -49,6 +49,7 @@ def intercept(hook: Hook) -> Iterator[None]:
 
 @contextmanager
 def hidden() -> Iterator[None]:
+    """Inside, this thread's launches pass through no hook."""
     token = _HIDDEN.set(True)
     try:
         yield
@@ -57,6 +58,7 @@ def hidden() -> Iterator[None]:
 
 
 def run_through_hooks(launch: PendingLaunch, proceed: Callable[[], None]) -> None:
+    """Offer a launch to each hook in turn. `proceed` runs it."""
     for hook in () if _HIDDEN.get() else HOOKS[::-1]:
         proceed = partial(hook, launch, proceed)
     with hidden():

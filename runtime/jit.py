@@ -67,6 +67,7 @@ class JITFunction(SourceFunction, KernelInterface):
 
     @property
     def params(self) -> list[KernelParam]:
+        """How the argument of each parameter is read."""
         if self._params is None:  # not a cached_property, whose lock a fork could leave held
             exempt = self.do_not_specialize, self.do_not_specialize_on_alignment
             self._params = [KernelParam.of(n, p, *exempt) for n, p in enumerate(self.signature.parameters.values())]
@@ -74,6 +75,7 @@ class JITFunction(SourceFunction, KernelInterface):
 
     @property
     def constexprs(self) -> list[int]:
+        """The positions of the `tl.constexpr` parameters."""
         return [param.num for param in self.params if param.is_constexpr]
 
     @property

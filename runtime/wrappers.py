@@ -29,21 +29,26 @@ class TensorWrapper:
         raise AttributeError(f"a reinterpreted tensor has no attribute {name!r}; its tensor is `.base`")
 
     def clone(self) -> TensorWrapper:
+        """A copy of the memory, seen as the same dtype."""
         return TensorWrapper(self.base.clone(), self.dtype)
 
     def new_empty(self, sizes: Sequence[int]) -> TensorWrapper:
         return TensorWrapper(self.base.new_empty(sizes), self.dtype)
 
     def cpu(self) -> TensorWrapper:
+        """The same as `to("cpu")`."""
         return self.to("cpu")
 
     def to(self, device: Any) -> TensorWrapper:
+        """The tensor on another device, seen as the same dtype."""
         return TensorWrapper(self.base.to(device), self.dtype)
 
     def copy_(self, other: TensorWrapper) -> None:
+        """Overwrite the memory with another's."""
         self.base.copy_(other.base)
 
     def zero_(self) -> None:
+        """Fill the memory with zeros."""
         self.base.zero_()
 
     def __repr__(self) -> str:
@@ -67,10 +72,12 @@ class MockTensor:
 
     @staticmethod
     def data_ptr() -> int:
+        """An address that has every alignment."""
         return 0
 
     @staticmethod
     def wrap_dtype(value: Any) -> Any:
+        """A MockTensor for a `torch.dtype`, and any other value as it is."""
         return MockTensor(value) if isinstance(value, torch.dtype) else value
 
 
@@ -89,6 +96,7 @@ class TensorDescriptor:
         self.validate()
 
     def validate(self) -> None:
+        """Raise a ValueError if the fields do not agree with one another."""
         rank = len(self.shape)
         if not 1 <= rank <= MAX_DESCRIPTOR_RANK or len(self.strides) != rank or len(self.block_shape) != rank:
             raise ValueError(

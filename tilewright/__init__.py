@@ -10,21 +10,40 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import inductor, knobs, language, ops, runtime, testing, tools  # noqa: F401
-    from .alias import alias_triton  # noqa: F401
-    from .compiler.evaluate.checks import checking  # noqa: F401
-    from .compiler.ir import CompilationError, ExecutionError, OutOfResources  # noqa: F401
-    from .explanation import explain  # noqa: F401
-    from .language.semantics.aggregates import aggregate  # noqa: F401
-    from .language.semantics.source import constexpr_function, must_use_result  # noqa: F401
-    from .runtime import Config, JITFunction, KernelInterface, autotune, heuristics, reinterpret  # noqa: F401
-    from .runtime.bundles.building import compile_only  # noqa: F401
-    from .runtime.bundles.serving import load_bundle  # noqa: F401
-    from .runtime.driver import set_allocator  # noqa: F401
-    from .runtime.errors import BundleError, NotCompiled  # noqa: F401
-    from .runtime.jit import jit  # noqa: F401
-    from .runtime.sizes import cdiv, next_power_of_2  # noqa: F401
-    from .runtime.targets import target  # noqa: F401
+    from . import inductor as inductor
+    from . import knobs as knobs
+    from . import language as language
+    from . import ops as ops
+    from . import runtime as runtime
+    from . import testing as testing
+    from . import tools as tools
+    from .alias import alias_triton as alias_triton
+    from .compiler.evaluate.checks import checking as checking
+    from .compiler.ir import CompilationError as CompilationError
+    from .compiler.ir import ExecutionError as ExecutionError
+    from .compiler.ir import OutOfResources as OutOfResources
+    from .explanation import explain as explain
+    from .language.semantics.aggregates import aggregate as aggregate
+    from .language.semantics.source import constexpr_function as constexpr_function
+    from .language.semantics.source import must_use_result as must_use_result
+    from .runtime import Config as Config
+    from .runtime import InterpreterError as InterpreterError
+    from .runtime import JITFunction as JITFunction
+    from .runtime import KernelInterface as KernelInterface
+    from .runtime import MockTensor as MockTensor
+    from .runtime import TensorWrapper as TensorWrapper
+    from .runtime import autotune as autotune
+    from .runtime import heuristics as heuristics
+    from .runtime import reinterpret as reinterpret
+    from .runtime.bundles.building import compile_only as compile_only
+    from .runtime.bundles.serving import load_bundle as load_bundle
+    from .runtime.driver import set_allocator as set_allocator
+    from .runtime.errors import BundleError as BundleError
+    from .runtime.errors import NotCompiled as NotCompiled
+    from .runtime.jit import jit as jit
+    from .runtime.sizes import cdiv as cdiv
+    from .runtime.sizes import next_power_of_2 as next_power_of_2
+    from .runtime.targets import target as target
 
 __version__ = "0.1.0"
 
@@ -51,10 +70,8 @@ _NAMES_BY_MODULE = {
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
-__all__ = sorted([*_HOMES, "language", "runtime", "testing", "tools"])
 
-
-def __getattr__(name: str) -> Any:
+def _import_on_first_use(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
@@ -67,5 +84,9 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES, *_SUBMODULES})
 
 
+if not TYPE_CHECKING:  # or a type checker would accept any name, however it was spelt
+    __getattr__ = _import_on_first_use
+    __all__ = sorted([*_HOMES, "language", "runtime", "testing", "tools"])
+
 if "torch" in sys.modules:
-    __getattr__("runtime")  # `torch.export.load` looks for the operator that this registers
+    _import_on_first_use("runtime")  # `torch.export.load` looks for the operator that this registers

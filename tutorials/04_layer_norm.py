@@ -80,7 +80,7 @@ class LayerNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx, dy):
+    def backward(ctx, dy):  # pyright: ignore[reportIncompatibleMethodOverride]
         x, weight, means, scales = ctx.saved_tensors
         (rows, n), dx = x.shape, torch.empty_like(x)
         programs = min(rows, 512 if ON_GPU else 8)  # enough to fill the device, and no more

@@ -106,7 +106,8 @@ def main(name="openai-community/gpt2"):
     prompt, lesson = (tokenizer(words, return_tensors="pt").input_ids.to(DEVICE) for words in (PROMPT, LESSON))
 
     def load():
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model.to(DEVICE)  # pyright: ignore[reportArgumentType]
 
     text, _ = compare(load, prompt, lesson, 12, 3)
     print(tokenizer.decode(text))

@@ -9,7 +9,7 @@ ON_GPU = DEVICE.type != "cpu"
 SIMULATED = not ON_GPU and TARGET.name != "cpu"  # exact, but slow: the tutorials then use small sizes
 
 
-def compare_speed(name, ours, theirs, *, bytes_moved=None, flops=None):
+def compare_speed(name, ours, theirs, *, bytes_moved=0, flops=0):
     if SIMULATED:
         print(f"{name}: not timed, because {TARGET.name} is simulated")
         return

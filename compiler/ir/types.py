@@ -11,7 +11,11 @@ Shape = tuple[int, ...]
 
 
 def _named(*names: str) -> Callable[[Type], bool]:
-    return lambda self: self.name in names
+    def is_named(self: Type) -> bool:
+        """Whether it is the type that this method is named for."""
+        return self.name in names
+
+    return is_named
 
 
 class Type:
@@ -29,44 +33,57 @@ class Type:
 
     @property
     def numel(self) -> int:
+        """How many elements it has: 1 unless it is a tile."""
         return math.prod(self.shape)
 
     @property
     def primitive_bitwidth(self) -> int:
+        """The bits in one element."""
         return self.bits
 
     @property
     def itemsize(self) -> int:
+        """The bytes that one element takes in memory."""
         return max(1, self.bits // 8)
 
     def with_shape(self, shape: Shape) -> Type:
+        """A tile of the same elements in this shape; for (), one element."""
         return TileType(self.scalar, tuple(shape)) if shape else self.scalar
 
     def with_element_ty(self, element: Type) -> Type:
+        """The same shape with other elements."""
         return element.with_shape(self.shape)
 
     def is_floating(self) -> bool:
+        """Whether it is a float of any width."""
         return self.kind == "float"
 
     def is_int(self) -> bool:
+        """Whether it is an integer, signed or not, or a boolean."""
         return self.kind in ("int", "uint")
 
     def is_int_signed(self) -> bool:
+        """Whether it is a signed integer."""
         return self.kind == "int"
 
     def is_int_unsigned(self) -> bool:
+        """Whether it is an unsigned integer or a boolean."""
         return self.kind == "uint"
 
     def is_fp8(self) -> bool:
+        """Whether it is one of the 8-bit floats."""
         return self.kind == "float" and self.bits == 8
 
     def is_ptr(self) -> bool:
+        """Whether it is a pointer."""
         return self.kind == "pointer"
 
     def is_block(self) -> bool:
+        """Whether it is a tile."""
         return bool(self.shape)
 
     def is_const(self) -> bool:
+        """Whether it is a pointer that is only for reading."""
         return False
 
     is_bool = is_int1 = _named("int1")
@@ -101,15 +118,19 @@ class DType(Type):
 
     @property
     def int_bitwidth(self) -> int:
+        """The bits in an integer."""
         return self.bits
 
     def get_int_min_value(self) -> int:
+        """The least value of an integer type."""
         return -(1 << self.bits - 1) if self.kind == "int" else 0
 
     def get_int_max_value(self) -> int:
+        """The greatest value of an integer type."""
         return (1 << self.bits - (self.kind == "int")) - 1
 
     def holds(self, value: int) -> bool:
+        """Whether an integer type can represent `value`."""
         return self.get_int_min_value() <= value <= self.get_int_max_value()
 
 
@@ -176,6 +197,7 @@ class TileType(Type):
         return f"{self.element_ty}[{', '.join(map(str, self.shape))}]"
 
     def get_block_shapes(self) -> Shape:
+        """The tile's shape."""
         return self.shape
 
     def __eq__(self, other: object) -> bool:

@@ -20,6 +20,7 @@ def libdevice_under(package: str) -> ModuleType:
 
 
 def num_warps() -> int:
+    """The launch's `num_warps`, as a constant."""
     return tracer().options.num_warps
 
 

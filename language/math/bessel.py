@@ -65,29 +65,35 @@ def _modified(order: int, x: tensor) -> tensor:
 
 @on_floats
 def j0(x: tensor) -> tensor:
+    """The Bessel function of the first kind, of order 0."""
     return _first_kind(0, x)
 
 
 @on_floats
 def j1(x: tensor) -> tensor:
+    """The Bessel function of the first kind, of order 1."""
     return _odd(_first_kind(1, x), x)
 
 
 @on_floats
 def y0(x: tensor) -> tensor:
+    """The Bessel function of the second kind, of order 0."""
     return _second_kind(0, x)
 
 
 @on_floats
 def y1(x: tensor) -> tensor:
+    """The Bessel function of the second kind, of order 1."""
     return _second_kind(1, x)
 
 
 @on_floats
 def cyl_bessel_i0(x: tensor) -> tensor:
+    """The modified Bessel function of the first kind, of order 0."""
     return _modified(0, x)
 
 
 @on_floats
 def cyl_bessel_i1(x: tensor) -> tensor:
+    """The modified Bessel function of the first kind, of order 1."""
     return _odd(_modified(1, x), x)

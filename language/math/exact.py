@@ -15,6 +15,7 @@ from .floats import apply, divided, fused, magnitude, on_floats
 
 @method
 def abs(x: Any) -> tensor:
+    """The magnitude of each element."""
     x = to_tensor(x)
     if x.dtype.is_fp8() and x.dtype.specials != "fnuz":  # arithmetic would saturate an infinity
         return cast(f.bits_of(x) & 0x7F, x.dtype, bitcast=True)
@@ -31,17 +32,20 @@ def fma(x: Any, y: Any, z: Any) -> tensor:
 @method
 @on_floats
 def floor(x: tensor) -> tensor:
+    """The greatest whole number that is not above x."""
     return primitive("floor", x)
 
 
 @method
 @on_floats
 def ceil(x: tensor) -> tensor:
+    """The least whole number that is not below x."""
     return primitive("ceil", x)
 
 
 @on_floats
 def trunc(x: tensor) -> tensor:
+    """x without its fraction, so rounded toward zero."""
     return primitive("trunc", x)
 
 
@@ -60,36 +64,43 @@ def round(x: tensor) -> tensor:
 
 @on_floats
 def copysign(x: tensor, y: tensor) -> tensor:
+    """The magnitude of x with the sign of y."""
     return f.signed_as(x, y)
 
 
 @on_floats
 def signbit(x: tensor) -> tensor:
+    """1 where the sign bit is set, as it is in -0.0, and otherwise 0."""
     return cast(f.bits_of(x) < 0, t.int32)
 
 
 @on_floats
 def isnan(x: tensor) -> tensor:
+    """Whether x is NaN."""
     return x != x
 
 
 @on_floats
 def isinf(x: tensor) -> tensor:
+    """Whether x is infinite, with either sign."""
     return magnitude(x) == math.inf
 
 
 @on_floats
 def isfinite(x: tensor) -> tensor:
+    """Whether x is neither infinite nor NaN."""
     return magnitude(x) < math.inf
 
 
 @on_floats
 def saturatef(x: tensor) -> tensor:
+    """x limited to [0, 1]. NaN gives 0."""
     return where(x > 0, apply("min", x, 1), 0)
 
 
 @on_floats
 def fdim(x: tensor, y: tensor) -> tensor:
+    """x - y where that is positive, and otherwise 0."""
     return where(x <= y, 0, x - y)
 
 
@@ -100,11 +111,13 @@ def stepped(x: tensor, up: tensor) -> tensor:
 
 
 def nextafter(x: Any, y: Any) -> tensor:
+    """The float next to x in the direction of y."""
     x, y = f.float_operands("nextafter", x, y)
     return where((x < y) | (x > y), stepped(x, x < y), where(x == x, y, x))
 
 
 def ldexp(x: Any, n: Any) -> tensor:
+    """x * 2**n, for an integer n."""
     (x,), n = f.float_operands("ldexp", x), to_tensor(n)
     if not n.dtype.is_int():
         raise TypeError(f"ldexp's exponent must be an integer, not {n.dtype}")
@@ -114,12 +127,14 @@ def ldexp(x: Any, n: Any) -> tensor:
 
 @on_floats
 def ilogb(x: tensor) -> tensor:
+    """The binary exponent of x, as an int32."""
     special = where(magnitude(x) == math.inf, t.int32.get_int_max_value(), t.int32.get_int_min_value())
     return where(f.is_regular(magnitude(x)), cast(f.decomposed(x)[1], t.int32), special)
 
 
 @on_floats
 def logb(x: tensor) -> tensor:
+    """The binary exponent of x, as a float."""
     a = magnitude(x)
     return where(f.is_regular(a), cast(ilogb(x), x.dtype), where(a == 0, -math.inf, a))
 

@@ -49,16 +49,19 @@ def exponential(x: tensor, tail: tensor | None = None, log_base: Fraction = Frac
 
 @on_floats
 def exp(x: tensor) -> tensor:
+    """e**x."""
     return exponential(x)
 
 
 @on_floats
 def exp10(x: tensor) -> tensor:
+    """10**x."""
     return exponential(x, log_base=LN10)
 
 
 @on_floats
 def exp2(x: tensor) -> tensor:
+    """2**x."""
     if f.is_native("exp2", x) and f.may_flush():
         return primitive("exp2", x)
     x = _within_range(x, LN2)
@@ -82,6 +85,7 @@ def quick_exp2(x: tensor, factor: float = 1.0) -> tensor:
 
 @on_floats
 def expm1(x: tensor) -> tensor:
+    """e**x - 1, accurate for small x too."""
     rounded, r = _reduced(f.limited(x, -40, (x.dtype.exponent_bias + 1.25) * float(LN2)), Fraction(1))
     small, half_scale = _small_expm1(r), f.power_from_rounded(rounded - 1)
     return where(magnitude(x) < 2.0**-60, x, fused(small, half_scale, half_scale - 0.5) * 2)
@@ -89,12 +93,14 @@ def expm1(x: tensor) -> tensor:
 
 @on_floats
 def cosh(x: tensor) -> tensor:
+    """The hyperbolic cosine."""
     half = exponential(magnitude(x), halve=True)
     return half + divided(0.25, half)
 
 
 @on_floats
 def sinh(x: tensor) -> tensor:
+    """The hyperbolic sine."""
     a = magnitude(x)
     half = exponential(a, halve=True)
     return f.signed_as(where(a < 1, f.odd_series("sinh", a, a * a), half - divided(0.25, half)), x)
@@ -102,6 +108,7 @@ def sinh(x: tensor) -> tensor:
 
 @on_floats
 def tanh(x: tensor) -> tensor:
+    """The hyperbolic tangent."""
     # Away from zero, tanh = 1 - 2u / (1 + u) with u = e**-2a small enough for a polynomial to beat a division.
     a = magnitude(x)
     u = quick_exp2(a, float(-2 / LN2))

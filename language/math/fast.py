@@ -18,6 +18,7 @@ _fast = partial(on_floats, contract=True)
 @method
 @_fast
 def exp2(x: tensor) -> tensor:
+    """2**x. In fp32 it is approximate, and may flush subnormal results to zero."""
     return quick_exp2(x)
 
 
@@ -28,18 +29,21 @@ def _exp(x: tensor, sign: int) -> tensor:
 @method
 @_fast
 def exp(x: tensor) -> tensor:
+    """e**x. In fp32 it is approximate; libdevice has the accurate one."""
     return _exp(x, 1)
 
 
 @method
 @_fast
 def sigmoid(x: tensor) -> tensor:
+    """1 / (1 + exp(-x))."""
     return 1 / (1 + _exp(x, -1))
 
 
 @method
 @_fast
 def sqrt(x: tensor) -> tensor:
+    """The square root. In fp32 it is approximate; `sqrt_rn` is correctly rounded."""
     return primitive("sqrt", x)
 
 
@@ -51,32 +55,59 @@ def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> t
     return primitive(name, *map(widened, float_operands("fdiv", x, y)))
 
 
-def _instruction(name: str, accurate: Callable[[tensor], tensor], factor: float = 1.0) -> Callable[..., tensor]:
-    def function(x: tensor) -> tensor:
-        return primitive(name, x) * factor if is_native(name, x) else accurate(x)
-
-    function.__name__ = function.__qualname__ = f"fast_{accurate.__name__}f"
-    return _fast(function)
+def _instruction(name: str, x: tensor, accurate: Callable[[tensor], tensor], factor: float = 1.0) -> tensor:
+    return primitive(name, x) * factor if is_native(name, x) else accurate(x)
 
 
-fast_sinf = _instruction("sin", trigonometry.sin)
-fast_cosf = _instruction("cos", trigonometry.cos)
-fast_tanhf = _instruction("tanh", exponentials.tanh)
-fast_log2f = _instruction("log2", logarithms.log2)
-fast_logf = _instruction("log2", logarithms.log, float(LN2))
-fast_log10f = _instruction("log2", logarithms.log10, float(LN2 / LN10))
+@_fast
+def fast_sinf(x: tensor) -> tensor:
+    """The sine, by the target's approximate instruction if it has one."""
+    return _instruction("sin", x, trigonometry.sin)
+
+
+@_fast
+def fast_cosf(x: tensor) -> tensor:
+    """The cosine, by the target's approximate instruction if it has one."""
+    return _instruction("cos", x, trigonometry.cos)
+
+
+@_fast
+def fast_tanhf(x: tensor) -> tensor:
+    """The hyperbolic tangent, by the target's approximate instruction if it has one."""
+    return _instruction("tanh", x, exponentials.tanh)
+
+
+@_fast
+def fast_log2f(x: tensor) -> tensor:
+    """The logarithm to base 2, by the target's approximate instruction if it has one."""
+    return _instruction("log2", x, logarithms.log2)
+
+
+@_fast
+def fast_logf(x: tensor) -> tensor:
+    """The natural logarithm, by the target's approximate instruction if it has one."""
+    return _instruction("log2", x, logarithms.log, float(LN2))
+
+
+@_fast
+def fast_log10f(x: tensor) -> tensor:
+    """The logarithm to base 10, by the target's approximate instruction if it has one."""
+    return _instruction("log2", x, logarithms.log10, float(LN2 / LN10))
 
 
 @_fast
 def fast_tanf(x: tensor) -> tensor:
+    """The tangent, as `fast_sinf(x) / fast_cosf(x)`."""
     return fast_sinf(x) / fast_cosf(x)
 
 
 @_fast
 def fast_exp10f(x: tensor) -> tensor:
+    """10**x, approximately."""
     return quick_exp2(x, float(LN10 / LN2))
 
 
 @_fast
 def fast_powf(x: tensor, y: tensor) -> tensor:
+    """x**y for positive x, approximately."""
     return quick_exp2(y * fast_log2f(x))

@@ -98,4 +98,5 @@ def byte_perm(x: Any, y: Any, selector: Any) -> tensor:
 
 
 def hiloint2double(high: Any, low: Any) -> tensor:
+    """The fp64 whose upper and lower 32 bits are `high` and `low`."""
     return cast(_joined(high, low), t.float64, bitcast=True)

@@ -46,12 +46,14 @@ def _natural(r: tensor, exponent: tensor) -> tensor:
 
 @on_floats
 def log(x: tensor) -> tensor:
+    """The natural logarithm."""
     mantissa, exponent, normal = _reduced(x)
     return _finished(_natural(mantissa - 1, exponent), normal)
 
 
 @on_floats
 def log2(x: tensor) -> tensor:
+    """The logarithm to base 2."""
     mantissa, exponent, normal = _reduced(x)
     r = mantissa - 1
     return _finished(fused(fused(polynomial("log", r) * r, r, r), 1 / LN2, exponent), normal)
@@ -59,6 +61,7 @@ def log2(x: tensor) -> tensor:
 
 @on_floats
 def log10(x: tensor) -> tensor:
+    """The logarithm to base 10."""
     mantissa, exponent, normal = _reduced(x)
     r = mantissa - 1
     (high, low), (doubling_high, doubling_low) = f.pieces(1 / LN10, x), f.pieces(LN2 / LN10, x)
@@ -68,6 +71,7 @@ def log10(x: tensor) -> tensor:
 
 @on_floats
 def log1p(x: tensor) -> tensor:
+    """log(1 + x), accurate for small x too."""
     total = x + 1
     mantissa, exponent = _around_one(total)
     # Scaling x itself keeps the bits that the sum lost.
@@ -108,17 +112,20 @@ def _log1p_or_log_of_twice(usual: tensor, x: tensor) -> tensor:
 
 @on_floats
 def asinh(x: tensor) -> tensor:
+    """The inverse hyperbolic sine."""
     a = magnitude(x)
     return f.signed_as(_log1p_or_log_of_twice(fused(a, divided(a, 1 + root(fused(a, a, 1))), a), a), x)
 
 
 @on_floats
 def acosh(x: tensor) -> tensor:
+    """The inverse hyperbolic cosine."""
     excess = x - 1
     return where(x < 1, math.nan, _log1p_or_log_of_twice(excess + root(fused(excess, excess, excess * 2)), x))
 
 
 @on_floats
 def atanh(x: tensor) -> tensor:
+    """The inverse hyperbolic tangent."""
     a = magnitude(x)
     return f.signed_as(log1p(divided(a * 2, 1 - a)) * 0.5, x)

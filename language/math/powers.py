@@ -17,16 +17,19 @@ from .logarithms import extended_log, log2
 
 @on_floats
 def sqrt_rn(x: tensor) -> tensor:
+    """The square root, correctly rounded."""
     return root(x)
 
 
 @on_floats
 def rsqrt(x: tensor) -> tensor:
+    """1 / sqrt(x)."""
     return primitive("rsqrt", x) if f.is_native("rsqrt", x) and f.may_flush() else divided(1, root(x))
 
 
 @on_floats
 def cbrt(x: tensor) -> tensor:
+    """The cube root."""
     a = magnitude(x)
     guess = exp2(log2(a) * (1 / 3))
     improved = fused(divided(a, guess * guess) - guess, 1 / 3, guess)  # one step of Newton's method
@@ -35,6 +38,7 @@ def cbrt(x: tensor) -> tensor:
 
 @on_floats
 def hypot(x: tensor, y: tensor) -> tensor:
+    """sqrt(x * x + y * y), with no overflow on the way."""
     a, b = magnitude(x), magnitude(y)
     larger, bias = apply("max", a, b), x.dtype.exponent_bias
     edge, step = 2.0 ** (bias // 3), 2.0 ** (3 * bias // 4)

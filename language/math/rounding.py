@@ -19,6 +19,7 @@ from .exact import stepped
 from .floats import divided, fused, magnitude
 
 MODES = {"rn": "rint", "rz": "trunc", "rd": "floor", "ru": "ceil"}
+_DIRECTIONS = {"rn": "to nearest", "rz": "toward zero", "rd": "down", "ru": "up"}
 
 # An operation gives its nearest result, and a way to compute something with the sign of (exact - nearest).
 Rounded = tuple[tensor, Callable[[], tensor]]
@@ -93,6 +94,7 @@ def arithmetic(name: str, mode: str) -> Callable[..., tensor]:
 
     function: Any = (lambda x: operate(x)) if name in ("rcp", "sqrt") else (lambda x, y: operate(x, y))
     function.__name__ = function.__qualname__ = f"{name}_{mode}"
+    function.__doc__ = f"The operation `{name}`, rounded {_DIRECTIONS[mode]} and never fused with another."
     return f.on_floats(function)
 
 
@@ -119,4 +121,5 @@ def conversion(source: DType, to: DType, mode: str) -> Callable[[Any], tensor]:
         beyond = nearest >= (float(source.get_int_max_value() + 1) if source.is_int() else math.nan)
         return _directed(nearest, back < x, (back > x) | beyond, mode)
 
+    function.__doc__ = f"Convert {source} to {to}, rounding {_DIRECTIONS[mode]}."
     return function

@@ -15,6 +15,7 @@ from .trigonometry import sinpi
 
 @on_floats
 def erf(x: tensor) -> tensor:
+    """The error function."""
     a = magnitude(x)
     # The polynomial is log2(erfc(1 + t)), up to where erf rounds to 1.
     tail = 1 - quick_exp2(polynomial("erf_tail", apply("min", a - 1, 3 if x.dtype.bits == 32 else 5)))
@@ -35,6 +36,7 @@ def _gaussian(a: tensor, factor: float) -> tensor:
 
 @on_floats
 def erfc(x: tensor) -> tensor:
+    """1 - erf(x), accurate for large x too."""
     a = magnitude(x)
     tail = _scaled_erfc(a) * _gaussian(a, -1)
     return where(x < 0, 2 - tail, tail)
@@ -42,6 +44,7 @@ def erfc(x: tensor) -> tensor:
 
 @on_floats
 def erfcx(x: tensor) -> tensor:
+    """exp(x * x) * erfc(x), which does not underflow for large x."""
     a = magnitude(x)
     scaled = _scaled_erfc(a)
     return where(x < 0, fused(_gaussian(a, 1), 2, f.negated(scaled)), scaled)
@@ -49,6 +52,7 @@ def erfcx(x: tensor) -> tensor:
 
 @on_floats
 def normcdf(x: tensor) -> tensor:
+    """The probability that a standard normal variable is at most x."""
     a = magnitude(x)
     tail = _scaled_erfc(a * math.sqrt(0.5)) * 0.5 * _gaussian(a, -0.5)
     return where(x > 0, 1 - tail, tail)
@@ -56,6 +60,7 @@ def normcdf(x: tensor) -> tensor:
 
 @on_floats
 def erfinv(x: tensor) -> tensor:
+    """The inverse of the error function, for x in [-1, 1]."""
     # erfinv(x) / x is smooth in w = -log(1 - x * x), and nearly linear in its root once w is large (Giles, 2012).
     w = f.negated(log(fused(f.negated(x), x, 1)))
     tail = polynomial("erfinv_tail", root(w) - (3 if x.dtype.bits == 32 else 4))
@@ -79,6 +84,7 @@ def _positive_lgamma(a: tensor) -> tensor:
 
 @on_floats
 def lgamma(x: tensor) -> tensor:
+    """The natural logarithm of the magnitude of the gamma function."""
     a = magnitude(x)
     positive = _positive_lgamma(a)
     reflected = f.negated(log(magnitude(sinpi(a)) * (a * (1 / math.pi)))) - positive

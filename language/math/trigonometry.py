@@ -74,17 +74,20 @@ def _odd(result: tensor, x: tensor) -> tensor:
 
 @on_floats
 def sin(x: tensor) -> tensor:
+    """The sine of x radians."""
     return _odd(_sine(*_reduced(x)), x)
 
 
 @on_floats
 def cos(x: tensor) -> tensor:
+    """The cosine of x radians."""
     r, quadrant = _reduced(x)
     return _sine(r, quadrant + 1)
 
 
 @on_floats
 def tan(x: tensor) -> tensor:
+    """The tangent of x radians."""
     r, quadrant = _reduced(x)
     (sine, cosine), swapped = _sine_and_cosine(r), quadrant & 1
     return _odd(divided(where(swapped, f.negated(cosine), sine), where(swapped, sine, cosine)), x)
@@ -101,11 +104,13 @@ def _reduced_half_turns(x: tensor) -> tuple[tensor, tensor]:
 
 @on_floats
 def sinpi(x: tensor) -> tensor:
+    """sin(pi * x), with no rounding of the product."""
     return _odd(_sine(*_reduced_half_turns(x)) + 0.0, x)  # adding zero turns -0 into +0
 
 
 @on_floats
 def cospi(x: tensor) -> tensor:
+    """cos(pi * x), with no rounding of the product."""
     r, quadrant = _reduced_half_turns(x)
     return _sine(r, quadrant + 1) + 0.0
 
@@ -125,12 +130,14 @@ def _small_arcsine(x: tensor) -> tuple[tensor, tensor]:
 
 @on_floats
 def asin(x: tensor) -> tensor:
+    """The inverse sine, in [-pi/2, pi/2]."""
     far, angle = _small_arcsine(x)
     return f.signed_as(where(far, _taken_from(PI / 2, angle * 2), angle), x)
 
 
 @on_floats
 def acos(x: tensor) -> tensor:
+    """The inverse cosine, in [0, pi]."""
     far, angle = _small_arcsine(x)
     near_an_end = where(x < 0, _taken_from(PI, angle * 2), angle * 2)
     return where(far, near_an_end, _taken_from(PI / 2, f.signed_as(angle, x)))
@@ -143,12 +150,14 @@ def _arctangent(ratio: tensor, steep: tensor) -> tensor:
 
 @on_floats
 def atan(x: tensor) -> tensor:
+    """The inverse tangent, in [-pi/2, pi/2]."""
     a = magnitude(x)
     return f.signed_as(_arctangent(where(a > 1, divided(1, a), a), a > 1), x)
 
 
 @on_floats
 def atan2(y: tensor, x: tensor) -> tensor:
+    """The angle of the point (x, y), in [-pi, pi]."""
     rise, run = magnitude(y), magnitude(x)
     steep = rise > run
     ratio = divided(where(steep, run, rise), where(steep, rise, run))

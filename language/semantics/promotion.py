@@ -31,6 +31,7 @@ def literal_dtype(number: Any) -> DType:
 
 
 def to_tensor(value: Any) -> tensor:
+    """A Python number as a run-time scalar. A tensor is returned as it is."""
     value = unwrap(value)
     if isinstance(value, tensor):
         return value

@@ -24,18 +24,22 @@ class tensor:
 
     @property
     def type(self) -> Type:
+        """Its dtype and shape together."""
         return self.handle.type
 
     @property
     def dtype(self) -> Any:
+        """The type of one element."""
         return self.handle.type.scalar
 
     @property
     def shape(self) -> Shape:
+        """Its size along each axis, known at compile time; () for a scalar."""
         return self.handle.type.shape
 
     @property
     def numel(self) -> int:
+        """How many elements it has."""
         return self.handle.type.numel
 
     def __bool__(self) -> bool:
@@ -105,9 +109,11 @@ class constexpr:
         return self.value(*args, **kwargs)
 
     def logical_and(self, other: Any) -> constexpr:
+        """`self and other`, as a constexpr."""
         return constexpr(self.value and unwrap(other))
 
     def logical_or(self, other: Any) -> constexpr:
+        """`self or other`, as a constexpr."""
         return constexpr(self.value or unwrap(other))
 
     def __class_getitem__(cls, item: Any) -> type:

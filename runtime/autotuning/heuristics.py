@@ -12,6 +12,8 @@ Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
 
 
 class Heuristics(KernelWrapper):
+    """What `@heuristics` makes of a kernel."""
+
     def __init__(self, fn: KernelInterface, arg_names: Sequence[str], values: Rules) -> None:
         super().__init__(fn, arg_names)
         self.values = values

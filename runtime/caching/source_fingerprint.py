@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import math
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,6 +44,12 @@ def captured(fn: types.FunctionType) -> Iterator[Dependency]:
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
         if cell != types.CellType():
             yield Dependency(cell, name, cell.cell_contents)
+
+
+def _stable_source(function: SourceFunction) -> str:
+    """Saved programs hold the fingerprints of our own functions, so the docstrings that they gain are left out."""
+    is_own = is_ours(function.fn.__module__ or "")
+    return re.sub(r'(?m)^ *""".*"""  # not hashed\n', "", function.src) if is_own else function.src
 
 
 class SourceFingerprint:
@@ -91,7 +98,7 @@ class SourceFingerprint:
         if isinstance(value, types.ModuleType):
             return self._module(value, names)
         if isinstance(value, SourceFunction) and not value.in_library:
-            return self._function(value.fn, value.src)
+            return self._function(value.fn, _stable_source(value))
         home, name = getattr(value, "__module__", None), getattr(value, "__name__", type(value).__name__)
         if isinstance(home, str) and (is_ours(home) or home == "math"):
             return (_stable_name(home), name), getattr(sys.modules.get(home), name, None) is value

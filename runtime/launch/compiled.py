@@ -58,6 +58,8 @@ def _live_buffers() -> Iterator[Buffer]:
 
 
 class CompiledKernel:
+    """A kernel's code for one target, one set of options and one kind of arguments."""
+
     def __init__(
         self,
         kernel: JITFunction,
@@ -99,22 +101,27 @@ class CompiledKernel:
 
     @property
     def asm(self) -> dict[str, str]:
+        """The text of each stage of the compilation, by its name."""
         return _Listings(self.build.artifact.asm)
 
     @property
     def binary(self) -> bytes:
+        """The bytes that are loaded onto the device."""
         return self.build.artifact.binary
 
     @property
     def remarks(self) -> list[Remark]:
+        """The compiler's decisions, each with its line of the source."""
         return self.build.artifact.remarks
 
     @property
     def hash(self) -> str:
+        """The binary's key in the cache."""
         return self.build.key
 
     @property
     def metadata(self) -> Metadata:
+        """The launch options, and the back end's figures, such as `shared`."""
         given = {"name": self.name, "target": self.target, "shared": 0, **dataclasses.asdict(self.build.options)}
         reported = {name: tuple(v) if isinstance(v, list) else v for name, v in self.build.artifact.metadata.items()}
         return Metadata(**(given | reported))
@@ -126,6 +133,7 @@ class CompiledKernel:
 
     @property
     def n_spills(self) -> int:
+        """Registers for each lane that were spilled to memory; 0 where nothing reports it."""
         return self._figure("n_spills", 0)
 
     def _figure(self, name: str, unknown: int) -> int:
@@ -148,6 +156,7 @@ class CompiledKernel:
             self.loaded_on(device)
 
     def loaded_on(self, device: torch.device) -> Launch:
+        """The back end's launch function. The binary is loaded onto the device the first time."""
         with COMPILING:
             if device not in self._launches:
                 with listeners.loading(self):
@@ -155,9 +164,11 @@ class CompiledKernel:
             return self._launches[device]
 
     def is_simulated_on(self, device: torch.device) -> bool:
+        """Whether a launch on this device's tensors runs in the simulator."""
         return targets.is_simulated(self.build.backend, self.target, device)
 
     def simulate(self, grid: Grid, numbers: Sequence[Any], tensors: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """Run in the simulator, on the numbers that the kernel receives and the tensors that they point into."""
         with COMPILING:
             if self._simulation is None:
                 self._simulation = self.build.backend.simulator(self.function, self.target, self.build.options)

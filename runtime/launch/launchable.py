@@ -44,6 +44,8 @@ class KernelInterface:
         return self
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        """The function that launches the kernel on this grid: one to three sizes, or a function from the arguments to
+        them."""
         if is_dynamo_compiling():
             return self._in_graph(grid)
         # Libraries override or replace `run`, and expect launches to pass through it. Ours would only cost time.
@@ -60,6 +62,7 @@ class KernelInterface:
         return lambda *args, **kwargs: record_launch(self, grid, args, kwargs)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        """The same as `kernel[grid](*args, **kwargs)`, or with `warmup=True` as `kernel.warmup`."""
         return self.warmup(*args, grid=grid, **kwargs) if warmup else self._launch(grid, *args, **kwargs)
 
     def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> Any:

@@ -174,3 +174,10 @@ def test_processes_race_on_one_cache_and_see_an_edited_callee(python, tmp_path):
 def test_the_fingerprints_of_our_functions_are_those_that_saved_programs_hold():
     named = [tl.cast, tl.constexpr, tl.constexpr_function, tl.load, tl.maximum, tw.cdiv]
     assert SourceFingerprint(named).text[:16] == "9d046f1e58069c38"
+
+
+def test_our_epilogues_keep_the_fingerprints_that_saved_programs_hold():
+    from tilewright.ops import epilogues
+
+    names = "gelu gelu_tanh relu residual scale_and_add silu".split()
+    assert SourceFingerprint([getattr(epilogues, name) for name in names]).text[:16] == "27fc2b137c8e590e"

@@ -1,4 +1,7 @@
-"""Epilogues for `matmul` and `linear` that come with a gradient, and the way to give one to your own."""
+"""Epilogues for `matmul` and `linear` that come with a gradient, and the way to give one to your own.
+
+Programs saved by `torch.export` hold hashes of these functions' source, so a new docstring is marked `# not hashed`.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,7 @@ def gradient_of(epilogue: Any) -> Callable[[SourceFunction], SourceFunction]:
 
 @jit
 def residual(acc, skip):
+    """acc + skip, for a tensor that broadcasts to the result."""  # not hashed
     return acc + skip
 
 
@@ -52,6 +56,7 @@ def _scale_and_add_gradient(upstream, acc, alpha, beta, c):
 
 @jit
 def relu(acc):
+    """max(acc, 0)."""  # not hashed
     return tl.where(acc < 0, 0, acc)
 
 
@@ -63,6 +68,7 @@ def _relu_gradient(upstream, acc):
 
 @jit
 def silu(acc):
+    """acc * sigmoid(acc)."""  # not hashed
     return acc * tl.sigmoid(acc)
 
 
@@ -80,6 +86,7 @@ def _normal_cdf(x):
 
 @jit
 def gelu(acc):
+    """GELU in its exact form, by the error function."""  # not hashed
     return acc * _normal_cdf(acc)
 
 
@@ -96,6 +103,7 @@ _CUBIC = _LINEAR * 0.044715
 
 @jit
 def gelu_tanh(acc):
+    """GELU in its tanh approximation."""  # not hashed
     return acc * tl.sigmoid(acc * (_LINEAR + _CUBIC * acc * acc))
 
 
