@@ -110,7 +110,8 @@ def _in_the_process(name: str) -> int:
 
 def link(binary: bytes, symbols: Mapping[str, int], entry: str) -> int:
     """The address of `entry`. The memory is never freed."""
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        raise OSError("this linker is for Windows")
     layout, kernel32 = Layout(binary), ctypes.WinDLL("kernel32", use_last_error=True)
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     kernel32.VirtualAlloc.restype = pointer
