@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import tilewright as tw
 import tilewright.language as tl
 from tilewright import ops
-from tilewright.ops import norms, replay
+from tilewright.ops import norms, products, replay
 from tilewright.runtime import hooks
 
 OFFSET = tl.constexpr(1.0)
@@ -103,3 +103,22 @@ def test_targets_are_checked_in_every_call_on_the_cpu():
         often(ops.cross_entropy, F.cross_entropy, lambda: (torch.randn(4, 16), torch.randint(16, (4,))))
         with pytest.raises(IndexError, match="target 16"):
             ops.cross_entropy(torch.randn(4, 16), torch.full((4,), 16))
+
+
+def test_a_replayed_product_joins_autograds_graph(rand, monkeypatch):
+    def gradients(linear):
+        return lambda upstream, *leaves: torch.autograd.grad(linear(*leaves).mul_(2), leaves, upstream)
+
+    def make():
+        return rand(16, 16), *(x.requires_grad_() for x in (rand(16, 16), rand(16, 16), rand(16)))
+
+    often(gradients(ops.linear), gradients(F.linear), make)
+    monkeypatch.setattr(products, "_multiply", None)
+    often(gradients(ops.linear), gradients(F.linear), make)
+
+
+def test_autocast_makes_another_call(rand):
+    often(ops.linear, F.linear, lambda: (rand(16, 16), rand(16, 16), rand(16)))
+    x = rand(16, 16)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert ops.linear(x, rand(16, 16), rand(16)).dtype == torch.bfloat16

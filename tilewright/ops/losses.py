@@ -116,5 +116,7 @@ def cross_entropy(
     if weight is not None and weight.shape != (n,):
         raise ValueError(f"cross_entropy: weight has shape {tuple(weight.shape)}, but there are {n} classes")
     options = (ignore_index, label_smoothing, reduction, result_dtype("nll_loss", input))
+    if target.ndim == 1:
+        return _cross_entropy(logits, target, weight, *options)[0]
     loss, _ = _cross_entropy(logits.reshape(height, n), target.reshape(height), weight, *options)
     return loss.view(target.shape) if reduction == "none" else loss

@@ -16,7 +16,6 @@ from torch import Tensor, is_grad_enabled
 from torch._C import (
     _any_requires_grad,
     _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -24,7 +23,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from .replay import replayed
+from .replay import note_node, replayed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,11 +39,6 @@ def _is_watched() -> bool:
         or _are_functorch_transforms_active()
         or _is_tracing()
     )
-
-
-def _is_differentiated(*args: Any, **kwargs: Any) -> bool:
-    """Tangents of forward-mode AD count, so that they reach a node which refuses them, and are not dropped."""
-    return (is_grad_enabled() and _any_requires_grad(*args, **kwargs)) or forward_ad._current_level >= 0
 
 
 def _has_dtensor(arguments: Iterable[Any]) -> bool:
@@ -70,15 +64,14 @@ def public(schema: str) -> Callable[[F], F]:
         _LIBRARY.impl(name, general, "CompositeImplicitAutograd")
         replay = replayed(general)
 
-        @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or _is_any_autocast_enabled() or _is_watched() or _is_differentiated(*args, **kwargs):
+            if is_compiling() or _is_watched() or forward_ad._current_level >= 0:
                 return general(*args, **kwargs)
             return replay(args, kwargs)
 
         # Dynamo limits the compilations of each code object, so the operators must not share one.
         call.__code__ = call.__code__.replace(co_name=name)
-        return cast(F, call)
+        return cast(F, wraps(function)(call))
 
     return register
 
@@ -104,8 +97,8 @@ def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: 
     """Autograd looks for tensors only among plain arguments, so a last one that is a list is spread out for it."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        *flat, count = arguments
-        outputs = compute(*flat) if count is None else compute(*flat[:count], flat[count:])
+        *flat, compute = arguments
+        outputs = compute(*flat)
         if save:
             save(ctx, flat, outputs)
         return outputs
@@ -117,13 +110,18 @@ def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: 
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
     node: Any = type(name, (torch.autograd.Function,), methods)
+    bare_apply = super(torch.autograd.Function, node).apply  # without its provisions for functorch
 
     def call(*arguments: Any) -> Any:
-        if not _is_differentiated(*arguments):
+        # Tangents of forward-mode AD must reach the node too, which refuses them; here they would be dropped.
+        if not (is_grad_enabled() and _any_requires_grad(*arguments)) and forward_ad._current_level < 0:
             return compute(*arguments)
         if type(arguments[-1]) is list:
-            return node.apply(*arguments[:-1], *arguments[-1], len(arguments) - 1)
-        return node.apply(*arguments, None)
+            count = len(arguments) - 1
+            return node.apply(*arguments[:-1], *arguments[-1], lambda *flat: compute(*flat[:count], flat[count:]))
+        outputs = node.apply(*arguments, compute)
+        note_node(bare_apply, arguments, outputs)
+        return outputs
 
     return call
 

@@ -89,7 +89,8 @@ def scaled_dot_product_attention(
         seeds = torch.randint_like(query.detach()[..., 0].expand(*leading, -1), SEED_LIMIT, dtype=torch.int64)
     operands = [Operand(query, [rows, None]), Operand(key, [None, None]), Operand(value, [None, None])]
     operands += [Operand(attn_mask, [rows, None]), Operand(seeds, [rows])]
-    return on_shards(lambda *x: attend(*x, dropout_p, is_causal, scale, enable_gqa, softcap), operands, [rows, None])
+    settings = dict(dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, softcap=softcap)
+    return on_shards(lambda *shards: attend(*shards, **settings), operands, [rows, None])
 
 
 def cross_entropy(

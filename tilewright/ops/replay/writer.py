@@ -1,0 +1,167 @@
+"""Turns a recording into a Python function that only allocates and launches."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+
+from ...runtime.caching.specialisation import is_current
+from ...runtime.launch.arguments import passed, read
+from ...runtime.launch.generated import generate
+from ...runtime.launch.options import checked_grid
+from ...runtime.sizes import cdiv
+from ..configurations import dot_precision
+from .recording import Launch, Recording
+
+_SCRATCH_ALIGNMENT = 256  # bytes
+_PACKAGE = __name__.partition(".")[0]
+# What Inductor's code allocates with, on the current device. It skips the dispatcher.
+_ALLOCATORS = {kind: getattr(guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda", "xpu")}
+
+
+class NotRepeatable(Exception):
+    pass
+
+
+def _allocator(device: torch.device) -> Callable[..., Tensor]:
+    on_current_device = _ALLOCATORS[device.type]
+    if device.type == "cpu" or torch.get_device_module(device).device_count() == 1:
+        return on_current_device
+    current, index = torch._C._accelerator_getDeviceIndex, device.index
+
+    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if current() == index:
+            return on_current_device(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return result if type(result) is tuple else (result,)
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.data_ptr(), x.shape, x.stride(), x.dtype
+
+
+class _Writer:
+    """The statements that compute `result` from `arguments`, which they call a0, a1..."""
+
+    def __init__(self, arguments: Sequence[Any], result: Any, launches: Sequence[Launch]) -> None:
+        self.tensors = {f"a{n}": x for n, x in enumerate(arguments) if isinstance(x, Tensor)}
+        self.device = next(iter(self.tensors.values())).device
+        if not launches or self.device.type not in _ALLOCATORS:
+            raise NotRepeatable
+        self.names: dict[str, Any] = {"empty": _allocator(self.device)}
+        self.conditions: list[str] = []
+        if any(x.dtype == torch.float32 for x in self.tensors.values()):
+            precision = dot_precision(torch.float32)
+            self.conditions.append(f"{self.named(dot_precision)}({self.named(torch.float32)}) == {precision!r}")
+        self.statements = [f"{name}_at = {name}.data_ptr()" for name in self.tensors]
+        self.fresh: dict[int, str] = {}  # by the address of a new storage, the expression for it in a replay
+        self.unwritten, self.scratch_bytes = set(map(_storage, _as_tuple(result))) - {0}, 0
+        for n, tensor in enumerate(_as_tuple(result)):
+            self._allocate_result(f"result{n}", tensor)
+        calls = [self._launch(recorded) for recorded in launches]
+        if self.unwritten:
+            raise NotRepeatable
+        if self.scratch_bytes:
+            self._allocate("scratch", (self.scratch_bytes,), (1,), torch.uint8)
+        returned = "".join(f"result{n}, " for n in range(len(result))) if type(result) is tuple else "result0"
+        self.statements += [*calls, f"return {returned}"]
+
+    def named(self, value: Any) -> str:
+        self.names[name := f"value{len(self.names)}"] = value
+        return f"${name}"
+
+    def _allocate(self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> None:
+        tensor = f"$empty({tuple(shape)}, {tuple(strides)}, {self.named(dtype)})"
+        self.statements.append(f"{name} = {tensor}; {name}_at = {name}.data_ptr()")
+
+    def _allocate_result(self, name: str, result: Tensor) -> None:
+        is_whole = result.storage_offset() == 0 and result.untyped_storage().nbytes() == result.nbytes
+        if not is_whole or _storage(result) in {*self.fresh, *map(_storage, self.tensors.values())}:
+            raise NotRepeatable
+        self._allocate(name, result.shape, result.stride(), result.dtype)
+        if result.numel():
+            self.fresh[_storage(result)] = f"{name}_at"
+
+    def _address(self, tensor: Tensor, is_written: bool) -> str:
+        storage, address = _storage(tensor), tensor.data_ptr()
+        owners = [name for name, x in self.tensors.items() if _storage(x) == storage]
+        if len(owners) > 1:  # such as the slices of one projection. Only a lone argument is ever sliced further.
+            owners = [name for name in owners if self.tensors[name].data_ptr() == address]
+        if len(owners) == 1 and not is_written:
+            return f"{owners[0]}_at + {address - self.tensors[owners[0]].data_ptr()}"
+        if owners or (storage not in self.fresh and not is_written):
+            raise NotRepeatable
+        if storage not in self.fresh:
+            self.fresh[storage] = f"scratch_at + {self.scratch_bytes}"
+            self.scratch_bytes += cdiv(tensor.untyped_storage().nbytes(), _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        if is_written:
+            self.unwritten.discard(storage)
+        return f"{self.fresh[storage]} + {address - storage}"
+
+    def _launch(self, recorded: Launch) -> str:
+        compiled = recorded.compiled
+        if compiled.is_simulated_on(self.device) or not all(recorded.grid):
+            raise NotRepeatable
+        numbers: list[str] = []
+        arguments, _ = compiled.kernel.bind(recorded.args, recorded.kwargs)
+        for argument, param in zip(arguments.values(), compiled.kernel.params):
+            value, kind = read(argument, param)
+            for path, part in passed(kind):
+                if part[0] == "pointer":
+                    tensor = reduce(operator.getitem, path, argument)
+                    numbers.append(self._address(tensor, len(numbers) in compiled.build.written))
+                else:
+                    numbers.append(self.named(reduce(operator.getitem, path, value)))
+        for dependency in compiled.dependencies:  # only an epilogue's globals can change
+            scope = dependency.namespace.get("__name__", "") if isinstance(dependency.namespace, dict) else ""
+            if scope.partition(".")[0] != _PACKAGE:
+                self.conditions.append(f"{self.named(is_current)}({self.named(dependency)})")
+        grid = checked_grid(recorded.grid, compiled.build.backend.grid_limits(compiled.target))
+        return f"{self.named(compiled.loaded_on(self.device))}({', '.join([*map(str, grid), *numbers])})"
+
+    def function(self, arity: int, conditions: Sequence[str], statements: Sequence[str]) -> Callable[..., Any]:
+        header = f"def $function({', '.join(f'a{n}' for n in range(arity))}):"
+        body = [*(f"if not {condition}: return None" for condition in conditions), *statements]
+        return generate("replay", [header, *(f" {line}" for line in body)], self.names)
+
+
+def _as_given(tensor: Tensor, given: Sequence[Tensor]) -> str:
+    """A primitive's tensor, in terms of the call's. Autograd must see the very tensor, or a view that it knows."""
+    found = [f"a{n}" for n, x in enumerate(given) if x is tensor]
+    if not found and tensor._is_view():
+        found = [f"a{n}.t()" for n, x in enumerate(given) if x.ndim == 2 and _layout(x.t()) == _layout(tensor)]
+    if len(found) != 1:
+        raise NotRepeatable
+    return found[0]
+
+
+def write_replay(recording: Recording, tensors: Sequence[Tensor], result: Any) -> Callable[..., Any]:
+    """`replay(*tensors)`. It returns None, having done nothing, if a setting that the call depended on has changed."""
+    if recording.is_refused:
+        raise NotRepeatable
+    if not any(x.requires_grad for x in _as_tuple(result)):
+        writer = _Writer(tensors, result, recording.launches)
+        return writer.function(len(tensors), writer.conditions, writer.statements)
+    if len(recording.nodes) != 1 or result is not _as_tuple(recording.nodes[0].outputs)[0]:
+        raise NotRepeatable
+    node = recording.nodes[0]
+    writer = _Writer(node.arguments, node.outputs, recording.launches)
+    arguments = [_as_given(x, tensors) if isinstance(x, Tensor) else writer.named(x) for x in node.arguments]
+    compute = writer.named(writer.function(len(arguments), (), writer.statements))
+    applied = f"{writer.named(node.apply)}({', '.join(arguments)}, {compute})" + "[0]" * (result is not node.outputs)
+    return writer.function(len(tensors), writer.conditions, [f"return {applied}"])
