@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from .evaluate.simulator import LaneProgram
 from .ir import Function, OutOfResources, Stage, Target, to_text, verify_structure
@@ -16,10 +18,13 @@ from .passes.dead_code import remove_dead_code
 from .passes.dot_operands import widen_dot_operands
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
 from .passes.padding import pad_to_powers_of_two
+from .passes.peeling import peel_and_unroll
 from .passes.ragged_rows import widen_ragged_rows
+from .passes.repeated_elements import load_repeated_elements_once
 from .passes.simplify import simplify
 from .passes.tile_dots import tile_dots, tile_levels
 from .passes.unwrap import unwrap_indices
+from .schedule.load_motion import move_loads
 
 MOST_THREADS = 1024  # in a program, on every GPU that has a back end
 MOST_ELEMENTS_PER_THREAD = 2048  # registers are unrolled, so beyond this compiling would take minutes
@@ -34,10 +39,17 @@ def prepare(function: Function, team: Team) -> Function:
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")
     function = simplify(carry_offsets(function))
-    if any(op.name == "dot" for op in function.body.walk()):
-        return simplify(unwrap_indices(function))
-    widened = widen_ragged_rows(function, team)
-    return function if widened is function else simplify(widened)
+    has_dots = any(op.name == "dot" for op in function.body.walk())
+    passes: list[Callable[[Function], Function]] = [
+        partial(move_loads, team=team),
+        peel_and_unroll,
+        unwrap_indices if has_dots else partial(widen_ragged_rows, team=team),
+        load_repeated_elements_once,  # last, since the two before it need each load whole
+    ]
+    for run in passes:
+        changed = run(function)
+        function = function if changed is function else simplify(changed)
+    return function
 
 
 def choose_atoms(function: Function, hardware: Hardware) -> Function:

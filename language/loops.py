@@ -25,7 +25,8 @@ def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
 
 
 class range:
-    """A loop at run time. `num_stages` sets the depth of its software pipelining; the compiler chooses the rest."""
+    """A loop at run time. `num_stages` sets the depth of its software pipelining, and on a GPU `loop_unroll_factor`
+    unrolls an innermost loop. The compiler makes the other choices itself."""
 
     def __init__(
         self,
@@ -41,6 +42,9 @@ class range:
     ) -> None:
         self.start, self.end, self.step = _bounds(arg1, arg2, step)
         self.num_stages = None if known(num_stages, "num_stages") is None else known_int(num_stages, "num_stages")
+        factor = known(loop_unroll_factor, "loop_unroll_factor")
+        self.unroll = 1 if factor is None else known_int(factor, "loop_unroll_factor")
+        check_unrolling(self.unroll)
 
     def unrolled(self) -> builtins.range:
         """The values of the loop's variable, for a loop whose bounds are constants."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
-from ...compiler.schedule.prefetch import prefetch_into_registers
+from ...compiler.schedule.expand import software_pipeline
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing it defines them)
 from .codegen.float_writer import converts_natively
@@ -40,14 +41,13 @@ def _refuse_long_accesses(function: Function) -> None:
 
 def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
-    try:
+    with suppress(OutOfResources):
         return _lower(function, target, options)
-    except OutOfResources:
-        if not (needed := function.disabled & _SAVING_LDS):
-            raise
-    function = replace(function.forked(), disabled=function.disabled - needed)
-    function.remark("dot", f"kept on, or LDS would overflow: {', '.join(sorted(needed))}", function.location)
-    return _lower(function, target, options)
+    # Every tile that was fetched ahead lies in LDS at once, so this gives up fetching ahead.
+    frugal = replace(function.forked(), disabled=(function.disabled - _SAVING_LDS) | {"software-pipelining"})
+    if needed := function.disabled & _SAVING_LDS:
+        frugal.remark("dot", f"kept on, or LDS would overflow: {', '.join(sorted(needed))}", function.location)
+    return _lower(frugal, target, options)
 
 
 def _lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
@@ -55,7 +55,7 @@ def _lower(function: Function, target: AmdTarget, options: Options) -> tuple[Fun
     function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team)))
     function = arrange_dots(gpu.choose_atoms(function, hardware))  # arranging needs each subgroup's tile
     function = plan_fetches(function, hardware)  # while each load still leads straight to its dot
-    function = simplify(prefetch_into_registers(function, hardware, options.num_stages or DEFAULT_STAGES))
+    function = simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES))
     function = keep_invariants_in_registers(assign_layouts(function, hardware))
     _refuse_long_accesses(function)
     function = swizzle_operands(function, hardware)  # last, when every reader of LDS is known

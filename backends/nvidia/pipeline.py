@@ -18,7 +18,7 @@ from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import tile_levels
 from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
-from ...compiler.schedule.software_pipelining import software_pipeline_loops
+from ...compiler.schedule.expand import software_pipeline
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .codegen import assembler  # noqa: F401 (importing ops defines them)
@@ -70,13 +70,16 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
             return lowered
         if not any(fetch.auxiliary for fetch in fetches):
             break
-    # Kernels tuned for Triton count on a ring with one slot fewer than their stages.
-    deepest = options.num_stages or _DEFAULT_STAGES
-    *depths, shallowest = range(deepest, max(0, deepest - 2 if options.num_stages else 0), -1)
-    for depth in depths:
+    return _deepest_that_fits(function, hardware, options.num_stages or _DEFAULT_STAGES)
+
+
+def _deepest_that_fits(function: Function, hardware: NvidiaHardware, stages: int) -> Lowered:
+    """Gives up depth, and at last the overlap of dots, each of which holds its operands until it is waited for."""
+    deepest = max([stages, *(op.attrs.get("num_stages", 0) for op in function.body.walk())])
+    for most_stages in range(deepest, 0, -1):
         with suppress(OutOfResources):
-            return _cooperative(function.forked(), hardware, options, depth)
-    return _cooperative(function, hardware, options, shallowest)
+            return _cooperative(function.forked(), hardware, stages, most_stages)
+    return _cooperative(replace(function, disabled=function.disabled | {"asynchronous-dots"}), hardware, stages, 1)
 
 
 def _best_that_fits(
@@ -99,8 +102,8 @@ def _best_that_fits(
     return None
 
 
-def _cooperative(function: Function, hardware: NvidiaHardware, options: Options, stages: int) -> Lowered:
-    function = simplify(software_pipeline_loops(function, hardware, stages))
+def _cooperative(function: Function, hardware: NvidiaHardware, stages: int, most_stages: int) -> Lowered:
+    function = simplify(software_pipeline(function, hardware, stages, most_stages))
     split_async_copies_by_sign(function)
     function = shape_async_copies(function, hardware.team.size, NARROWEST_ASYNC_COPY)
     function = simplify(elide_masks(function))
@@ -123,6 +126,7 @@ def _specialised(
 
     def with_partitions(order: ProgramOrder) -> Function:
         split = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
+        split = simplify(software_pipeline(split, hardware, _DEFAULT_STAGES, with_rings=False))
         hold_in_registers(split, team, room_for_tiles(team, plan.resident))
         # Rotation copies a loop's body, so it goes before the passes that put branches in it.
         split = simplify(rotate_loops(split, team, room_for_tiles(team, plan.resident)))

@@ -125,6 +125,7 @@ class Loops(Branches):
         body = self._trace_body(node, [iterations.type], begin, kept)
         if body.flow.exits == {Exit.NONE}:
             attrs = {} if bounds.num_stages is None else {"num_stages": bounds.num_stages}
+            attrs |= {"unroll": bounds.unroll} if bounds.unroll > 1 else {}
             loop = b.emit("for", iterations, *handles(list(body.carried.values())), regions=[body.block], **attrs)
             return self._leave(body, loop.results)
         with b.inside(body.block):

@@ -30,6 +30,7 @@ ACCESS = {
     "eviction": optional(str),
     "rare": optional(bool),  # it seldom runs, so its code should be small rather than fast
     "at_once": optional(bool),  # nothing of it is left in flight afterwards
+    "ahead": optional(bool),  # it loads for a later iteration, so nothing should wait for it in this one
     "layout": optional(InstanceOf("Layout")),  # that it must take and give its tiles in
     "axis": optional(int),  # from layout assignment on: it moves `width` elements at a time along this
     "width": optional(int),
@@ -89,6 +90,7 @@ def _infer_if(op: Op) -> list[Type]:
 
 
 _LOOP = {
+    "unroll": optional(int),  # the factor that the kernel asks for
     "num_stages": optional(int),
     "rolled": optional(bool),  # it exists to keep the code small, so nothing may unroll it
     "over_programs": optional(bool),  # each iteration is a program of a persistent kernel

@@ -60,7 +60,7 @@ define(
     takes("pointer mask other tile", **ACCESS, auxiliary=optional(bool)),
     effect=Effect.WRITE,
 )
-ASYNC_COPY_ATTRIBUTES = ("at_once", "rare", "auxiliary")
+SCHEDULE_ATTRIBUTES = ("at_once", "rare", "auxiliary", "ahead")  # these matter only until lowering
 # The part of a slot's tile that has `shape` and begins at `starts`, at a multiple of its size along each axis.
 define(
     "ring.part", lambda op: [op.operands[0].type.with_shape(op.attrs["shape"])], takes("tile *starts", shape=Integers)

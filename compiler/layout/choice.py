@@ -14,6 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ..analysis.index import IndexAnalysis
+from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 from ..ir.planned import ROW_ACCESSES
@@ -54,10 +55,12 @@ class LayoutChoice:
         self._order = itertools.count()
         self._asked: defaultdict[Value, set[Layout]] = defaultdict(set)
         self._collect(function.body, hardware.team, 1)
+        self._in_flight: dict[Node, Layout] = {}
         self._solve()
+        self._in_flight = self._layouts_in_flight()
 
     def __getitem__(self, node: Node) -> Layout:
-        layout = self._groups[node].layout
+        layout = self._in_flight.get(node) or self._groups[node].layout
         assert layout
         return layout
 
@@ -135,6 +138,25 @@ class LayoutChoice:
                 *_, group, layout = heapq.heappop(self._queue)
                 if group.layout is None:
                     self._settle(group, layout or self._best_for_memory(group))
+
+    def _layouts_in_flight(self) -> dict[Node, Layout]:
+        """A tile cannot be converted while a dot is still computing it, and converting one that is being loaded ahead
+        would wait for it. So on its way to its use, also round a loop, it keeps the layout that it starts in."""
+        onward: defaultdict[Value, list[Value]] = defaultdict(list)
+        for op in self._weight:
+            for operand, result in zip(op.operands, op.results) if op.attrs.get("passes_through") else ():
+                onward[operand].append(result)
+            for (_, following), targets in carried_groups(op) if op.name in ("for", "while") else ():
+                onward[following] += targets
+        starts = [(op.result, dot_layout(op, self.team(op))) for op in self._weight if op.attrs.get("asynchronous")]
+        loads = {op.result: op for op in self.accesses if op.attrs.get("ahead")}
+        starts += [(tile, load.attrs.get("layout") or self.access_layout(load)) for tile, load in loads.items()]
+        views = [op for op in self._weight if op.name == "permute" and op.operands[0] in loads]
+        kept: dict[Node, Layout] = dict(starts)
+        for view in views:
+            kept[view] = kept[view.operands[0]]
+            starts.append((view.result, kept[view].permuted(view.attrs["order"])))
+        return kept | {value: layout for start, layout in starts for value in inputs_first([start], onward.__getitem__)}
 
     def _comes_from_shared(self, value: Value) -> bool:
         """Whether a value's group reads nothing from global memory, so that any layout suits it."""

@@ -18,6 +18,10 @@ class Hardware:
     # Instructions between shared memory and registers, besides plain vector loads and stores.
     shared_loads: tuple[CopyAtom, ...] = ()
     shared_stores: tuple[CopyAtom, ...] = ()
+    # The fewest bytes that go from global to shared memory without passing through registers, if any can.
+    narrowest_async_copy: int | None = None
+    most_registers = 128  # of 32 bits, that a thread can have
+    prefetch_registers = 8  # that a thread may spend on loads that are under way, besides a dot's operands
 
     def __init__(self, team: Team) -> None:
         self.team = team

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..ir import Op, Value
-from ..ir.planned import ASYNC_COPY_ATTRIBUTES
+from ..ir.planned import SCHEDULE_ATTRIBUTES
 from ..ir.rules import Rules
 from ..layout.bits import axis_bits, log2, span
 from .conversions import from_originals
@@ -25,7 +25,7 @@ def access_vectors(ctx: Lowering, op: Op, width: int | None = None) -> tuple[lis
 
 
 def access_attributes(ctx: Lowering, op: Op) -> dict[str, Any]:
-    kept = {name: value for name, value in op.attrs.items() if name not in ("axis", "width", *ASYNC_COPY_ATTRIBUTES)}
+    kept = {name: value for name, value in op.attrs.items() if name not in ("axis", "width", *SCHEDULE_ATTRIBUTES)}
     return {**kept, "footprint": ctx.ownership.footprint(op)}
 
 

@@ -77,7 +77,8 @@ class _MaskElider(Rewriter):
         is_large = self.lt(_LARGEST_FUSED, self.apply("abs", peak))
 
         def scaled_now() -> list[Value]:
-            return [self.apply("mul", tile, scale, exact=True), self.constant(1, scale.type)]
+            # Unless it is pinned to the branch, LLVM computes the product anyway and then selects.
+            return [self.apply("mul", tile, self.op("pinned", scale), exact=True), self.constant(1, scale.type)]
 
         condition = self.op("anywhere", is_large) if is_large.shape else is_large
         self.mapping[scores] = self.mul(*self.branch(condition, scaled_now, lambda: [tile, scale]))

@@ -20,15 +20,18 @@ from ..ir import Function, Op, Value, compiler_pass
 from ..layout.hardware import Hardware
 from ..layout.mma import tile_mma
 
+_MOST_PACKED = 8  # values in one word, such as 4-bit weights; a broadcast by more spreads a scale
+
 
 def computed_from(value: Value, users: Mapping[Value, Sequence[Op]]) -> Iterator[tuple[Value, Op]]:
-    """Each use of `value`, and of whatever is made from it elementwise or by moving its elements."""
+    """Each use of `value`, and of whatever is made from it elementwise, by moving its elements, or by unpacking."""
     work, seen = [value], {value}
     while work:
         current = work.pop()
         for user in users[current]:
             yield current, user
-            if user.definition.elementwise or user.name in ("permute", "reshape", "join", "split", "hint"):
+            unpacks = user.name == "broadcast" and user.result.type.numel <= _MOST_PACKED * current.type.numel
+            if user.definition.elementwise or unpacks or user.name in ("permute", "reshape", "join", "split", "hint"):
                 work += [result for result in user.results if result not in seen]
                 seen.update(user.results)
 

@@ -35,7 +35,7 @@ from ..analysis.index.addresses import ValueNumbering
 from ..analysis.sources import SHAPE_CHANGES, inputs_first
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.types import Type, int64
-from ..schedule.software_pipelining import dots_fed_by
+from ..schedule.operands import dots_fed_by
 
 
 class _Bound(NamedTuple):

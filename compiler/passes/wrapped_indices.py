@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.sources import is_index_arithmetic, sources
 from ..ir import Builder, Function, Op, Rewriter, Value, compiler_pass
-from ..schedule.software_pipelining import dots_fed_by
+from ..schedule.operands import dots_fed_by
 from .signs import assuming_sign, sign_test
 
 

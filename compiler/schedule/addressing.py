@@ -1,4 +1,4 @@
-"""The part of a loop that its loads' addresses come from. Passes that look some iterations ahead run a copy of it."""
+"""The slice of a loop that its loads' addresses come from. Whatever looks some iterations ahead runs a copy of it."""
 
 from __future__ import annotations
 
@@ -11,24 +11,37 @@ from ..passes.dead_code import needed_for
 
 @dataclass(frozen=True)
 class Addressing:
-    body: Block
+    loop: Op
+    test: list[Op]  # those of a `while` loop's test
     ops: list[Op]  # those of the body that the addresses need, in order
     carried: list[int]  # which of the loop's carried values these need: the state
 
     @staticmethod
     def of(loop: Op, values: Iterable[Value]) -> Addressing:
-        (body,), needed = loop.regions, needed_for(Block(ops=[loop]), list(values))
-        carried = [n for n, arg in enumerate(body.args[1:]) if arg in needed]
-        return Addressing(body, [op for op in body.ops if op in needed], carried)
+        body, needed = loop.regions[-1], needed_for(Block(ops=[loop]), [*values, loop])
+        test = [op for region in loop.regions[:-1] for op in region.ops if op in needed]
+        carried = [n for n, arg in enumerate(carried_arguments(loop, body)) if arg in needed]
+        return Addressing(loop, test, [op for op in body.ops if op in needed], carried)
+
+    @property
+    def all_ops(self) -> list[Op]:
+        return [inner for op in (*self.test, *self.ops) for inner in op.walk()]
 
     def state_in(self, carried: Sequence[Value]) -> list[Value]:
         """The state, out of a value for everything that the loop carries."""
         return [carried[n] for n in self.carried]
 
-    def at_iteration(self, index: Value, state: Sequence[Value]) -> dict[Value, Value]:
-        """What the body's arguments stand for."""
-        return {self.body.args[0]: index} | dict(zip(self.state_in(self.body.args[1:]), state))
+    def at_iteration(self, index: Value | None, state: Sequence[Value]) -> dict[Value, Value]:
+        """What the regions' arguments stand for. Only a `for` has an index."""
+        meaning = {self.loop.regions[0].args[0]: index} if index else {}
+        for region in self.loop.regions:
+            meaning.update(zip(self.state_in(carried_arguments(self.loop, region)), state))
+        return meaning
 
     @property
     def next_state(self) -> list[Value]:
-        return self.state_in(self.body.yields)
+        return self.state_in(self.loop.regions[-1].yields)
+
+
+def carried_arguments(loop: Op, region: Block) -> list[Value]:
+    return region.args[loop.name == "for" :]

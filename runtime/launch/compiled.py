@@ -75,12 +75,14 @@ class CompiledKernel:
         self._launches: dict[torch.device, Launch] = {}
         self._simulation: Simulation | None = None
         self._aliased: dict[AliasGroups, CompiledKernel] = {}
+        self._without_aliases = self
 
     def _with_aliases(self, groups: AliasGroups) -> CompiledKernel:
         """The variant for launches in which these parameters overlap."""
         if groups and groups not in self._aliased:
             build = self.build.with_aliases(groups)
             self._aliased[groups] = CompiledKernel(self.kernel, build, self.dependencies, self.constants, self._kinds)
+            self._aliased[groups]._without_aliases = self
         return self._aliased[groups] if groups else self
 
     def complete(self, is_warmup: bool = False) -> None:

@@ -72,6 +72,7 @@ class KernelInterface:
 
     def compile(self, /, *args: Any, target: Any = None, **kwargs: Any) -> CompiledKernel:
         """Compile for the target of that name, with no device; by default, for where these arguments would run.
+        With a name, tensors only stand for their types, so one may stand for several without counting as overlap.
 
         If the kernel has a parameter called `target`, a value that is neither a name nor None is its argument.
         """
@@ -88,6 +89,7 @@ class KernelInterface:
             if recording.DEFERRED:
                 recording.DEFERRED[-1].append(compiled.build)
             else:
+                compiled = compiled if target is None else compiled._without_aliases
                 compiled.complete(is_warmup=True)
             recording.note(compiled.build)
         except CompilationError as error:

@@ -99,7 +99,7 @@ def keep_invariants_in_registers(function: Function) -> Function:
 
 
 def _views(tile: Value, users: Users) -> Iterator[tuple[Value, tuple[int, ...]]]:
-    """A tile in LDS and its transposes, each with the tile's facts in its own order."""
+    """A tile in LDS and its transposes, each with the tile's axes in its own order."""
     work = [(tile, tuple(range(len(tile.shape))))]
     while work:
         yield (view := work.pop())

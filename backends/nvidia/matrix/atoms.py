@@ -16,7 +16,16 @@ from ....compiler.layout.hardware import Hardware
 from ....compiler.layout.mma import Fragment, MmaAtom, TiledMma, columns, rows
 from ....compiler.layout.registers import Team
 from ....compiler.layout.shared import CopyAtom, SharedLayout, lane_bits, register_bits, swizzled
-from ..targets import REGISTER_FILE, SECTOR, TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE, NvidiaTarget
+from ..targets import (
+    NARROWEST_ASYNC_COPY,
+    REGISTER_FILE,
+    SECTOR,
+    TILE_ALIGNMENT,
+    WARP,
+    WARPGROUP,
+    WIDEST_SWIZZLE,
+    NvidiaTarget,
+)
 from .descriptors import derive_descriptor
 
 PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
@@ -87,12 +96,13 @@ def uses_wgmma(op: Op) -> bool:
 class NvidiaHardware(Hardware):
     shared_loads = _matrix_copies("nv.ldmatrix")
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
+    narrowest_async_copy, prefetch_registers = NARROWEST_ASYNC_COPY, 32
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)
         registers = min(most_registers or 255, REGISTER_FILE // (team.size + WARPGROUP * WARP))
         self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(registers))
-        self.target = target
+        self.target, self.most_registers = target, min(most_registers or 255, REGISTER_FILE // team.size)
         self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:

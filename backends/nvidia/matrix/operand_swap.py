@@ -14,7 +14,7 @@ from ....compiler.ir import Builder, Function, Op, Rewriter, Value
 from ....compiler.layout.accesses import describe_access
 from ....compiler.passes.simplify import simplify
 from ....compiler.passes.tile_dots import computed_from
-from ....compiler.schedule.software_pipelining import dots_fed_by
+from ....compiler.schedule.operands import dots_fed_by
 from .atoms import NvidiaHardware, is_wgmma
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ....compiler.ir import Function, OutOfResources
+from ....compiler.ir import Function
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import Team
 from ....compiler.lowering.rings import slot_sizes
@@ -89,8 +89,6 @@ def shared_plans(
     looped = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if fetch.in_loop}
     once = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if not fetch.in_loop}
     per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * STAGING_SLOT
-    if stages and max(looped.values()) * stages > limit:
-        raise OutOfResources(max(looped.values()) * stages, limit, "shared memory")
     # Where warps compute between their dots, other programs must fill the gaps: that is worth more than deep rings.
     computes = sum(op.name == "dot" for op in function.body.walk()) > 1
     # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.

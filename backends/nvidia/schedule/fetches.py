@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ....compiler.analysis.alias import AliasAnalysis, Roots, may_alias
 from ....compiler.analysis.index import IndexAnalysis
-from ....compiler.ir import Block, Effect, Function, Op, Value
+from ....compiler.ir import Block, Function, Op, Value
 from ....compiler.ir.effects import CONTROL_FLOW
 from ....compiler.ir.planned import Ring
-from ....compiler.layout.accesses import describe_access
 from ....compiler.passes.dead_code import needed_for
-from ....compiler.schedule.software_pipelining import dots_fed_by, orders_memory, ring_for
+from ....compiler.schedule.dependences import Dependences, Overtaken
+from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 from ..matrix.atoms import NvidiaHardware, uses_wgmma
-from ..targets import NARROWEST_ASYNC_COPY
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,20 +26,11 @@ class Fetch:
     auxiliary: frozenset[Op]
 
 
-def real_users(tile: Value, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
-    """The operations that read a tile in shared memory, where a transposition is only another view."""
-    return [op for user in users[tile] for op in (real_users(user.result, users) if user.name == "permute" else [user])]
-
-
-def _bytes(loads: Sequence[Op]) -> int:
-    return sum(load.result.type.numel * load.result.dtype.itemsize for load in loads)
-
-
 class _Finder:
     def __init__(self, function: Function, hardware: NvidiaHardware, with_auxiliary_loads: bool) -> None:
-        self.with_auxiliary_loads = with_auxiliary_loads
-        self.function, self.hardware, self.users = function, hardware, function.body.users()
-        self.roots, self.facts = AliasAnalysis(function), IndexAnalysis(function)
+        self.with_auxiliary_loads = with_auxiliary_loads and function.allows("auxiliary-loads")
+        self.dependences, self.facts = Dependences(function), IndexAnalysis(function)
+        self.function, self.hardware, self.users = function, hardware, self.dependences.users
         ops = list(function.body.walk())
         self.fed = {op: frozenset(dots) for op in ops if any(map(uses_wgmma, dots := dots_fed_by(op, self.users)))}
         # Both partitions work out addresses and conditions, so each does the loads that those come from for itself.
@@ -52,41 +40,32 @@ class _Finder:
         self.fetches: list[Fetch] = []
         self.rings: dict[object, Ring] = {}
 
-    def _written_meanwhile(self, load: Op) -> Roots:
-        """Consumers leave a loop only once its tiles have landed, so what they write after it cannot reach those."""
+    def _overtaken_by(self, load: Op) -> Overtaken:
+        """Consumers leave a loop only once its tiles have landed, so nothing that they do after it is overtaken."""
         tops = self.function.body.ops
         end = next((n + 1 for n, top in enumerate(tops) if top.regions and load in top.walk()), len(tops))
-        return frozenset().union(*(self.roots.written_by(op) for top in tops[:end] for op in top.walk()))
+        return self.dependences.overtaken(tops[:end])
 
     def _obstacle(self, load: Op) -> str | None:
         """What keeps the producer from doing a load by itself, if anything."""
-        for op in needed_for(self.function.body, [load]):
-            if not isinstance(op, Op) or op.regions:
-                continue
-            # The loads that addresses come from have no order with any store, since each partition does its own.
-            written = self._written_meanwhile(load) if op is load else self.roots.written
-            if op.name == "load" and may_alias(self.roots[op.operands[0]], written):
-                return "the kernel also writes through the same argument, or a pointer from a table may point anywhere"
-            if op.name == "dot" or op.effect is Effect.WRITE or op in self.fed and op is not load:
-                return "whether or where it reads depends on the kernel's own results"
-        return None
+        addressing = [op for op in needed_for(self.function.body, [load]) if isinstance(op, Op)]
+        # The producer may read what an address comes from at any time, even after the consumers have left the loop.
+        anything_written = Overtaken(self.dependences.aliases.written, listens=False, has_barrier=False)
+        late = (
+            self.dependences.conflict(op, anything_written) for op in addressing if op.name == "load" and op is not load
+        )
+        return self.dependences.obstacle(load, addressing, self._overtaken_by(load)) or next(filter(None, late), None)
 
     def _may_be_auxiliary(self, op: Op) -> bool:
-        """Only a dot's operands may overtake a store through another argument, so there must be none to overtake."""
-        if op.name != "load" or not op.result.shape or op in self.steering or dots_fed_by(op, self.users):
+        if op.name != "load" or op in self.steering or dots_fed_by(op, self.users):
             return False
-        _, mask, other = op.operands
-        access = describe_access(op, self.facts)
-        asynchronous = access.widest * access.itemsize >= NARROWEST_ASYNC_COPY
-        zero_filled = mask.constant is True or other.is_all_zero_bits
-        fit = asynchronous and zero_filled and not op.result.dtype.is_ptr()
-        return fit and not self._written_meanwhile(op) and not self._obstacle(op)
+        return copies_asynchronously(op, self.facts, self.hardware) and not self._obstacle(op)
 
     def _add(self, group: list[Op], block: Block, in_loop: bool, held: Counter[object]) -> None:
         # A slot is filled where its last tile is asked for. If another is needed sooner, then the consumers wait
         # while the producer gets there, so it must meet no other ring on the way.
         early = {op for top in block.ops[: block.ops.index(group[-1])] for op in top.walk()}
-        needed_early = any(user in early for load in group for user in real_users(load.result, self.users))
+        needed_early = any(user in early for load in group for user in readers_of(load.result, self.users))
         between = block.ops[block.ops.index(group[0]) : block.ops.index(group[-1])]
         apart = needed_early and any(op in self.fed and op not in group for top in between for op in top.walk())
         for loads in [[load] for load in group] if apart else [group]:
@@ -109,7 +88,7 @@ class _Finder:
         auxiliary = [
             op for op in block.ops if self.with_auxiliary_loads and in_loop and groups and self._may_be_auxiliary(op)
         ]
-        if auxiliary and 2 * _bytes(auxiliary) <= sum(map(_bytes, groups)):
+        if auxiliary and 2 * bytes_of(auxiliary) <= sum(map(bytes_of, groups)):
             # Each ring costs the producer's one warp some hundreds of cycles per iteration.
             groups = [sorted(groups[0] + auxiliary, key=block.ops.index)] if len(groups) == 1 else [*groups, auxiliary]
         for group in groups:
@@ -121,9 +100,8 @@ class _Finder:
 
 
 def find_fetches(function: Function, hardware: NvidiaHardware, with_auxiliary_loads: bool) -> list[Fetch]:
-    """Empty if a producer would have no loop to run ahead in, or may not."""
-    ops, users = list(function.body.walk()), function.body.users()
-    if not any(map(uses_wgmma, ops)) or any(orders_memory(op, users) for op in ops):
+    """Empty if a producer would have no loop to run ahead in."""
+    if not any(map(uses_wgmma, function.body.walk())):
         return []
     finder = _Finder(function, hardware, with_auxiliary_loads)
     finder.visit(function.body, False, Counter())

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 from ....compiler.ir import Function, Op, Rewriter, Value
 from ....compiler.layout.registers import Team
+from ....compiler.schedule.operands import readers_of
 from ..matrix.atoms import uses_wgmma
 from ..targets import WARPGROUP
 from .dot_queries import leading_dots, registers_of, slot_of, with_sources
-from .fetches import real_users
 
 
 class _LoopRotator(Rewriter):
@@ -37,7 +37,7 @@ class _LoopRotator(Rewriter):
         slot = slot_of(last.operands[1])
         if users[last.result] != [loop] or slot not in body.ops or slot_of(last.operands[0]):
             return []
-        if any(real_users(tile, users) != [last] for tile in slot.results):
+        if any(readers_of(tile, users) != [last] for tile in slot.results):
             return []
         if registers_of([last.operands[0], *(dot.result for dot in dots)], self.team) > self.most_registers:
             return []

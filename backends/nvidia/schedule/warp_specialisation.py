@@ -14,8 +14,9 @@ from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value
 from ....compiler.ir.effects import ACCESSES
 from ....compiler.ir.planned import Ring
 from ....compiler.passes.program_order import ProgramOrder
+from ....compiler.schedule.operands import readers_of
 from ..targets import WARPGROUP
-from .fetches import Fetch, real_users
+from .fetches import Fetch
 
 
 class _Partition(Rewriter):
@@ -83,7 +84,7 @@ class _Consumer(_Partition):
         ops, users, first, last = list(ops), self.users, defaultdict(list), defaultdict(list)
         owner = {inner: op for op in ops for inner in op.walk()}
         for fetch in dict.fromkeys(self.fetch_of[op] for op in ops if op in self.fetch_of):
-            readers = [user for load in fetch.loads for user in real_users(load.result, users)]
+            readers = [user for load in fetch.loads for user in readers_of(load.result, users)]
             places = sorted(ops.index(owner[user]) if user in owner else len(ops) - 1 for user in readers)
             first[places[0]].append(fetch)
             last[places[-1]].append(fetch)

@@ -1,0 +1,65 @@
+"""Whether a load may start before operations that precede it.
+
+It may if its address can be worked out early, from nothing that has an effect or that a dot computes, and if what it
+overtakes cannot change what it reads. Arguments that the alias analysis tells apart never overlap: the launch has
+seen to that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..analysis.alias import AliasAnalysis, Roots, may_alias
+from ..ir import Effect, Function, Op
+from .operands import dots_fed_by
+
+
+@dataclass(frozen=True)
+class Overtaken:
+    """What some operations do to memory."""
+
+    written: Roots
+    listens: bool  # whether they may learn that another program, another kernel or the host has written something
+    has_barrier: bool
+
+
+class Dependences:
+    def __init__(self, function: Function) -> None:
+        self.aliases, self.users = AliasAnalysis(function), function.body.users()
+
+    def overtaken(self, ops: Iterable[Op]) -> Overtaken:
+        inside = [inner for op in ops for inner in op.walk()]
+        written = frozenset().union(*map(self.aliases.written_by, inside))
+        return Overtaken(written, any(map(self._listens, inside)), any(op.name == "barrier" for op in inside))
+
+    def _listens(self, op: Op) -> bool:
+        is_atomic = op.name in ("atomic", "atomic_cas")
+        return bool(op.attrs.get("volatile") or is_atomic and (self.users[op.result] or _acquires(op)))
+
+    def conflict(self, load: Op, overtaken: Overtaken) -> str | None:
+        """Why a load might read something else if it went first."""
+        roots = self.aliases[load.operands[0]]
+        if load.attrs.get("volatile"):
+            return "it is volatile"
+        if may_alias(roots, overtaken.written):
+            return "the kernel writes the same memory first, or a pointer from a table may point anywhere"
+        if overtaken.listens or overtaken.has_barrier and may_alias(roots, self.aliases.written):
+            return "the kernel synchronises with other threads first"
+        return None
+
+    def obstacle(self, load: Op, addressing: Iterable[Op], overtaken: Overtaken) -> str | None:
+        """What keeps a load from going first, together with the operations that its address comes from."""
+        for op in addressing:
+            if op.name == "dot" or not op.regions and op.effect is Effect.WRITE:
+                return "whether or where it reads depends on the kernel's own results"
+            if op is not load and dots_fed_by(op, self.users):
+                return "its address depends on a dot's operand"
+            if op.name == "load" and (conflict := self.conflict(op, overtaken)):
+                return conflict
+        return self.conflict(load, overtaken)
+
+
+def _acquires(atomic: Op) -> bool:
+    """An atomic whose result nobody reads is a fence, if it is one scalar. On a tile it is only an update."""
+    return atomic.attrs["order"] in ("acquire", "acq_rel") and atomic.result.type.numel == 1

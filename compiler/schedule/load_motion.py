@@ -1,0 +1,93 @@
+"""Hoists the loads that are the same in every iteration out of their loop, and merges loads that are the same.
+
+    for i in range(n):                x = load(p, mask & (0 < n))
+        x = load(p, mask)      →      for i in range(n):
+        use(x)                            use(x)
+
+Both ask dependences.py whether anything in between could change what is read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from ..analysis.cost import registers_of
+from ..ir import Block, Function, Op, Rewriter, Value, compiler_pass
+from ..layout.registers import Team
+from .addressing import Addressing
+from .dependences import Dependences
+from .operands import dots_fed_by
+
+_MOST_HELD = 32  # registers for one tile that stays alive instead of being loaded again
+
+
+class _Mover(Rewriter):
+    def __init__(self, function: Function, team: Team) -> None:
+        super().__init__(function)
+        self.team, self.dependences = team, Dependences(function)
+        self.whole_kernel = self.dependences.overtaken(function.body.ops)
+        self.hoisted: dict[Op, Value] = {}
+        self.available: dict[Hashable, Value] = {}
+        self.has_moved = False
+
+    def _is_small(self, load: Op) -> bool:
+        return registers_of([load.result], self.team.size) <= _MOST_HELD
+
+    def copy_region(self, block: Block) -> Block:
+        outer, self.available = self.available, dict(self.available)
+        region, self.available = super().copy_region(block), outer
+        return region
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.hoisted:
+            return [self.hoisted[op]]
+        if op.name == "for" and self.function.allows("load-hoisting"):
+            self._hoist_from(op)
+        if op.name != "load" or not self._may_merge(op):
+            return self.copy(op)
+        key = (*self.mapped(op.operands), *op.attrs.items())
+        self.has_moved |= key in self.available
+        if key not in self.available:
+            (self.available[key],) = self.copy(op)
+        return [self.available[key]]
+
+    def _may_merge(self, load: Op) -> bool:
+        """A dot's operand is left alone, since each of its loads may get a ring of its own."""
+        is_worth_it = self._is_small(load) and not dots_fed_by(load, self.dependences.users)
+        allowed = self.function.allows("common-subexpressions")
+        return allowed and is_worth_it and not self.dependences.conflict(load, self.whole_kernel)
+
+    def _hoist_from(self, loop: Op) -> None:
+        (body,), overtaken = loop.regions, self.dependences.overtaken([loop])
+        varying, invariant = set(body.args), list[Op]()
+        for op in body.ops:
+            if op.regions or varying.intersection(op.operands):
+                varying.update(op.results)
+            elif op.name == "load" and (self._is_small(op) or dots_fed_by(op, self.dependences.users)):
+                invariant.append(op)
+        for load in invariant:
+            addressing = Addressing.of(loop, load.operands)
+            if not self.dependences.obstacle(load, addressing.all_ops, overtaken):
+                self.hoisted[load], self.has_moved = self._before(loop, [*addressing.ops, load]), True
+                self.function.remark("pipeline", "loaded once, before its loop", load.location)
+
+    def _before(self, loop: Op, ops: Sequence[Op]) -> Value:
+        """Builds operations here, with their loads masked off in case the loop never runs."""
+        runs = self.lt(0, self[loop.operands[0]])
+        with self.own_mapping():
+            for op in ops:
+                operands, self.location = self.mapped(op.operands), op.location
+                if op.name == "load":
+                    operands[1] = self.and_(operands[1], runs)
+                results = [self.hoisted[op]] if op in self.hoisted else self.copy(op, operands)
+                self.mapping.update(zip(op.results, results))
+            self.location = loop.location
+            return self[ops[-1].result]
+
+
+@compiler_pass
+def move_loads(function: Function, team: Team) -> Function:
+    """Takes simplified IR. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
+    mover = _Mover(function, team)
+    moved = mover.run()
+    return moved if mover.has_moved else function

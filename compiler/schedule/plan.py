@@ -1,0 +1,116 @@
+"""Chooses which of a loop's loads go ahead, how far, and where their tiles wait.
+
+A dot's operands wait in a ring in shared memory, where the hardware has asynchronous copies, and small tiles that can
+be copied so ride with them. Every other load waits in registers, one iteration ahead, as far as registers last.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..analysis.cost import LoopCosts
+from ..analysis.index import IndexAnalysis
+from ..analysis.sources import is_index_arithmetic, sources
+from ..ir import Function, Op
+from ..ir.planned import Ring
+from ..layout.hardware import Hardware
+from .addressing import Addressing
+from .dependences import Dependences
+from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
+
+
+@dataclass(frozen=True)
+class Plan:
+    loads: list[Op]
+    addressing: Addressing
+    ring: Ring | None  # None for registers
+
+    @property
+    def distance(self) -> int:
+        """How many iterations ahead the loads run."""
+        return self.ring.stages - 1 if self.ring else 1
+
+
+class Planner:
+    """`stages` is for the loops that do not give their own, and `most_stages` caps even those."""
+
+    def __init__(self, function: Function, hardware: Hardware, stages: int, most_stages: int) -> None:
+        self.function, self.hardware, self.stages, self.most_stages = function, hardware, stages, most_stages
+        self.facts, self.dependences = IndexAnalysis(function), Dependences(function)
+        self.users = self.dependences.users
+        self.verdicts: dict[Op, str] = {}  # for each load that was considered
+
+    def _stages_of(self, loop: Op) -> int:
+        return min(loop.attrs.get("num_stages", self.stages), self.most_stages)
+
+    def _free_loads(self, loop: Op) -> dict[Op, Addressing]:
+        """Those of the body that nothing keeps from going ahead."""
+        body, overtaken, free = loop.regions[-1], self.dependences.overtaken([loop]), {}
+        inner_loops = [op for op in body.walk() if op.name in ("for", "while") and not op.attrs.get("rolled")]
+        has_inner_dots = any(op.name == "dot" for inner in inner_loops for op in inner.walk())
+        for load in (op for op in body.ops if op.name == "load" and not op.attrs.get("ahead")):
+            addressing = Addressing.of(loop, load.operands)
+            obstacle = self.dependences.obstacle(load, addressing.all_ops, overtaken)
+            if any(op.name in ("for", "while") or op.regions and _has_loads(op) for op in addressing.all_ops):
+                obstacle = obstacle or "its address comes out of an inner loop, or of a load under a condition"
+            if has_inner_dots or inner_loops and not dots_fed_by(load, self.users):
+                obstacle = obstacle or "its tile would have to wait through an inner loop"
+            if obstacle:
+                self.verdicts[load] = f"not pipelined: {obstacle}"
+            else:
+                free[load] = addressing
+        return free
+
+    def _planned(self, loop: Op, loads: list[Op], ring: Ring | None) -> Plan | None:
+        where = f"{ring.stages} stages of shared memory" if ring else "2 stages, in registers"
+        self.verdicts |= dict.fromkeys(loads, f"pipelined through {where}")
+        addressing = Addressing.of(loop, (value for load in loads for value in load.operands))
+        return Plan(loads, addressing, ring) if loads else None
+
+    def through_a_ring(self, loop: Op) -> Plan | None:
+        if self._stages_of(loop) < 2 or self.hardware.narrowest_async_copy is None:
+            return None
+        free = self._free_loads(loop)
+        operands = [load for load in free if dots_fed_by(load, self.users) and self._suits_a_ring(load)]
+        steering = {op for load in free for op in free[load].ops}
+        others = [load for load in free if load not in operands and load not in steering]
+        riders = [load for load in others if copies_asynchronously(load, self.facts, self.hardware)]
+        if not self.function.allows("auxiliary-loads") or 2 * bytes_of(riders) > bytes_of(operands):
+            riders = []
+        loads = [load for load in free if load in operands or load in riders]
+        return self._planned(loop, loads, ring_for(loads, self._stages_of(loop), self.facts, self.hardware))
+
+    def _suits_a_ring(self, operand: Op) -> bool:
+        """One that passes through registers on its way in, and is then computed on, gains nothing from a slot.
+        A wrapped index may yet give wide copies, once its sign is tested."""
+        goes_straight = all(op.name == "dot" for op in readers_of(operand.result, self.users))
+        is_wrapped = any(op.name == "rem" for op in sources(operand.operands[:1], is_index_arithmetic))
+        return goes_straight or is_wrapped or copies_asynchronously(operand, self.facts, self.hardware)
+
+    def in_registers(self, loop: Op) -> Plan | None:
+        """A load that another's address comes from is left to a later round, which puts it ahead of that one."""
+        body = loop.regions[-1]
+        has_dots = any(op.name == "dot" for op in body.walk())
+        # A kernel's own `num_stages` is about its dots, as in Triton.
+        if (self._stages_of(loop) if has_dots else loop.attrs.get("num_stages", 2)) < 2:
+            return None
+        if loop.attrs.get("over_programs") or loop.attrs.get("rolled"):
+            return None
+        free, costs, loads = self._free_loads(loop), LoopCosts(loop, self.hardware, self.users), list[Op]()
+        steering, room = {op for load in free for op in free[load].ops}, costs.spare_registers()
+        # Without asynchronous copies, registers are the only second stage that a dot's operands can have.
+        is_only_way = self.hardware.narrowest_async_copy is None
+        for load in sorted((load for load in free if load not in steering), key=costs.registers_in_flight):
+            needed = costs.registers_in_flight(load)
+            if is_only_way and dots_fed_by(load, self.users):
+                loads.append(load)
+            elif needed <= room and self.function.allows("register-prefetching"):
+                loads.append(load)
+                room -= needed
+            else:
+                self.verdicts[load] = f"not pipelined: its tile would hold {needed} more registers than are to spare"
+        return self._planned(loop, sorted(loads, key=body.ops.index), None)
+
+
+def _has_loads(op: Op) -> bool:
+    return any(inner.name == "load" for inner in op.walk())

@@ -1,0 +1,141 @@
+"""Loads that start early, leave their loop or are made once still read what the source reads, and nothing else."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+
+def remarks(kernel, *args, **options):
+    compiled = kernel.compile(*args, **options, target="sm_90a")
+    return [remark.text for remark in compiled.remarks if remark.topic == "pipeline"]
+
+
+@tw.jit
+def gathered_sum(table, rows, out, count, HOW: tl.constexpr):
+    i, total = tl.arange(0, 128), tl.zeros((128,), tl.float32)
+    if HOW == "for":
+        for step in range(count):
+            total += tl.load(table + tl.load(rows + step) * 128 + i)
+    elif HOW == "while":
+        step = 0
+        while step < count:
+            total += tl.load(table + tl.load(rows + step) * 128 + i)
+            step += 1
+    else:
+        step = 0
+        while tl.load(rows + step) >= 0:
+            total += tl.load(table + tl.load(rows + step) * 128 + i)
+            step += 1
+    tl.store(out + i, total)
+
+
+@pytest.mark.parametrize("how", ["for", "while", "sentinel"])
+def test_a_chain_of_loads_reads_no_iteration_that_does_not_exist(tw_target, how):
+    """The simulators and the checker refuse a read past the end of `rows`."""
+    table, out = torch.randint(9, (7, 128), device=tw_target.device).float(), torch.ones(128, device=tw_target.device)
+    for rows in ([], [4, 0, 6]):
+        listed = torch.tensor(rows + [-1] * (how == "sentinel" or not rows), dtype=torch.int32, device=tw_target.device)
+        gathered_sum[(1,)](table, listed, out, len(rows), how)
+        assert torch.equal(out, table[rows].sum(0))
+
+
+def test_each_link_of_a_chain_is_fetched_ahead():
+    found = remarks(gathered_sum, torch.float32, torch.int32, torch.float32, 3, "while")
+    assert found == ["pipelined through 2 stages, in registers"] * 2
+
+
+@tw.jit
+def recurrence(source, target, first, count):
+    i = tl.arange(0, 128)
+    for step in range(count):
+        tl.store(target + (step + 1) * 128 + i, tl.load(source + step * 128 + (i ^ 64)) + tl.load(first + i))
+
+
+@pytest.mark.parametrize("first_row", [0, 1])
+def test_no_load_overtakes_a_store_through_another_argument(tw_target, first_row):
+    x = torch.randint(9, (5, 128), device=tw_target.device).float()
+    expected, swapped = x.clone(), torch.arange(128) ^ 64
+    for step in range(4):
+        expected[step + 1] = expected[step, swapped] + expected[first_row]
+    recurrence[(1,)](x, x, x[first_row], 4)
+    assert torch.equal(x, expected)
+
+
+def test_every_load_in_a_loop_says_how_it_is_fetched():
+    assert remarks(recurrence, torch.float32, torch.float32, torch.float32, 4) == [
+        "loaded once, before its loop",
+        "pipelined through 2 stages, in registers",
+    ]
+    x = torch.zeros(5, 128)
+    with tw.target("sm_90a"):
+        found = [remark.text for remark in recurrence[(1,)](x, x, x, 4).remarks if remark.topic == "pipeline"]
+    assert len(found) == 2 and all("writes the same memory" in text for text in found)
+
+
+def test_a_hoisted_load_reads_nothing_if_its_loop_never_runs(tw_target):
+    x, short = torch.zeros(128, device=tw_target.device), torch.zeros(4, device=tw_target.device)
+    recurrence[(1,)](short, x, short.clone(), 0)
+    assert not x.any()
+
+
+@tw.jit
+def first_and_rest(x, out, start, end, FACTOR: tl.constexpr):
+    i, total = tl.arange(0, 128), tl.full((128,), -1, tl.int32)
+    for at in tl.range(start, end, 2, loop_unroll_factor=FACTOR):
+        if at == start:
+            total = tl.load(x + at * 128 + i)
+        else:
+            total = 3 * total + tl.load(x + at * 128 + i)
+    tl.store(out + i, total)
+
+
+@pytest.mark.parametrize("factor", [1, 3])
+def test_peeled_and_unrolled_loops_run_each_iteration_once(tw_target, factor):
+    x, out = (torch.randint(9, shape, dtype=torch.int32, device=tw_target.device) for shape in ((20, 128), (128,)))
+    for start, end in ((3, 3), (5, 3), (3, 5), (3, 9), (3, 19)):
+        expected = torch.full_like(out, -1)
+        for at in range(start, end, 2):
+            expected = x[at] + (3 * expected if at != start else 0)
+        first_and_rest[(1,)](x, out, start, end, factor)
+        assert torch.equal(out, expected)
+
+
+@tw.jit
+def unpacked(packed, scales, out, first, count, GROUP: tl.constexpr):
+    k, n = first + tl.arange(0, 64)[:, None], tl.arange(0, 16)[None, :]
+    inside = k < count
+    byte = tl.load(packed + 64 + k // 2 + n * 128, inside, other=7)
+    scale = tl.load(scales + 64 + k // GROUP + n * 128, inside, other=k + n)
+    tl.store(out + (k - first) * 16 + n, byte * scale)
+
+
+@pytest.mark.parametrize("first, count", [(0, 64), (16, 53), (-32, 5)])
+def test_repeated_elements_keep_their_masks_and_signs(tw_target, first, count):
+    packed, scales = torch.randint(9, (2, 16, 128), dtype=torch.int32, device=tw_target.device)
+    out = torch.empty(64, 16, dtype=torch.int32, device=tw_target.device)
+    unpacked[(1,)](packed, scales, out, first, count, 16)
+    k, n = first + torch.arange(64)[:, None], torch.arange(16)
+    byte, scale = (tile.cpu()[n, 64 + k.div(by, rounding_mode="trunc")] for tile, by in ((packed, 2), (scales, 16)))
+    assert torch.equal(out.cpu().long(), torch.where(k < count, byte * scale, 7 * (k + n)))
+
+
+@tw.jit
+def unrolled_taps(x, w, out, channels, TAPS: tl.constexpr):
+    r, k = tl.arange(0, 128), tl.arange(0, 64)
+    total = tl.zeros((128, 128), tl.float32)
+    for start in range(0, channels, 64):
+        for tap in tl.static_range(TAPS):
+            left = tl.load(x + (r + tap)[:, None] * channels + start + k[None, :])
+            total += tl.dot(left, tl.load(w + (tap * channels + start + k)[:, None] * 128 + r[None, :]))
+    tl.store(out + r[:, None] * 128 + r[None, :], total)
+
+
+@pytest.mark.parametrize("target, taps, stages", [("sm_90a", 1, 16), ("sm_90a", 8, None), ("gfx942", 3, None)])
+def test_depth_is_given_up_before_a_kernel_is_refused(target, taps, stages):
+    x, w = torch.randint(-2, 3, (128 + taps, 64)).half(), torch.randint(-2, 3, (taps, 64, 128)).half()
+    out = torch.empty(128, 128)
+    with tw.target(target):
+        unrolled_taps[(1,)](x, w, out, 64, taps, num_warps=8, num_stages=stages)
+    assert torch.equal(out, sum(x[tap : tap + 128].float() @ w[tap].float() for tap in range(taps)))
