@@ -82,7 +82,7 @@ class WaveSimulator(Simulator):
 
     def do_amd_buffer_store(self, op: Op, base: Array, size: Array, offsets: Array, values: Array) -> None:
         places = self._in_buffer(op, base, size, offsets, len(values) // len(offsets), values.itemsize)
-        self.memory.store(op, *places, values, op.operands[3].dtype)
+        self.memory.store(op, *places, values, op.value.dtype)
 
     def dpp_sources(self, control: int) -> Array | None:
         """The lane that each lane reads, or -1 for none."""

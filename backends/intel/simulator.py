@@ -73,7 +73,7 @@ class XeSimulator(Simulator):
 
     def do_xe_block_write(self, op: Op, *operands: Array) -> None:
         addresses, inside, _ = self._block(op, op.attrs["atom"].name, operands[:-1])
-        self.memory.store(op, addresses, inside, operands[-1], op.operands[-1].dtype)
+        self.memory.store(op, addresses, inside, operands[-1], op.value.dtype)
 
     def do_xe_block_prefetch(self, op: Op, *operands: Array) -> None:
         """It reads too, so that a prefetch outside every tensor is found."""

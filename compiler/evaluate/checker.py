@@ -40,7 +40,7 @@ class CheckedLaunch:
         self.plans: dict[Block, list[Step]] = {}
         if function not in _ANALYSES:
             analysis = AliasAnalysis(function)
-            roots = {op: analysis.arguments(op.operands[0]) for op in function.body.walk() if op.name in ACCESSES}
+            roots = {op: analysis.arguments(op.pointer) for op in function.body.walk() if op.name in ACCESSES}
             _ANALYSES[function] = roots, address_arithmetic(function)
         self.roots, self.followed = _ANALYSES[function]
         self.races = RaceDetector(grid) if self.checks.races else None
@@ -103,7 +103,7 @@ class Checker(Interpreter):
         return ExecutionError(f"{kind} {self._where(index)}: the {op.name} reaches {place}, {detail}", op.location)
 
     def _check(self, op: Op, pointer: Array, mask: Array) -> None:
-        size, live = op.operands[0].dtype.element_ty.itemsize, np.asarray(pointer)[mask]
+        size, live = op.pointer.dtype.element_ty.itemsize, np.asarray(pointer)[mask]
         if not live.size:
             return
         if (overflow := self.trail.of(pointer)) and (wrong := mask & (overflow.exact != pointer)).any():

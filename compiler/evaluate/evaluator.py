@@ -114,7 +114,7 @@ class Evaluator:
     def do_for(self, op: Op, iterations: Array, *initial: Array) -> Thread:
         carried = list(initial)
         for index in range(self.uniform(op, iterations)):
-            carried = yield from self.run(op.regions[0], [self.scalar(index, iterations.dtype), *carried])
+            carried = yield from self.run(op.body, [self.scalar(index, iterations.dtype), *carried])
         return carried
 
     def do_while(self, op: Op, *initial: Array) -> Thread:

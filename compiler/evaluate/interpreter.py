@@ -40,7 +40,7 @@ class Interpreter(Evaluator):
         return self.memory.load(op, pointer, mask, other, op.result.dtype)
 
     def do_store(self, op: Op, pointer: Array, mask: Array, value: Array) -> None:
-        self.memory.store(op, pointer, mask, value, op.operands[2].dtype)
+        self.memory.store(op, pointer, mask, value, op.value.dtype)
 
     def do_atomic(self, op: Op, *operands: Array) -> Array:
         return self.memory.update(op, *operands)
@@ -54,7 +54,7 @@ class Interpreter(Evaluator):
         rows = [np.moveaxis(tile, op.attrs["axis"], 0) for tile in tiles]
         while (count := len(rows[0])) > 1:
             paired = count - count % 2
-            pairs = combine(op.regions[0], [row[0:paired:2] for row in rows], [row[1:paired:2] for row in rows])
+            pairs = combine(op.combiner, [row[0:paired:2] for row in rows], [row[1:paired:2] for row in rows])
             rows = [np.concatenate([pair, row[paired:]]) for pair, row in zip(pairs, rows)]
         return [row[0] for row in rows]
 
@@ -62,7 +62,7 @@ class Interpreter(Evaluator):
         axis, direction = op.attrs["axis"], -1 if op.attrs["reverse"] else 1
         rows, distance = [np.moveaxis(tile, axis, 0)[::direction] for tile in tiles], 1
         while distance < len(rows[0]):
-            later = combine(op.regions[0], [row[:-distance] for row in rows], [row[distance:] for row in rows])
+            later = combine(op.combiner, [row[:-distance] for row in rows], [row[distance:] for row in rows])
             rows, distance = [np.concatenate([row[:distance], new]) for row, new in zip(rows, later)], 2 * distance
         return [np.moveaxis(row[::direction], 0, axis) for row in rows]
 

@@ -214,7 +214,7 @@ class Simulator(Evaluator):
         return self.memory.load(op, *self._elements(op, pointers, masks, other), other, op.result.dtype)
 
     def do_global_store(self, op: Op, pointers: Array, masks: Array, values: Array) -> None:
-        self.memory.store(op, *self._elements(op, pointers, masks, values), values, op.operands[2].dtype)
+        self.memory.store(op, *self._elements(op, pointers, masks, values), values, op.value.dtype)
 
     def do_global_atomic(self, op: Op, pointers: Array, masks: Array, *values: Array) -> Array:
         return self.memory.update(op, *self._elements(op, pointers, masks, values[0]), *values)

@@ -27,7 +27,7 @@ class ArithmeticWriter(Writer):
         if op.name == "select":
             return self.select(*operands)
         if op.name == "offset":
-            index = self.cast(operands[1], op.operands[1].dtype, int64, width)
+            index = self.cast(operands[1], op.operand("offset").dtype, int64, width)
             step = f"i{8 * to.element_ty.itemsize}"
             return self.pure(operands[0].type, f"getelementptr {step}, {operands[0]}, {index}")
         if op.name == "bitcast":
@@ -71,7 +71,7 @@ class ArithmeticWriter(Writer):
     def narrow_cast(self, op: Op, value: Typed, width: int | None) -> Typed:
         """fp16 or bf16 to or from fp32, through LLVM's own types. Only the target's native casts get here."""
         to: DType = op.result.dtype
-        narrow = vector_of("half" if float16 in (op.operands[0].dtype, to) else "bfloat", width)
+        narrow = vector_of("half" if float16 in (op.source.dtype, to) else "bfloat", width)
         if to is float32:
             return self.convert("fpext", self.convert("bitcast", value, narrow), self.type(to, width))
         return self.convert("bitcast", self.convert("fptrunc", value, narrow), self.type(to, width))

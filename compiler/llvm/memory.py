@@ -51,7 +51,7 @@ def masked_load(w: LaneWriter, op: Op, pointer: Typed, mask: Typed, other: Regis
 
 
 def masked_store(w: LaneWriter, op: Op, pointer: Typed, mask: Typed, values: Registers) -> None:
-    w.when(mask, lambda: w.store_vector(pointer, values, op.operands[2].dtype))
+    w.when(mask, lambda: w.store_vector(pointer, values, op.value.dtype))
 
 
 def _ordering(w: LaneWriter, scope: str, order: str) -> str:
@@ -122,7 +122,7 @@ def write_shared_load(w: LaneWriter, op: Op, addresses: Registers) -> Registers:
 def write_shared_store(w: LaneWriter, op: Op, addresses: Registers, values: Registers, mask: Registers) -> None:
     def store() -> None:
         for pointer, share in zip(w.shared_pointers(op, addresses), chunks(values, len(addresses))):
-            w.store_vector(pointer, share, op.operands[1].dtype)
+            w.store_vector(pointer, share, op.value.dtype)
 
     w.when(mask[0], store)
 

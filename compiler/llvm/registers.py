@@ -50,7 +50,7 @@ def write_take(w: LaneWriter, op: Op, *operands: Registers) -> Registers:
 
 @RULES.on("repack")
 def write_repack(w: LaneWriter, op: Op, registers: Registers) -> Registers:
-    return w.repacked(registers, op.operands[0].dtype, op.result.dtype)
+    return w.repacked(registers, op.source.dtype, op.result.dtype)
 
 
 @RULES.on("pinned")

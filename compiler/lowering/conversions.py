@@ -158,7 +158,7 @@ def lower_butterfly(ctx: Lowering, op: Op, values: Value) -> Value:
 
 @RULES.on("gather")
 def lower_gather(ctx: Lowering, op: Op, address: Value, index: Value) -> Value:
-    source, layout, axis = ctx.shared_tile(op.operands[0]), op.result.layout, op.attrs["axis"]
+    source, layout, axis = ctx.shared_tile(op.source), op.result.layout, op.attrs["axis"]
     shape, type = source.layout.shape, in_memory(source.dtype)
     for other in range(len(shape)):
         along = ctx.and_(index, shape[axis] - 1) if other == axis else ctx.coordinates(layout, other)
@@ -175,7 +175,7 @@ def lower_histogram(ctx: Lowering, op: Op, values: Value) -> Value:
     write_shared(ctx, tile, ctx.constant(0, ctx.lane_type(op.result)), layout)
     ctx.emit("barrier")
     counted = ctx.lt(ctx.bitcast(values, integer(32, signed=False)), bins)
-    counted = ctx.and_(counted, ctx.is_original(ctx.layout_of(op.operands[0])))
+    counted = ctx.and_(counted, ctx.is_original(ctx.layout_of(op.source)))
     addresses = ctx.add(tile.address, ctx.mul(ctx.take(ctx.select(counted, values, 0), range(values.type.numel)), 4))
     ones, masks = ctx.constant(1, addresses.type), ctx.take(counted, range(values.type.numel))
     ctx.emit("shared.add", addresses, ones, masks, writes=(tile.buffer,))

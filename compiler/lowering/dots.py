@@ -77,7 +77,7 @@ def in_chunks(ctx: Lowering, op: Op, c: Value, run: Callable[[Value, range], Val
 
 
 def _by_fma(ctx: Lowering, op: Op, c: Value) -> Value:
-    layout, depth, rank = op.result.layout, op.operands[0].shape[-1], len(op.result.shape)
+    layout, depth, rank = op.result.layout, op.a.shape[-1], len(op.result.shape)
     chunk = min(depth, max(1, _FMAS_PER_ITERATION // layout.count), 32)
 
     def read(side: int, step: Value) -> list[Value]:

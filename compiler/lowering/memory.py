@@ -18,7 +18,7 @@ RULES = Rules()
 
 def access_vectors(ctx: Lowering, op: Op, width: int | None = None) -> tuple[list[int], list[int]]:
     """The index at which each of an access's vectors starts, and that of every element, vector by vector."""
-    layout, width = ctx.layout_of(op.operands[0]), width or op.attrs.get("width", 1)
+    layout, width = ctx.layout_of(op.pointer), width or op.attrs.get("width", 1)
     within = axis_bits(layout.shape, op.attrs["axis"])[: log2(width)] if width > 1 else ()
     across = [bit for bit in layout.registers if bit not in within]
     return span(across), span([*within, *across])
@@ -33,7 +33,7 @@ def access(
     ctx: Lowering, name: str, op: Op, pointers: Value, masks: Value, *values: Value, width: int | None = None
 ) -> Value | None:
     """The usual `Lowering.access`: one lane operation for all of the vectors."""
-    layout, (starts, indices) = ctx.layout_of(op.operands[0]), access_vectors(ctx, op, width)
+    layout, (starts, indices) = ctx.layout_of(op.pointer), access_vectors(ctx, op, width)
     heads = [ctx.take(registers, layout.find(starts)) for registers in (pointers, masks)]
     ordered = [ctx.take(registers, layout.find(indices)) for registers in values]
     results = ctx.emit(name, *heads, *ordered, **access_attributes(ctx, op)).results
@@ -56,7 +56,7 @@ def lower_load(ctx: Lowering, op: Op, pointers: Value, masks: Value, other: Valu
 
 
 def _once(ctx: Lowering, op: Op, masks: Value) -> Value:
-    return ctx.and_(masks, ctx.is_original(ctx.layout_of(op.operands[0])))
+    return ctx.and_(masks, ctx.is_original(ctx.layout_of(op.pointer)))
 
 
 @RULES.on("store")

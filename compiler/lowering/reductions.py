@@ -81,7 +81,7 @@ def _reduce_in_subgroup(ctx: Lowering, combiner: Block, values: Values, layout: 
 
 @RULES.on("reduce")
 def lower_reduce(ctx: Lowering, op: Op, *operands: Value) -> Values:
-    own = reduce_registers(ctx, op.regions[0], list(operands), op.operands[0].layout, op.attrs["axis"])
+    own = reduce_registers(ctx, op.combiner, list(operands), op.source.layout, op.attrs["axis"])
     if op in ctx.deferred:
         return [ctx.shaped_like(own[0], op.result)]
     return reduce_threads(ctx, op, own)
@@ -89,7 +89,7 @@ def lower_reduce(ctx: Lowering, op: Op, *operands: Value) -> Values:
 
 def reduce_threads(ctx: Lowering, op: Op, values: Values) -> Values:
     """The rest of a reduction, once each thread has combined its own registers."""
-    (combiner,), layout, axis = op.regions, op.operands[0].layout, op.attrs["axis"]
+    combiner, layout, axis = op.combiner, op.source.layout, op.attrs["axis"]
     values = _reduce_in_subgroup(ctx, combiner, values, layout, axis)
     across = [n for n, bit in enumerate(layout.subgroups) if bit in axis_bits(layout.shape, axis)]
     if across:
@@ -121,7 +121,7 @@ def lower_anywhere(ctx: Lowering, op: Op, flags: Value) -> Value:
 @RULES.on("scan")
 def lower_scan(ctx: Lowering, op: Op, *operands: Value) -> Values:
     """After each bit, `prefix` is the scan within blocks of that size, and `totals` has each block's total."""
-    (combiner,), layout, reverse = op.regions, op.operands[0].layout, op.attrs["reverse"]
+    combiner, layout, reverse = op.combiner, op.source.layout, op.attrs["reverse"]
     prefix = totals = list(operands)
     kept = list(layout.registers)  # the register bits that still tell totals apart
     carry: Values | None = None  # what the blocks of earlier threads add, where `has_carry`

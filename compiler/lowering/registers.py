@@ -45,12 +45,12 @@ def _rearranged(ctx: Lowering, op: Op, value: Value, moved: dict[int, int]) -> V
     """The result's registers, given where each bit of the operand's index goes."""
     source = {now: was for was, now in moved.items()}
     bases = [source.get(bit, 0) for bit in powers_below(op.result.type.numel)]
-    return ctx.take(value, op.operands[0].layout.find(image(bases, n) for n in op.result.layout.register_of))
+    return ctx.take(value, op.source.layout.find(image(bases, n) for n in op.result.layout.register_of))
 
 
 @RULES.on("broadcast")
 def lower_broadcast(ctx: Lowering, op: Op, value: Value) -> Value:
-    old, new = op.operands[0].shape, op.result.shape
+    old, new = op.source.shape, op.result.shape
     if not old:
         return ctx.broadcast(value, (op.result.layout.count,))
     return _rearranged(ctx, op, value, moved_bits(old, new, range(len(new))))
@@ -58,10 +58,10 @@ def lower_broadcast(ctx: Lowering, op: Op, value: Value) -> Value:
 
 @RULES.on("permute")
 def lower_permute(ctx: Lowering, op: Op, value: Value) -> Value:
-    if op.operands[0] in ctx.buffers:  # the result's layout reads the same memory another way
-        ctx.buffers[op.result] = ctx.buffers[op.operands[0]]
+    if op.source in ctx.buffers:  # the result's layout reads the same memory another way
+        ctx.buffers[op.result] = ctx.buffers[op.source]
         return value
-    return _rearranged(ctx, op, value, moved_bits(op.operands[0].shape, op.result.shape, op.attrs["order"]))
+    return _rearranged(ctx, op, value, moved_bits(op.source.shape, op.result.shape, op.attrs["order"]))
 
 
 @RULES.on("join")

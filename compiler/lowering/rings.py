@@ -76,17 +76,17 @@ def ring_of(ctx: Lowering, tile: Value) -> RingState:
 
 @RULES.on("ring.async_copy")
 def lower_ring_async_copy(ctx: Lowering, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
-    values, tile = loaded(ctx, op, pointers, masks, other), ctx.shared_tile(op.operands[3])
-    write = partial(write_shared, ctx, tile, values, op.operands[0].layout)
+    values, tile = loaded(ctx, op, pointers, masks, other), ctx.shared_tile(op.tile)
+    write = partial(write_shared, ctx, tile, values, op.pointer.layout)
     if op.attrs.get("at_once"):
         write()
     else:
-        ring_of(ctx, op.operands[3]).at_commit.append(write)
+        ring_of(ctx, op.tile).at_commit.append(write)
 
 
 @RULES.on("ring.part")
 def lower_ring_part(ctx: Lowering, op: Op, address: Value, *starts: Value) -> Value:
-    tile = ctx.shared_tile(op.operands[0])
+    tile = ctx.shared_tile(op.tile)
     for axis, (start, size) in enumerate(zip(starts, op.result.shape)):
         tile = part_at(ctx, tile, ctx.shr(start, log2(size)), axis_bits(tile.layout.shape, axis)[log2(size) :])
     ctx.buffers[op.result], ctx.parts[op.result] = tile.buffer, replace(tile, layout=op.result.layout)

@@ -32,14 +32,14 @@ def _is_at_least(larger: Value, value: Value) -> bool:
         if maximum := candidate.made_by("max"):
             return maximum.operands
         choice = candidate.made_by("select")
-        test = choice.operands[0].made_by("lt", "eq", "ne") if choice else None
+        test = choice.condition.made_by("lt", "eq", "ne") if choice else None
         if not choice or not test:
             return []
         _, chosen, other = choice.operands
         # In `where(peak > -inf, peak, 0)`, what stands in for minus infinity is no smaller.
         kept = other if test.name == "eq" else chosen
         constants = [operand.constant for operand in test.operands if operand is not kept]
-        is_guard = constants == [-math.inf] and (test.name in ("eq", "ne") or test.operands[1] is kept)
+        is_guard = constants == [-math.inf] and (test.name in ("eq", "ne") or test.right is kept)
         return [kept] if is_guard else []
 
     return value in inputs_first([larger], parts)
@@ -48,14 +48,14 @@ def _is_at_least(larger: Value, value: Value) -> bool:
 def _is_decay(factor: Value) -> bool:
     """Whether it is `exp(peak - max(peak, x))`, in any base."""
     power = factor.made_by("exp2")
-    exponent = power.operands[0] if power else factor
+    exponent = power.source if power else factor
     while power and (product := exponent.made_by("mul")):
         scaled = [value for value in product.operands if value.constant is None or not value.constant > 0]
         if len(scaled) != 1:
             return False
         (exponent,) = scaled
     difference = exponent.made_by("sub")
-    return bool(power and difference and _is_at_least(difference.operands[1], difference.operands[0]))
+    return bool(power and difference and _is_at_least(difference.right, difference.left))
 
 
 def _only_user(ctx: Lowering, value: Value) -> Op | None:
@@ -73,17 +73,17 @@ def _reduction_into(ctx: Lowering, loop: Op, carried: Value, final: Value) -> Op
     if update.name not in (("add",) if decays else ("add", "max", "min")) or update.result.dtype.bits < 32:
         return None
     for term in update.operands:
-        if (op := term.made_by("reduce")) and op in loop.regions[0].ops and _only_user(ctx, term):
-            combine = op.regions[0].ops[0] if is_symmetric(op.regions[0]) else None
+        if (op := term.made_by("reduce")) and op in loop.body.ops and _only_user(ctx, term):
+            combine = op.combiner.ops[0] if is_symmetric(op.combiner) else None
             return op if combine and (combine.name, combine.attrs) == (update.name, update.attrs) else None
     return None
 
 
 def _share_of(ctx: Lowering, total: Value, reduction: Op) -> Value:
     """A sum goes to one of the threads that will combine their shares."""
-    if reduction.regions[0].ops[0].name != "add":
+    if reduction.combiner.ops[0].name != "add":
         return total
-    layout = reduction.operands[0].layout
+    layout = reduction.source.layout
     along = axis_bits(layout.shape, reduction.attrs["axis"])
     others = sum(1 << position for position, bit in enumerate(layout.threads) if bit in along)
     nothing = ctx.constant(-0.0 if total.dtype.is_floating() else 0, total.type)

@@ -47,7 +47,7 @@ def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value) -> Value:
         return dots.lower_dot(ctx, op, a, b, c)
     (_, width, depth), in_atom = mma.workgroup_tile, (*mma.fragment_bits("a"), *mma.layout("a").lanes)
     k_bits = [bit for bit in powers_below(depth) if bit not in in_atom]
-    step_bits = sum(bit for bit in k_bits if bit * op.operands[0].dtype.itemsize >= WIDEST_ACCESS)
+    step_bits = sum(bit for bit in k_bits if bit * op.a.dtype.itemsize >= WIDEST_ACCESS)
     read_a, read_b = _reader(ctx, op, "a", step_bits), _reader(ctx, op, "b", step_bits * width)
     total = dots.fragments(ctx, mma, "c", c, [start for *_, start in mma.instructions(0)])
     for k in span(k_bits):

@@ -72,13 +72,11 @@ class _Scalariser(Rewriter):
             return self._loop(op)
         if op.name == "if":
             return self._branch(op)
-        if op.name == "hint" and op.operands[0] in self.moved:
-            self.moved[op.result] = self.moved[op.operands[0]]
+        if op.name == "hint" and op.source in self.moved:
+            self.moved[op.result] = self.moved[op.source]
         if op.name in ("offset", "add", "sub") and op.operands[0] in self.moved and is_uniform(op.operands[1]):
             (base, amount), step = self.moved[op.operands[0]], op.operands[1]
-            scalar = (
-                self[step.op.operands[0]] if step.op and step.op.operands else self.constant(step.constant, step.dtype)
-            )
+            scalar = self[step.op.source] if step.op and step.op.operands else self.constant(step.constant, step.dtype)
             total = self.op("sub" if op.name == "sub" else "add", amount, self.cast(scalar, amount.dtype))
             return [self.materialise(op.result, base, total)]
         return self.copy(op)
@@ -95,12 +93,12 @@ class _Scalariser(Rewriter):
             return [self.materialise(was, bases[n], now) if n in bases else now for n, (was, now) in pairs]
 
         def body(*args: Value) -> list[Value]:
-            region = op.regions[-1]
+            region = op.body
             yields = self.inline(region, tiles(region.args, args, first))
             return [self.moved[region.yields[n]][1] if n in bases else value for n, value in enumerate(yields)]
 
         def test(*args: Value) -> list[Value]:
-            return self.inline(op.regions[0], tiles(op.regions[0].args, args, 0))
+            return self.inline(op.test, tiles(op.test.args, args, 0))
 
         types = [value.type for value in operands]
         regions = [self.region(types, build) for build in ([body] if op.name == "for" else [test, body])]
@@ -112,7 +110,7 @@ class _Scalariser(Rewriter):
             then, otherwise = map(self.moved.get, incoming)
             if then and otherwise and then[0] is otherwise[0]:
                 bases[n], regions[0].yields[n], regions[1].yields[n] = then[0], then[1], otherwise[1]
-        results = self.emit("if", self[op.operands[0]], regions=regions).results
+        results = self.emit("if", self[op.condition], regions=regions).results
         return [self.materialise(op.results[n], bases[n], r) if n in bases else r for n, r in enumerate(results)]
 
 

@@ -49,7 +49,7 @@ class _Contractor(Rewriter):
     def _factors(self, term: Value) -> list[Value] | None:
         """Those of a product in this block. One from before a loop would keep both factors in registers."""
         selection = term.op if term.op and _is_selection(term.op) else None
-        product = (selection.operands[0] if selection else term).op
+        product = (selection.source if selection else term).op
         if product is None or self.homes.get(product) is not self.block:
             return None
         factors = self.mapped(product.operands)
@@ -61,7 +61,7 @@ class _Contractor(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "mul" and _may_fuse(op) and _only_feeds_sums(op.result, self.users):
             self.homes[op] = self.block
-        if op.name not in ("add", "sub") or not _may_fuse(op) or op.operands[0] is op.operands[1]:
+        if op.name not in ("add", "sub") or not _may_fuse(op) or op.left is op.right:
             return self.copy(op)
         for side in sorted((0, 1), key=lambda side: len(self.users[op.operands[side]])):
             if factors := self._factors(op.operands[side]):

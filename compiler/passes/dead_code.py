@@ -48,7 +48,7 @@ def needed_for(block: Block, roots: Iterable[Op | Value], control: bool = True) 
         if isinstance(item, Value):
             work += [*sources.get(item, ()), *([item.op] if item.op else ())]
         elif item.name == "while":
-            work += item.regions[0].yields
+            work += item.test.yields
         elif item.name in CONTROL_FLOW:
             work.append(item.operands[0])
         else:

@@ -36,6 +36,6 @@ class _Widener(Rewriter):
 
 @compiler_pass
 def widen_dot_operands(function: Function, hardware: Hardware) -> Function:
-    dots = {op for op in function.body.walk() if op.name == "dot" and op.operands[0].dtype.is_fp8()}
+    dots = {op for op in function.body.walk() if op.name == "dot" and op.a.dtype.is_fp8()}
     dots = {dot for dot in dots if hardware.mma_atom(dot) is None}
     return _Widener(function, dots).run() if dots else function

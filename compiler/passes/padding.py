@@ -74,8 +74,8 @@ def _identity(combiner: Block) -> Any:
 def _is_zero_in_padding(value: Value) -> bool:
     """Whether a value will hold zeros there anyway, so that a load can feed a `dot` with nothing between."""
     while op := value.made_by("permute", "cast"):
-        value = op.operands[0]
-    return (value.op.operands[2] if value.op and value.made_by("load") else value).constant == 0
+        value = op.source
+    return (value.op.other if value.op and value.made_by("load") else value).constant == 0
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
@@ -119,21 +119,21 @@ class _Padder(Rewriter):
         return self.select(self.real(old.shape, [axis]), self[old], fill)
 
     def pad_access(self, op: Op, pointer: Value, mask: Value, *values: Value) -> Sequence[Value]:
-        return self.rebuild(op, pointer, self.and_(mask, self.real(op.operands[0].shape)), *values)
+        return self.rebuild(op, pointer, self.and_(mask, self.real(op.pointer.shape)), *values)
 
     def pad_assert(self, op: Op, holds: Value) -> Sequence[Value]:
-        return self.rebuild(op, self.or_(holds, self.logical_not(self.real(op.operands[0].shape))))
+        return self.rebuild(op, self.or_(holds, self.logical_not(self.real(op.condition.shape))))
 
     def pad_print(self, op: Op, *values: Value) -> Sequence[Value]:
         return self.rebuild(op, *values, extent=op.operands[0].shape)
 
     def pad_histogram(self, op: Op, values: Value) -> Sequence[Value]:
-        return self.rebuild(op, self.select(self.real(op.operands[0].shape), values, -1))
+        return self.rebuild(op, self.select(self.real(op.source.shape), values, -1))
 
     def pad_dot(self, op: Op, a: Value, b: Value, c: Value) -> Sequence[Value]:
         # Both sides, because 0 * NaN is NaN.
         rank = len(c.shape)
-        return self.rebuild(op, self.filled(op.operands[0], rank - 1, 0), self.filled(op.operands[1], rank - 2, 0), c)
+        return self.rebuild(op, self.filled(op.a, rank - 1, 0), self.filled(op.b, rank - 2, 0), c)
 
     def pad_hint(self, op: Op, value: Value) -> Sequence[Value]:
         """A promise survives for the runs that lie wholly inside the real elements."""
@@ -156,18 +156,18 @@ class _Padder(Rewriter):
 
     def pad_gather(self, op: Op, source: Value, index: Value) -> Sequence[Value]:
         """Taking the first elements of an axis moves nothing, when both lengths pad to the same size."""
-        axis, line = op.attrs["axis"], op.operands[1]
+        axis, line = op.attrs["axis"], op.operand("index")
         if spread := line.made_by("broadcast"):
-            line = spread.operands[0]
+            line = spread.source
         along_axis = bool(line.shape) and line.shape[axis] == line.type.numel == op.result.shape[axis]
         if reshaped := line.made_by("reshape"):
-            line = reshaped.operands[0]
+            line = reshaped.source
         if along_axis and line.made_by("arange") and source.shape == index.shape:
             return [source]
         return self.rebuild(op, source, index)
 
     def pad_reshape(self, op: Op, value: Value) -> Sequence[Value]:
-        groups = list(_groups(op.operands[0].shape, op.result.shape))
+        groups = list(_groups(op.source.shape, op.result.shape))
         sizes = [math.prod(_padded(old)) for old, _ in groups]
         for axis, (old, new) in enumerate(groups):
             # Padding on the outermost axis of a group only trails its real elements; anywhere else it lies among them.
@@ -193,11 +193,11 @@ class _Padder(Rewriter):
         return self.pad_reduce(op, *tiles) if op.attrs["reverse"] else self.rebuild(op, *tiles)
 
     def pad_reduce(self, op: Op, *tiles: Value) -> Sequence[Value]:
-        (combiner,), axis, shape = op.regions, op.attrs["axis"], op.operands[0].shape
+        combiner, axis, shape = op.combiner, op.attrs["axis"], op.source.shape
         if is_power_of_two(shape[axis]):
             return self.rebuild(op, *tiles)
         if (identity := _identity(combiner)) is not None:
-            return self.rebuild(op, self.filled(op.operands[0], axis, identity))
+            return self.rebuild(op, self.filled(op.source, axis, identity))
 
         def skipping_padding(*args: Value) -> list[Value]:
             (*earlier, earlier_real), (*later, later_real) = args[: len(tiles) + 1], args[len(tiles) + 1 :]

@@ -55,7 +55,7 @@ class _Row(NamedTuple):
 
 
 def _row(reader: AffineReader, op: Op) -> _Row | None:
-    if op.name not in ("load", "store") or len(op.operands[0].shape) != 1 or op.attrs.get("volatile"):
+    if op.name not in ("load", "store") or len(op.pointer.shape) != 1 or op.attrs.get("volatile"):
         return None
     pointer, mask, values = op.operands
     if values.dtype.bits > 32 or op.name == "load" and reader.facts[values].axes[0].constancy < values.shape[0]:
@@ -174,12 +174,12 @@ def widen_ragged_rows(function: Function, team: Team) -> Function:
     facts = IndexAnalysis(function)
     reader, rows, narrow = AffineReader(ValueNumbering(), facts), dict[Op, _Row](), list[Op]()
     for op in function.body.walk():
-        if (row := _row(reader, op)) and op.operands[0].type.numel >= _FEWEST_PER_THREAD * team.size:
+        if (row := _row(reader, op)) and op.pointer.type.numel >= _FEWEST_PER_THREAD * team.size:
             rows[op], access = row, describe_access(op, facts)
             narrow += [op] if access.widest * access.itemsize < WIDEST_ACCESS else []
     if not narrow:
         return function
-    vector = WIDEST_ACCESS // min(op.operands[2].dtype.itemsize for op in rows)
+    vector = WIDEST_ACCESS // min(op.pointer.dtype.element_ty.itemsize for op in rows)
     shifts = {op: _misalignment(row.origin, vector, facts) for op, row in rows.items()}
     # A misaligned store costs more than a misaligned load, so a store sets the shift if there is one.
     anchor = next((op for op in rows if op.name == "store"), narrow[0])

@@ -44,10 +44,10 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
     by_rows: set[Op] = set()
     for dot in dots:
         for value, user in computed_from(dot.result, users):
-            if user.name == "dot" and user.operands[0] is value or user.name == "reduce":
+            if user.name == "dot" and user.a is value or user.name == "reduce":
                 by_rows |= {dot, user}
     for dot in dots:
-        atom, shape, depth = hardware.mma_atom(dot), dot.result.shape, dot.operands[0].shape[-1]
+        atom, shape, depth = hardware.mma_atom(dot), dot.result.shape, dot.a.shape[-1]
         atom = atom if function.allows("matrix-instructions") else None
         # An atom that reads B from shared memory is the more efficient the wider it is.
         whole_rows = dot in by_rows or atom is not None and atom.b is None
@@ -61,7 +61,7 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
 
 def _in_words(dot: Op) -> str:
     if (mma := dot.attrs["mma"]) is None:
-        cause = f"this target has no matrix instruction for {dot.operands[0].type} times {dot.operands[1].type}"
+        cause = f"this target has no matrix instruction for {dot.a.type} times {dot.b.type}"
         return f"scalar FMA, which is slow: {cause}; try 16-bit operands (or tf32), at least 16 along each side"
     levels = (mma.workgroup_tile, mma.subgroup_tile, mma.mma_shape)
     whole, own, atom = ("x".join(map(str, level)) for level in levels)

@@ -48,11 +48,11 @@ class _Bound(NamedTuple):
 
 def _unwidened(value: Value) -> Value:
     while cast := value.made_by("cast"):
-        if not (cast.operands[0].dtype.is_int_signed() and value.dtype.is_int_signed()):
+        if not (cast.source.dtype.is_int_signed() and value.dtype.is_int_signed()):
             break
-        if cast.operands[0].dtype.bits > value.dtype.bits:
+        if cast.source.dtype.bits > value.dtype.bits:
             break
-        value = cast.operands[0]
+        value = cast.source
     return value
 
 
@@ -60,8 +60,8 @@ def _wrapping(op: Op) -> Sequence[Value] | None:
     """The indices and the limit of an operation that leaves the indices alone, from 0 up to that limit."""
     if op.name == "rem":
         return op.operands
-    test = op.operands[0].made_by("lt") if op.name == "select" else None
-    return test.operands if test and test.operands[0] is op.operands[1] else None
+    test = op.condition.made_by("lt") if op.name == "select" else None
+    return test.operands if test and test.left is op.operand("chosen") else None
 
 
 class _Unwrapper(Rewriter):
@@ -93,14 +93,14 @@ class _Unwrapper(Rewriter):
 
         for value, axis in inputs_first([mask], parts):
             test = value.made_by("lt") if extends(value, axis) else None
-            if test and (bound := self._bound(test.operands[0], test.operands[1], axis)):
+            if test and (bound := self._bound(test.left, test.right, axis)):
                 yield bound
 
     def _what_matters(self, tile: Along) -> set[_Bound]:
         reach = reach_of(tile, self.users)
         each = [set(self._bounds_of(mask)) for mask in reach.masks]
         # A bound that changes between iterations says nothing about a tile that an earlier one handed on.
-        varying = {value for op in reach.passed if op.name == "for" for value in op.regions[0].defined()}
+        varying = {value for op in reach.passed if op.name == "for" for value in op.body.defined()}
 
         def is_invariant(bound: _Bound) -> bool:
             inputs = inputs_first([bound.start, bound.limit], lambda value: value.op.operands if value.op else ())
@@ -117,7 +117,7 @@ class _Unwrapper(Rewriter):
 
     def _unwrapped(self, load: Op, axis: int) -> Sequence[Value]:
         """The load without its wraps along an axis; or nothing, if it has none that can go."""
-        pointer, shape = load.operands[0], load.result.shape
+        pointer, shape = load.pointer, load.result.shape
         cone = [tile for tile in inputs_first([(pointer, axis)], operands_along) if extends(*tile)]
         lines = [(value, own) for value, own in cone if value.type.numel == value.shape[own]]
         wraps = {tile: found for tile in lines if tile[0].op and (found := _wrapping(tile[0].op))}
@@ -134,7 +134,7 @@ class _Unwrapper(Rewriter):
             if tile in wraps:
                 indices, limit = self.mapped(wraps[tile])
                 mask = self.and_(mask, self.broadcast(self.reshape(self.lt(indices, limit), line), shape))
-                stays = op.name == "rem" and not self.facts[op.operands[0]].non_negative
+                stays = op.name == "rem" and not self.facts[op.left].non_negative
                 built[tile] = self.op("rem", indices, limit, masked=True) if stays else indices
             else:
                 operands = [built.get(source) or self[source[0]] for source in operands_along(tile)]

@@ -19,11 +19,11 @@ _BEFORE, _WINDOW, _OUTSIDE = 2**30, 2**31 - 2, -(2**31)
 
 def _compact_root(ctx: AmdLowering, op: Op) -> Value | None:
     """The argument that a tile's access goes through, if there is one, and 32 bits reach all of its tensor."""
-    pointer = op.operands[0]
+    pointer = op.pointer
     roots = list(ctx.ownership.roots.arguments(pointer))
     if len(roots) != 1 or roots[0] < 0 or pointer.type.numel == 1 or op.attrs.get("volatile"):
         return None
-    if op.operands[2].dtype.is_ptr():
+    if pointer.dtype.element_ty.is_ptr():
         return None
     return ctx[ctx.function.body.args[roots[0]]] if ctx.compact[roots[0]] else None
 
@@ -35,13 +35,13 @@ def _terms(ctx: AmdLowering, pointer: Value, root: Value, indices: list[int]) ->
 
     def add(term: Value, scale: int) -> None:
         if term.shape and (inner := term.made_by("broadcast")):
-            term = inner.operands[0]
+            term = inner.source
         term = ctx.mul(ctx.cast(ctx.take(term, indices) if term.shape else term, int32), scale)
         (vectors if term.shape else scalars).append(term)
 
     while (op := pointer.made_by("offset", "broadcast", "take")) and (op.name != "take" or len(op.operands) == 1):
         if op.name == "offset":
-            add(op.operands[1], pointer.dtype.element_ty.itemsize)
+            add(op.operand("offset"), pointer.dtype.element_ty.itemsize)
         elif op.name == "take":
             taken = op.attrs["indices"]
             if isinstance(taken, int):
@@ -56,15 +56,15 @@ def _terms(ctx: AmdLowering, pointer: Value, root: Value, indices: list[int]) ->
 
 def _split_mask(ctx: AmdLowering, masks: Value) -> tuple[Value, Value]:
     """A scalar and a vector that both hold exactly where a load's masks do."""
-    if (op := masks.made_by("take")) and len(op.operands) == 1 and op.operands[0].shape:
-        uniform, rest = _split_mask(ctx, op.operands[0])
+    if (op := masks.made_by("take")) and len(op.operands) == 1 and op.source.shape:
+        uniform, rest = _split_mask(ctx, op.source)
         return uniform, ctx.take(rest, op.attrs["indices"])
     if op := masks.made_by("and"):
         for uniform, rest in (op.operands, op.operands[::-1]):
-            if (inner := uniform.made_by("broadcast")) and not inner.operands[0].shape:
-                return inner.operands[0], rest
-    if (op := masks.made_by("broadcast")) and not op.operands[0].shape:
-        return op.operands[0], ctx.constant(True, masks.type)
+            if (inner := uniform.made_by("broadcast")) and not inner.source.shape:
+                return inner.source, rest
+    if (op := masks.made_by("broadcast")) and not op.source.shape:
+        return op.source, ctx.constant(True, masks.type)
     return ctx.constant(True, masks.dtype), masks
 
 
@@ -75,7 +75,7 @@ def access(
     root = None if name == "global.atomic" or not ctx.function.allows("buffer-addressing") else _compact_root(ctx, op)
     if root is None:
         return memory.access(ctx, name, op, pointers, masks, *values, width=width)
-    layout, (starts, indices) = ctx.layout_of(op.operands[0]), access_vectors(ctx, op, width)
+    layout, (starts, indices) = ctx.layout_of(op.pointer), access_vectors(ctx, op, width)
     heads = list(layout.find(starts))
     everywhere, each = _split_mask(ctx, masks) if name == "global.load" else (ctx.constant(True, int1), masks)
     scalars, vectors = _terms(ctx, pointers, root, heads)

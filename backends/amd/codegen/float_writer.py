@@ -55,7 +55,7 @@ def gathered(w: AmdWriter, parts: Registers) -> Typed:
 @RULES.on("cast")
 def write_cast(w: AmdWriter, op: Op, values: Registers) -> Registers:
     """Narrow floats convert two at a time."""
-    source, to, count = op.operands[0].dtype, op.result.dtype, len(values)
+    source, to, count = op.source.dtype, op.result.dtype, len(values)
     if not (source.is_fp8() or to.is_floating() and to.bits < 32):
         return w.each(op, values)
     converted: Registers = []

@@ -88,7 +88,7 @@ def write_amd_buffer_load(w: AmdWriter, op: Op, base: Registers, size: Registers
 def write_amd_buffer_store(
     w: AmdWriter, op: Op, base: Registers, size: Registers, offsets: Registers, values: Registers
 ) -> None:
-    dtype = op.operands[3].dtype
+    dtype = op.value.dtype
     for offset, share in zip(offsets, chunks(values, len(offsets))):
         data = w.vector(w.repacked(share, dtype, w.word_type(dtype, len(share))))
         w.amdgcn("void", f"raw.ptr.buffer.store.{mangled(data.type)}", data, _resource(w, base, size), offset, 0, 0)

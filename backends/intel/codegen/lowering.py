@@ -37,7 +37,7 @@ def _corners(ctx: Lowering, copy: BlockCopy, left: Value) -> Iterator[tuple[Valu
 @RULES.on("xe.tile_load")
 def lower_xe_tile_load(ctx: Lowering, op: Op, *operands: Value) -> Value:
     (*surface, left), copy = operands, op.attrs["copy"]
-    own, footprint = copy.own_bits, Footprint("read", ctx.ownership.roots[op.operands[0]])
+    own, footprint = copy.own_bits, Footprint("read", ctx.ownership.roots[op.operand("base")])
     attrs = {"atom": copy.atom, "type": op.result.dtype.with_shape((1 << len(own),)), "footprint": footprint}
     blocks = [ctx.op("xe.block_read", *surface, *corner, **attrs) for corner in _corners(ctx, copy, left)]
     needed = span(1 << position for position, bit in enumerate(own) if bit)
@@ -50,7 +50,7 @@ def lower_xe_tile_load(ctx: Lowering, op: Op, *operands: Value) -> Value:
 def lower_xe_tile_store(ctx: Lowering, op: Op, *operands: Value) -> None:
     (*surface, left, values), copy = operands, op.attrs["copy"]
     # The subgroups' blocks are apart, so the instructions of one store need no barrier between them.
-    footprint = Footprint("write", ctx.ownership.roots[op.operands[0]], owners=object(), depth=1 << 30)
+    footprint = Footprint("write", ctx.ownership.roots[op.operand("base")], owners=object(), depth=1 << 30)
 
     def write() -> None:
         for start, corner in zip(copy.starts, _corners(ctx, copy, left)):

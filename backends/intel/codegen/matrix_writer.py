@@ -61,7 +61,7 @@ def write_xe_block_read(w: XeWriter, op: Op, *operands: Registers) -> Registers:
 @RULES.on("xe.block_write")
 def write_xe_block_write(w: XeWriter, op: Op, *operands: Registers) -> None:
     atom = op.attrs["atom"]
-    words = w.repacked(operands[-1], op.operands[-1].dtype, t.integer(8 * atom.word))
+    words = w.repacked(operands[-1], op.value.dtype, t.integer(8 * atom.word))
     items = _items(w, words[0].type, len(words))
     for word, pointer in zip(words, items):
         w.line(f"store {word}, {pointer}")

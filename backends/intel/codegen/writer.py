@@ -78,7 +78,7 @@ class XeWriter(LaneWriter):
 
     def elementwise(self, op: Op, operands: Sequence[Typed], width: int | None = None) -> Typed:
         if op.name == "offset":
-            index = self.cast(operands[1], op.operands[1].dtype, t.int64)
+            index = self.cast(operands[1], op.operand("offset").dtype, t.int64)
             return self.binary("add", operands[0], self.binary("mul", index, op.result.dtype.element_ty.itemsize))
         return super().elementwise(op, operands, width)
 

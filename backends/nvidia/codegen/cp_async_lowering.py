@@ -19,7 +19,7 @@ def copy_asynchronously(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Val
     """Start a copy as cp.async, if it can be one."""
     if not ctx.function.allows("asynchronous-copies"):
         return False
-    tile, layout, width = ctx.shared_tile(op.operands[3]), op.operands[0].layout, op.attrs["width"]
+    tile, layout, width = ctx.shared_tile(op.tile), op.pointer.layout, op.attrs["width"]
     vector, size = axis_bits(layout.shape, op.attrs["axis"])[: log2(width)], width * tile.dtype.itemsize
     fills_with_zero = masks.constant is True or other.is_all_zero_bits
     if size < NARROWEST_ASYNC_COPY or tile.layout.adjacent()[: len(vector)] != vector or not fills_with_zero:

@@ -77,7 +77,7 @@ def _bfloats_as_floats(w: NvidiaWriter, values: Registers) -> Registers:
 @RULES.on("cast")
 def write_cast(w: NvidiaWriter, op: Op, values: Registers) -> Registers:
     """Narrow floats convert two at a time."""
-    source, to, count = op.operands[0].dtype, op.result.dtype, len(values)
+    source, to, count = op.source.dtype, op.result.dtype, len(values)
     if to is t.float32 and source.is_int() and source.bits == 8:
         return _bytes_as_floats(w, values, source)[:count]
     if source is t.bfloat16:

@@ -63,7 +63,7 @@ def write_nv_ldmatrix(w: NvidiaWriter, op: Op, addresses: Registers) -> Register
 
 @RULES.on("nv.stmatrix")
 def write_nv_stmatrix(w: NvidiaWriter, op: Op, addresses: Registers, values: Registers, mask: Registers) -> None:
-    shares = chunks(_as_words(w, values, op.operands[1].dtype), len(addresses))
+    shares = chunks(_as_words(w, values, op.value.dtype), len(addresses))
     for (address, offset), words in zip(hardware_addresses(w, op, addresses), shares):
         w.ptx(f"{_matrices(w, op, len(words))} [$0{offset}], {operand_list(1, len(words))};", address, *words)
 

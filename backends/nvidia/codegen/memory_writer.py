@@ -34,7 +34,7 @@ def _atomic_type(kind: str, dtype: DType, word: Type, count: int) -> str:
 
 def _is_fenced(atomic: Op) -> bool:
     """Whether it takes several instructions, which then share their fences."""
-    return atomic.operands[0].type.numel > 1
+    return atomic.pointer.type.numel > 1
 
 
 def _words(w: NvidiaWriter, registers: Registers, dtype: Type) -> tuple[Registers, Type, str]:
@@ -73,7 +73,7 @@ def masked_load(w: NvidiaWriter, op: Op, pointer: Typed, mask: Typed, other: Reg
 
 
 def masked_store(w: NvidiaWriter, op: Op, pointer: Typed, mask: Typed, values: Registers) -> None:
-    words, _, suffix = _words(w, values, op.operands[2].dtype)
+    words, _, suffix = _words(w, values, op.value.dtype)
     text = f"@$1 st.global{_cache_hints(op)}{suffix} [$0], {operand_list(2, len(words))};"
     w.ptx(text, pointer, mask, *words)
 

@@ -35,7 +35,7 @@ def is_busy_copy(op: Op) -> bool:
     """Whether it is a copy by the producer's own threads that one warp could not keep up with."""
     if op.name != "ring.async_copy" or op.attrs.get("rare"):
         return False
-    return not op.attrs["auxiliary"] or op.operands[0].type.numel > _ONE_WARP_COPY
+    return not op.attrs["auxiliary"] or op.pointer.type.numel > _ONE_WARP_COPY
 
 
 def _place_in_ring(tile: Value) -> tuple[Ring, int] | None:
@@ -125,14 +125,14 @@ def lower_ring_acquire(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Val
 def lower_ring_async_copy(
     ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value, address: Value
 ) -> None:
-    tile = ctx.shared_tile(op.operands[3])
+    tile = ctx.shared_tile(op.tile)
     if tile.buffer not in ctx.guards.filling:
         cp_async_lowering.lower_ring_async_copy(ctx, op, pointers, masks, other, address)
         return
     if not op.attrs.get("rare") and copy_asynchronously(ctx, op, pointers, masks, other):
         ctx.emit("nv.cp_async_arrive", ctx.constant(True, masks.dtype), ctx.guards.filling[tile.buffer])
     else:
-        write_shared(ctx, tile, loaded(ctx, op, pointers, masks, other), op.operands[0].layout)
+        write_shared(ctx, tile, loaded(ctx, op, pointers, masks, other), op.pointer.layout)
     if op.attrs.get("rare"):
         ctx.emit("nv.proxy_fence")  # here, so that the consumers need none in every iteration
     ctx.emit("subgroup_barrier")

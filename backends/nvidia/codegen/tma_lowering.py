@@ -87,7 +87,7 @@ def _box(ctx: NvidiaLowering, op: Op, number: int, tile: Sequence[Value], start:
 
 @RULES.on("nv.tma_load")
 def lower_nv_tma_load(ctx: NvidiaLowering, op: Op, *operands: Value) -> None:
-    tile, axis = ctx.shared_tile(op.operands[-1]), op.attrs["axis"]
+    tile, axis = ctx.shared_tile(op.tile), op.attrs["axis"]
     shape, itemsize, full = tile.layout.shape, tile.dtype.itemsize, ctx.guards.filling[tile.buffer]
     along, down = axis_bits(shape, axis), axis_bits(shape, 1 - axis)
     swizzle = 1 << log2(tile.layout.offset(down[0]) * itemsize)
@@ -125,7 +125,7 @@ def lower_nv_staging_end(ctx: NvidiaLowering, op: Op) -> None:
 @RULES.on("nv.tma_store")
 def lower_nv_tma_store(ctx: NvidiaLowering, op: Op, values: Value, *where: Value) -> None:
     """Each warp stages and stores its own boxes, so that no warp waits for another."""
-    layout, axis, dtype = op.operands[0].layout, op.attrs["axis"], op.operands[0].dtype
+    layout, axis, dtype = op.value.layout, op.attrs["axis"], op.value.dtype
     shape, (along, down) = layout.shape, _own_box(layout, axis, dtype.itemsize)
     if dtype.itemsize << len(along) < ALIGNMENT or not {*along, *down, 0}.issuperset(layout.lanes):
         # A warp's rows are too short for TMA, or its lanes lie in several boxes.
@@ -144,7 +144,7 @@ def lower_nv_tma_store(ctx: NvidiaLowering, op: Op, values: Value, *where: Value
         sender = sender if bit else ctx.and_(sender, ctx.eq(is_set, 0))
     # In a loop, an earlier store to the same place must have landed.
     ctx.emit("nv.bulk_wait", pending=0, complete=True)
-    footprint = Footprint("write", ctx.ownership.roots[op.operands[1]])
+    footprint = Footprint("write", ctx.ownership.roots[op.operand("origin")])
     for count, index in enumerate(span(bit for bit in layout.registers if bit not in offsets)):
         if count >= ctx.staging.slots:
             ctx.emit("nv.bulk_wait", pending=ctx.staging.slots - 1, complete=False)
