@@ -86,6 +86,8 @@ class PortableFingerprint(SourceFingerprint):
     def _describe_portably(self, value: Any, names: Sequence[str]) -> tuple[Any, bool]:
         if isinstance(value, Type):
             return ("type", value.name), True
+        if isinstance(value, Composite) and not _is_language(type(value).__module__):
+            return None, False  # a user's aggregate, which has methods
         if isinstance(value, types.FunctionType) and not _is_language(home := value.__module__ or ""):
             if value.__code__ is _CONSTEXPR_WRAPPER and vars(value).keys() <= _WRAPPER_ATTRIBUTES:
                 return self._plain_function(vars(value)["fn"])
@@ -130,7 +132,7 @@ class PortableFingerprint(SourceFingerprint):
         """For an argument as the front end is told of it. The parts of `x` follow it, as `x.0`, `x.1`..."""
         if isinstance(value, constexpr):
             return self.words(name, value.value)
-        if isinstance(value, Composite):
+        if isinstance(value, Composite) and _is_language(type(value).__module__):
             # Fields at their default are left out, so that a new one changes no identity.
             parts = {key: part for key, part in vars(value).items() if not _is_default(type(value), key, part)}
             head = f"a {type(value).__name__}"
