@@ -166,7 +166,8 @@ class PortableFingerprint(SourceFingerprint):
 def parameter_words(parameter: Parameter) -> str:
     """All that a binary may assume of an argument."""
     if isinstance(parameter.type, PointerType):
-        return f"a pointer to {parameter.type.element_ty.name}, aligned to {parameter.divisor} bytes"
+        group = "" if parameter.alias_group is None else f", in alias group {parameter.alias_group}"
+        return f"a pointer to {parameter.type.element_ty.name}, aligned to {parameter.divisor} bytes{group}"
     facts = [parameter.type.name]
     if parameter.divisor > 1:
         facts.append(f"a multiple of {parameter.divisor}")

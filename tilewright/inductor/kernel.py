@@ -21,9 +21,10 @@ from ..runtime import JITFunction, targets
 from ..runtime.autotuning.timing import is_capturing
 from ..runtime.autotuning.workers import compile_in_parallel
 from ..runtime.build import Build
+from ..runtime.bundles import loaded, recording
 from ..runtime.caching.fingerprints import digest
 from ..runtime.caching.specialisation import specialise_by_key
-from ..runtime.errors import warn
+from ..runtime.errors import NotCompiled, warn
 from ..runtime.launch.arguments import LARGEST_SMALL
 from ..runtime.launch.compiled import CompiledKernel
 from ..runtime.launch.options import parse_options
@@ -103,6 +104,8 @@ class GeneratedKernel:
     def configurations(self) -> list[Configuration]:
         """Those that the first launch will choose among."""
         found = candidates(self.description, self._place()[1])
+        if loaded.BUNDLES and (bundled := [each for each in found if self.variant(each).build.is_bundled]):
+            return bundled[:1]  # a bundle has only the one that was chosen
         if not self._is_timed():
             return found[:1]
         remembered = tuning.remembered(self._record_key())
@@ -116,6 +119,8 @@ class GeneratedKernel:
                 fitting.append(configuration)
             except OutOfResources as error:
                 excess = error
+            except NotCompiled:
+                raise
             except Exception as error:
                 raise self._failure(error) from error
         return fitting, excess
@@ -159,6 +164,7 @@ class GeneratedKernel:
             if launcher is None:
                 self._compile_waiting()
                 self.chosen, is_final = self._choose(arguments)
+                recording.note(self.variant(self.chosen).build)
                 launcher = self.launcher(self.chosen)
                 if is_final:
                     self._launchers[setting] = launcher
@@ -169,7 +175,7 @@ class GeneratedKernel:
         """The configuration, and whether that is final. It is not while a CUDA graph is being captured."""
         compile_together([self])
         fitting = self.usable_variants()
-        if len(fitting) == 1 and not self.description.searches_widely:
+        if len(fitting) == 1 and (self.variant(fitting[0]).build.is_bundled or not self.description.searches_widely):
             return fitting[0], True
         if not self._is_timed() or tuning.remembered(self._record_key()):
             return fitting[0], True

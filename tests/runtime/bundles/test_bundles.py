@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -255,6 +256,19 @@ def test_several_targets_make_one_file(deployment, python):
     for target in "gfx942", "bmg", "cpu":
         with tw.target(target):
             assert doubles(*names["run"]())
+
+
+@pytest.mark.slow
+def test_the_kernels_of_torch_compile_are_bundled(deployment, python, tmp_path):
+    script = deployment.script(
+        "import torch, tilewright as tw, tilewright.inductor\n"
+        "tw.load_bundle('model.bundle')\n"
+        "x, f = torch.randn(8, 64), lambda x: x.sin().softmax(-1)\n"
+        "torch.testing.assert_close(torch.compile(f, backend='tilewright')(x), f(x))\n"
+    )
+    python("-m", "tilewright", "bundle", script, "-o", "model.bundle", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "first"))
+    shutil.rmtree(deployment.cache_dir)
+    python(script, TILEWRIGHT_NO_COMPILE="1", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "second"))
 
 
 def test_any_truncation_or_edit_is_refused(plain):

@@ -28,7 +28,8 @@ STRICT = "-std=c11", "-O2", "-g", "-fPIC", "-Wall", "-Wextra", "-Werror"
 
 def objects_of(folder, *flags):
     sources = sorted((folder / "exported").glob("*.c"))
-    subprocess.run(["cc", *STRICT, *flags, "-c", *sources], cwd=folder, check=True)
+    for source in sources:
+        subprocess.run(["cc", *STRICT, *flags, "-c", source, "-o", f"{source.stem}.o"], cwd=folder, check=True)
     return [f"{source.stem}.o" for source in sources]
 
 
