@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from ..runtime import JITFunction
 
 ALIGNMENT = 16  # what Inductor promises of an argument, in bytes of an address or as a divisor of an integer
 
+_DECISIVE = 4  # a ratio of two axes' scores
 _INTEGERS = {f"{letter}{bits}": t.integer(bits, letter == "i") for letter in "iu" for bits in (8, 16, 32, 64)}
 _TYPES = t.DType.by_name | _INTEGERS | {"i1": t.int1, "u1": t.int1}
 
@@ -55,6 +57,7 @@ class Description:
     block_names: tuple[str, ...]  # the constexprs, which are ours to choose
     sizes: Mapping[str, int]  # by axis ("x", "y", "r0_"...): the size seen while compiling, up to a power of two
     is_contiguous_reduction: bool | None  # whether rows run along memory; None if loads disagree, or are unknown
+    period: int | None  # the length of the innermost dimension, if several were flattened into the axis "x"
     elements_per_thread: int  # the fewest that its code allows
     given: Mapping[str, int]  # the block sizes and launch options that Inductor has settled
     options: Mapping[str, Any]
@@ -106,6 +109,15 @@ def _arguments(function: JITFunction, meta: Mapping[str, Any]) -> tuple[Argument
     return tuple(arguments)
 
 
+def _is_contiguous_reduction(hint: str, scores: Mapping[str, int]) -> bool | None:
+    """An axis's score is how many bytes the kernel moves in accesses that run along it."""
+    along = sum(score for axis, score in scores.items() if axis.startswith("r"))
+    across = sum(scores.values()) - along
+    if max(along, across) > _DECISIVE * min(along, across):
+        return along > across
+    return None if scores or hint == "DEFAULT" else hint == "INNER"
+
+
 def describe(kind: Kind, function: JITFunction, decorator: Mapping[str, Any]) -> Description:
     meta, facts = decorator["triton_meta"], decorator["inductor_meta"]
     card, hint = meta["device"], getattr(decorator.get("reduction_hint"), "name", "DEFAULT")
@@ -122,7 +134,8 @@ def describe(kind: Kind, function: JITFunction, decorator: Mapping[str, Any]) ->
         arguments=_arguments(function, meta),
         block_names=tuple(param.name for param in function.params if param.is_constexpr),
         sizes=decorator.get("size_hints") or {},
-        is_contiguous_reduction=None if hint == "DEFAULT" else hint == "INNER",
+        is_contiguous_reduction=_is_contiguous_reduction(hint, facts.get("tiling_scores") or {}),
+        period=min(map(int, re.findall(r"\bxindex (?:%|//) (\d+)", function.src)), default=None),
         elements_per_thread=decorator.get("min_elem_per_thread") or 1,
         given=given | decorator.get("config", {}),
         # Its checks of indices are assertions, which only `debug` keeps.

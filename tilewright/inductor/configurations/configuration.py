@@ -50,6 +50,14 @@ def row_length(description: Description) -> int:
     return math.prod(size for axis, size in description.sizes.items() if axis.startswith("r"))
 
 
+def across_rows(description: Description, rows: int) -> dict[str, int]:
+    """Blocks that cover this many of a reduction's results, first along the axis that runs along memory."""
+    scores = description.facts.get("tiling_scores") or {}
+    first, second = "yx" if scores.get("y", 0) > scores.get("x", 0) else "xy"
+    block = min(rows, description.sizes[first])
+    return {f"{first.upper()}BLOCK": block, f"{second.upper()}BLOCK": rows // block}
+
+
 def _smallest_block(description: Description, name: str) -> int:
     facts = description.facts
     bounds = [facts.get("tma_min_block_sizes", {}).get(name), facts.get(f"min_{name[0].lower()}block")]

@@ -7,7 +7,7 @@ import math
 
 from ...compiler.ir import Target
 from ..description import Description, Kind
-from .configuration import Proposal, power_of_two_below, row_length
+from .configuration import Proposal, across_rows, power_of_two_below, row_length
 
 VECTOR_BYTES = 16
 # A kernel with fewer elements than this takes about as long as its launch, whatever its blocks are.
@@ -45,8 +45,7 @@ class _Planner:
 
     def rows(self, rows: int, columns: int, per_thread: int) -> Proposal:
         inner = min(columns, self.sizes.get("r1_", 1))
-        x = min(rows, self.sizes["x"])
-        blocks = {"XBLOCK": x, "YBLOCK": rows // x, "R0_BLOCK": columns // inner, "R1_BLOCK": inner}
+        blocks = across_rows(self.description, rows) | {"R0_BLOCK": columns // inner, "R1_BLOCK": inner}
         return blocks | {"num_warps": self.warps(rows * columns, per_thread)}
 
     def persistent(self) -> list[Proposal]:
@@ -57,7 +56,8 @@ class _Planner:
             return [self.rows(rows, length, 8), self.rows(2 * rows, length, 16), self.rows(4 * rows, length, 16)]
         found = [self.rows(self.shared_out(max(1, 1024 // length), count), length, 8)]
         if self.description.is_contiguous_reduction:
-            return [*found, self.rows(self.shared_out(max(1, 2048 // length), count), length, 32)]
+            per_thread = 32 if length <= 1024 else 16
+            return [*found, self.rows(self.shared_out(max(1, 2048 // length), count), length, per_thread)]
         return [self.rows(self.shared_out(32, count, min(count, 4)), length, 8), *found]
 
     def looped(self) -> list[Proposal]:
