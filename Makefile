@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-opencl test-types test-windows lint fuzz replay bench bench-field clean
+.PHONY: demo test test-all test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -37,6 +37,16 @@ test-types: $(VENV)/.installed-dev $(PYRIGHT)/pyright
 
 $(PYRIGHT)/pyright:
 	npm install --silent --prefix build/pyright pyright@1.1.414
+
+# vLLM, SGLang, fla and torchao through the alias, with no Triton installed: a download of 300 MB.
+LIBRARIES := build/libraries
+test-libraries: $(VENV)/.installed-dev $(LIBRARIES)/.installed
+	PYTHONPATH=$(abspath $(LIBRARIES)) $(PYTEST) --slow tests/libraries/test_packages.py $(ARGS)
+
+$(LIBRARIES)/.installed: tests/libraries/requirements.txt | $(VENV)/.installed-dev
+	rm -rf $(LIBRARIES)
+	$(INSTALL) --no-deps --no-compile --target $(LIBRARIES) -r $<
+	touch $@
 
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check
