@@ -32,6 +32,8 @@ def _encode(value: Any, storages: dict[int, int]) -> Any:
                 "view": [value.storage_offset(), list(value.shape), list(value.stride())],
                 "storage": [storages.setdefault(storage.data_ptr(), len(storages)), storage.nbytes()],
             }
+        case torch.dtype():
+            return {"torch": str(value).removeprefix("torch.")}
         case DType():
             return {"dtype": str(value)}
         case TensorWrapper():
@@ -51,6 +53,8 @@ def _decode(value: Any, storages: dict[int, torch.UntypedStorage], kernels: Mapp
         case {"tensor": dtype, "view": view, "storage": [number, size]}:
             storage = storages.setdefault(number, torch.UntypedStorage(size))  # never touched, so it costs no memory
             return torch.empty(0, dtype=getattr(torch, dtype)).set_(storage, *view)
+        case {"torch": name}:
+            return getattr(torch, name)
         case {"dtype": name}:
             return DType.by_name[name]
         case {"reinterpreted": parts}:

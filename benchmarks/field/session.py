@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -39,8 +40,10 @@ class Session:
         self.tuners: list[Any] = []
         if compiler == TILEWRIGHT:
             import tilewright
+            from tilewright.runtime.autotuning import progress
 
             tilewright.alias_triton()
+            progress.QUIET_SECONDS = math.inf  # or dozens of searches would write across the table
         self._list_kernels()
         self._shorten_searches()
 

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +9,10 @@ from torch import randn
 import tilewright as tw
 import tilewright.language as tl
 from tilewright import ops
+from tilewright.hardware import place
+from tilewright.ops import product_kernel
+from tilewright.ops.configurations import Tiling, machine_of
+from tilewright.runtime import hooks
 
 
 def test_linear_and_its_gradients(device, agree):
@@ -125,3 +132,25 @@ def test_a_weights_gradient_has_the_weights_layout(sweep_device):
 def test_matmul_has_a_second_derivative(sweep_device):
     a, b = (randn(shape, dtype=torch.float64, device=sweep_device, requires_grad=True) for shape in [(2, 3), (3, 2)])
     assert torch.autograd.gradgradcheck(ops.matmul, (a, b), fast_mode=True)
+
+
+def test_a_thin_product_shares_out_a_long_k(monkeypatch):
+    monkeypatch.setattr(product_kernel, "machine_of", lambda x: replace(machine_of(x), processors=132))
+    x, weight, bias = randn(3, 4104).half(), randn(40, 4104).half() / 64, randn(40).half()
+    grids, device = [], place("sm_90a").device
+    with tw.target("sm_90a"), hooks.intercept(lambda launch, proceed: (grids.append(launch.grid), proceed())):
+        found = ops.linear(x.to(device), weight.to(device), bias.to(device), epilogue=ops.epilogues.relu)
+    wanted = F.linear(x.double(), weight.double(), bias.double()).relu()
+    torch.testing.assert_close(found.cpu().double(), wanted, atol=4e-3, rtol=4e-3)
+    assert len(grids) == 2 and grids[0][1] > 1
+
+
+@pytest.mark.parametrize("parts, is_swapped", [(1, True), (3, False), (4, True)])
+def test_split_and_swapped_products(parts, is_swapped, sweep_device, agree, monkeypatch):
+    """With 4 parts of 3 steps, one part would be empty."""
+    monkeypatch.setattr(product_kernel, "for_product", lambda *_: Tiling(16, 32, 32, 4, 2, parts, is_swapped))
+    fused = partial(ops.matmul, epilogue=ops.epilogues.residual)
+    a, b, skip = torch.randn(2, 19, 70), torch.randn(2, 35, 70).mT, torch.randn(19, 35)
+    agree(lambda a, b, x: fused(a, b, epilogue_args=(x,)), lambda a, b, x: a @ b + x, sweep_device, a, b, skip)
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(5, 70), (70, 35)])
+    assert torch.equal(ops.matmul(a.to(sweep_device), b.to(sweep_device)).cpu(), a.int() @ b.int())

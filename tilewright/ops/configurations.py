@@ -15,6 +15,12 @@ from ..runtime.targets import chosen_target, multiprocessor_count
 
 _MATRIX_UNITS = frozenset({"mma", "wgmma", "mfma", "wmma", "dpas"})
 _FEWEST_KEYS, _MOST_KEY_PARTS = 256, 64  # in a part, and of parts: past these, merging costs more than it saves
+_SHORTEST_PART, _MOST_PARTS = 512, 16  # of K
+_WGMMA_ROWS = 64
+# In the time of one multiplication on a multiprocessor's matrix units: a byte from L2, one from memory when all are
+# reading, and a second kernel.
+_BYTE_COST, _MEMORY_BYTE_COST, _LAUNCH_COST = 45, 135, 9_000_000
+_NOT_HIDDEN = 0.15  # the share of the shorter of computing and reading that the longer does not hide
 _LONGEST_WHOLE_ROW = 16384  # a longer row does not fit in registers, and is read in chunks
 
 
@@ -102,15 +108,33 @@ def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: 
     if is_fp8 and machine.target.imprecise_fp8_sums:  # each step's product needs registers beside the total's
         choices = [tile for tile in choices if tile.rows * tile.columns <= _MOST_PER_LANE * tile.lanes]
 
-    def time(tile: _Tile) -> float:
-        rounds = cdiv(batch * cdiv(m, tile.rows) * cdiv(n, tile.columns), machine.processors)
-        return rounds * tile.rows * tile.columns / tile.speed
+    def tiles(tile: _Tile) -> int:
+        return batch * cdiv(m, tile.rows) * cdiv(n, tile.columns)
 
-    rows, columns, lanes, _ = min(choices, key=time)
+    def time(tile: _Tile, parts: int) -> float:
+        """Of the busiest processor, in multiplications at the largest tile's speed."""
+        fetched = (min(tile.rows, m) + min(tile.columns, n)) * itemsize * _BYTE_COST
+        each = max(tile.rows * tile.columns / tile.speed, fetched) * k / parts
+        adding = _LAUNCH_COST + _BYTE_COST * 8 * parts * batch * m * n / machine.processors
+        from_memory = batch * (m + n) * k * itemsize * _MEMORY_BYTE_COST / machine.processors
+        shorter, longer = sorted([cdiv(tiles(tile) * parts, machine.processors) * each, from_memory])
+        return longer + _NOT_HIDDEN * shorter + (adding if parts > 1 else 0)
+
+    def splits(tile: _Tile) -> range:
+        return range(1, 1 + max(1, min(machine.processors // tiles(tile), k // _SHORTEST_PART, _MOST_PARTS)))
+
+    is_thin = m < _WGMMA_ROWS and "wgmma" in capabilities and itemsize == 2
+    if is_thin:
+        choices = [_Tile(max(16, next_power_of_2(m)), 64, 128, 1.0)]
+    tile, parts = min([(tile, parts) for tile in choices for parts in splits(tile)], key=lambda pair: time(*pair))
     roomy = machine.target.shared_memory_limit > 2**16
-    depth = _at_most((128 if roomy else 64) // itemsize, k, 32 if itemsize == 1 else 16)
-    stages = _stages(machine, 4 if roomy else 2, (rows + columns) * depth * itemsize)
-    return Tiling(rows, columns, depth, machine.warps(lanes), stages)
+    waits_for_memory = tile.rows + tile.columns <= 128 and "wgmma" in capabilities and itemsize == 2
+    depth = _at_most((256 if waits_for_memory else 128 if roomy else 64) // itemsize, k, 32 if itemsize == 1 else 16)
+    most = 6 if waits_for_memory else 4 if roomy else 2
+    stages = _stages(machine, most, (tile.rows + tile.columns) * depth * itemsize)
+    return Tiling(
+        tile.rows, tile.columns, depth, machine.warps(tile.lanes), stages, parts, tile.rows < _WGMMA_ROWS and is_thin
+    )
 
 
 @lru_cache(4096)
