@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir import Function, Options, Parameter, Target
 from ..c_launchers import CLauncher
-from ..interface import Artifact, Backend, Launch, MissingDriver, Simulation, Stages
+from ..interface import Artifact, Backend, Launch, Simulation, Stages
 from . import targets
 from .targets import TARGETS
 
@@ -63,10 +63,11 @@ class NvidiaBackend(Backend):
         return c_launcher(artifact)
 
     def warm_up(self) -> None:
-        from .driver import _api
+        from .driver import _launch_kernel
 
-        with contextlib.suppress(MissingDriver):  # a launch will say so, if there is one
-            _api()
+        # This opens the driver's library without initialising it. If there is none, a launch will say so.
+        with contextlib.suppress(RuntimeError):
+            _launch_kernel()
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import build
