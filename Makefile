@@ -59,7 +59,7 @@ fuzz: $(VENV)/.installed-dev
 replay: $(VENV)/.installed-dev
 	$(RUN) tests.corpus replay $(ARGS)
 
-# Windows' own Python and PyTorch (1.5 GB) under Wine. It needs micromamba.
+# Windows' own Python and PyTorch (1.8 GB) under Wine. It needs micromamba.
 test-windows: build/windows/.installed
 	tests/windows/run $(ARGS)
 
