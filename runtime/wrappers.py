@@ -57,8 +57,8 @@ class TensorWrapper:
 
 def reinterpret(tensor: Any, dtype: DType | torch.dtype) -> TensorWrapper:
     """Pass `tensor` as a pointer to `dtype`, such as an 8-bit float that PyTorch lacks."""
-    base = tensor.base if isinstance(tensor, TensorWrapper) else with_tensors(tensor)
-    if not isinstance(base, torch.Tensor) or not isinstance(dtype, DType | torch.dtype):
+    base = tensor.base if isinstance(tensor, TensorWrapper) else tensor
+    if not (isinstance(base, torch.Tensor) or is_array(base)) or not isinstance(dtype, DType | torch.dtype):
         raise TypeError(f"reinterpret takes a tensor and a dtype, not a {type(base).__name__} and {dtype!r}")
     return TensorWrapper(base, dtype)
 

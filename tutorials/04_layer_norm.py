@@ -94,7 +94,7 @@ class LayerNorm(torch.autograd.Function):
 
 def main():
     rows, n = (16384, 4096) if ON_GPU else (19, 100) if SIMULATED else (2048, 1000)
-    x, weight, bias = (torch.randn(shape, device=DEVICE, requires_grad=True) for shape in [(rows, n), n, n])
+    x, weight, bias = (torch.randn(shape, device=DEVICE, requires_grad=True) for shape in [(rows, n), (n,), (n,)])
     dy = torch.randn(rows, n, device=DEVICE)
 
     def with_gradients(out):

@@ -21,8 +21,10 @@ def _value_key(value: Any) -> Any:
         return value
     if isinstance(value, tuple):
         return tuple(map(_value_key, value))
-    if isinstance(value, TensorDescriptor | torch.Tensor | TensorWrapper):
+    if isinstance(value, TensorDescriptor | torch.Tensor):
         return _value_key(tuple(value.shape))
+    if isinstance(value, TensorWrapper):
+        return _value_key(value.base)
     if is_array(value):
         return _value_key(as_tensor(value))
     return constant_key(value)

@@ -27,6 +27,7 @@ from ...compiler.ir import Parameter
 from ...compiler.ir import types as t
 from ...language.descriptors import tensor_descriptor
 from ...language.semantics.values import constexpr, known_shape, like
+from ..arrays import is_array
 from ..wrappers import MockTensor, TensorDescriptor, TensorWrapper, leaves
 
 Kind = tuple[Any, ...]
@@ -149,6 +150,7 @@ def _read(value: Any, param: KernelParam) -> tuple[Any, Kind]:
         return _read_pointer(value.base, value.dtype, param)
     if isinstance(value, MockTensor | torch.dtype):
         return _read_pointer(None, MockTensor.wrap_dtype(value).dtype, param)
+    _refuse_an_array(value)
     if hasattr(value, "data_ptr") and hasattr(value, "dtype"):  # a library's own stand-in for a tensor, in a warm-up
         _, (_, element, divisor, _) = _read_pointer(None, value.dtype, param)
         return 0, ("pointer", element, max(element.itemsize, min(divisor, DIVISORS[value.data_ptr() & 15])), None)
@@ -158,6 +160,12 @@ def _read(value: Any, param: KernelParam) -> tuple[Any, Kind]:
         f"a kernel takes tensors, arrays, numbers, None and tuples of them, not {type(value).__name__}: "
         + ("pass a tuple" if type(value) is list else "annotate the parameter with tl.constexpr if it is a constant")
     )
+
+
+def _refuse_an_array(value: Any) -> None:
+    """The dispatcher then has no key for the launch, which is how it comes to foreign.py."""
+    if is_array(value):
+        raise TypeError("an array must be turned into a tensor before it is read")
 
 
 def _element(dtype: Any) -> t.DType:
@@ -170,6 +178,7 @@ def _element(dtype: Any) -> t.DType:
 def _read_pointer(tensor: Any, dtype: Any, param: KernelParam) -> tuple[int, Kind]:
     element = _element(dtype)
     if not isinstance(tensor, torch.Tensor):
+        _refuse_an_array(tensor)
         return 0, ("pointer", element, element.itemsize if param.do_not_specialize_on_alignment else 16, None)
     if is_symbolic(tensor):
         return 0, ("pointer", element, 0, None)

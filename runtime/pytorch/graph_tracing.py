@@ -10,6 +10,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value, statically_known_true
 
@@ -19,6 +20,7 @@ from ...language.semantics.values import constexpr
 from .. import targets
 from ..autotuner import Autotuner
 from ..autotuning.scratch_copies import written_arguments
+from ..launch.arguments import is_being_traced
 from ..launch.launchable import KERNELS, KernelInterface
 from ..wrappers import MockTensor, TensorDescriptor, TensorWrapper
 from .custom_operators import note_hidden_launch
@@ -69,7 +71,17 @@ def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple
         return "descriptor", *sizes, _layout(value.block_shape, operands, True), ("value", value.padding), *rounding
     if isinstance(value, KernelInterface):
         return "kernel", _stable_name(value._handle)
+    if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+        return _operand("array", value, operands)
     return "object", _object_name(value)
+
+
+@torch.compiler.disable
+def _launch_outside_the_graph(kernel: KernelInterface, grid: Any, arguments: Mapping[str, Any]) -> None:
+    """A graph knows nothing of other libraries' arrays: neither their streams, nor which are read-only."""
+    if is_being_traced(arguments):
+        raise TypeError("a launch that PyTorch traces must be on tensors: convert arrays with torch.from_dlpack")
+    kernel[grid](**arguments)
 
 
 def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -79,7 +91,7 @@ def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwarg
     if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
         raise TypeError(f"a launch has too many arguments for the parameters {', '.join(names)}")
     given = {**dict(zip(names, args)), **kwargs}
-    operands: dict[str, list[Any]] = {"tensor": [], "int": [], "float": []}
+    operands: dict[str, list[Any]] = {"tensor": [], "int": [], "float": [], "array": []}
     layout = tuple([(name, _layout(value, operands, name not in dynamic)) for name, value in given.items()])
     tensors, ints, floats = [*operands["tensor"]], [*operands["int"]], [*operands["float"]]
 
@@ -92,6 +104,8 @@ def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwarg
         added = [name for name in candidate if name in names and name not in given]
         candidates.append(tuple([(name, _layout(candidate[name], operands, name not in dynamic)) for name in added]))
 
+    if operands["array"]:
+        return _launch_outside_the_graph(kernel, grid, given)
     kinds = tuple([(tensor.dtype, tensor.device) for tensor in operands["tensor"]])
     counts = len(tensors), len(operands["int"]), len(operands["float"])
     plan = _plan(kernel._handle, layout, tuple(candidates), kinds, counts)

@@ -111,8 +111,34 @@ def test_descriptors_and_reinterpreted_arrays():
     x, out = numbers(64).reshape(8, 8), np.zeros((4, 4), np.int32)
     corner[(1,)](TensorDescriptor.from_tensor(x, [4, 4]), tw.reinterpret(out, tl.float32))
     assert np.array_equal(out.view(np.float32), x[4:, 4:])
-    with pytest.raises(ValueError, match="`out`.*read-only"):
-        corner[(1,)](TensorDescriptor.from_tensor(x, [4, 4]), tw.reinterpret(frozen(out), tl.float32))
+    for source in x, torch.from_numpy(x):
+        with pytest.raises(ValueError, match="`out`.*read-only"):
+            corner[(1,)](TensorDescriptor.from_tensor(source, [4, 4]), tw.reinterpret(frozen(out), tl.float32))
+
+
+def test_an_array_that_resembles_a_tensor_is_no_stand_in():
+    class Lookalike(DLPackOnly):
+        dtype = "float32"
+
+        def data_ptr(self):
+            return self.array.ctypes.data
+
+    out = torch.zeros(50)
+    copy[(1,)](Lookalike(numbers()), out, 50)
+    assert out.tolist() == list(range(50))
+
+
+@pytest.mark.slow
+def test_under_torch_compile():
+    def run(x, out):
+        copy[(1,)](x, out, 50)
+        return out + 1
+
+    out = np.zeros(50, np.float32)
+    assert np.array_equal(torch.compile(run, backend="aot_eager")(numbers(), out), numbers() + 1)
+    assert np.array_equal(out, numbers())
+    with pytest.raises(ValueError, match="read-only"):
+        torch.compile(run, backend="aot_eager")(numbers(), frozen(out))
 
 
 @pytest.mark.parametrize("offer", [np.asarray, DLPackOnly])
