@@ -134,4 +134,5 @@ def test_dropout_on_every_target(device):
     identity = torch.eye(16, device=device).half().requires_grad_()
     weights = ops.scaled_dot_product_attention(x * 0.3, x * 0.3, identity, dropout_p=0.5)
     assert 90 < weights.count_nonzero() < 166
-    torch.testing.assert_close(torch.autograd.grad(weights, identity, identity)[0], weights[0, 0].T, atol=2e-3, rtol=0)
+    (gradient,) = torch.autograd.grad(weights[0, 0], identity, identity)
+    torch.testing.assert_close(gradient, weights[0, 0].T, atol=2e-3, rtol=0)

@@ -158,7 +158,8 @@ def for_attention(machine: Machine, own: int, other: int, head: int, itemsize: i
 
 def share_of_keys(machine: Machine, tiling: Tiling, programs: int, keys: int) -> int:
     """How many keys a program takes: all, unless that leaves processors idle."""
-    parts = min(2 * machine.processors // programs, keys // _FEWEST_KEYS, _MOST_KEY_PARTS)
+    fewest = max(_FEWEST_KEYS, 8 * tiling.rows)  # or the parts' results would weigh as much as their keys
+    parts = min(machine.processors // programs, keys // fewest, _MOST_KEY_PARTS)
     return tiling.columns * cdiv(keys, tiling.columns * parts) if parts > 1 else keys
 
 

@@ -27,7 +27,7 @@ from .writer import NotRepeatable, write_replay
 
 __all__ = ["launch", "note_node", "refuse", "replayed"]
 
-CALLS_BEFORE_RECORDING = 2  # a recording costs as much as dozens of calls, so shapes that pass by get none
+CALLS_BEFORE_RECORDING = 2  # a recording costs as much as three calls, so shapes that pass by get none
 _MOST_KEYS = 4096  # for one function
 _VALUES = frozenset({int, bool, str, type(None), torch.dtype, JITFunction})
 

@@ -82,11 +82,12 @@ class _Writer:
         self.statements += [*calls, f"return {returned}"]
 
     def named(self, value: Any) -> str:
+        """Sizes stay out of the text, so that Python compiles it once for all of them."""
         self.names[name := f"value{len(self.names)}"] = value
         return f"${name}"
 
     def _allocate(self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> None:
-        tensor = f"$empty({tuple(shape)}, {tuple(strides)}, {self.named(dtype)})"
+        tensor = f"$empty({self.named(tuple(shape))}, {self.named(tuple(strides))}, {self.named(dtype)})"
         self.statements.append(f"{name} = {tensor}; {name}_at = {name}.data_ptr()")
 
     def _allocate_result(self, name: str, result: Tensor) -> None:
@@ -107,7 +108,7 @@ class _Writer:
         if owners or (storage not in self.fresh and not is_written):
             raise NotRepeatable
         if storage not in self.fresh:
-            self.fresh[storage] = f"scratch_at + {self.scratch_bytes}"
+            self.fresh[storage] = f"scratch_at + {self.named(self.scratch_bytes)}"
             self.scratch_bytes += cdiv(tensor.untyped_storage().nbytes(), _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         if is_written:
             self.unwritten.discard(storage)
@@ -132,7 +133,7 @@ class _Writer:
             if scope.partition(".")[0] != _PACKAGE:
                 self.conditions.append(f"{self.named(is_current)}({self.named(dependency)})")
         grid = checked_grid(recorded.grid, compiled.build.backend.grid_limits(compiled.target))
-        return f"{self.named(compiled.loaded_on(self.device))}({', '.join([*map(str, grid), *numbers])})"
+        return f"{self.named(compiled.loaded_on(self.device))}({', '.join([*map(self.named, grid), *numbers])})"
 
     def function(self, arity: int, conditions: Sequence[str], statements: Sequence[str]) -> Callable[..., Any]:
         header = f"def $function({', '.join(f'a{n}' for n in range(arity))}):"
