@@ -59,7 +59,7 @@ def _parameters(described: Any) -> Iterator[Parameter]:
     if isinstance(described, Parameter):
         yield described
     elif isinstance(described, tuple | list | Composite):
-        for part in described.parts() if isinstance(described, Composite) else described:
+        for part in described.__parts__() if isinstance(described, Composite) else described:
             yield from _parameters(part)
 
 

@@ -77,7 +77,7 @@ class KernelTracer(Tracer):
         if isinstance(description, Known):
             return tensor(self.constant(description.value, description.type))
         if isinstance(description, Composite):
-            return description.with_parts([self.argument(part) for part in description.parts()])
+            return description.__with_parts__([self.argument(part) for part in description.__parts__()])
         if isinstance(description, tuple | list):
             return like(description, [self.argument(item) for item in description])
         return description + 0.0 if isinstance(description, float) else description  # as in Triton, -0.0 is +0

@@ -21,11 +21,11 @@ class Undefined:
 def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, tuple | list):
         return list(value)
-    return value.parts() if isinstance(value, Composite) else None
+    return value.__parts__() if isinstance(value, Composite) else None
 
 
 def _assemble(model: Any, parts: list[Any]) -> Any:
-    return model.with_parts(parts) if isinstance(model, Composite) else like(model, parts)
+    return model.__with_parts__(parts) if isinstance(model, Composite) else like(model, parts)
 
 
 def map_tensors(function: Callable[[tensor], Any], value: Any) -> Any:

@@ -10,8 +10,10 @@ from ..math.bessel import cyl_bessel_i0 as cyl_bessel_i0
 from ..math.bessel import cyl_bessel_i1 as cyl_bessel_i1
 from ..math.bessel import j0 as j0
 from ..math.bessel import j1 as j1
+from ..math.bessel import jn as jn
 from ..math.bessel import y0 as y0
 from ..math.bessel import y1 as y1
+from ..math.bessel import yn as yn
 from ..math.exact import abs as abs
 from ..math.exact import ceil as ceil
 from ..math.exact import copysign as copysign

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
+from ...compiler.ir import types as t
 from ..operators import where
+from ..per_element import map_elementwise
+from ..semantics.promotion import cast, to_tensor, widened
+from ..semantics.source import jit
 from ..semantics.values import tensor
 from . import floats as f
 from .exponentials import exp
-from .floats import divided, fused, magnitude, on_floats, polynomial, root
+from .floats import apply, divided, fused, magnitude, on_floats, polynomial, root
 from .logarithms import log
 from .trigonometry import cos, sin
 
@@ -85,6 +91,51 @@ def y0(x: tensor) -> tensor:
 def y1(x: tensor) -> tensor:
     """The Bessel function of the second kind, of order 1."""
     return _second_kind(1, x)
+
+
+@jit
+def _upwards(n: Any, x: Any, value: Any, following: Any) -> Any:
+    """Order n of J or Y, from orders 0 and 1. For J this recurrence is stable only while the order is below x."""
+    for k in range(1, n + 1):
+        # Once Y has overflowed it must stay infinite, and not become NaN.
+        after = where(magnitude(following) == math.inf, following, divided(2 * k.to(x.dtype), x) * following - value)
+        value, following = following, after
+    return value
+
+
+@jit
+def _j_of_order(n: Any, a: Any, order_0: Any, order_1: Any) -> Any:
+    """Past the order a, the ratios J[k] / J[k - 1] are stable downwards, and soon forget their start (Miller)."""
+    stable = apply("min", n.to(a.dtype), a).to(t.int32)
+    value, ratio = _upwards(stable, a, order_0, order_1), f.constant(0, a)
+    start = where(n > stable, n + 20 + root(64 * n.to(a.dtype)).to(t.int32), stable)
+    for k in range(start, stable, -1):
+        ratio = divided(a, 2 * k.to(a.dtype) - a * ratio)
+        value = where(k <= n, value * ratio, value)
+    return value
+
+
+def _of_any_order(name: str, n: Any, x: Any, compute: Callable[[tensor, tensor], tensor]) -> tensor:
+    n, (x,) = to_tensor(n), f.float_operands(name, x)
+    if not n.dtype.is_int():
+        raise TypeError(f"the order of {name} must be an integer, not {n.dtype}")
+    return cast(where(n < 0, math.nan, compute(cast(n, t.int32), widened(x))), x.dtype)
+
+
+def jn(n: Any, x: Any) -> tensor:
+    """The Bessel function of the first kind, of integer order `n`."""
+
+    def compute(n: tensor, x: tensor) -> tensor:
+        a = magnitude(x)
+        value = map_elementwise(_j_of_order, n, a, j0(a), j1(a))
+        return where(n & 1 == 1, _odd(value, x), value)
+
+    return _of_any_order("jn", n, x, compute)
+
+
+def yn(n: Any, x: Any) -> tensor:
+    """The Bessel function of the second kind, of integer order `n`."""
+    return _of_any_order("yn", n, x, lambda n, x: map_elementwise(_upwards, n, x, y0(x), y1(x)))
 
 
 @on_floats

@@ -42,10 +42,10 @@ class Aggregate(Composite):
             raise AttributeError(f"a {owner} never changes: make another with tl.aggregate_replace")
         vars(self)[name] = _checked(unwrap(value), self._annotations[name], f"{owner}.{name}")
 
-    def parts(self) -> list[Any]:
+    def __parts__(self) -> list[Any]:
         return [vars(self)[name] for name in self._annotations]
 
-    def with_parts(self, parts: list[Any]) -> Aggregate:
+    def __with_parts__(self, parts: list[Any]) -> Aggregate:
         copy = object.__new__(type(self))  # the class's own `__init__` may take anything
         vars(copy).update(zip(self._annotations, parts), _is_complete=True)
         return copy
@@ -54,7 +54,7 @@ class Aggregate(Composite):
     def type(self) -> aggregate_type:
         from ..dtypes import type_of
 
-        return aggregate_type(self.__class__, tuple(zip(self._annotations, map(type_of, self.parts()))))
+        return aggregate_type(self.__class__, tuple(zip(self._annotations, map(type_of, self.__parts__()))))
 
     def __repr__(self) -> str:
         fields = (f"{name}={show(unwrap(vars(self).get(name)))}" for name in self._annotations)
@@ -106,8 +106,8 @@ def aggregate_replace(instance: Any, **changes: Any) -> Any:
     """A copy of an aggregate, with other values in the fields that are named."""
     if not isinstance(instance, Aggregate):
         raise TypeError(f"aggregate_replace takes an instance of an @aggregate class, not {show(instance)}")
-    copy = instance.with_parts(instance.parts())
+    copy = instance.__with_parts__(instance.__parts__())
     del vars(copy)["_is_complete"]
     for name, value in changes.items():
         setattr(copy, name, value)
-    return copy.with_parts(copy.parts())
+    return copy.__with_parts__(copy.__parts__())

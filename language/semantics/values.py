@@ -83,13 +83,16 @@ def method(function: F) -> F:
 
 
 class Composite:
-    """The base of frozen dataclasses whose fields hold tensors, so that they can cross loops and branches."""
+    """The base of frozen dataclasses whose fields hold tensors, so that they can cross loops and branches.
 
-    def parts(self) -> list[Any]:
+    Users' aggregates derive from it, so its methods have names that no field of theirs would.
+    """
+
+    def __parts__(self) -> list[Any]:
         """Its fields, in the order in which its class takes them."""
         return list(vars(self).values())
 
-    def with_parts(self, parts: list[Any]) -> Composite:
+    def __with_parts__(self, parts: list[Any]) -> Composite:
         return type(self)(*parts)
 
 

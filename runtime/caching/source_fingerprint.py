@@ -87,12 +87,12 @@ class SourceFingerprint:
             text, is_pinned = self._all(value, names)
             return (type(value).__name__, text), is_pinned and type(value) in (tuple, list, torch.Size)
         if isinstance(value, Aggregate):
-            return self._all([type(value), *value.parts()])
+            return self._all([type(value), *value.__parts__()])
         if isinstance(value, type) and issubclass(value, Aggregate):
             methods = [m for cls in value.__mro__ for m in vars(cls).values() if isinstance(m, SourceFunction)]
             return (value.__name__, self._all(methods)[0]), False
         if isinstance(value, Composite):
-            return self._all(value.parts())
+            return self._all(value.__parts__())
         if isinstance(value, enum.Enum):
             return repr(value), is_ours(type(value).__module__)
         if isinstance(value, types.ModuleType):

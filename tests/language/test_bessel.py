@@ -47,8 +47,9 @@ def case(dtype, count):
     return x, np.array(exact)
 
 
-@pytest.mark.parametrize("count", [64, pytest.param(512, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("dtype", "count"), [("f4", 64), *(pytest.param(dtype, 512, marks=pytest.mark.slow) for dtype in ("f4", "f8"))]
+)
 def test_error_bound(tw_target, dtype, count):
     (x, exact), functions = case(dtype, count), tuple(getattr(libdevice, name) for name in REFERENCES)
     arguments = torch.from_numpy(x).to(tw_target.device)
@@ -61,3 +62,26 @@ def test_error_bound(tw_target, dtype, count):
         np.testing.assert_array_equal(got[~np.isfinite(rounded)], rounded[~np.isfinite(rounded)], name)
         print(name, ulps[np.isfinite(rounded)].max())
         assert ulps[np.isfinite(rounded)].max() <= BOUND_IN_ULPS, name
+
+
+@tw.jit
+def store_each(n, x, out):
+    at = tl.arange(0, 128)
+    tl.store(out + at, libdevice.jn(tl.load(n + at), tl.load(x + at)))
+    tl.store(out + 128 + at, libdevice.yn(tl.load(n + at), tl.load(x + at)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_any_order(tw_target, dtype):
+    random = np.random.default_rng(0)
+    n = np.r_[-1, 0, 3, 3, 3, 3, random.integers(0, 40, 122)]
+    x = np.r_[1, 0, 0, inf, nan, -2.5, (n[6:] + 1) * 2 ** random.uniform(-2, 2, 122)].astype(dtype)
+    orders, arguments = (torch.from_numpy(array).to(tw_target.device) for array in (n, x))
+    store_each[(1,)](orders, arguments, out := arguments.new_empty(2, 128))
+    np.testing.assert_array_equal(out.cpu()[:, :5], [[nan, 1, 0, 0, nan], [nan, -inf, -inf, 0, nan]])
+    for function, got, first in zip((mp.besselj, mp.bessely), out.cpu().numpy(), (5, 6)):
+        order, at = n[first:], x[first:]
+        wanted = np.array([float(function(int(k), float(v))) for k, v in zip(order, at)])
+        size = np.maximum(np.abs(wanted), (np.abs(at) > order) * np.abs(at) ** -0.5).astype(dtype)
+        assert np.all(np.abs(got[first:] - wanted) / np.spacing(size) <= BOUND_IN_ULPS + 4 * order)

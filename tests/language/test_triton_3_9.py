@@ -117,7 +117,7 @@ def combine_generally(x, table, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     tl.store(out + 3 * size, tl.reduce(multiples, None, common_divisor))
 
 
-@pytest.mark.parametrize("shape", [(4, 64), pytest.param((3, 11), id="odd")])
+@pytest.mark.parametrize("shape", [(3, 11), pytest.param((4, 64), marks=pytest.mark.slow)], ids=str)
 def test_combining_functions_load_loop_and_assert(tw_target, shape):
     """The table multiplies the permutations of three things, which do not commute."""
     permutations, random = list(itertools.permutations(range(3))), np.random.default_rng(0)
