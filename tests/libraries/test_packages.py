@@ -58,8 +58,8 @@ def run(python, tmp_path):  # noqa: F811
     ],
     ids=["sglang", "vllm"],
 )
-def test_every_module_with_a_kernel_gets_past_its_triton_imports(python, package, modules, expected_faults):  # noqa: F811
-    done = python(str(Path(__file__).with_name("survey.py")), package, HF_HUB_OFFLINE="1")
+def test_each_module_gets_past_its_triton_imports(python, tmp_path, package, modules, expected_faults):  # noqa: F811
+    done = python(str(Path(__file__).with_name("survey.py")), package, cwd=tmp_path, HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout.splitlines()[-1])
     print(report)
