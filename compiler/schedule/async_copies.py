@@ -9,7 +9,7 @@ from contextlib import suppress
 from ..analysis.along import Along, AxisLost, extends, operands_along
 from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.sources import inputs_first, is_index_arithmetic, sources
-from ..ir import Block, Builder, Function, Op, Value
+from ..ir import Block, Builder, Function, Op, Value, compiler_pass
 from ..ir.planned import slot_layout
 from ..ir.types import Shape
 from ..layout.accesses import describe_access
@@ -111,6 +111,7 @@ def _part_shape(shape: Shape, inner_axis: int, most: int) -> Shape:
     return tuple(part)
 
 
+@compiler_pass
 def split_async_copies_by_sign(function: Function) -> None:
     """Branches on the sign of wrapped indices, where knowing it makes a copy wider. The other arm is `rare`."""
     if function.allows("sign-versioning"):
@@ -118,6 +119,7 @@ def split_async_copies_by_sign(function: Function) -> None:
         copies.rewrite(function.body, copies.by_sign)
 
 
+@compiler_pass
 def shape_async_copies(function: Function, threads: int, smallest_asynchronous: int) -> Function:
     """Works in place. `threads` do each copy, and need not wait for copies of `smallest_asynchronous` bytes or more.
     A rare copy goes an element to a thread, and so costs the kernel neither registers nor much code."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ....compiler.analysis.index import IndexAnalysis
-from ....compiler.ir import Block, Function, Op, Value
+from ....compiler.ir import Block, Function, Op, Value, compiler_pass
 from ....compiler.layout.accesses import describe_access
 from ....compiler.layout.bits import axis_bits, log2, moved_bits
 from ....compiler.layout.registers import Layout
@@ -31,6 +31,7 @@ def _depth_axis(load: Op, users: Users) -> tuple[int, int] | None:
     return None
 
 
+@compiler_pass
 def plan_fetches(function: Function, hardware: AmdHardware) -> Function:
     """In place. Where an operand is not contiguous along K, has each lane load several neighbours along K as well, so
     that it can transpose them in its registers and write whole words to LDS."""
@@ -74,6 +75,7 @@ def _reads(op: Op, tile: Value) -> Iterator[_Read]:
             yield _Read(op.attrs["mma"].layout(name), op.attrs["mma"].read_order(name))
 
 
+@compiler_pass
 def keep_invariants_in_registers(function: Function) -> Function:
     """In place. An A that a loop would read from LDS in every iteration, such as attention's queries, is read before
     it. Asking `assign_layouts` for `a_in_registers` would skip the swizzle that suits these banks."""
@@ -132,6 +134,7 @@ def _best_layout(tile: Value, source: Layout, targets: Sequence[_Read], hardware
     return swizzled(tile.shape, itemsize, -1 if set(vectors[0]) <= set(axis_bits(tile.shape, -1)) else -2)
 
 
+@compiler_pass
 def swizzle_operands(function: Function, hardware: AmdHardware) -> Function:
     """In place. Lays out each operand in LDS anew, now that it is known which lanes write it and which read it."""
     if not function.allows("operand-swizzling"):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.analysis.sources import is_index_arithmetic, sources
-from ....compiler.ir import Block, Builder, Function, Op, Value
+from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.passes.dead_code import remove_dead_code
 from ..targets import SECTOR, SWIZZLE_ROWS
 
@@ -58,6 +58,7 @@ def _branch_together(block: Block) -> None:
         block.ops.append(op)
 
 
+@compiler_pass
 def paired_producer(function: Function) -> Function | None:
     """Finishes a kernel that was specialised in pairs. None if it cannot be: lanes that stand for different programs
     can share neither branches nor tiles."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ....compiler.analysis.alias import AliasAnalysis, may_alias
 from ....compiler.analysis.index import AffineReader, IndexAnalysis
 from ....compiler.analysis.sources import inputs_first
-from ....compiler.ir import Block, Builder, Function, Op, Value
+from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ....compiler.ir.planned import slot_layout
 from ....compiler.ir.types import int64
@@ -105,6 +105,7 @@ class _TmaRewriter(Builder):
         self.branch(tile.guard, by_tma, as_written)
 
 
+@compiler_pass
 def use_tma_for_loads(function: Function) -> None:
     _TmaRewriter(function).use_tma(function.body, lambda op: None, "ring.async_copy")
 
@@ -122,6 +123,7 @@ def _is_accumulator(tile: Value) -> bool:
     return any(value.op and uses_wgmma(value.op) for value in inputs_first([tile], laid_out_like))
 
 
+@compiler_pass
 def use_tma_for_stores(function: Function, slots: int) -> None:
     """In the consumers' partition. A TMA store lands some time later, so nothing else may care when."""
     roots, ops = AliasAnalysis(function), list(function.body.walk())

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ....compiler.analysis.index import IndexAnalysis
-from ....compiler.ir import Builder, Function, Op, Rewriter, Value
+from ....compiler.ir import Builder, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.layout.accesses import describe_access
 from ....compiler.passes.simplify import simplify
 from ....compiler.passes.tile_dots import computed_from
@@ -55,6 +55,7 @@ class _OperandSwapper(Rewriter):
         return [self.op("permute", _swapped(self, op, self.mapped(op.operands)).result, order=(1, 0))]
 
 
+@compiler_pass
 def swap_operands(function: Function, hardware: NvidiaHardware) -> Function:
     if "wgmma" in hardware.target.capabilities and any(op.name == "dot" for op in function.body.walk()):
         swapper = _OperandSwapper(function, hardware)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....compiler.analysis.sources import sources
-from ....compiler.ir import Block, Effect, Function, Op, Value
+from ....compiler.ir import Block, Effect, Function, Op, Value, compiler_pass
 from ....compiler.layout.registers import Layout, Team
 from ..matrix.atoms import uses_wgmma
 from .dot_queries import registers_of, slot_of, tile_registers
@@ -12,6 +12,7 @@ _NARROW = 64  # columns of a wgmma that reads as much of A as of B, and is then 
 _MARGIN = 16  # registers; the gain is a tenth, but where ptxas runs short it waits for each wgmma in turn
 
 
+@compiler_pass
 def hold_in_registers(function: Function, team: Team, room: int) -> None:
     """Says of each dot whose A is from before its loop whether that waits in registers, of which there are `room`, or
     in shared memory. One that is there already moves only for a narrow dot."""
@@ -53,6 +54,7 @@ def _carried(tile: Value, loop: Op) -> Value:
     return body.yields[-1]
 
 
+@compiler_pass
 def renew_held_operands(function: Function) -> None:
     """In place, once tiles have layouts. ptxas 12.8 and 13.0 may give such an operand's registers to a later wgmma of
     the same iteration, and never restore them. They do not if it looks as though each iteration might change the

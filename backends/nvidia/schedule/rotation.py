@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....compiler.ir import Function, Op, Rewriter, Value
+from ....compiler.ir import Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.layout.registers import Team
 from ....compiler.schedule.operands import readers_of
 from ..matrix.atoms import uses_wgmma
@@ -98,6 +98,7 @@ class _LoopRotator(Rewriter):
         return self.branch(self.lt(0, iterations), run, lambda: initial)
 
 
+@compiler_pass
 def rotate_loops(function: Function, team: Team, most_registers: int) -> Function:
     """`most_registers` is what each thread can spare for the tiles that are then alive together."""
     rotator = _LoopRotator(function, team, most_registers)
@@ -109,6 +110,7 @@ def rotate_loops(function: Function, team: Team, most_registers: int) -> Functio
     return function
 
 
+@compiler_pass
 def drop_ping_pong_around_barriers(lanes: Function) -> None:
     """A warpgroup that met a barrier during its turn would wait for the other, which waits for the turn."""
     in_turn = clash = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ....compiler.ir import Block, Builder, Function, Op, Value
+from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir.planned import Ring
 from ..matrix.atoms import uses_wgmma
 from ..matrix.descriptors import derive_descriptor
@@ -153,6 +153,7 @@ def _place_waits(block: Block, loop: Op | None, users: Mapping[Value, Sequence[O
     return _Waiter(block, users).schedule(loop) if any(map(uses_wgmma, block.ops)) else []
 
 
+@compiler_pass
 def place_waits(function: Function) -> None:
     """Makes each wgmma asynchronous, in place."""
     if function.allows("asynchronous-dots"):

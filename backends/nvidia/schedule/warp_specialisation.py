@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value
+from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.ir.effects import ACCESSES
 from ....compiler.ir.planned import Ring
 from ....compiler.passes.program_order import ProgramOrder
@@ -105,6 +105,7 @@ class _Consumer(_Partition):
                 self.on_ring("ring.release", fetch.ring)
 
 
+@compiler_pass
 def specialise_warps(
     function: Function, fetches: Sequence[Fetch], stages: Mapping[Ring, int], order: ProgramOrder, consumers: int
 ) -> Function:
