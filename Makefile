@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
+.PHONY: demo test test-all test-inductor test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -18,6 +18,10 @@ test: lint
 
 test-all: lint
 	$(PYTEST) --tw-targets=all --slow $(ARGS)
+
+# Models under torch.compile(backend="tilewright"). It downloads GPT-2 (550 MB), and AOTInductor needs g++.
+test-inductor: $(VENV)/.installed-dev
+	$(PYTEST) --slow tests/inductor $(ARGS)
 
 # Intel's OpenCL runtime for CPUs (1.8 GB) executes the SPIR-V, through our launcher. It needs Debian's spirv-tools.
 # A failed assertion ends the process there, so that test is left out.
@@ -71,12 +75,14 @@ bench: $(VENV)/.installed-dev
 	$(RUN) benchmarks.cpu
 	$(RUN) benchmarks.latency
 	$(RUN) benchmarks.simulator
+	$(RUN) benchmarks.compiled_models
 ifeq ($(DRIVERS),nvidia)
 	mkdir -p build
 	$(RUN) benchmarks.gpu --json build/performance.json
 	$(RUN) benchmarks.chart build/performance.json build/performance.svg
 	$(RUN) benchmarks.liger
 	$(RUN) benchmarks.training
+	$(RUN) benchmarks.compiled_models --device cuda
 	$(RUN) benchmarks.operators
 endif
 
