@@ -194,6 +194,18 @@ def test_launches_that_break_the_binarys_assumptions_are_right(target):
 
 
 @slow
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+def test_weights_at_odd_addresses_are_read_and_updated(target):
+    def function(weight):
+        return weight.add_(1) * 2
+
+    weight = torch.frombuffer(bytearray(402), dtype=torch.float32, offset=2)
+    with tw.target(target):
+        assert compiled(function)(weight).tolist() == [2] * 100
+    assert weight.tolist() == [1] * 100
+
+
+@slow
 @pytest.mark.parametrize("place", [*DEVICES, "sm_90a", "gfx942", "bmg"])
 @pytest.mark.parametrize("queries", [160, 1])
 def test_flex_attention(place, queries, monkeypatch):

@@ -31,7 +31,7 @@ from ..runtime.launch.options import parse_options
 from . import helpers, tuning
 from .configurations import Configuration, candidates
 from .description import ALIGNMENT, Argument, Description
-from .launcher import current_setting, make_launcher
+from .launcher import current_setting, make_launcher, on_aligned_copies
 
 # The kernels that the present compile has loaded and not yet built. Inductor times templates one at a time.
 _WAITING: ContextVar[list[GeneratedKernel] | None] = ContextVar("waiting kernels", default=None)
@@ -154,7 +154,7 @@ class GeneratedKernel:
         made = make_launcher(
             self.name, self.description, configuration.blocks, (x, y, z), launch, is_simulated, general
         )
-        return types.MethodType(made, self)
+        return types.MethodType(on_aligned_copies(made, self.description) if is_simulated else made, self)
 
     def dispatch(self, *arguments: Any, stream: Any = None, benchmark_run: bool = False) -> None:
         """The first launch, or the first since the target changed."""

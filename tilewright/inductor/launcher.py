@@ -10,10 +10,13 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ..compiler.evaluate.evaluator import Grid
 from ..runtime.hooks import HOOKS
 from ..runtime.launch.arguments import LARGEST_SMALL
 from ..runtime.launch.generated import TARGET_KEY, generate
+from ..runtime.launch.overlap import bytes_spanned
 from ..runtime.pytorch import internals
 from .description import ALIGNMENT, Description, Kind
 
@@ -70,3 +73,26 @@ def make_launcher(
         f" $launch($x, $y, $z, {', '.join(numbers)}{tensors})",
     ]
     return generate(name, lines, {"setting": current_setting(), "hooks": HOOKS, "launch": launch, "general": general})
+
+
+def _span(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((bytes_spanned(tensor) // tensor.element_size(),), (1,))
+
+
+def on_aligned_copies(launcher: Callable[..., None], description: Description) -> Callable[..., None]:
+    """For a simulator. Weights that are mapped from a file can lie at any address, which they never do on a GPU."""
+
+    def launch(kernel: Any, *arguments: Any, stream: Any = None, benchmark_run: bool = False) -> None:
+        given, copies, updates = list(arguments), {}, []
+        for place, (argument, value) in enumerate(zip(description.arguments, arguments)):
+            if argument.is_pointer and value.data_ptr() % value.element_size():
+                original = _span(value)
+                copy = copies.setdefault((original.data_ptr(), original.nbytes), original.clone())
+                given[place] = copy.as_strided(value.shape, value.stride())
+                if "out_ptr" in argument.name:
+                    updates.append((original, copy))
+        launcher(kernel, *given)
+        for original, copy in updates:
+            original.copy_(copy)
+
+    return launch
