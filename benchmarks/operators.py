@@ -23,7 +23,7 @@ from tilewright import ops
 
 from .harness import ROUNDS, RUNS, timings
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 HOST_CALLS = 100  # few enough that the card's queue never fills
 

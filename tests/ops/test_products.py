@@ -136,7 +136,7 @@ def test_matmul_has_a_second_derivative(sweep_device):
 
 def test_a_thin_product_shares_out_a_long_k(monkeypatch):
     monkeypatch.setattr(product_kernel, "machine_of", lambda x: replace(machine_of(x), processors=132))
-    x, weight, bias = randn(3, 4104).half(), randn(40, 4104).half() / 64, randn(40).half()
+    x, weight, bias = randn(3, 8200).half(), randn(40, 8200).half() / 64, randn(40).half()
     grids, device = [], place("sm_90a").device
     with tw.target("sm_90a"), hooks.intercept(lambda launch, proceed: (grids.append(launch.grid), proceed())):
         found = ops.linear(x.to(device), weight.to(device), bias.to(device), epilogue=ops.epilogues.relu)

@@ -261,7 +261,7 @@ def test_small_problems_get_small_tiles():
     facts = {"capabilities": frozenset({"wgmma"}), "shared_memory_limit": 227 * 1024}
     machine = Machine(tw.compiler.ir.Target("card", "any", 32, **facts), 132)
     large, small = (for_product(machine, 1, size, size, size, 2) for size in (8192, 256))
-    assert (large.rows, large.columns, large.stages, small.rows, small.columns) == (128, 256, 4, 64, 64)
+    assert (large.rows, large.columns, large.stages, small.rows, small.columns) == (128, 256, 4, 64, 32)
     assert for_attention(machine, 1, 4096, 128, 2, 1, False).rows == 16
 
 

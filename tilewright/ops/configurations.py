@@ -14,13 +14,17 @@ from ..runtime.sizes import cdiv, next_power_of_2
 from ..runtime.targets import chosen_target, multiprocessor_count
 
 _MATRIX_UNITS = frozenset({"mma", "wgmma", "mfma", "wmma", "dpas"})
-_FEWEST_KEYS, _MOST_KEY_PARTS = 256, 64  # in a part, and of parts: past these, merging costs more than it saves
-_SHORTEST_PART, _MOST_PARTS = 512, 16  # of K
-_WGMMA_ROWS = 64
-# In the time of one multiplication on a multiprocessor's matrix units: a byte from L2, one from memory when all are
-# reading, and a second kernel.
-_BYTE_COST, _MEMORY_BYTE_COST, _LAUNCH_COST = 45, 135, 9_000_000
-_NOT_HIDDEN = 0.15  # the share of the shorter of computing and reading that the longer does not hide
+_FEWEST_KEYS, _MOST_KEY_PARTS = 128, 64  # in a part, and of parts: past these, merging costs more than it saves
+_SHORTEST_PART, _MOST_PARTS = 512, 16  # the same for K
+_STAGING = 16384  # bytes of shared memory that deep rings leave for the result on its way out
+
+# A product's costs, fitted on Hopper. The unit is one multiplication on one multiprocessor, at the best tile's speed.
+_CACHED_BYTE_COST = 30  # from L2
+_MEMORY_BYTE_COST = 160  # while every multiprocessor is reading
+_PARTIAL_SUM_COST = 1000  # to write one and read it back
+_LAUNCH_COST = 15_000_000  # of the kernel that adds the parts
+_NOT_HIDDEN = 0.3  # the share of the shorter of computing and reading that the longer does not hide
+
 _LONGEST_WHOLE_ROW = 16384  # a longer row does not fit in registers, and is read in chunks
 
 
@@ -57,12 +61,14 @@ class _Tile(NamedTuple):
     columns: int
     lanes: int
     speed: float  # roughly, as a share of the largest tile's
+    is_swapped: bool = False
 
 
 _SMALL_TILES = [_Tile(64, 64, 128, 0.5), _Tile(32, 64, 128, 0.3), _Tile(16, 32, 128, 0.1)]
 _MATRIX_TILES = [_Tile(128, 128, 256, 1.0), _Tile(64, 128, 256, 0.8), *_SMALL_TILES]
-# wgmma needs 64 rows.
 _MOST_PER_LANE = 64  # elements of a tile that is held twice
+_WGMMA_ROWS = 64  # it needs that many, so a product with far fewer is computed as its transpose
+_NARROW_WGMMA_TILE = _Tile(64, 32, 128, 0.4)
 _WGMMA_TILES = [_Tile(128, 256, 256, 1.0), _Tile(128, 128, 256, 0.9), _Tile(64, 128, 128, 0.7), _Tile(64, 64, 128, 0.5)]
 
 
@@ -94,47 +100,51 @@ def _stages(machine: Machine, most: int, stage_bytes: int, other_bytes: int = 0)
     return max(1, min(most, room // stage_bytes))
 
 
+def _product_tiles(machine: Machine, m: int, itemsize: int, is_fp8: bool) -> list[_Tile]:
+    capabilities = machine.target.capabilities
+    if itemsize == 2 and "wgmma" in capabilities:
+        if m <= _WGMMA_ROWS // 2:
+            return [_Tile(max(16, next_power_of_2(m)), _WGMMA_ROWS, 128, 1.0, is_swapped=True)]
+        return [*_WGMMA_TILES, _NARROW_WGMMA_TILE]
+    choices = _SMALL_TILES
+    if itemsize <= 2 and capabilities & _MATRIX_UNITS:
+        choices = _WGMMA_TILES if "wgmma" in capabilities else _MATRIX_TILES
+    if is_fp8 and machine.target.imprecise_fp8_sums:  # each step's product needs registers beside the total's
+        return [tile for tile in choices if tile.rows * tile.columns <= _MOST_PER_LANE * tile.lanes]
+    return choices
+
+
 @lru_cache(4096)
 def for_product(machine: Machine, batch: int, m: int, n: int, k: int, itemsize: int, is_fp8: bool = False) -> Tiling:
     if not machine.is_gpu:
         rows = _at_most(128, m, 1 if m == 1 else 16)
         return Tiling(rows, _at_most(128 if rows > 16 else 64, n, 16), _at_most(128, k, 16))
-    capabilities = machine.target.capabilities
-    choices = _SMALL_TILES
-    if itemsize <= 2 and "wgmma" in capabilities:
-        choices = _WGMMA_TILES
-    elif itemsize <= 2 and capabilities & _MATRIX_UNITS:
-        choices = _MATRIX_TILES
-    if is_fp8 and machine.target.imprecise_fp8_sums:  # each step's product needs registers beside the total's
-        choices = [tile for tile in choices if tile.rows * tile.columns <= _MOST_PER_LANE * tile.lanes]
+    from_memory = batch * (m + n) * k * itemsize * _MEMORY_BYTE_COST / machine.processors
 
-    def tiles(tile: _Tile) -> int:
+    def count(tile: _Tile) -> int:
         return batch * cdiv(m, tile.rows) * cdiv(n, tile.columns)
 
     def time(tile: _Tile, parts: int) -> float:
-        """Of the busiest processor, in multiplications at the largest tile's speed."""
-        fetched = (min(tile.rows, m) + min(tile.columns, n)) * itemsize * _BYTE_COST
+        """Of the busiest processor."""
+        fetched = (min(tile.rows, m) + min(tile.columns, n)) * itemsize * _CACHED_BYTE_COST
         each = max(tile.rows * tile.columns / tile.speed, fetched) * k / parts
-        adding = _LAUNCH_COST + _BYTE_COST * 8 * parts * batch * m * n / machine.processors
-        from_memory = batch * (m + n) * k * itemsize * _MEMORY_BYTE_COST / machine.processors
-        shorter, longer = sorted([cdiv(tiles(tile) * parts, machine.processors) * each, from_memory])
+        shorter, longer = sorted([cdiv(count(tile) * parts, machine.processors) * each, from_memory])
+        adding = _LAUNCH_COST + _PARTIAL_SUM_COST * parts * batch * m * n / machine.processors
         return longer + _NOT_HIDDEN * shorter + (adding if parts > 1 else 0)
 
     def splits(tile: _Tile) -> range:
-        return range(1, 1 + max(1, min(machine.processors // tiles(tile), k // _SHORTEST_PART, _MOST_PARTS)))
+        return range(1, 1 + max(1, min(machine.processors // count(tile), k // _SHORTEST_PART, _MOST_PARTS)))
 
-    is_thin = m < _WGMMA_ROWS and "wgmma" in capabilities and itemsize == 2
-    if is_thin:
-        choices = [_Tile(max(16, next_power_of_2(m)), 64, 128, 1.0)]
-    tile, parts = min([(tile, parts) for tile in choices for parts in splits(tile)], key=lambda pair: time(*pair))
-    roomy = machine.target.shared_memory_limit > 2**16
-    waits_for_memory = tile.rows + tile.columns <= 128 and "wgmma" in capabilities and itemsize == 2
-    depth = _at_most((256 if waits_for_memory else 128 if roomy else 64) // itemsize, k, 32 if itemsize == 1 else 16)
-    most = 6 if waits_for_memory else 4 if roomy else 2
-    stages = _stages(machine, most, (tile.rows + tile.columns) * depth * itemsize)
-    return Tiling(
-        tile.rows, tile.columns, depth, machine.warps(tile.lanes), stages, parts, tile.rows < _WGMMA_ROWS and is_thin
-    )
+    candidates = [(tile, parts) for tile in _product_tiles(machine, m, itemsize, is_fp8) for parts in splits(tile)]
+    tile, parts = min(candidates, key=lambda candidate: time(*candidate))
+    step_bytes, most_stages = (128, 4) if machine.target.shared_memory_limit > 2**16 else (64, 2)
+    # A program that has a multiprocessor to itself must keep enough bytes in flight to cover memory's latency.
+    is_alone = count(tile) * parts <= machine.processors
+    if itemsize == 2 and "wgmma" in machine.target.capabilities and (is_alone or tile.is_swapped):
+        step_bytes, most_stages = 256 if tile.rows + tile.columns <= 128 else 128, 8
+    depth = _at_most(step_bytes // itemsize, k, 32 if itemsize == 1 else 16)
+    stages = _stages(machine, most_stages, (tile.rows + tile.columns) * depth * itemsize, _STAGING * (most_stages > 4))
+    return Tiling(tile.rows, tile.columns, depth, machine.warps(tile.lanes), stages, parts, tile.is_swapped)
 
 
 @lru_cache(4096)
@@ -144,7 +154,7 @@ def for_attention(machine: Machine, own: int, other: int, head: int, itemsize: i
         return Tiling(_at_most(128, own, 1 if own == 1 else 16), _at_most(64, other, 16))
     rows, step, lanes = 64, 32, 128
     if itemsize == 2 and head <= 128 and "wgmma" in machine.target.capabilities:
-        rows, step, lanes = 128, 64 if held > 1 or masked else 128, 256
+        rows, step, lanes = 128, 64 if held > 1 or masked or own < _WGMMA_ROWS else 128, 256
     elif itemsize == 2 and head <= 128:
         rows, step, lanes = (128, 64, 256) if held == 1 else (64, 32, 256)
     elif head * itemsize > 512:

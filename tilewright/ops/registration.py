@@ -21,7 +21,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .replay import note_node, replayed
 
@@ -65,7 +65,7 @@ def public(schema: str) -> Callable[[F], F]:
         replay = replayed(general)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or _is_watched() or forward_ad._current_level >= 0:
+            if is_dynamo_compiling() or _is_watched() or forward_ad._current_level >= 0:
                 return general(*args, **kwargs)
             return replay(args, kwargs)
 
