@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +24,7 @@ from .errors import AutotunerError, CompileTimeAssertionFailure, NotCompiled, ad
 from .launch.arguments import is_being_traced
 from .launch.compiled import CompiledKernel
 from .launch.foreign import as_tensors, in_stream_order
-from .launch.launchable import KERNELS, KernelInterface, KernelWrapper, real_triton_for
+from .launch.launchable import KERNELS, KernelInterface, KernelWrapper
 from .launch.options import MAX_WARPS, is_option, parse_options
 from .wrappers import TensorDescriptor, map_tensors, named_tensors, tensors_in
 
@@ -89,6 +90,21 @@ class Autotuner(KernelWrapper):
         self.nargs: dict[str, Any] | None = None
         self._key: Callable[..., Any] = self._first_key
         self._searching = threading.RLock()
+        if self._wraps_gluon:
+            settings = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by
+            self._hand_over(
+                sys.modules["triton"].runtime.Autotuner(fn, arg_names, configs, key, *settings, do_bench=do_bench)
+            )
+
+    def _hand_over(self, real: Any) -> None:
+        """Only the real Triton can compile the kernel, so its autotuner does the work."""
+
+        def launch(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+            compiled = real[grid](*args, **kwargs)
+            self.best_config = real.best_config
+            return compiled
+
+        vars(self).update(_launch=launch, warmup=real.warmup, cache=real.cache)
 
     @property
     def _is_watched(self) -> bool:
@@ -280,11 +296,6 @@ def autotune(
     if key is None:  # it has a default only so that `keys=` gets as far as a suggestion
         raise TypeError("autotune needs a `key`: the names of the arguments that the choice depends on, or []")
     settings = reset_to_zero, restore_value, pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph
-
-    def decorate(fn: KernelInterface) -> Autotuner:
-        names = getattr(fn, "arg_names", ())
-        if triton := real_triton_for(fn):
-            return triton.runtime.Autotuner(fn, names, configs, key, *settings, do_bench)
-        return Autotuner(fn, names, configs or (), key, *settings, do_bench, cache_results)
-
-    return decorate
+    return lambda fn: Autotuner(
+        fn, getattr(fn, "arg_names", ()), configs or (), key, *settings, do_bench, cache_results
+    )

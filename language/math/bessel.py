@@ -98,7 +98,7 @@ def _upwards(n: Any, x: Any, value: Any, following: Any) -> Any:
     """Order n of J or Y, from orders 0 and 1. For J this recurrence is stable only while the order is below x."""
     for k in range(1, n + 1):
         # Once Y has overflowed it must stay infinite, and not become NaN.
-        after = where(magnitude(following) == math.inf, following, divided(2 * k.to(x.dtype), x) * following - value)
+        after = where(magnitude(following) == math.inf, following, divided(2 * cast(k, x.dtype), x) * following - value)
         value, following = following, after
     return value
 
@@ -110,7 +110,7 @@ def _j_of_order(n: Any, a: Any, order_0: Any, order_1: Any) -> Any:
     value, ratio = _upwards(stable, a, order_0, order_1), f.constant(0, a)
     start = where(n > stable, n + 20 + root(64 * n.to(a.dtype)).to(t.int32), stable)
     for k in range(start, stable, -1):
-        ratio = divided(a, 2 * k.to(a.dtype) - a * ratio)
+        ratio = divided(a, 2 * cast(k, a.dtype) - a * ratio)
         value = where(k <= n, value * ratio, value)
     return value
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..launch.compiled import CompiledKernel
-from ..launch.launchable import KernelInterface, KernelWrapper, real_triton_for
+from ..launch.launchable import KernelInterface, KernelWrapper
 
 Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
 
@@ -39,10 +39,4 @@ class Heuristics(KernelWrapper):
 
 def heuristics(values: Rules) -> Callable[[KernelInterface], Heuristics]:
     """Each function gets the launch's arguments by name, with what the ones before it gave, and supplies one more."""
-
-    def decorate(fn: KernelInterface) -> Heuristics:
-        if triton := real_triton_for(fn):
-            return triton.heuristics(values)(fn)
-        return Heuristics(fn, getattr(fn, "arg_names", ()), values)
-
-    return decorate
+    return lambda fn: Heuristics(fn, getattr(fn, "arg_names", ()), values)

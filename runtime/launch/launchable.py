@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -108,26 +107,24 @@ class KernelInterface:
 _OWN_RUN = KernelInterface.run
 
 
-def real_triton_for(kernel: Any) -> Any:
-    """The real Triton if this is a Gluon kernel of its own, which only its decorators can wrap; otherwise None."""
-    while not isinstance(kernel, KernelInterface) and hasattr(kernel, "fn"):
-        if getattr(kernel, "is_gluon", bool)():
-            return sys.modules["triton"]
-        kernel = kernel.fn
-    return None
+def _is_real_gluon(kernel: Any) -> bool:
+    """Whether this is a Gluon kernel that the alias has handed to the real Triton."""
+    return not isinstance(kernel, KernelInterface) and getattr(kernel, "is_gluon", bool)()
 
 
 class KernelWrapper(KernelInterface):
     """A decorator's result, which adds arguments to a launch and passes it on to `fn`."""
 
     def __init__(self, fn: KernelInterface, arg_names: Sequence[str]) -> None:
-        if not isinstance(fn, KernelInterface):
+        if not (isinstance(fn, KernelInterface) or _is_real_gluon(fn)):
             raise TypeError(f"@autotune and @heuristics go above @tw.jit, but were given {fn!r}")
-        self.fn, self.arg_names, self.jit_function = fn, list(arg_names), fn.jit_function
+        self.fn, self.arg_names, self.jit_function = fn, list(arg_names), getattr(fn, "jit_function", fn)
         self.base_fn = self.jit_function.fn
         self.__name__, self.__doc__ = self.base_fn.__name__, self.base_fn.__doc__
-        self._defaults = self.jit_function.defaults
-        self._enlist()
+        self._wraps_gluon = _is_real_gluon(self.jit_function)
+        self._defaults = {} if self._wraps_gluon else self.jit_function.defaults
+        if not self._wraps_gluon:
+            self._enlist()
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self._defaults, **dict(zip(self.arg_names, args)), **kwargs}

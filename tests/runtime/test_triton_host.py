@@ -93,7 +93,8 @@ def test_cache_keys_agree_with_what_launches_compile(kernel):
     stand_in = SimpleNamespace(dtype=torch.float32, data_ptr=lambda: 0)
     launches = [(out, 3, 2), (out, 5, 2), (stand_in, 5, 2), (out, 32, 2), (out[1:], 3, 2), (out, 3, 4)]
     found = [compute_cache_key(keys, *binder(*arguments)[1:]) for arguments in launches]
-    compiled = [kernel.warmup(*arguments) for arguments in launches]
+    with tw.target("cpu"):  # a stand-in is on no device, so it would be compiled for the GPU
+        compiled = [kernel.warmup(*arguments) for arguments in launches]
     assert [found.index(key) for key in found] == [compiled.index(each) for each in compiled] == [0, 0, 0, 3, 4, 5]
 
 

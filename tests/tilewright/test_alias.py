@@ -111,7 +111,12 @@ def count(out, SIZE: tl.constexpr, DTYPE: tl.constexpr, layout: gl.constexpr):
 def plus_one(value):
     return value + 1
 
-tuned = triton.heuristics({"SIZE": lambda _: 128})(triton.autotune([triton.Config({})], key=[])(count))
+class LibrarysTuner(triton.runtime.Autotuner):
+    def run(self, *args, **kwargs):
+        return super().run(*args, **kwargs)
+
+configs = [triton.Config({}, num_stages=stages) for stages in (1, 2)]
+tuned = triton.heuristics({"SIZE": lambda _: 128})(LibrarysTuner(count, count.arg_names, configs, []))
 """
 
 GLUON_IS_REFUSED = """
@@ -126,7 +131,7 @@ if device.type == "cuda" and not torch.version.hip:
 constants = {"SIZE": 128, "DTYPE": real_tl.float32, "layout": LAYOUT}
 source = gluon._runtime.GluonASTSource(count, {"out": "*fp32", **dict.fromkeys(constants, "constexpr")}, constants)
 assert "st.global" in real.compile(source, real.backends.compiler.GPUTarget("cuda", 90, 32)).asm["ptx"]
-assert isinstance(tuned.fn, real.runtime.Autotuner)
+assert isinstance(count, real.JITFunction) and tuned.fn.warmup.__self__.fn is count
 """
 
 TORCH_COMPILE = """
