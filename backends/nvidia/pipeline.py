@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -182,6 +183,8 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
     llvm = writer.text()
     machine = target_machine("nvptx64-nvidia-cuda", target.name, f"+ptx{target.ptx_version}")
     ptx = machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS))
+    # On Windows, LLVM puts a backslash between a file's folder and its name.
+    ptx = re.sub(r'(?m)^(\t\.file\t\d+ "[^"\\]*)\\\\', r"\1/", ptx)
     try:
         assembled = assembler.assemble(ptx, target)
     except assembler.Rejected as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from ..ir import Location
@@ -11,8 +12,9 @@ _FIRST_NODE = 1000  # a back end numbers its own metadata below this
 
 
 def plain_path(path: str) -> str:
-    """Assemblers differ in how they read escapes, so a character that would need one becomes `_`."""
-    return re.sub(r'[^ -~]|["\\]', "_", path)
+    """Assemblers differ in how they read escapes, so a character that would need one becomes `_`. Windows takes `/`
+    between folders too."""
+    return re.sub(r'[^ -~]|["\\]', "_", path.replace(os.sep, "/"))
 
 
 class LineTable:

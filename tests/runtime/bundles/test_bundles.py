@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -241,7 +242,8 @@ def test_targets_with_no_card_are_built_in_parallel_while_the_cpu_runs_the_scrip
     script = with_main("for kernel, n in (scale, 64), (scale, 3), (unwatched, 64): assert run(kernel, n)[1][1] == 2")
     assert deployment.build(script, "--target", "sm_90") == 0
     printed = capsys.readouterr()
-    assert "compiled 2/2" in printed.err and "1 not timed" in printed.out
+    assert "1 not timed" in printed.out
+    assert "compiled 2/2" in printed.err or sys.platform == "win32"  # which cannot fork
     names = deployment.serve(KERNELS)
     with tw.target("sm_90a"):
         assert deployment.bundle.targets == ["sm_90a"] and doubles(*names["run"](names["unwatched"]))
