@@ -38,14 +38,15 @@ def test_compile_keeps_the_signatures_types_at_every_launch(kernel):
 
 
 def test_compile_for_another_target_uses_the_attributes(kernel):
-    def stores(attrs):
+    def stores_only_vectors(attrs):
         source = ASTSource(tw.jit(fill), {"out": "*fp32"}, attrs=attrs)
-        return compiler.compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"].count("st.global")
+        ptx = compiler.compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"]
+        return ptx.count("st.global") == ptx.count("st.global.v4") > 0
 
     def fill(out):
         tl.store(out + tl.arange(0, 512), 1)
 
-    assert stores({}) > stores({(0,): [["tt.divisibility", 16]]}) == 1
+    assert stores_only_vectors({(0,): [["tt.divisibility", 16]]}) and not stores_only_vectors({})
     with pytest.raises(ValueError, match="`n` needs a type"):
         compiler.compile(ASTSource(kernel, {"out": "*fp32"}, {"SIZE": 2}))
 
