@@ -30,6 +30,8 @@ FOR_INDUCTOR = {
     "reset_cudagraph_trees": "torch._inductor.cudagraph_trees:reset_cudagraph_trees",
     "InductorChoices": "torch._inductor.choices:InductorChoices",
     "V": "torch._inductor.virtualized:V",
+    "Pointwise": "torch._inductor.ir:Pointwise",
+    "is_worth_storing": "torch._inductor.ir:StorageBox.should_realize_on_reuse",
     # Loading the code that it generates
     "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
     "PyCodeCache": "torch._inductor.codecache:PyCodeCache",

@@ -171,6 +171,40 @@ def test_dropout_masks_the_gradient_as_it_does_the_input(device):
     assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
+@pytest.mark.parametrize("target", ["cpu", pytest.param("sm_90a", marks=slow)])
+def test_the_online_softmax_with_infinities_and_nans(target):
+    from tilewright.inductor.helpers import triton_helpers
+
+    @tw.jit
+    def logsumexp(x_ptr, out_ptr):
+        largest, total = tl.full([1, 2], float("-inf"), tl.float32), tl.zeros([1, 2], tl.float32)
+        for start in range(0, 4, 2):
+            x = tl.load(x_ptr + 4 * tl.program_id(0) + start + tl.arange(0, 2)[None, :])
+            largest, total = triton_helpers.online_softmax_combine(largest, total, x, False)
+        largest, total = triton_helpers.online_softmax_reduce(largest, total, 1, False)
+        tl.store(out_ptr + tl.program_id(0) + tl.arange(0, 1), largest + tl.log(total))
+
+    values = torch.tensor([-torch.inf, -200, -1.5, 0, 2, 300, torch.inf, torch.nan])
+    x = torch.cartesian_prod(values, values[:1], values, values[[0, 4]]).contiguous()
+    out = torch.empty(len(x))
+    with tw.target(target):
+        logsumexp[(len(x),)](x, out)
+    expected = x.logsumexp(1).where(x.amax(1) != torch.inf, torch.nan)  # the softmax of such a row is NaN
+    assert triton_helpers.online_softmax_combine.fn.__module__.startswith("tilewright")
+    assert_close(out, expected, equal_nan=True)
+
+
+@slow
+@on_each_device
+def test_a_sine_that_is_broadcast_widely_is_taken_once(device):
+    def function(x, angles):
+        return x * angles.sin()
+
+    for rows, kernels in (2, 1), (4096, 2):
+        args = torch.randn(rows, 2048, device=device), torch.randn(2048, device=device)
+        assert len(kinds_of(check(function, *args, dynamic=False), *args)) == kernels
+
+
 @slow
 def test_an_index_out_of_range_is_an_error():
     made = check(lambda x, at: x[at] + 1, torch.randn(10), torch.tensor([1, -3]))

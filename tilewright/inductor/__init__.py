@@ -1,9 +1,11 @@
 """`torch.compile(model, backend="tilewright")`: Inductor fuses the graph, and Tilewright compiles what it generates.
 
-graphs.py, overrides.py, choices.py      run Inductor, so that its code imports `prelude` where it would Triton
-prelude.py, helpers.py                   what that code imports
-description.py, configurations/          what Inductor says of a kernel, and the block sizes that we try for it
-kernel.py, tuning.py, launcher.py        compile it, choose among those, and launch it
+The way of a graph:
+
+    graphs.py, overrides.py, choices.py          run Inductor, so that its code imports `prelude` in place of Triton
+    prelude.py, helpers.py, online_softmax.py    what that code imports
+    description.py, configurations/              what Inductor says of a kernel, and the block sizes that we try for it
+    kernel.py, tuning.py, launcher.py            compile it, choose among those, and launch it
 """
 
 import torch

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +16,30 @@ _WORTH_SPLITTING = 1 << 16
 _PARTS = 32
 _LONGEST_SERIAL_SUM = 4096  # the CPU adds up a column in order, so its rounding error grows with the length
 _LONGEST_ROW_IN_A_TILE = 4096
+
+_TRANSCENDENTAL = frozenset("sin cos tan exp exp2 expm1 log log2 log1p tanh sigmoid erf erfc pow lgamma".split())
+_MANY_USES = 8
+# Fewer evaluations than this cost less than the launch of one more kernel.
+_WORTH_A_KERNEL_ON_THE_CPU, _WORTH_A_KERNEL_ON_A_GPU = 1 << 15, 1 << 22
+
+
+def is_worth_storing(to_inductor: Callable[..., bool], value: Any, uses: int, **settings: Any) -> bool:
+    """Whether a value that is broadcast is computed once, and not again in each use. Inductor counts operations and
+    loads, and so has a rotary embedding take every sine again for each head of each sequence."""
+    if to_inductor(value, uses, **settings):
+        return True
+    if uses < _MANY_USES or not isinstance(value.data, internals.Pointwise):
+        return False
+    fewest = _WORTH_A_KERNEL_ON_THE_CPU if value.get_device().type == "cpu" else _WORTH_A_KERNEL_ON_A_GPU
+    is_small = internals.V.graph.sizevars.statically_known_leq(value.get_numel() * uses, fewest)
+    return not is_small and not _TRANSCENDENTAL.isdisjoint(value.data.inner_fn_opcount().used_ops)
+
+
+def _is_narrow_on_hopper(configs: list[Any], head_dim: int, dtype: torch.dtype, device_type: str) -> bool:
+    """Where one warpgroup to a program measured faster than Inductor's only choice. Its tiles divide Inductor's."""
+    if len(configs) > 1 or head_dim != 64 or dtype.itemsize != 2 or device_type != "cuda" or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability() == (9, 0)
 
 
 class Choices(internals.InductorChoices):  # type: ignore[name-defined]
@@ -42,3 +68,15 @@ class Choices(internals.InductorChoices):  # type: ignore[name-defined]
             and features.get_reduction_hint() is internals.ReductionHint.INNER
             and internals.V.graph.sizevars.statically_known_leq(features.reduction_numel, _LONGEST_ROW_IN_A_TILE)
         )
+
+    def get_flex_attention_fwd_configs(self, head_dim: int, dtype: torch.dtype, device_type: str = "cuda") -> list[Any]:
+        configs = super().get_flex_attention_fwd_configs(head_dim, dtype, device_type)
+        if _is_narrow_on_hopper(configs, head_dim, dtype, device_type):
+            return [dataclasses.replace(configs[0], block_m=64, num_warps=4, num_stages=2)]
+        return configs
+
+    def get_flex_attention_bwd_configs(self, head_dim: int, dtype: torch.dtype, device_type: str = "cuda") -> list[Any]:
+        configs = super().get_flex_attention_bwd_configs(head_dim, dtype, device_type)
+        if _is_narrow_on_hopper(configs, head_dim, dtype, device_type):
+            return [dataclasses.replace(configs[0], block_n1=64, block_m2=64, num_warps=4, num_stages=2)]
+        return configs

@@ -14,6 +14,7 @@ from ..language.extra import libdevice
 from ..language.standard import _log2
 from ..runtime import JITFunction
 from ..runtime.pytorch import internals
+from .online_softmax import online_softmax_combine
 
 # It takes all that it needs of Triton from one module beside it.
 _TRITON_COMPAT = types.SimpleNamespace(
@@ -42,6 +43,8 @@ def _load() -> types.ModuleType:
     except ImportError as error:
         raise internals.UnsupportedPyTorch(f"the triton_helpers that was expected ({error})") from error
     vars(module).update(set_driver_to_cpu=lambda: None, set_driver_to_gpu=lambda: None)
+    if getattr(vars(module).get("online_softmax_combine"), "arg_names", None) == online_softmax_combine.arg_names:
+        vars(module).update(online_softmax_combine=online_softmax_combine)
     return module
 
 

@@ -12,6 +12,7 @@ from .configuration import Proposal, across_rows, power_of_two_below, row_length
 VECTOR_BYTES = 16
 # A kernel with fewer elements than this takes about as long as its launch, whatever its blocks are.
 WORTH_TUNING = 1 << 19
+MANY_LOADS = 6  # with fewer, a thread has the registers for a whole vector of each
 
 
 class _Planner:
@@ -31,13 +32,14 @@ class _Planner:
     def pointwise(self) -> list[Proposal]:
         block = self.shared_out(128 * self.vector, self.elements, smallest=128)
         warps = 128 // self.lanes
-        return [{"XBLOCK": block, "num_warps": warps}, {"XBLOCK": block // 2, "num_warps": 2 * warps}]
+        found: list[Proposal] = [{"XBLOCK": size, "num_warps": warps} for size in (block, block // 2)]
+        return found if self.description.facts.get("num_load", 0) >= MANY_LOADS else found[:1]
 
     def tiled(self) -> list[Proposal]:
         if "z" in self.sizes:
             return [{"XBLOCK": 16, "YBLOCK": 16, "ZBLOCK": 8, "num_warps": 8}]
         found: list[Proposal] = []
-        for elements, width in (4096, 64), (1024, 32), (2048, 256), (2048, 8):
+        for elements, width in (4096, 64), (1024, 32), (2048, 256), (1024, 4):
             y = min(self.sizes["y"], elements // min(width, self.sizes["x"]))
             x = min(self.sizes["x"], elements // y)
             found.append({"XBLOCK": x, "YBLOCK": y, "num_warps": self.warps(x * y, 8, most=8)})
@@ -53,11 +55,10 @@ class _Planner:
         count = self.elements // length
         if "RSPLIT_SIZE" in self.description.block_names:
             rows = power_of_two_below(2048 // length)
-            return [self.rows(rows, length, 8), self.rows(2 * rows, length, 16), self.rows(4 * rows, length, 16)]
+            return [self.rows(rows, length, 8), self.rows(2 * rows, length, 16)]
         found = [self.rows(self.shared_out(max(1, 1024 // length), count), length, 8)]
         if self.description.is_contiguous_reduction:
-            per_thread = 32 if length <= 1024 else 16
-            return [*found, self.rows(self.shared_out(max(1, 2048 // length), count), length, per_thread)]
+            return found
         return [self.rows(self.shared_out(32, count, min(count, 4)), length, 8), *found]
 
     def looped(self) -> list[Proposal]:
@@ -67,6 +68,7 @@ class _Planner:
         along = [
             self.rows(self.shared_out(max(1, 1024 // columns), count), columns, 8),
             self.rows(self.shared_out(max(1, 1024 // columns), count), min(length, 8192), 16),
+            self.rows(self.shared_out(max(1, 1024 // columns), count), min(length, 1024), 8),
         ]
         if self.description.kind is Kind.SPLIT_SCAN:
             return [{"R0_BLOCK": 2048, "num_warps": 8}]
