@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-inductor test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
+.PHONY: demo test test-all test-distributed test-inductor test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -51,6 +51,10 @@ $(LIBRARIES)/.installed: tests/libraries/requirements.txt | $(VENV)/.installed-d
 	rm -rf $(LIBRARIES)
 	$(INSTALL) --no-deps --no-compile --target $(LIBRARIES) -r $<
 	touch $@
+
+# The operators under tensor parallelism and FSDP2, with gloo.
+test-distributed: $(VENV)/.installed-dev
+	$(RUN) pytest --slow tests/ops/test_distributed.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(RUN) ruff check

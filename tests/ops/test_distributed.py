@@ -8,12 +8,9 @@ from pathlib import Path
 
 import pytest
 
-SLOW = pytest.mark.slow
 
-
-@pytest.mark.parametrize(
-    "ranks, part", [(2, "two"), pytest.param(2, "compiled", marks=SLOW), pytest.param(4, "four", marks=SLOW)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks, part", [(2, "two"), (2, "compiled"), (4, "four")])
 def test_under_torchrun(ranks, part):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
