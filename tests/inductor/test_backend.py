@@ -1,7 +1,9 @@
 """`torch.compile(backend="tilewright")` against eager mode. `make test-inductor` also runs those that are slow."""
 
+import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -317,6 +319,19 @@ def test_the_users_own_kernel_runs_between_generated_ones(device, launches):
     made = compiled(function)
     assert_close(made(x), (2 * x.sin()).cos())
     assert [launch.kernel.__name__[:6] for launch in launches(made, x)] == ["triton", "double", "triton"]
+
+
+@slow
+def test_an_installed_package_is_found_by_name_alone(tmp_path, pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    entry = project["entry-points"]["torch_dynamo_backends"]["tilewright"]
+    folder = tmp_path / "tilewright-0.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text("Name: tilewright\nVersion: 0\n")
+    (folder / "entry_points.txt").write_text(f"[torch_dynamo_backends]\ntilewright = {entry}\n")
+    script = "import torch; assert torch.compile(lambda x: x + 1, backend='tilewright')(torch.ones(1)).item() == 2"
+    path = os.pathsep.join(map(str, [tmp_path, pytestconfig.rootpath]))
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
 
 
 BOTH_COMPILERS = """

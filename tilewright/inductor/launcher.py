@@ -83,7 +83,8 @@ def on_aligned_copies(launcher: Callable[..., None], description: Description) -
     """For a simulator. Weights that are mapped from a file can lie at any address, which they never do on a GPU."""
 
     def launch(kernel: Any, *arguments: Any, stream: Any = None, benchmark_run: bool = False) -> None:
-        given, copies, updates = list(arguments), {}, []
+        given, updates = list(arguments), []
+        copies: dict[tuple[int, int], torch.Tensor] = {}  # a tensor that is passed twice gets one
         for place, (argument, value) in enumerate(zip(description.arguments, arguments)):
             if argument.is_pointer and value.data_ptr() % value.element_size():
                 original = _span(value)
