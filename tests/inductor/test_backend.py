@@ -268,6 +268,13 @@ def test_max_autotune_fuses_into_a_template(device):
 
 
 @slow
+def test_max_autotune_keeps_a_convolutions_bias():
+    args = [torch.randn(shape) for shape in [(2, 4, 8, 8), (8, 4, 3, 3), (8,)]]
+    options = {"max_autotune": True, "max_autotune_conv_backends": "TRITON"}
+    check(lambda *args: F.conv2d(*args), *args, options=options)
+
+
+@slow
 @on_each_device
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 def test_modes(device, mode):

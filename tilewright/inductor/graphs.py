@@ -22,8 +22,8 @@ _SETTINGS = {
     "bundle_triton_into_fx_graph_cache": False,
     "enable_caching_generated_triton_templates": False,  # its key does not say whose imports the text has
 }
-# Inductor's way of timing a fusion works only on a GPU.
-_WITHOUT_A_GPU = {"benchmark_fusion": False, "benchmark_epilogue_fusion": False}
+# Inductor's way of timing a fusion works only on a GPU, and only there does it add a bias to its convolution templates.
+_WITHOUT_A_GPU = {"benchmark_fusion": False, "benchmark_epilogue_fusion": False, "max_autotune_conv_backends": "ATEN"}
 # Each of these has Inductor compile or launch kernels by itself.
 _REFUSED = (
     *("cpp_wrapper", "fx_wrapper", "autotune_in_subproc", "profile_bandwidth"),
