@@ -81,7 +81,7 @@ class NvidiaBackend(Backend):
         from .simulation.hopper_simulator import simulation
 
         lowered = lower(function, TARGETS[target.name], options)
-        return simulation(lowered.code, lowered.maps, lowered.persistent, lowered.cluster)
+        return simulation(lowered.code, lowered.maps, lowered.persistent, lowered.cluster, lowered.packed)
 
 
 BACKEND = NvidiaBackend()

@@ -8,6 +8,7 @@ from string import Template
 from ..c_launchers import CLauncher, c_array, c_string, c_type
 from ..interface import Artifact
 from .copies.tensor_maps import ALIGNMENT, LARGEST_PITCH, MAP_BYTES, OPERATORS, Formula, TensorMap
+from .targets import PLENTY_OF_BLOCKS, WARP
 
 # CUtensorMapDataType's unsigned integers, by size, and CUtensorMapSwizzle, by the bytes in a row.
 _ELEMENTS = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -76,6 +77,16 @@ _PERSISTENT_GRID = Template("""\
     config.grid[1] = config.grid[2] = 1;
     for (int n = 0; n < 3; n++) passed[$count + n] = &programs[n];
 """)
+_PACKED_GRID = Template("""\
+    /* Each warp is one of the caller's programs, and a large grid packs several into a block. */
+    int64_t most = grid[0] < $most ? grid[0] : $most, plenty = grid[0] * grid[1] * grid[2] / $plenty;
+    int32_t programs = (int32_t)grid[0], packed = (int32_t)(plenty < 1 ? 1 : plenty < most ? plenty : most);
+    config.grid[0] = (unsigned)((grid[0] + packed - 1) / packed);
+    config.block[0] = config.block[0] / $most * (unsigned)packed;
+    config.shared = config.shared / $most * (unsigned)packed;
+    passed[$count] = &programs;
+    passed[$count + 1] = &packed;
+""")
 _MAP_BASE = """\
     if (!status) status = cuModuleGetGlobal_v2(&kernel->map_base, NULL, kernel->module, "map_base");
 """
@@ -136,14 +147,16 @@ def c_launcher(artifact: Artifact) -> CLauncher:
     types, maps = metadata["parameters"], [TensorMap(**fields) for fields in metadata["tensor_maps"]]
     figures = {name: int(metadata[name]) for name in ("threads", "shared", "cluster")} | {"count": len(types)}
     is_persistent, is_assembled = bool(metadata["persistent"]), artifact.binary != ptx
-    first_map = len(types) + 3 * is_persistent
+    is_packed = bool(metadata.get("packed"))
+    packing = _PACKED_GRID.substitute(figures, most=figures["threads"] // WARP, plenty=PLENTY_OF_BLOCKS) * is_packed
+    first_map = len(types) + 3 * is_persistent + 2 * is_packed
     encodings = "".join(_encoding(n, description, first_map + n, types) for n, description in enumerate(maps))
     functions = _FUNCTIONS.substitute(
         figures,
         symbol=c_string(metadata["symbol"]),
         fallback=_FALLBACK * is_assembled,
         opening=_RESIDENT.substitute(figures) * is_persistent + _MAP_BASE * bool(maps),
-        hidden=_PERSISTENT_GRID.substitute(figures) * is_persistent + encodings,
+        hidden=_PERSISTENT_GRID.substitute(figures) * is_persistent + packing + encodings,
         room=max(1, first_map + len(maps)),
     )
     images = [c_array("binary", artifact.binary), *[c_array("ptx", ptx)] * is_assembled]

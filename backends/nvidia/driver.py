@@ -17,6 +17,7 @@ from ..bindings import checked, importing
 from ..interface import Artifact, Launch
 from ..packing import format_of, is_narrow_float, new_buffer
 from .copies.tensor_maps import MAP_BYTES, TensorMap, pitch_source
+from .targets import PLENTY_OF_BLOCKS, WARP
 
 _CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
 _EX_VERSION = 11080  # of the driver API that brought cuLaunchKernelEx
@@ -116,7 +117,12 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
         fields.append((format_of(type), f"bits_of({argument}, type_{argument})" if is_narrow_float(type) else argument))
     # Metadata may come from a bundle's file, and nothing of it but numbers may reach the source.
     threads, shared, cluster = (int(metadata[name]) for name in ("threads", "shared", "cluster"))
-    grid = "x, y, z"
+    grid, block, packing = "x, y, z", f"{threads}, 1, 1, {shared}", ""
+    if metadata.get("packed"):
+        most = threads // WARP
+        packing = f"packed = min(x * y * z // {PLENTY_OF_BLOCKS} or 1, x, {most})"
+        fields += [("i", "x"), ("i", "packed")]
+        grid, block = "(x + packed - 1) // packed, y, z", f"{WARP} * packed, 1, 1, {shared // most} * packed"
     if metadata["persistent"]:
         fields += [("i", axis) for axis in "xyz"]
         grid = f"min(x * y * z + {cluster - 1}, resident) & -{cluster}, 1, 1"
@@ -138,7 +144,8 @@ def launch(x, y, z, {", ".join(arguments)}):
     except IndexError:
         taken = new_buffer()
     buffer, pointers = taken
-    pack(buffer, 0, {grid}, {threads}, 1, 1, {shared}, stream({index}), 0, 0,
+    {packing}
+    pack(buffer, 0, {grid}, {block}, stream({index}), 0, 0,
          {", ".join(value for _, value in fields)})
     if call(buffer, handle, pointers, None):
         retry(buffer, pointers)

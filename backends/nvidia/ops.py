@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...compiler.ir import Effect, Op, Stage, declared_types, define, legalise, takes
-from ...compiler.ir.effects import TOUCHES
+from ...compiler.ir.effects import ACCESS, TOUCHES
 from ...compiler.ir.lanes import SHARED_ACCESS
 from ...compiler.ir.schema import InstanceOf, Integers, Schema
 from ...compiler.ir.stages import FROM_SCHEDULED
@@ -47,6 +47,10 @@ def _like_c(op: Op) -> list[Type]:
 # A dot marked `asynchronous` only starts; its result may be read once it has passed through a `nv.dot_wait` that leaves
 # at most `pending` later dots running.
 _on_tiles("nv.dot_wait", takes("*tiles", passes_through=int, pending=int), _passed_through)
+# A load whose result is in shared memory, and may be read once a `nv.landed` has named it. That leaves `pending` later
+# ones under way.
+_on_tiles("nv.load_to_shared", takes("pointer mask other", **ACCESS), lambda op: [op.other.type])
+_on_tiles("nv.landed", takes("*tiles", pending=int))
 
 _on_lanes("nv.mma", takes("a b c", atom=_ATOM), _like_c, Effect.READ)
 _on_lanes("nv.vote", takes("source"), _like_source, Effect.READ)  # whether a bool is true in any lane
@@ -54,7 +58,7 @@ _on_lanes("nv.ldmatrix", takes("addresses", **SHARED_ACCESS, type=Type, transpos
 _on_lanes("nv.stmatrix", takes("addresses value mask", **SHARED_ACCESS, transposed=bool))
 _on_lanes("nv.cp_async", takes("pointer mask addresses", **SHARED_ACCESS, size=int))  # bytes each; zeros where masked
 _on_lanes("nv.cp_async_commit", takes())
-_on_lanes("nv.cp_async_wait", takes(pending=int))
+_on_lanes("nv.cp_async_wait", takes(pending=int, **TOUCHES))
 # An offset into the program's shared memory as the hardware's address.
 _on_lanes("nv.shared_address", takes("offset"), lambda op: [int32], Effect.NONE)
 _on_lanes("nv.proxy_fence", takes())  # shows this thread's stores to shared memory to the tensor cores and to TMA

@@ -11,6 +11,7 @@ from ...compiler import gpu
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import CompilationError, Function, InvalidIR, Options, OutOfResources
 from ...compiler.layout.registers import Team
+from ...compiler.layout.shared import BANK_ROW
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code
@@ -20,15 +21,18 @@ from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import tile_levels
 from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
 from ...compiler.schedule.expand import software_pipeline
+from ...compiler.schedule.packing import is_tiny, pack_programs
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .codegen import assembler  # noqa: F401 (importing ops defines them)
+from .codegen.fences import merge_proxy_fences
 from .codegen.float_writer import converts_natively
 from .codegen.lowering import NvidiaLowering
 from .codegen.occupancy import with_one_more_resident
 from .codegen.partition_lowering import is_busy_copy
 from .codegen.writer import EXTERNALS, NvidiaWriter
 from .copies.clusters import CLUSTER, paired_producer, pairing_pays
+from .copies.direct import copy_directly
 from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
 from .matrix.atoms import NvidiaHardware
@@ -55,12 +59,16 @@ class Lowered:
     persistent: bool
     cluster: int
     resident: int = 1  # the programs that are meant to share a multiprocessor, and so its registers
+    packed: bool = False  # whether each warp is a program of its own
 
 
 def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
+    may_pack = options.num_warps * WARP <= gpu.MOST_THREADS and is_tiny(function, WARP)
+    if may_pack and (lowered := _packed(function, target, options)):
+        return lowered
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
     function = swap_operands(gpu.prepare(function, asked_for.team), asked_for)
-    warps = enough_warps(function, options.num_warps) if "wgmma" in target.capabilities else options.num_warps
+    warps = enough_warps(function, options.num_warps, "wgmma" in target.capabilities and options.num_stages != 1)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
@@ -72,6 +80,14 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
         if not any(fetch.auxiliary for fetch in fetches):
             break
     return _deepest_that_fits(function, hardware, options.num_stages or _DEFAULT_STAGES)
+
+
+def _packed(function: Function, target: NvidiaTarget, options: Options) -> Lowered | None:
+    hardware = NvidiaHardware(Team(WARP, 1), target, options.maxnreg)
+    alone = _cooperative(gpu.choose_atoms(gpu.prepare(function, hardware.team), hardware), hardware, 1, 1)
+    code = pack_programs(alone.code, BANK_ROW)
+    alone.planned.remark("grid", "each program is one warp, and a large grid packs them into blocks", function.location)
+    return None if code is None else replace(alone, code=code, packed=True)
 
 
 def _deepest_that_fits(function: Function, hardware: NvidiaHardware, stages: int) -> Lowered:
@@ -153,9 +169,11 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     place_waits(function)
     function, target = assign_layouts(function, hardware), hardware.target
     renew_held_operands(function)
+    copy_directly(function)
     lowering = NvidiaLowering(function, hardware)
     code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
+    merge_proxy_fences(code.function)
     return Lowered(function, code, lowering.maps, persistent, lowering.cluster)
 
 
@@ -179,6 +197,8 @@ def _is_short_of_registers(artifact: Artifact, resident: int) -> bool:
 def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, options: Options) -> Artifact:
     planned, code = lowered.planned, lowered.code
     writer = NvidiaWriter(code, target, options)
+    if lowered.packed:
+        writer.allow_fewer_threads()
     writer.add_tensor_maps(len(lowered.maps))
     llvm = writer.text()
     machine = target_machine("nvptx64-nvidia-cuda", target.name, f"+ptx{target.ptx_version}")
@@ -194,14 +214,16 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
         if users := [op for op in function.body.walk() if op.name == "inline_asm"]:
             raise CompilationError(f"ptxas rejects the kernel's inline assembly:\n{error}", users[0].location) from None
         raise InvalidIR(str(error)) from None
-    if not options.maxnreg and not tile_levels(planned) and function.allows("register-capping"):
-        ptx, assembled = with_one_more_resident(ptx, assembled, writer.symbol, code, target)
+    is_specialised = planned.body.ops and planned.body.ops[-1].name == "partitions"
+    if not (options.maxnreg or is_specialised or lowered.packed) and function.allows("register-capping"):
+        ptx, assembled = with_one_more_resident(ptx, assembled, writer.symbol, code, target, bool(tile_levels(planned)))
     for warning in assembled.warnings():
         planned.remark("ptxas", warning, function.location)
     metadata = {
         **gpu.metadata(replace(planned, parameters=function.parameters), code, writer.symbol),
         "persistent": lowered.persistent,
         "cluster": lowered.cluster,
+        "packed": lowered.packed,
         "tensor_maps": [asdict(description) for description in lowered.maps],
         **assembled.figures(writer.symbol),
     }

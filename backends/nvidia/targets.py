@@ -14,6 +14,7 @@ NARROWEST_ASYNC_COPY = 4  # bytes, of cp.async
 # The PTX ISA manual, "Swizzling Modes": the widest has rows of 128 bytes, and each repeats after 8 rows. TMA and wgmma
 # go by the address, so a tile starts where the pattern does.
 WIDEST_SWIZZLE, SWIZZLE_ROWS = 128, 8
+PLENTY_OF_BLOCKS = 1024  # to keep every multiprocessor busy; tiny programs are packed down to this many
 TILE_ALIGNMENT = SWIZZLE_ROWS * WIDEST_SWIZZLE
 
 

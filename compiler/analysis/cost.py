@@ -1,18 +1,18 @@
-"""The cost model: what a choice would take in registers and instructions, estimated before tiles have layouts."""
+"""The cost model: what a choice would take in registers and bytes, estimated before tiles have layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
-from ..ir import Op, Value
+from ..ir import Block, Function, Op, Value
+from ..ir.effects import ACCESSES, CONTROL_FLOW
 from .sources import inputs_first
 
-if TYPE_CHECKING:
-    from ..layout.hardware import Hardware
-
 REGISTER_BYTES = 4
-_BESIDE_TILES = 40  # registers for addresses, counters and temporaries
+BESIDE_TILES = 32  # registers for addresses, counters and temporaries
+_VIEWS = ("broadcast", "reshape", "permute", "hint")
+# Between these, a code generator can work through a tile an element at a time. At them, it holds whole tiles.
+_GATHERING = ("dot", "reduce", "scan")
 
 
 def registers_of(values: Iterable[Value], threads: int) -> int:
@@ -20,27 +20,66 @@ def registers_of(values: Iterable[Value], threads: int) -> int:
     return sum(max(1, value.type.numel * value.dtype.itemsize // REGISTER_BYTES // threads) for value in values)
 
 
-class LoopCosts:
-    def __init__(self, loop: Op, hardware: Hardware, users: Mapping[Value, Sequence[Op]]) -> None:
-        self.body, self.hardware, self.users = loop.regions[-1], hardware, users
-        self.threads = hardware.team.size
+def bytes_moved(block: Block) -> int:
+    """To and from global memory, by one pass through it with no element masked off."""
+    total = 0
+    for op in block.ops:
+        if op.name in ACCESSES:
+            total += op.operands[-1].type.numel * op.operands[-1].dtype.itemsize
+        total += max(map(bytes_moved, op.regions), default=0)
+    return total
 
-    def spare_registers(self) -> int:
-        """How many more a thread may hold through an iteration, for loads that are under way."""
-        dots = [op for op in self.body.walk() if op.name == "dot"]
-        carried = [value for value in self.body.args if value.shape]
-        fresh = [dot.result for dot in dots if dot.result not in self.body.yields]
-        held = registers_of([*carried, *fresh], self.threads)
-        under_way = sum(self.registers_in_flight(op) for op in self.body.ops if op.attrs.get("ahead"))
-        most = self.hardware.most_registers - _BESIDE_TILES - held
-        return max(0, min(most, self.hardware.prefetch_registers - under_way))
 
-    def registers_in_flight(self, load: Op) -> int:
-        """A vector that is spread over a larger tile is loaded in that tile's layout, where threads hold copies."""
+class RegisterPressure:
+    """From liveness: the most registers that a thread holds tiles in, in the whole function and in each loop."""
+
+    def __init__(self, function: Function, threads: int) -> None:
+        self.threads, self.users = threads, function.body.users()
+        self.in_loop: dict[Op, int] = {}
+        self._holders: dict[Value, tuple[Value, ...]] = {}  # the tiles in registers that keep a value alive
+        for op in function.body.walk():
+            for value in op.results:
+                self._holders[value] = self._held_as(op, value)
+        self.peak = self._block(function.body, set())
+
+    def _held_as(self, op: Op, value: Value) -> tuple[Value, ...]:
+        """Index arithmetic is built again where it is needed, and what is loaded for a dot is in shared memory."""
+        if not value.shape or op.name in ("constant", "arange", "row.indices", "ring.wait", "ring.acquire"):
+            return ()
+        if op.name == "load" and all(user.name in ("dot", "permute") for user in self.users[value]):
+            return ()
+        sources = tuple(dict.fromkeys(held for operand in op.operands for held in self._of(operand)))
+        is_rebuilt = op.definition.elementwise and all(held.type.numel < value.type.numel for held in sources)
+        return sources[:4] if op.name in _VIEWS or is_rebuilt else (value,)
+
+    def _of(self, value: Value) -> tuple[Value, ...]:
+        return self._holders.get(value, (value,) if value.shape else ())
+
+    def _block(self, block: Block, outside: set[Value]) -> int:
+        """`outside` are alive throughout."""
+        live, peak = {held for value in block.yields for held in self._of(value)}, 0
+        for op in reversed(block.ops):
+            results = {value for value in op.results if self._of(value) == (value,)}
+            live -= results
+            if op.name in (*CONTROL_FLOW, "partitions"):
+                used = {held for inner in op.walk() for value in inner.operands for held in self._of(value)}
+                own = {value for region in op.regions for value in region.defined()}
+                through = live | outside | (used - own if op.name != "if" else set()) - set(op.operands)
+                self.in_loop[op] = max(self._block(region, through) for region in op.regions)
+                peak, live = max(peak, self.in_loop[op]), live | (used - own)
+                continue
+            live |= {held for value in op.operands for held in self._of(value)}
+            if op.name in _GATHERING:
+                fresh = results if op.name == "dot" and op.operands[2] not in live else set()
+                peak = max(peak, registers_of(live | outside | fresh, self.threads))
+        return max(peak, registers_of(live | outside, self.threads))
+
+    def in_flight(self, load: Op) -> int:
+        """The registers of a load that is under way. A vector that is spread over a larger tile is loaded in that
+        tile's layout, where threads hold copies."""
 
         def onward(value: Value) -> list[Value]:
-            steps = (op for op in self.users[value] if op.definition.elementwise or op.name == "reshape")
-            return [op.result for op in steps]
+            return [op.result for op in self.users[value] if op.definition.elementwise or op.name == "reshape"]
 
         tile = load.result
         spread = [op for value in inputs_first([tile], onward) for op in self.users[value] if op.name == "broadcast"]

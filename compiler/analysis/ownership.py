@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..ir import Block, Function, Op, Value
+from ..ir.effects import ACCESSES
 from ..ir.planned import ROW_ACCESSES
 from ..ir.types import Shape
 from .alias import UNKNOWN, AliasAnalysis, Roots, may_alias
@@ -14,6 +15,7 @@ from .index import AffineReader, IndexAnalysis
 from .index.addresses import ValueNumbering, modulo, span_if_distinct, terms_of
 from .sources import sources
 
+_WRITES = ("store", "row.store", "atomic", "atomic_cas")
 _FROM_OPERANDS_ALONE = ("broadcast", "reshape", "convert", "constant", "arange")
 
 
@@ -95,7 +97,7 @@ class OwnershipAnalysis:
     def footprint(self, op: Op) -> Footprint:
         is_row, observed = op.name in ROW_ACCESSES, any(self.users[result] for result in op.results)
         tile, pointer = op.operands[0], op.operands[is_row]
-        roots, kind = self.roots[pointer], "read" if op.name in ("load", "row.load", "ring.async_copy") else "write"
+        roots, kind = self.roots[pointer], "write" if op.name in _WRITES else "read"
         if op.attrs.get("order", "relaxed") != "relaxed" and (observed or tile.type.numel == 1):
             # A lock or a flag speaks for the whole program, so all before it must be done, and nothing after begun.
             return Footprint("write", frozenset({UNKNOWN}))
@@ -105,7 +107,9 @@ class OwnershipAnalysis:
             return Footprint(kind, roots, None if kind == "read" else "the first thread")
         has_no_owner = kind == "read" and (tile.layout.copies or not may_alias(roots, self.roots.written))
         addresses = (
-            None if op.name == "ring.async_copy" or has_no_owner or not self.tells_owners else self._addresses(op)
+            None
+            if op.name not in (*ACCESSES, *ROW_ACCESSES) or has_no_owner or not self.tells_owners
+            else self._addresses(op)
         )
         if addresses is None:
             return Footprint(kind, roots)

@@ -25,9 +25,11 @@ def legalise(names: str, *stages: Stage) -> None:
 
 legalise(" ".join(name for name, definition in DEFINITIONS.items() if definition.elementwise), *Stage)
 legalise("constant broadcast program_id num_programs clock for while if barrier assert inline_asm", *Stage)
-legalise("arange reshape permute join split butterfly gather histogram reduce scan dot hint bounded", *TILE_STAGES)
+legalise(
+    "arange reshape permute join split butterfly gather histogram reduce scan dot hint bounded anywhere", *TILE_STAGES
+)
 legalise("load store atomic atomic_cas print", *TILE_STAGES)
-legalise("row.load row.store row.indices anywhere", *FROM_PREPARED)
+legalise("row.load row.store row.indices", *FROM_PREPARED)
 legalise("ring.new ring.acquire ring.async_copy ring.part ring.commit", *FROM_SCHEDULED)
 legalise("ring.wait ring.release ring.drain", *FROM_SCHEDULED)
 legalise("partitions thread_id subgroup_id pinned", *FROM_SCHEDULED, Stage.LANES)

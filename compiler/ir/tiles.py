@@ -160,7 +160,8 @@ define("scan", _infer_combination, takes("source *more", "combiner", axis=int, r
 
 
 # A scalar that is true at least for the threads that hold a true element, and so may differ between subgroups. It may
-# only steer an `if` of elementwise operations, whose arms agree, but for rounding, on the elements that are false.
+# only steer an `if` of elementwise operations on tiles of its shape, whose arms agree, but for rounding, on the
+# elements that are false.
 define("anywhere", lambda op: [int1], takes("source"), evaluate=lambda op, x: np.asarray(x.any()))
 
 

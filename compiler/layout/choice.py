@@ -29,6 +29,8 @@ from .shared import WIDEST_ACCESS, SharedLayout
 Node = Value | Op  # an operation stands for the layout that it works in
 _FROM_OPERAND, _FROM_USER, _FROM_MEMORY = range(3)  # between equal sizes, the earlier wins
 _LOOP_WEIGHT = 8
+_ADDRESSING = ("add", "sub", "offset", "cast", "and", "lt", "le")  # any chain of these is worth building again
+_DEEPEST_REBUILT = 12  # other operations in a chain
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class LayoutChoice:
         self.shared: dict[Value, SharedLayout] = {}
         self.accesses: dict[Op, Access] = {}
         self._groups: dict[Node, _Group] = {}
+        self._depth: dict[Value, int] = {}  # of the chain that makes a free tile
         self._weight: dict[Op, int] = {}
         self._queue: list[tuple[int, int, int, _Group, Layout | None]] = []
         self._order = itertools.count()
@@ -87,6 +90,9 @@ class LayoutChoice:
                     self._collect(region, team, weight if op.name == "if" else weight * _LOOP_WEIGHT)
                 for incoming, targets in carried_groups(op):
                     self._unite([*incoming, *targets], targets[0].shape, team)
+                if vote := op.operands[0].made_by("anywhere") if op.name == "if" else None:
+                    # Each subgroup must vote on the very elements that it computes.
+                    self._unite([vote, *op.results], vote.operands[0].shape, team)
             elif op.name == "partitions":
                 for region, subgroups in zip(op.regions, op.attrs["subgroups"]):
                     self._collect(region, Team(team.subgroup_size, subgroups), weight)
@@ -102,8 +108,13 @@ class LayoutChoice:
                 self._collect_placed(op, tiles, team)
 
     def _is_cheap(self, op: Op, tiles: list[Value]) -> bool:
+        """Whether to rematerialise it in each layout that wants it. A hash is dearer than a conversion."""
         pure = op.definition.elementwise or op.name in MOVES
-        return pure and bool(op.result.shape) and self.free.issuperset(tiles)
+        if not (pure and op.result.shape and self.free.issuperset(tiles)):
+            return False
+        is_work = op.definition.elementwise and op.name not in _ADDRESSING
+        self._depth[op.result] = max((self._depth.get(tile, 0) for tile in tiles), default=0) + is_work
+        return self._depth[op.result] <= _DEEPEST_REBUILT
 
     def _collect_placed(self, op: Op, tiles: list[Value], team: Team) -> None:
         results: list[Node] = [*op.results]

@@ -21,6 +21,7 @@ class Hardware:
     # The fewest bytes that go from global to shared memory without passing through registers, if any can.
     narrowest_async_copy: int | None = None
     most_registers = 128  # of 32 bits, that a thread can have
+    register_file, shared_bytes = 1 << 16, 1 << 16  # that the resident programs of a multiprocessor share
     prefetch_registers = 8  # that a thread may spend on loads that are under way, besides a dot's operands
 
     def __init__(self, team: Team) -> None:

@@ -80,7 +80,8 @@ class _MaskElider(Rewriter):
             # Unless it is pinned to the branch, LLVM computes the product anyway and then selects.
             return [self.apply("mul", tile, self.op("pinned", scale), exact=True), self.constant(1, scale.type)]
 
-        condition = self.op("anywhere", is_large) if is_large.shape else is_large
+        line = tuple(1 if axis == reduction.attrs["axis"] else size for axis, size in enumerate(tile.shape))
+        condition = self.op("anywhere", self.broadcast(self.reshape(is_large, line), tile.shape))
         self.mapping[scores] = self.mul(*self.branch(condition, scaled_now, lambda: [tile, scale]))
         return peak
 

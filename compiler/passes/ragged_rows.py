@@ -43,7 +43,7 @@ from ..layout.registers import Team
 from ..layout.shared import WIDEST_ACCESS
 
 _FEWEST_PER_THREAD = 4  # elements; with fewer there is no vector to gain
-_ORDERLESS = (*ACCESSES, *CONTROL_FLOW, "constant", "arange", "broadcast", "reduce", "hint", "assert")
+_ORDERLESS = (*ACCESSES, *CONTROL_FLOW, "constant", "arange", "broadcast", "reduce", "anywhere", "hint", "assert")
 
 
 class _Row(NamedTuple):

@@ -1,14 +1,16 @@
 """Chooses which of a loop's loads go ahead, how far, and where their tiles wait.
 
 A dot's operands wait in a ring in shared memory, where the hardware has asynchronous copies, and small tiles that can
-be copied so ride with them. Every other load waits in registers, one iteration ahead, as far as registers last.
+be copied so ride with them. Every other load waits in registers, one iteration ahead, as far as registers last;
+in a loop without dots, tiles that are too large for that get a ring too.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from ..analysis.cost import LoopCosts
+from ..analysis.cost import BESIDE_TILES, RegisterPressure
 from ..analysis.index import IndexAnalysis
 from ..analysis.sources import is_index_arithmetic, sources
 from ..ir import Function, Op
@@ -17,6 +19,10 @@ from ..layout.hardware import Hardware
 from .addressing import Addressing
 from .dependences import Dependences
 from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
+
+_MARGIN = 24  # registers by which the estimate of a loop's pressure may fall short
+_MOST_STREAM_STAGES = 3
+_IDLE_SHARE = 0.8  # of shared memory; the rest is for conversions and reductions
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,16 @@ class Planner:
         self.facts, self.dependences = IndexAnalysis(function), Dependences(function)
         self.users = self.dependences.users
         self.verdicts: dict[Op, str] = {}  # for each load that was considered
+
+    @cached_property
+    def pressure(self) -> RegisterPressure:
+        return RegisterPressure(self.function, self.hardware.team.size)
+
+    def _spare_registers(self, loop: Op) -> int:
+        """How many more a thread may hold through an iteration, for loads that are under way."""
+        under_way = sum(self.pressure.in_flight(op) for op in loop.regions[-1].ops if op.attrs.get("ahead"))
+        left = self.hardware.most_registers - _MARGIN - BESIDE_TILES - self.pressure.in_loop[loop]
+        return max(0, min(left, self.hardware.prefetch_registers - under_way))
 
     def _stages_of(self, loop: Op) -> int:
         return min(loop.attrs.get("num_stages", self.stages), self.most_stages)
@@ -68,7 +84,11 @@ class Planner:
         return Plan(loads, addressing, ring) if loads else None
 
     def through_a_ring(self, loop: Op) -> Plan | None:
-        if self._stages_of(loop) < 2 or self.hardware.narrowest_async_copy is None:
+        if self.hardware.narrowest_async_copy is None or loop.attrs.get("over_programs"):
+            return None
+        if not any(op.name == "dot" for op in loop.walk()):
+            return self._streamed(loop)
+        if self._stages_of(loop) < 2:
             return None
         free = self._free_loads(loop)
         operands = [load for load in free if dots_fed_by(load, self.users) and self._suits_a_ring(load)]
@@ -79,6 +99,24 @@ class Planner:
             riders = []
         loads = [load for load in free if load in operands or load in riders]
         return self._planned(loop, loads, ring_for(loads, self._stages_of(loop), self.facts, self.hardware))
+
+    def _streamed(self, loop: Op) -> Plan | None:
+        """For a loop without dots whose tiles are too large to wait in registers. Unless the loop asks for stages, it
+        gets only the shared memory that the programs which fit the registers would leave idle."""
+        free = self._free_loads(loop)
+        steering = {op for load in free for op in free[load].ops}
+        loads = [op for op in free if op not in steering and copies_asynchronously(op, self.facts, self.hardware)]
+        loads = [load for load in loads if self.pressure.in_flight(load) > 1]
+        asked = loop.attrs.get("num_stages", 0)
+        if not loads or asked <= 2 and sum(map(self.pressure.in_flight, loads)) <= self._spare_registers(loop):
+            return None
+        registers = min(self.pressure.peak + BESIDE_TILES, self.hardware.most_registers)
+        resident = max(1, self.hardware.register_file // (registers * self.hardware.team.size))
+        affordable = min(
+            _MOST_STREAM_STAGES, int(_IDLE_SHARE * self.hardware.shared_bytes) // resident // bytes_of(loads)
+        )
+        stages = min(asked or affordable, self.most_stages)
+        return self._planned(loop, loads, ring_for(loads, stages, self.facts, self.hardware)) if stages > 1 else None
 
     def _suits_a_ring(self, operand: Op) -> bool:
         """One that passes through registers on its way in, and is then computed on, gains nothing from a slot.
@@ -96,12 +134,14 @@ class Planner:
             return None
         if loop.attrs.get("over_programs") or loop.attrs.get("rolled"):
             return None
-        free, costs, loads = self._free_loads(loop), LoopCosts(loop, self.hardware, self.users), list[Op]()
-        steering, room = {op for load in free for op in free[load].ops}, costs.spare_registers()
+        free, loads = self._free_loads(loop), list[Op]()
+        if not free:
+            return None
+        steering, room = {op for load in free for op in free[load].ops}, self._spare_registers(loop)
         # Without asynchronous copies, registers are the only second stage that a dot's operands can have.
         is_only_way = self.hardware.narrowest_async_copy is None
-        for load in sorted((load for load in free if load not in steering), key=costs.registers_in_flight):
-            needed = costs.registers_in_flight(load)
+        for load in sorted((load for load in free if load not in steering), key=self.pressure.in_flight):
+            needed = self.pressure.in_flight(load)
             if is_only_way and dots_fed_by(load, self.users):
                 loads.append(load)
             elif needed <= room and self.function.allows("register-prefetching"):

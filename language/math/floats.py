@@ -193,10 +193,14 @@ def times_power_of_two(x: tensor, n: tensor) -> tensor:
     return scaled(mantissa, primitive("min", primitive("max", total, constant(-reach, total)), constant(reach, total)))
 
 
-def rarely(needed: tensor, slow: Callable[[], Sequence[tensor]], usual: Sequence[tensor]) -> list[tensor]:
-    """`slow()` where it is `needed`, else `usual`. A program in which no element needs it does not compute it."""
+def rarely(
+    needed: tensor, slow: Callable[[], Sequence[tensor]], usual: Sequence[tensor], is_straight: bool = False
+) -> list[tensor]:
+    """`slow()` where it is `needed`, else `usual`. A program in which no element needs it does not compute it. On a GPU
+    each subgroup decides for itself, with no barrier, if `slow` is straight-line code."""
+    by_subgroup = is_straight and needed.shape and tracer().target.subgroup_size > 1
     results = tracer().branch(
-        anywhere(needed.handle),
+        tracer().op("anywhere", needed.handle) if by_subgroup else anywhere(needed.handle),
         lambda: [where(needed, *pair).handle for pair in zip(slow(), usual)],
         lambda: [value.handle for value in usual],
     )

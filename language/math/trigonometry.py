@@ -54,7 +54,7 @@ def _reduced(x: tensor) -> list[tensor]:
     for piece in f.pieces(-PI / 2, x, 3):
         r = fused(n, piece, r)
     huge = (a > (2.0**20 if x.dtype.bits == 32 else 2.0**40)) & (a < math.inf)
-    return f.rarely(huge, lambda: _reduced_exactly(a), [r, f.bits_of(rounded)])
+    return f.rarely(huge, lambda: _reduced_exactly(a), [r, f.bits_of(rounded)], is_straight=True)
 
 
 def _sine_and_cosine(r: tensor) -> tuple[tensor, tensor]:

@@ -47,6 +47,8 @@ WITNESSES = [
     ("operand-swap", "sm_90a", "products.int4_weights"),
     ("extra-warps", "sm_90a", "products.persistent"),
     ("asynchronous-copies", "sm_80", MATMUL),
+    ("direct-copies", "sm_90a", "attention.linear_chunk_outputs"),
+    ("program-packing", "sm_90a", "sequences.sort_and_cumsum"),
     ("asynchronous-dots", "sm_90a", MATMUL),
     ("warp-specialisation", "sm_90a", MATMUL),
     ("tma", "sm_90a", MATMUL),

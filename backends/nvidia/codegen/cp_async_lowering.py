@@ -5,31 +5,51 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ....compiler.ir import Op, Value
-from ....compiler.layout.bits import axis_bits, log2
+from ....compiler.ir.rules import Rules
 from ....compiler.lowering import rings
 from ....compiler.lowering.memory import access_vectors
-from ....compiler.lowering.shared import shared_addresses
-from ..targets import NARROWEST_ASYNC_COPY
+from ....compiler.lowering.shared import SharedTile, allocate_tile, shared_addresses
+from ..copies.direct import is_asynchronous
 
 if TYPE_CHECKING:
     from .lowering import NvidiaLowering
 
 
-def copy_asynchronously(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value) -> bool:
-    """Start a copy as cp.async, if it can be one."""
-    if not ctx.function.allows("asynchronous-copies"):
-        return False
-    tile, layout, width = ctx.shared_tile(op.tile), op.pointer.layout, op.attrs["width"]
-    vector, size = axis_bits(layout.shape, op.attrs["axis"])[: log2(width)], width * tile.dtype.itemsize
-    fills_with_zero = masks.constant is True or other.is_all_zero_bits
-    if size < NARROWEST_ASYNC_COPY or tile.layout.adjacent()[: len(vector)] != vector or not fills_with_zero:
-        return False
-    starts = access_vectors(ctx, op)[0]
+RULES = Rules()
+
+
+def _start_copy(ctx: NvidiaLowering, op: Op, tile: SharedTile, pointers: Value, masks: Value) -> None:
+    layout, starts = op.pointer.layout, access_vectors(ctx, op)[0]
     addresses, offsets = shared_addresses(ctx, tile, layout.threads, starts)
     heads = [ctx.take(registers, layout.find(starts)) for registers in (pointers, masks)]
-    footprint = ctx.ownership.footprint(op)
+    size, footprint = op.attrs["width"] * tile.dtype.itemsize, ctx.ownership.footprint(op)
     ctx.emit("nv.cp_async", *heads, addresses, offsets=offsets, size=size, writes=(tile.buffer,), footprint=footprint)
+
+
+def copy_asynchronously(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value) -> bool:
+    """Start a copy into a ring as cp.async, if it can be one."""
+    tile = ctx.shared_tile(op.tile)
+    if not ctx.function.allows("asynchronous-copies") or not is_asynchronous(op, tile.layout):
+        return False
+    _start_copy(ctx, op, tile, pointers, masks)
     return True
+
+
+@RULES.on("nv.load_to_shared")
+def lower_load_to_shared(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value) -> Value:
+    tile = allocate_tile(ctx, op.result.layout, op.result.dtype)
+    ctx.buffers[op.result] = tile.buffer
+    _start_copy(ctx, op, tile, pointers, masks)
+    ctx.emit("nv.cp_async_commit")
+    return tile.address
+
+
+@RULES.on("nv.landed")
+def lower_landed(ctx: NvidiaLowering, op: Op, *addresses: Value) -> None:
+    """It counts as the write, so the barrier for the tiles' readers comes after it."""
+    ctx.emit("nv.cp_async_wait", pending=op.attrs["pending"], writes=tuple(ctx.buffers[tile] for tile in op.operands))
+    if ctx.has_wgmma:
+        ctx.emit("nv.proxy_fence")
 
 
 def lower_ring_async_copy(

@@ -8,11 +8,17 @@ from ....compiler.ir.planned import Ring
 from ....compiler.lowering import Lowering
 from ..copies.tensor_maps import TensorMap
 from ..matrix.atoms import NvidiaHardware, uses_wgmma
-from . import partition_lowering, tma_lowering, wgmma_lowering
+from . import cp_async_lowering, partition_lowering, tma_lowering, wgmma_lowering
 
 
 class NvidiaLowering(Lowering):
-    rules = {**Lowering.rules, **wgmma_lowering.RULES, **partition_lowering.RULES, **tma_lowering.RULES}
+    rules = {
+        **Lowering.rules,
+        **wgmma_lowering.RULES,
+        **cp_async_lowering.RULES,
+        **partition_lowering.RULES,
+        **tma_lowering.RULES,
+    }
 
     staging: tma_lowering.Staging  # from `nv.staging_begin` on
 

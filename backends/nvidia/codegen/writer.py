@@ -50,6 +50,9 @@ class NvidiaWriter(LaneWriter):
     def users(self) -> dict[Value, list[Op]]:
         return self.function.body.users()
 
+    def allow_fewer_threads(self) -> None:
+        self.attributes["nvvm.maxntid"] = self.attributes.pop("nvvm.reqntid")
+
     def add_tensor_maps(self, count: int) -> None:
         self.maps = [Typed("ptr", f"%map{n}") for n in range(count)]
         passing = f'byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'

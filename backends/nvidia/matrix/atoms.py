@@ -103,6 +103,7 @@ class NvidiaHardware(Hardware):
         registers = min(most_registers or 255, REGISTER_FILE // (team.size + WARPGROUP * WARP))
         self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(registers))
         self.target, self.most_registers = target, min(most_registers or 255, REGISTER_FILE // team.size)
+        self.register_file, self.shared_bytes = REGISTER_FILE, target.shared_memory_limit
         self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:

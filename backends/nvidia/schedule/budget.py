@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ....compiler.analysis.cost import RegisterPressure
 from ....compiler.ir import Function
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import Team
@@ -24,18 +25,24 @@ _SHALLOW, _DEEP = 3, 6  # stages
 # Registers for a producer that only starts TMA, at the least and with room to spare, and one that computes addresses.
 _LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
 _BESIDE_TILES = 32  # registers that a consumer needs for all but its dots' tiles
+_SPILLING = 220  # registers of tiles at once, from which libraries' kernels were seen to spill
 _CROWDED = 176  # registers of dots' results per thread, from which a kernel would spill
 
 
-def enough_warps(function: Function, warps: int) -> int:
-    """`num_warps`, or two warpgroups where one could not hold the accumulators, or would have a multiprocessor to
-    itself and leave it idle between its tiles."""
-    if not function.allows("extra-warps"):
+def enough_warps(function: Function, warps: int, has_producer: bool) -> int:
+    """`num_warps`, or twice as many where the tiles would not fit their registers. One warpgroup also becomes two where
+    it would have a multiprocessor to itself and leave it idle between its tiles."""
+    if warps > WARPGROUP or not function.allows("extra-warps"):
         return warps
     heights = [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
+    if heights and RegisterPressure(function, warps * WARP).peak >= _SPILLING:
+        return 2 * warps
     tall = min(heights, default=0) >= 2 * WGMMA_ROWS
     crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED
-    return 2 * warps if warps == WARPGROUP and tall and (crowded or deals_out_tiles(function)) else warps
+    # A loop that fetches nothing ahead needs a second program to hide its loads, more than it needs registers.
+    return (
+        2 * warps if warps == WARPGROUP and tall and has_producer and (crowded or deals_out_tiles(function)) else warps
+    )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -197,12 +197,19 @@ class HopperSimulator(MatrixSimulator):
             self.writing.wait(op.attrs["pending"])
 
 
-def simulation(code: LaneProgram, maps: Sequence[TensorMap], persistent: bool, cluster: int) -> Simulation:
+def simulation(
+    code: LaneProgram, maps: Sequence[TensorMap], persistent: bool, cluster: int, packed: bool = False
+) -> Simulation:
     def simulate(grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
         names = {f"a{n}": argument for n, argument in enumerate(arguments)}
         launch = _Launch([(description, eval(pitch_source(description.pitch), names)) for description in maps], cluster)
         if persistent:
             grid, arguments = (min(max(math.prod(grid), cluster), _MULTIPROCESSORS), 1, 1), [*arguments, *grid]
-        Machine(code, grid, arguments, memory).run(partial(HopperSimulator, launch))  # type: ignore[arg-type]
+        launched = code
+        if packed:  # as many as fit, whatever the grid's size, so that small tests meet packing too
+            launched = replace(code, team=replace(code.team, subgroups=min(grid[0], code.team.subgroups)))
+            count = launched.team.subgroups
+            grid, arguments = (-(-grid[0] // count), *grid[1:]), [*arguments, grid[0], count]
+        Machine(launched, grid, arguments, memory).run(partial(HopperSimulator, launch))  # type: ignore[arg-type]
 
     return simulate
