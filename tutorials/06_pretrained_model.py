@@ -52,7 +52,7 @@ def attention(
         is_causal = getattr(module, "is_causal", True)
     # transformers leaves the mask out when it would be plainly causal. One new token sees all the cached keys.
     is_causal = is_causal and attention_mask is None and query.shape[2] > 1
-    out = ops.scaled_dot_product_attention(  # it refuses dropout
+    out = ops.scaled_dot_product_attention(
         query, key, value, attention_mask, dropout, is_causal, scaling, enable_gqa=True, softcap=softcap
     )
     return out.transpose(1, 2), None

@@ -47,9 +47,9 @@ def _like_c(op: Op) -> list[Type]:
 # A dot marked `asynchronous` only starts; its result may be read once it has passed through a `nv.dot_wait` that leaves
 # at most `pending` later dots running.
 _on_tiles("nv.dot_wait", takes("*tiles", passes_through=int, pending=int), _passed_through)
-# A load whose result is in shared memory, and may be read once a `nv.landed` has named it. That leaves `pending` later
-# ones under way.
-_on_tiles("nv.load_to_shared", takes("pointer mask other", **ACCESS), lambda op: [op.other.type])
+# A load whose result is in shared memory, and may be read once a `nv.landed` has named it. Loads that land together
+# are a group, and `pending` later groups stay under way.
+_on_tiles("nv.load_to_shared", takes("pointer mask other", ends_group=bool, **ACCESS), lambda op: [op.other.type])
 _on_tiles("nv.landed", takes("*tiles", pending=int))
 
 _on_lanes("nv.mma", takes("a b c", atom=_ATOM), _like_c, Effect.READ)

@@ -18,6 +18,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tilewright as tw
+
 from . import inductor, launches, results, sass
 from .libraries import LIBRARIES
 from .session import TILEWRIGHT, Session
@@ -43,7 +45,8 @@ def _show_ours(recorded: Mapping[str, Any], session: Session, options: argparse.
     print(f"{inspect.getsourcefile(kernel.fn)}:{kernel.fn.__code__.co_firstlineno}, grid {recorded['grid']}")
     print(*(f"{name}={_brief(value)}" for name, value in given.items()))
     start = time.process_time()
-    compiled = kernel.compile(**launches.arguments(recorded, session.kernels) | dict(options.set), target="sm_90a")
+    with tw.target("sm_90a"):
+        compiled = kernel.compile(**launches.arguments(recorded, session.kernels) | dict(options.set))
     figures = f"{compiled.n_regs} registers, {compiled.n_spills} spills, {compiled.metadata.shared} B shared"
     print(f"-- Tilewright: {figures}, {compiled.metadata.threads} threads, {time.process_time() - start:.1f} s")
     listing = sass.disassemble(compiled.binary)

@@ -22,7 +22,8 @@ def test_a_recorded_launch_keeps_its_alignment_and_overlap():
     with tw.target("interpreter"), hooks.intercept(lambda launch, proceed: seen.append(launch)):
         copy[(1,)](x[1:65], x[32:96], (48, 1), tl.float16, num_warps=2)
     recorded = json.loads(json.dumps(launches.record(seen[0])))
-    assert copy.compile(**launches.arguments(recorded, {}), target="interpreter") is seen[0].compiled
+    with tw.target("interpreter"):
+        assert copy.compile(**launches.arguments(recorded, {})) is seen[0].compiled
 
 
 def test_only_a_right_result_has_a_ratio_and_earlier_times_are_marked(tmp_path):

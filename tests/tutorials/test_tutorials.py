@@ -86,9 +86,18 @@ def test_a_converted_model_keeps_its_cap_window_activation_and_direction(load, f
 
 
 @pytest.mark.parametrize("tw_target", ["interpreter"], indirect=True)
-@pytest.mark.parametrize("name", ["s_aux", "position_bias", "cu_seq_lens_q", "dropout", "sliding_window"])
+@pytest.mark.parametrize("name", ["s_aux", "position_bias", "cu_seq_lens_q", "sliding_window"])
 def test_the_tutorials_attention_refuses_what_it_lacks(load, name):
     pytest.importorskip("transformers")
     x = torch.ones(1, 1, 4, 16)
     with pytest.raises(NotImplementedError, match=name):
         load("06_pretrained_model").attention(torch.nn.Module(), x, x, x, None, **{name: 1})
+
+
+@pytest.mark.parametrize("tw_target", ["interpreter"], indirect=True)
+def test_the_tutorials_attention_applies_dropout(load):
+    pytest.importorskip("transformers")
+    zeros, values = torch.zeros(1, 1, 16, 16), torch.eye(16)[None, None]
+    torch.manual_seed(0)
+    weights, _ = load("06_pretrained_model").attention(torch.nn.Module(), zeros, zeros, values, None, 0.5, None, False)
+    assert set(weights.flatten().tolist()) == {0, 2 / 16}

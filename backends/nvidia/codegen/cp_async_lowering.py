@@ -40,7 +40,8 @@ def lower_load_to_shared(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Va
     tile = allocate_tile(ctx, op.result.layout, op.result.dtype)
     ctx.buffers[op.result] = tile.buffer
     _start_copy(ctx, op, tile, pointers, masks)
-    ctx.emit("nv.cp_async_commit")
+    if op.attrs["ends_group"]:
+        ctx.emit("nv.cp_async_commit")
     return tile.address
 
 

@@ -52,11 +52,15 @@ class _Copier:
         old, block.ops = block.ops, []
         under_way: list[tuple[Op, set[Value]]] = []  # oldest first, each with its tile and the views of that
         replaced: set[Op] = set()
+        later_copies: dict[Op, list[Op]] = {}  # those that each wait leaves under way
 
         def land(count: int, place: Op) -> None:
-            tiles = [copy.result for copy, _ in under_way[:count]]
+            copies = [copy for copy, _ in under_way]
             del under_way[:count]
-            block.ops.append(Op("nv.landed", tiles, {"pending": len(under_way)}, location=place.location))
+            copies[count - 1].attrs["ends_group"] = True
+            tiles = [copy.result for copy in copies[:count]]
+            block.ops.append(Op("nv.landed", tiles, {"pending": 0}, location=place.location))
+            later_copies[block.ops[-1]] = copies[count:]
 
         for op in (op for op in old if op not in replaced):
             needed = [n + 1 for n, (copy, views) in enumerate(under_way) if self._must_land_before(op, copy, views)]
@@ -68,12 +72,14 @@ class _Copier:
                 self.rewrite(region)
             if conversion := self._conversion_of(op):
                 replaced.add(conversion)
-                op = Op("nv.load_to_shared", op.operands, op.attrs, location=op.location)
+                op = Op("nv.load_to_shared", op.operands, {**op.attrs, "ends_group": False}, location=op.location)
                 op.results, conversion.result.op = conversion.results, op
                 under_way.append((op, {op.result}))
             block.ops.append(op)
         if under_way:
             land(len(under_way), old[-1])
+        for wait, copies in later_copies.items():
+            wait.attrs["pending"] = sum(copy.attrs["ends_group"] for copy in copies)
 
 
 @compiler_pass

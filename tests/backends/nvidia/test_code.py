@@ -87,7 +87,7 @@ def test_a_copy_moves_16_bytes_at_a_time(dtype):
 @pytest.mark.parametrize("target", ["sm_86", "sm_90a"])
 def test_too_much_shared_memory_is_refused(target):
     with pytest.raises(tw.OutOfResources, match="shared memory.*num_stages") as caught:
-        matmul.compile(BF16, BF16, BF16, 4096, 4096, 4096, 128, 128, 128, target=target, num_warps=8, num_stages=6)
+        matmul.compile(BF16, BF16, BF16, 4096, 4096, 4096, 128, 128, 512, target=target, num_warps=8, num_stages=6)
     assert caught.value.required > caught.value.limit == targets.TARGETS[target].shared_memory_limit
 
 

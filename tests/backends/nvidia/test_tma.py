@@ -308,7 +308,7 @@ def test_a_load_of_what_the_last_iteration_stored_is_not_fetched_early(tw_target
     expected = torch.stack([x[0] * 2**n for n in range(5)])
     compiled = doubling_chain[(1,)](x, 4)
     assert torch.equal(x, expected)
-    assert_refused(compiled, "fetched =", "writes through the same argument")
+    assert_refused(compiled, "fetched =", "writes the same memory first")
 
 
 @tw.jit

@@ -92,7 +92,8 @@ def check(case, device, monkeypatch, tmp_path):
     left, right = placed(a, case.a_order), placed(b, case.b_order)
     eye = placed(torch.eye(k), "n") if case.a_from == "registers" else None
     c = torch.zeros(m, n, dtype=torch.int32 if dtype is torch.int8 else torch.float32, device=device)
-    compiled = product_kernel()[(1,)](left, right, eye, c, *left.stride(), *right.stride(), m, n, k, num_warps=warps)
+    arguments = left, right, eye, c, *left.stride(), *right.stride(), m, n, k
+    compiled = product_kernel()[(1,)](*arguments, num_warps=warps, disable="direct-copies")
     assert torch.equal(c.cpu().long(), a @ b)
 
     ptx, width = compiled.asm["ptx"], min(widest, max(8, n * m // (16 * warps)))

@@ -137,7 +137,7 @@ def test_arguments_that_the_binary_was_not_specialised_for_are_refused(tmp_path)
 
 def test_the_variant_for_overlapping_arguments_takes_equal_pointers(tmp_path):
     x = torch.randn(32)
-    launch, expected = Library(softmax.compile(x, x, 32, 1, 32, target="cpu"), tmp_path), x.softmax(0)
+    launch, expected = Library(softmax.compile(x, x, 32, 1, 32), tmp_path), x.softmax(0)
     assert launch((1,), x, x, 32, 1) == "success" and torch.allclose(x, expected)
 
 
