@@ -15,7 +15,7 @@ from .passes.barriers import place_barriers
 from .passes.carried_offsets import carry_offsets
 from .passes.contraction import contract
 from .passes.dead_code import remove_dead_code
-from .passes.dot_operands import widen_dot_operands
+from .passes.dot_operands import decompose_scaled_dots, widen_dot_operands
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
 from .passes.padding import pad_to_powers_of_two
 from .passes.peeling import peel_and_unroll
@@ -30,11 +30,13 @@ MOST_THREADS = 1024  # in a program, on every GPU that has a back end
 MOST_ELEMENTS_PER_THREAD = 2048  # registers are unrolled, so beyond this compiling would take minutes
 
 
-def prepare(function: Function, team: Team) -> Function:
-    """From the front end's block IR to the form that the analyses read best."""
+def prepare(function: Function, team: Team, hardware: Hardware | None = None) -> Function:
+    """From the front end's block IR to the form that the analyses read best. A back end that has block-scaled
+    instructions gives its `hardware`."""
     if team.size > MOST_THREADS:
         raise OutOfResources(team.size, MOST_THREADS, "threads")
-    function = simplify(replace(pad_to_powers_of_two(function.forked()), stage=Stage.PREPARED))
+    function = decompose_scaled_dots(function.forked(), hardware)
+    function = simplify(replace(pad_to_powers_of_two(function), stage=Stage.PREPARED))
     largest = max((value.type.numel for op in function.body.walk() for value in op.results), default=0)
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")

@@ -33,6 +33,7 @@ OPTIMISATIONS = {
     "modulo-elimination": "turns `rows % M` in the address of a dot's operand into a mask",
     "sign-versioning": "branches on the sign of a wrapped index, to load vectors where it is not negative",
     "matrix-instructions": "does a dot on the matrix units, and not by scalar FMA",
+    "scaled-instructions": "gives `dot_scaled`'s operands to the matrix units as they are, without decoding them first",
     "software-pipelining": "fetches a loop's tiles some iterations ahead",
     "auxiliary-loads": "fetches a loop's scales and gates through the ring of its dots' operands",
     "register-prefetching": "starts a loop's other loads an iteration early, in registers",

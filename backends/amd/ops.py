@@ -19,8 +19,8 @@ def _like_source(op: Op) -> list[Type]:
     return [op.source.type]
 
 
-# The fragments of several independent instructions, end to end.
-_define("amd.mma", lambda op: [op.c.type], takes("a b c", atom=InstanceOf("MmaAtom")))
+# The fragments of several independent instructions, end to end. A block-scaled one has a byte for A and one for B.
+_define("amd.mma", lambda op: [op.c.type], takes("a b c *scales", atom=InstanceOf("MmaAtom")))
 # Like shared.load, by ds_read_b64_tr_b16.
 _define("amd.read_transposed", declared_types, takes("addresses", **SHARED_ACCESS, type=Type))
 

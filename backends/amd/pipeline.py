@@ -52,7 +52,7 @@ def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Func
 
 def _lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
     hardware = AmdHardware(target, options)
-    function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team)))
+    function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team, hardware)))
     function = arrange_dots(gpu.choose_atoms(function, hardware))  # arranging needs each subgroup's tile
     function = plan_fetches(function, hardware)  # while each load still leads straight to its dot
     function = simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES))

@@ -10,7 +10,7 @@ from ...compiler.evaluate.banks import Banked
 from ...compiler.evaluate.simulator import Simulator
 from ...compiler.ir import ExecutionError, Op
 from ...compiler.ir.numbers import Array, decode, storage
-from ...compiler.ir.types import DType
+from ...compiler.ir.types import DType, float8e4nv, float8e5
 
 
 def _numbers(elements: Array, dtype: DType, name: str) -> Array:
@@ -139,6 +139,31 @@ class Cdna4Simulator(CdnaSimulator):
         if not reads or size < 8:
             return super().bank_phases(size, reads)
         return self.lane.reshape(2, 32) if size == 8 else _phases_of((0, 12, 20, 24), (4, 8, 16, 28)), 64
+
+    def _scaled(self, registers: Array, code: int, scales: Array, size: int) -> Array:
+        """One operand of each of several block-scaled instructions, as [instruction, row or column, k]."""
+        count, group, depth = len(scales), self.lane // size, 32 * 64 // size
+        data, item = self.full(registers).view("u1").reshape(count, -1, 64), np.arange(32)[:, None]
+        if code == 4:  # e2m1: a lane has one block, the earlier of two elements in a byte's low bits
+            nibbles = np.stack([data & 15, data >> 4], 2).reshape(count, 32, 64).astype("i4")
+            exponent, fraction = nibbles >> 1 & 3, (nibbles & 1) / 2
+            values = np.where(exponent, (1 + fraction) * 2.0 ** (exponent - 1), fraction) * (1 - (nibbles >> 3) * 2)
+            k = 32 * group + item
+        else:  # a lane has 16 elements from each half of K
+            dtype = (float8e4nv, float8e5)[code]
+            values, k = decode(data.view(storage(dtype)), dtype), item // 16 * (depth // 2) + 16 * group + item % 16
+        matrices = np.empty((count, size, depth))
+        matrices[:, self.lane % size, k] = values
+        exponents = self.full(scales).reshape(count, -1, size).transpose(0, 2, 1).astype("f8")  # block g in group g
+        return matrices * np.where(exponents == 255, np.nan, 2.0 ** (exponents - 127)).repeat(32, -1)
+
+    def do_amd_mma(self, op: Op, a: Array, b: Array, c: Array, *scales: Array) -> Array:
+        if not scales:
+            return super().do_amd_mma(op, a, b, c)
+        size, codes = op.attrs["atom"].shape[0], op.attrs["atom"].detail.flags
+        left, right = (self._scaled(*operand, size) for operand in zip((a, b), codes, scales))
+        rows = self.rows(np.arange(size * size // 64)[:, None], size, op.result.dtype)
+        return ((left @ right.transpose(0, 2, 1))[:, rows, self.lane % size].reshape(-1, 64) + c).astype(c.dtype)
 
     def do_amd_permlane_swap(self, op: Op, values: Array) -> Array:
         """The odd groups of lanes in the first register change places with the even groups in the second."""

@@ -25,7 +25,7 @@ class Family:
 _FNUZ, _OCP = (t.float8e4b8, t.float8e5b16), (t.float8e4nv, t.float8e5)
 CDNA2 = Family("cdna2", ("gfx90a",), (64,), 64, ("mfma",))
 CDNA3 = Family("cdna3", ("gfx942",), (64,), 64, ("mfma", "fp8", "tf32"), _FNUZ)
-CDNA4 = Family("cdna4", ("gfx950",), (64,), 160, ("mfma", "fp8"), _OCP)
+CDNA4 = Family("cdna4", ("gfx950",), (64,), 160, ("mfma", "fp8", "block_scaling"), _OCP)
 RDNA3 = Family("rdna3", tuple(f"gfx11{line}{n}" for line in (0, 5) for n in range(4)), (32, 64), 64, ("wmma",))
 RDNA4 = Family("rdna4", ("gfx1200", "gfx1201"), (32, 64), 64, ("wmma", "fp8"), _OCP)
 FAMILIES = {chip: family for family in (CDNA2, CDNA3, CDNA4, RDNA3, RDNA4) for chip in family.chips}

@@ -10,6 +10,7 @@ from ...compiler.llvm.toolchain import binding, optimised_module, target_machine
 from ...compiler.llvm.writer import quoted, symbol
 from ...compiler.passes.carried_offsets import carry_offsets
 from ...compiler.passes.contraction import mark_unfusable
+from ...compiler.passes.dot_operands import decompose_scaled_dots
 from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify
 from ..interface import Artifact
@@ -30,7 +31,7 @@ def prepare(function: Function, processor: Processor) -> Function:
     def is_native(source: DType, to: DType, toward_zero: bool) -> bool:
         return float16 in (source, to) and processor.converts_fp16 and not toward_zero
 
-    function = simplify(drop_hints(function))
+    function = simplify(drop_hints(decompose_scaled_dots(function)))
     function = simplify(carry_offsets(function))  # so that pointers are index arithmetic, and never stored
     function = shrink_accumulators(function)  # a tile in memory is dearer than a reduction
     function = orient(function)  # vectors run along rows

@@ -55,6 +55,10 @@ def _results_along(op: Op, value: Value, axis: int) -> Iterator[Along]:
         yield op.result, dict(_axis_pairs(op))[axis]
     elif op.name == "reduce" and op.attrs["axis"] != axis:
         yield from ((result, axis - (op.attrs["axis"] < axis)) for result in op.results)
+    elif op.name == "dot" and value in op.operands[3:]:  # a scale has a row for each of C's rows, or of its columns
+        if axis == rank - 1 or op.operands[3] is op.operands[4]:
+            raise AxisLost
+        yield op.result, axis + (axis == rank - 2 and value is op.operands[4])
     elif op.name == "dot" and (value, axis) not in ((op.operands[0], rank - 1), (op.operands[1], rank - 2)):
         yield op.result, axis
     elif op.name in ("for", "if"):

@@ -29,6 +29,7 @@ legalise(
     "arange reshape permute join split butterfly gather histogram reduce scan dot hint bounded anywhere", *TILE_STAGES
 )
 legalise("load store atomic atomic_cas print", *TILE_STAGES)
+legalise("dot_scaled", Stage.BLOCK)
 legalise("row.load row.store row.indices", *FROM_PREPARED)
 legalise("ring.new ring.acquire ring.async_copy ring.part ring.commit", *FROM_SCHEDULED)
 legalise("ring.wait ring.release ring.drain", *FROM_SCHEDULED)

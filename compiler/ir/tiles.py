@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .core import Op, Value, declared_types, define, require
+from .microscaling import ALONG_K, scaled_product_type
 from .numbers import Array, decode, encode, from_python, storage
 from .schema import InstanceOf, Integers, optional, takes
 from .types import Type, float32, int1, int32
@@ -166,6 +167,9 @@ define("anywhere", lambda op: [int1], takes("source"), evaluate=lambda op, x: np
 
 
 def _infer_dot(op: Op) -> list[Type]:
+    if "formats" in op.attrs:
+        return scaled_product_type(op, ALONG_K)
+    require(len(op.operands) == 3, op, "scales need `formats`")
     a, b, c = (value.shape for value in op.operands)
     require(len(a) == len(b) == len(c) >= 2 and a[:-2] == b[:-2] == c[:-2], op, "batch axes must agree")
     require(a[-1] == b[-2] and c[-2:] == (a[-2], b[-1]), op, "mismatched shapes")
@@ -185,6 +189,8 @@ _PLANNED_DOT = {
     "a_in_registers": optional(bool | None),  # a back end's wish; with None, layout assignment decides
     "b_in_registers": optional(bool | None),
     "asynchronous": optional(bool),  # it only starts, and a back end's own operation waits for it
+    # It is a `dot_scaled` that the target has an instruction for: A's and B's scales follow C, and pairs lie along K.
+    "formats": optional(tuple[str, ...]),
 }
 # a @ b + c, summed in any order in at least c's precision. With `precision` "tf32" rather than "ieee", a target may
 # drop the low 13 bits of fp32 operands. With `imprecise_terms`, it may instead add c and that many products at a time
@@ -192,7 +198,7 @@ _PLANNED_DOT = {
 define(
     "dot",
     _infer_dot,
-    takes("a b c", precision=("ieee", "tf32"), imprecise_terms=optional(int), **_PLANNED_DOT),
+    takes("a b c *scales", precision=("ieee", "tf32"), imprecise_terms=optional(int), **_PLANNED_DOT),
     evaluate=_dot,
 )
 

@@ -21,7 +21,7 @@ from ..ir.planned import ROW_ACCESSES
 from ..ir.types import Shape
 from .accesses import Access, conversion_cost, describe_access
 from .hardware import Hardware
-from .mma import outer_product_layout
+from .mma import SCALES, outer_product_layout
 from .registers import Layout, Team
 from .rules import MOVES, backward, forward, keeps_layout
 from .shared import WIDEST_ACCESS, SharedLayout
@@ -43,6 +43,11 @@ class _Group:
 
 def dot_layout(dot: Op, team: Team) -> Layout:
     return dot.attrs["mma"].layout("c") if dot.attrs["mma"] else outer_product_layout(dot.result.shape, team)
+
+
+def _like_result(op: Op) -> Value:
+    """The one operand of a dot or a gather that lies as its result does."""
+    return op.c if op.name == "dot" else op.operands[-1]
 
 
 class LayoutChoice:
@@ -119,7 +124,7 @@ class LayoutChoice:
     def _collect_placed(self, op: Op, tiles: list[Value], team: Team) -> None:
         results: list[Node] = [*op.results]
         if op.name in ("dot", "gather"):
-            self._unite([op, op.operands[-1], op.result], op.result.shape, team)
+            self._unite([op, _like_result(op), op.result], op.result.shape, team)
         elif op.attrs.get("passes_through"):
             for operand, result in zip(op.operands, op.results):
                 self._unite([operand, result], result.shape, team)
@@ -140,6 +145,9 @@ class LayoutChoice:
         for dot in dots:
             if (mma := dot.attrs["mma"]) and mma.atom.a and self._comes_from_shared(dot.operands[0]):
                 self._suggest(dot.operands[0], mma.layout("a"), _FROM_USER)
+            for name, scale in zip(SCALES, dot.operands[3:]):
+                if getattr(mma.atom, name):
+                    self._suggest(scale, mma.layout(name), _FROM_USER)
         groups = list(dict.fromkeys(self._groups.values()))
         for has_access in (True, False):
             for group in groups:
@@ -195,7 +203,7 @@ class LayoutChoice:
         group.layout = layout
         for member in group.members:
             if isinstance(member, Op):
-                for operand in member.operands[-1:] if member.name in ("dot", "gather") else member.operands:
+                for operand in [_like_result(member)] if member.name in ("dot", "gather") else member.operands:
                     self._suggest(operand, layout, _FROM_USER)
                 for result in member.results:
                     self._suggest(result, forward(member, layout), _FROM_OPERAND)

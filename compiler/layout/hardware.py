@@ -31,6 +31,11 @@ class Hardware:
         """The instruction for a dot, or None to do it by FMA."""
         return None
 
+    def scaled_atom(self, dot: Op) -> MmaAtom | None:
+        """The block-scaled instruction for a dot with `formats` and scales, or None to decode its operands instead.
+        It is asked twice: by `gpu.prepare`, and if it gave one then, again when dots are tiled."""
+        return None
+
     def shared_layout(self, shape: Shape, itemsize: int, axis: int) -> SharedLayout:
         """How a dot's operand that is contiguous along `axis` lies in shared memory."""
         return swizzled(shape, itemsize, axis, self.bank_row, self.bank_row)

@@ -10,6 +10,8 @@ from ..ir.types import DType, Shape
 from .bits import axis_bits, log2, span, stride
 from .registers import Layout, Team
 
+SCALES = ("a_scale", "b_scale")
+OPERANDS = ("a", "b", "c", *SCALES)  # of a dot, in order
 Step = tuple[int, int]  # (rows, columns); (0, 0) means a copy
 
 
@@ -36,7 +38,7 @@ class MmaAtom:
     """D = A·B + C, with A of m × k and B of k × n. An operand with no fragment is read from shared memory.
 
     The lane operation `op` takes (a, b, c), each the fragments of several independent instructions end to end, and
-    has this atom as its attribute `atom`.
+    has this atom as its attribute `atom`. A block-scaled instruction's takes the fragments of both scales after those.
     """
 
     name: str
@@ -47,9 +49,26 @@ class MmaAtom:
     b: Fragment | None
     c: Fragment
     detail: Any = None  # for the back end's own use
+    # The elements along K in each stored value of A and of B. Their fragments step through stored values.
+    packing: tuple[int, int] = (1, 1)
+    # For a block-scaled instruction: the elements along K that share a scale, and the fragments of A's scales, which
+    # are m × k / block, and of B's, which are n × k / block.
+    block: int | None = None
+    a_scale: Fragment | None = None
+    b_scale: Fragment | None = None
 
     def __repr__(self) -> str:
         return self.name
+
+
+# Where an axis of C is another axis of an operand, or none of them.
+_AXES_OF_C: dict[str, dict[int, int | None]] = {
+    "a": {-1: None},
+    "b": {-2: None},
+    "c": {},
+    "a_scale": {-1: None},
+    "b_scale": {-2: None, -1: -2},
+}
 
 
 def _bit(shape: Shape, step: Step) -> int:
@@ -78,13 +97,16 @@ class TiledMma:
         return m >> axes.count(-2), n >> axes.count(-1), k
 
     def shape(self, operand: str) -> Shape:
-        m, n, k = self.workgroup_tile
-        return (*self.batch, *{"a": (m, k), "b": (k, n), "c": (m, n)}[operand])
+        """As it is stored."""
+        (m, n, k), (in_a, in_b), block = self.workgroup_tile, self.atom.packing, self.atom.block or 1
+        matrices = (m, k // in_a), (k // in_b, n), (m, n), (m, k // block), (n, k // block)
+        return (*self.batch, *matrices[OPERANDS.index(operand)])
 
     def subgroup_bits(self, operand: str) -> tuple[int, ...]:
         """Where `splits` moves each subgroup within an operand."""
-        shape, absent = self.shape(operand), {"a": -1, "b": -2, "c": None}[operand]
-        return tuple(0 if not s or s[0] == absent else s[1] * stride(shape, s[0]) for s in self.splits)
+        shape = self.shape(operand)
+        axes = ((split and _AXES_OF_C[operand].get(split[0], split[0])) for split in self.splits)
+        return tuple(split[1] * stride(shape, axis) if split and axis else 0 for split, axis in zip(self.splits, axes))
 
     def layout(self, operand: str) -> Layout:
         shape, fragment = self.shape(operand), getattr(self.atom, operand)
@@ -105,7 +127,15 @@ class TiledMma:
         """For each instruction that one subgroup issues at depth `k`: the index at which it starts in A, B and C."""
         (m, n, depth), own = self.workgroup_tile, self.fragment_bits("c")
         starts = span(bit for bit in self.layout("c").registers if bit not in own)
-        return [(c // n * depth + k, (c // (m * n) * depth + k) * n + c % n, c) for c in starts]
+        in_a, in_b = self.atom.packing
+        return [((c // n * depth + k) // in_a, (c // (m * n) * depth + k) // in_b * n + c % n, c) for c in starts]
+
+    def scale_starts(self, k: int) -> tuple[list[int], list[int]]:
+        """For the same instructions: the indices at which they start in A's scales, and in B's."""
+        (m, n, depth), block, starts = self.workgroup_tile, self.atom.block, [c for *_, c in self.instructions(k)]
+        assert block
+        of_a, of_b = [c // n for c in starts], [c // (m * n) * n + c % n for c in starts]
+        return [(row * depth + k) // block for row in of_a], [(row * depth + k) // block for row in of_b]
 
     def __repr__(self) -> str:
         levels = (self.workgroup_tile, self.subgroup_tile, self.mma_shape)

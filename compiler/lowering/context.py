@@ -95,9 +95,9 @@ class Lowering(Simplifier):
     def land(self, ring: Ring, pending: int) -> None:
         """Wait until this thread's copies, but for its last `pending` commits, are in shared memory."""
 
-    def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value) -> Value:
-        """The matrix instructions of one step along K."""
-        return self.op(atom.op, a, b, c, atom=atom)
+    def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value, *scales: Value) -> Value:
+        """The matrix instructions of one step along K. Only a block-scaled atom is given scales, A's and B's."""
+        return self.op(atom.op, a, b, c, *scales, atom=atom)
 
     def between_steps(self) -> None:
         """Emit whatever keeps the code generator from mixing two steps of a stepwise dot."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..ir import Op, Value
 from ..ir.rules import Rules
 from ..layout.bits import axis_bits, coordinate, log2, span
-from ..layout.mma import TiledMma
+from ..layout.mma import SCALES, TiledMma
 from ..layout.registers import Layout
 from ..layout.shared import SharedLayout
 from .shared import part_at, read_shared
@@ -42,6 +42,12 @@ def fragments(ctx: Lowering, mma: TiledMma, operand: str, values: Value, starts:
     return ctx.take(values, mma.layout(operand).find(start ^ index for start in starts for index in within))
 
 
+def scale_fragments(ctx: Lowering, mma: TiledMma, scales: Sequence[Value], k: int) -> list[Value]:
+    """Those of the instructions at depth `k`, if the dot has scales."""
+    starts = mma.scale_starts(k) if scales else ()
+    return [fragments(ctx, mma, *each) for each in zip(SCALES, scales, starts)]
+
+
 def from_fragments(ctx: Lowering, mma: TiledMma, values: Value) -> Value:
     within = span(mma.fragment_bits("c"))
     indices = [start ^ index for *_, start in mma.instructions(0) for index in within]
@@ -50,7 +56,7 @@ def from_fragments(ctx: Lowering, mma: TiledMma, values: Value) -> Value:
 
 
 @RULES.on("dot")
-def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value) -> Value:
+def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value, *scales: Value) -> Value:
     mma: TiledMma | None = op.attrs["mma"]
     if mma is None:
         return _by_fma(ctx, op, c)
@@ -61,7 +67,7 @@ def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value) -> Value:
         for k in depths:
             in_a, in_b, _ = zip(*mma.instructions(k))
             operands = fragments(ctx, mma, "a", a, in_a), fragments(ctx, mma, "b", b, in_b)
-            total = ctx.multiply(mma.atom, *operands, total)
+            total = ctx.multiply(mma.atom, *operands, total, *scale_fragments(ctx, mma, scales, k))
         return from_fragments(ctx, mma, total)
 
     return in_chunks(ctx, op, c, run)

@@ -41,21 +41,22 @@ def _reader(ctx: Lowering, op: Op, operand: str, step_bits: int) -> Callable[[Se
 
 
 @RULES.on("dot")
-def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value) -> Value:
+def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value, *scales: Value) -> Value:
     mma: TiledMma | None = op.attrs["mma"]
     if mma is None:
         return dots.lower_dot(ctx, op, a, b, c)
     (_, width, depth), in_atom = mma.workgroup_tile, (*mma.fragment_bits("a"), *mma.layout("a").lanes)
-    k_bits = [bit for bit in powers_below(depth) if bit not in in_atom]
-    step_bits = sum(bit for bit in k_bits if bit * op.a.dtype.itemsize >= WIDEST_ACCESS)
-    read_a, read_b = _reader(ctx, op, "a", step_bits), _reader(ctx, op, "b", step_bits * width)
+    per_a, per_b = mma.atom.packing
+    k_bits = [bit * per_a for bit in powers_below(depth // per_a) if bit not in in_atom]
+    step_bits = sum(bit for bit in k_bits if bit * op.a.dtype.itemsize >= WIDEST_ACCESS * per_a)
+    read_a, read_b = _reader(ctx, op, "a", step_bits // per_a), _reader(ctx, op, "b", step_bits // per_b * width)
     total = dots.fragments(ctx, mma, "c", c, [start for *_, start in mma.instructions(0)])
     for k in span(k_bits):
         in_a, in_b, _ = zip(*mma.instructions(k))
         if k == k & step_bits:
             ctx.between_steps()
         b, a = read_b(in_b), read_a(in_a)
-        total = ctx.multiply(mma.atom, a, b, total)
+        total = ctx.multiply(mma.atom, a, b, total, *dots.scale_fragments(ctx, mma, scales, k))
     ctx.between_steps()
     return dots.from_fragments(ctx, mma, total)
 

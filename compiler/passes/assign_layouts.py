@@ -12,6 +12,7 @@ from ..layout.accesses import why_narrow
 from ..layout.bits import powers_below
 from ..layout.choice import LayoutChoice, dot_layout
 from ..layout.hardware import Hardware
+from ..layout.mma import SCALES
 from ..layout.registers import Layout
 from ..layout.rules import backward, forward, workable
 from ..layout.shared import WIDEST_ACCESS, SharedLayout, in_order
@@ -80,7 +81,8 @@ class _Assigner(Rewriter):
             return [*[None] * (len(op.operands) - len(groups)), *(self.home(g[1][0]) for g in groups)], homes
         if op.name == "dot":
             layout = dot_layout(op, choice.team(op))
-            return [self._dot_operand(op, "a"), self._dot_operand(op, "b"), layout], [layout]
+            scales = [self._dot_scale(op, name, scale) for name, scale in zip(SCALES, op.operands[3:])]
+            return [self._dot_operand(op, "a"), self._dot_operand(op, "b"), layout, *scales], [layout]
         if pinned := op.attrs.get("layout"):
             return [pinned if value.shape else None for value in op.operands], [pinned] * len(homes)
         if op.name == "gather":
@@ -119,6 +121,13 @@ class _Assigner(Rewriter):
         if in_registers and isinstance(home, SharedLayout):
             return in_registers
         return hardware.shared_layout(value.shape, value.dtype.itemsize, along_k)
+
+    def _dot_scale(self, dot: Op, name: str, scale: Value) -> AnyLayout:
+        """In registers; or for an atom that has no fragment for it, in shared memory."""
+        if getattr(dot.attrs["mma"].atom, name):
+            return dot.attrs["mma"].layout(name)
+        home = self.home(scale)
+        return home if isinstance(home, SharedLayout) else in_order(scale.shape, powers_below(scale.type.numel))
 
     def get(self, values: Sequence[Value], layouts: Sequence[AnyLayout]) -> list[Value]:
         return [self.versions[value, layout] if value.shape else self[value] for value, layout in zip(values, layouts)]

@@ -152,7 +152,7 @@ class _BlockSimplifier(Simplifier):
                 is_precise = dot is not None and "imprecise_terms" not in dot.attrs  # or it would round the addend
                 if dot and is_precise and dot.operands[2].constant == 0 and len(self.users[product]) == 1:
                     if self.depth[dot.result] == len(self.scopes) - 1 and not _is_bias(self[addend]):
-                        return [self.op("dot", *dot.operands[:2], self[addend], **dot.attrs)]
+                        return [self.op("dot", dot.a, dot.b, self[addend], *dot.operands[3:], **dot.attrs)]
         return super().visit(op)
 
     def _negated(self, mask: Value) -> Value | None:

@@ -47,8 +47,9 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
             if user.name == "dot" and user.a is value or user.name == "reduce":
                 by_rows |= {dot, user}
     for dot in dots:
-        atom, shape, depth = hardware.mma_atom(dot), dot.result.shape, dot.a.shape[-1]
+        atom = hardware.scaled_atom(dot) if "formats" in dot.attrs else hardware.mma_atom(dot)
         atom = atom if function.allows("matrix-instructions") else None
+        shape, depth = dot.result.shape, dot.a.shape[-1] * (atom.packing[0] if atom else 1)
         # An atom that reads B from shared memory is the more efficient the wider it is.
         whole_rows = dot in by_rows or atom is not None and atom.b is None
         dot.attrs["mma"] = atom and tile_mma(atom, shape, depth, hardware.team, whole_rows)

@@ -21,7 +21,7 @@ MOST_PACKED = 8
 _MOST_BYTES = 2048  # that one program moves; with more, memory is the limit anyway
 _MOST_PER_LANE = 16  # elements of one tile
 _MOST_SHARED = 4096  # bytes, for each program
-_LEFT_ALONE = ("for", "while", "dot", "print", "assert", "inline_asm")
+_LEFT_ALONE = ("for", "while", "dot", "dot_scaled", "print", "assert", "inline_asm")
 
 
 def is_tiny(function: Function, subgroup_size: int) -> bool:

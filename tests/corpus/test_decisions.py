@@ -36,6 +36,7 @@ WITNESSES = [
     ("sign-versioning", "sm_90a", "products.tiles_from_a_table"),
     ("sign-versioning", "gfx942", "products.tiles_from_a_table"),
     ("matrix-instructions", "gfx942", "products.lora"),
+    ("scaled-instructions", "gfx950", "products.microscaled"),
     ("software-pipelining", "sm_90a", MATMUL),
     ("software-pipelining", "gfx942", MATMUL),
     ("software-pipelining", "bmg", MATMUL),

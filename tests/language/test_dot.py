@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
+from tilewright.compiler.passes.dot_operands import decompose_scaled_dots
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -130,5 +131,5 @@ def test_dot_scaled_multiplies_an_fp16_operand_as_fp16():
         tl.store(out + m * 64 + k, product)
 
     compiled = kernel.compile(torch.float16, E5M2, torch.uint8, torch.float32, target="interpreter")
-    dots = [op for op in compiled.function.body.walk() if op.name == "dot"]
+    dots = [op for op in decompose_scaled_dots(compiled.function).body.walk() if op.name == "dot"]
     assert [(op.operands[0].dtype, op.operands[1].dtype) for op in dots] == [(tl.float16, tl.float16)]

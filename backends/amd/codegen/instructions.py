@@ -30,8 +30,17 @@ def _operand(w: AmdWriter, registers: Registers, dtype: Type, word: str) -> Type
     return w.convert("bitcast", w.vector(words), vector_of(word, count if count > 1 else None))
 
 
-def _product(w: AmdWriter, atom: MmaAtom, a: Typed, b: Typed, c: Typed) -> Typed:
+def _scale(w: AmdWriter, byte: Typed) -> tuple[int, Typed]:
+    """Which byte of which register. The instruction can pick one out of the word that it was loaded in."""
+    word, position = w.origins.get(byte) or (w.convert("zext", byte, "i32"), 0)
+    return position, w.convert("bitcast", word, "i32")
+
+
+def _product(w: AmdWriter, atom: MmaAtom, a: Typed, b: Typed, c: Typed, scales: Registers) -> Typed:
     name = atom.detail.name
+    if scales:
+        name += f".{mangled(a.type)}.{mangled(b.type)}"
+        return w.amdgcn(c.type, name, a, b, c, *atom.detail.flags, *_scale(w, scales[0]), *_scale(w, scales[1]))
     if not w.target.is_rdna:
         return w.amdgcn(c.type, name, a, b, c, *atom.detail.flags)
     name += f".{mangled(c.type)}.{mangled(a.type)}"
@@ -45,9 +54,11 @@ def _product(w: AmdWriter, atom: MmaAtom, a: Typed, b: Typed, c: Typed) -> Typed
 def write_amd_mma(w: AmdWriter, op: Op, *operands: Registers) -> Registers:
     atom, results = op.attrs["atom"], []
     count = len(operands[2]) >> len(atom.c.registers)
-    for a, b, c in zip(*(chunks(registers, count) for registers in operands)):
+    for a, b, c, *scales in zip(*(chunks(registers, count) for registers in operands)):
         left, right = (_operand(w, r, dtype, atom.detail.word) for r, dtype in zip((a, b), atom.dtypes))
-        results += w.elements(_product(w, atom, left, right, w.vector(c)), c[0].type, len(c))
+        results += w.elements(
+            _product(w, atom, left, right, w.vector(c), [byte for (byte,) in scales]), c[0].type, len(c)
+        )
     return results
 
 

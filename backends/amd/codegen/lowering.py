@@ -41,6 +41,6 @@ class AmdLowering(Lowering):
     def between_steps(self) -> None:
         self.emit("amd.step")
 
-    def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value) -> Value:
+    def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value, *scales: Value) -> Value:
         """The instruction takes A and B swapped: see arrangement.py."""
-        return self.op(atom.op, b, a, c, atom=atom.detail)
+        return self.op(atom.op, b, a, c, *scales[::-1], atom=atom.detail)

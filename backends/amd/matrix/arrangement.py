@@ -32,20 +32,28 @@ def _along(steps: Sequence[Step], axis: int) -> list[int]:
 
 def _arranged(mma: TiledMma, run_of_c: int) -> MmaAtom:
     atom, (_, width, depth) = mma.atom, mma.subgroup_tile
-    assert atom.a
+    assert atom.a and atom.b
     size, (b, a, c) = atom.shape[0], atom.dtypes
     first = powers_below(size)
-    k_registers, k_lanes = _along(atom.a.registers, 1), [step[1] for step in atom.a.lanes[len(first) :]]
     n_registers, n_lanes = _along(atom.c.registers, 0), _along(atom.c.lanes, 0)
-    k = _renumbered(k_registers, k_lanes, depth, WIDEST_ACCESS // a.itemsize).__getitem__
     n = _renumbered(n_registers, n_lanes, max(width, size), run_of_c).__getitem__
+
+    def along_k(fragment: Fragment, axis: int) -> tuple[list[int], list[int]]:
+        registers, lanes = _along(fragment.registers, axis), [step[axis] for step in fragment.lanes[len(first) :]]
+        if atom.block:  # the order of k decides which elements share a scale
+            return registers, lanes
+        k = _renumbered(registers, lanes, depth, WIDEST_ACCESS // a.itemsize)
+        return [k[step] for step in registers], [k[step] for step in lanes]
+
+    (a_registers, a_lanes), (b_registers, b_lanes) = along_k(atom.b, 0), along_k(atom.a, 1)
     return replace(
         atom,
         dtypes=(a, b, c),
-        a=Fragment(columns(*map(k, k_registers)), rows(*first) + columns(*map(k, k_lanes))),
-        b=Fragment(rows(*map(k, k_registers)), columns(*map(n, first)) + rows(*map(k, k_lanes))),
+        a=Fragment(columns(*a_registers), rows(*first) + columns(*a_lanes)),
+        b=Fragment(rows(*b_registers), columns(*map(n, first)) + rows(*b_lanes)),
         c=Fragment(columns(*map(n, n_registers)), rows(*first) + columns(*map(n, n_lanes))),
-        detail=atom,
+        b_scale=atom.a_scale and Fragment((), rows(*map(n, first)) + atom.a_scale.lanes[len(first) :]),
+        detail=atom.detail if atom.block else atom,
     )
 
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ....compiler.ir import Op, Options
 from ....compiler.ir import types as t
+from ....compiler.ir.microscaling import FORMATS, packing
 from ....compiler.ir.types import DType
 from ....compiler.layout.bits import powers_below
 from ....compiler.layout.hardware import Hardware
@@ -26,6 +27,8 @@ TRANSPOSING_READ = CopyAtom(
     "amd.read_transposed", 2, lane_bits(0, 1), lane_bits(2, 3) + register_bits(0, 1) + lane_bits(4, 5)
 )
 _TOTALS = {t.float32: "f32", t.float64: "f64", t.int32: "i32"}
+SCALED_FORMATS = {"e4m3": 0, "e5m2": 1, "e2m1": 4}  # their codes in the fields CBSZ, for A, and BLGP, for B
+_SCALE_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,24 @@ def _mfma(target: AmdTarget) -> Iterator[MmaAtom]:
             yield _atom(name, size, (a, b, c), k, m, call)
 
 
+@cache
+def scaled_mfma(size: int, a: str, b: str) -> MmaAtom:
+    """CDNA 4's block-scaled instruction. Each lane holds 32 elements of A or B, in runs of 16 bytes, and the scale of
+    one block of its row, which for fp8 is not the block of its own elements."""
+    first, groups, depth = powers_below(size), powers_below(64 // size), _SCALE_BLOCK * 64 // size
+    shape, m = f"{size}x{size}x{depth}", _Steps((1, 2), (4, 8)) if size == 16 else _Steps((1, 2, 8, 16), (4,))
+
+    def stored_as(format: str) -> MmaAtom:
+        registers = (1, 2, 4, 8) if format == "e2m1" else (1, 2, 4, 8, depth // 2)
+        k = _Steps(registers, [16 * step for step in groups])
+        call = Intrinsic(f"mfma.scale.f32.{shape}.f8f6f4", "i32", (SCALED_FORMATS[a], SCALED_FORMATS[b]))
+        return _atom(f"v_mfma_scale_f32_{shape}_f8f6f4", size, (FORMATS[a], FORMATS[b], t.float32), k, m, call)
+
+    scales = Fragment((), rows(*first) + columns(*groups))
+    unscaled = replace(stored_as(a), shape=(size, size, depth), b=stored_as(b).b, packing=(packing(a), packing(b)))
+    return replace(unscaled, block=_SCALE_BLOCK, a_scale=scales, b_scale=scales)
+
+
 def _wmma(target: AmdTarget) -> Iterator[MmaAtom]:
     kinds = [(t.float16, t.float16, "f16", "half"), (t.bfloat16, t.bfloat16, "bf16", "i16")]
     kinds += [(dtype, dtype, "iu8", "i32") for dtype in (t.int8, t.uint8)]
@@ -134,6 +155,21 @@ class AmdHardware(Hardware):
             and atom.shape[2] <= depth
             and ("xf32" not in atom.name or dot.attrs["precision"] == "tf32")
         ]
+        return self._best(usable, dot)
+
+    def scaled_atom(self, dot: Op) -> MmaAtom | None:
+        """Swapped likewise."""
+        (a, b), scales = dot.attrs["formats"], dot.operands[3:]
+        depth = dot.a.shape[-1] * packing(a)
+        if self.target.family is not CDNA4 or not {a, b} <= SCALED_FORMATS.keys():
+            return None
+        if any(scale.dtype is not t.uint8 or scale.shape[-1] * _SCALE_BLOCK != depth for scale in scales):
+            return None
+        atom = self._best([atom for size in (16, 32) if (atom := scaled_mfma(size, b, a)).shape[2] <= depth], dot)
+        # Tiling reads the packing before the atom is arranged, so it is the dot's already.
+        return atom and replace(atom, packing=atom.packing[::-1], detail=atom)
+
+    def _best(self, atoms: Sequence[MmaAtom], dot: Op) -> MmaAtom | None:
         size = 32 if self.asked_size == 32 and min(dot.result.shape[-2:]) >= 32 else 16
         # The other size serves where K is too short for this one.
-        return max(usable, key=lambda atom: (atom.shape[0] == size, atom.shape[2]), default=None)
+        return max(atoms, key=lambda atom: (atom.shape[0] == size, atom.shape[2]), default=None)

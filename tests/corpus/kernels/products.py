@@ -238,3 +238,33 @@ def case_tiles_from_a_table(t):
     a, b, c, tops = t.normal(k, m), t.normal(k, n), t.zeros(m, n), t.distinct(m // 128, m // 128)
     call = launch(wrapped_from_table, (m // 128, n // 128), a, b, c, tops, m, n, k, **TILES)
     return call.gives(c, by=lambda: [(a.T @ b).view(-1, 128, n)[tops].view(m, n)])
+
+
+@tw.jit
+def microscaled(a, a_scales, b, b_scales, c, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """MXFP8 activations times MXFP4 weights."""
+    m, n = tile_indices(BM, BN)
+    acc = tl.zeros((BM, BN), tl.float32)
+    for step in range(K // BK):
+        x = tl.load(a + m[:, None] * K + step * BK + tl.arange(0, BK)[None, :])
+        w = tl.load(b + n[None, :] * (K // 2) + step * (BK // 2) + tl.arange(0, BK // 2)[:, None])
+        blocks = step * (BK // 32) + tl.arange(0, BK // 32)[None, :]
+        x_scales = tl.load(a_scales + m[:, None] * (K // 32) + blocks)
+        w_scales = tl.load(b_scales + n[:, None] * (K // 32) + blocks)
+        acc += tl.dot_scaled(x, x_scales, "e4m3", w, w_scales, "e2m1")
+    tl.store(c + m[:, None] * N + n[None, :], acc)
+
+
+def case_microscaled(t):
+    m, n, k = t.size((4096, 4096, 4096), (128, 128, 256))
+    a, b, c = t.normal(m, k, dtype=torch.float8_e4m3fn), t.integers(0, 256, n, k // 2, dtype=torch.uint8), t.zeros(m, n)
+    a_scales, b_scales = (t.integers(122, 126, rows, k // 32, dtype=torch.uint8) for rows in (m, n))
+
+    def expected():
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=b.device)
+        w = torch.cat([magnitudes, -magnitudes])[torch.stack([b & 15, b >> 4], -1).view(n, k).long()]
+        of_a, of_b = (torch.exp2(scales - 127.0).repeat_interleave(32, 1) for scales in (a_scales, b_scales))
+        return [(a.float() * of_a) @ (w * of_b).T]
+
+    call = launch(microscaled, (m // 128, n // 128), a, a_scales, b, b_scales, c, n, k, **TILES | {"BK": 128})
+    return call.gives(c, by=expected)
