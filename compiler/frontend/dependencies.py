@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+from ...language.semantics.source import SourceFunction
 from ...language.semantics.values import Composite
 
 _PACKAGE = __name__.partition(".")[0]
+_OUR_IMPORTS = sys.stdlib_module_names | {_PACKAGE, "torch"}  # where the functions in our modules come from
 
 
 def is_ours(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] == _PACKAGE
+
+
+def is_users_function(value: Any) -> bool:
+    """Libraries assign such functions into our modules, as in `tl.math.tanh = their_tanh`."""
+    if not isinstance(value, SourceFunction | types.FunctionType):
+        return False
+    return (value.__module__ or "").partition(".")[0] not in _OUR_IMPORTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +45,10 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from codes_in(constant)
 
 
-def names_in(code: types.CodeType) -> list[str]:
+@lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> tuple[str, ...]:
     """The globals and attributes that it mentions, each once."""
-    return list(dict.fromkeys(name for inner in codes_in(code) for name in inner.co_names))
+    return tuple(dict.fromkeys(name for inner in codes_in(code) for name in inner.co_names))
 
 
 class _Attributes:
@@ -67,6 +79,9 @@ class Dependencies:
 
     def note_attribute(self, owner: Any, name: str) -> None:
         if is_ours(owner.__name__ if isinstance(owner, types.ModuleType) else type(owner).__module__):
+            members = getattr(owner, "__dict__", {})
+            if name in members and (is_users_function(owner) or is_users_function(members[name])):
+                self.read(members, name)
             return
         if isinstance(owner, Composite) and name in vars(owner):  # a field never changes
             return

@@ -15,6 +15,7 @@ import os
 import struct
 import types
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ class Identity:
     traced: str | None = None  # a hash of the traced IR, where `source` does not fix it
 
 
+@cache
 def _is_language(module: str) -> bool:
     """Whether a name in this module of ours means the same in every release, as those in `tw.ops` need not."""
     _, *inner = module.split(".")
@@ -59,6 +61,17 @@ def _is_default(cls: type, field: str, value: Any) -> bool:
     return type(default) is type(value) and default == value
 
 
+@lru_cache(maxsize=4096)
+def _source_of(fn: types.FunctionType) -> str:
+    return inspect.getsource(fn.__code__)
+
+
+@lru_cache(maxsize=4096)
+def _is_pure(outer: types.CodeType) -> bool:
+    opcodes = {opcode for code in codes_in(outer) for opcode in code.co_code[::2]}
+    return _IMPURE_NAMES.isdisjoint(names_in(outer)) and _IMPURE_OPCODES.isdisjoint(opcodes)
+
+
 class PortableFingerprint(SourceFingerprint):
     """Follows pure `constexpr_function`s by their source, since a later release may trace a kernel differently. What it
     cannot pin down leaves no mark, so neither bytecode nor a library's version does."""
@@ -67,6 +80,7 @@ class PortableFingerprint(SourceFingerprint):
         self._has_opaque_value = self._has_unwatched_code = False
         self._plain_modules: list[str] = []  # of the plain functions that are being described
         self._modules: list[types.ModuleType] = []  # those that are known by their members
+        self._attributes: set[str] = set()  # of the `@jit` functions, to which a user may have added some
         super().__init__([kernel])
 
     def explains(self, traced: Iterable[Dependency]) -> bool:
@@ -74,7 +88,10 @@ class PortableFingerprint(SourceFingerprint):
         # A trace does not report all that plain Python reads, nor what is read from a module of ours.
         if self._has_unwatched_code:
             named = {(id(vars(each)), name) for each in self._modules for name in self._names & vars(each).keys()}
-            if self._has_opaque_value or not self.pinned.keys() >= named:
+            # It can also read a module without naming the member, as in `"{0.size}".format(settings)`.
+            has_users_module = any(each is not math and not is_ours(each.__name__) for each in self._modules)
+            reads_more = self._has_opaque_value or has_users_module or self._names & self._attributes
+            if reads_more or not self.pinned.keys() >= named:
                 return False
         return super().explains(traced)
 
@@ -92,6 +109,8 @@ class PortableFingerprint(SourceFingerprint):
             if value.__code__ is _CONSTEXPR_WRAPPER and vars(value).keys() <= _WRAPPER_ATTRIBUTES:
                 return self._plain_function(vars(value)["fn"])
             return self._plain_function(value) if is_ours(home) or home in self._plain_modules[-1:] else (None, False)
+        if isinstance(value, SourceFunction):
+            self._attributes.update(vars(value))
         text, is_pinned = super()._describe(value, names)
         if isinstance(value, type) and is_ours(value.__module__):
             return text, is_pinned and _is_language(value.__module__)
@@ -101,16 +120,14 @@ class PortableFingerprint(SourceFingerprint):
         if not isinstance(fn, types.FunctionType) or vars(fn) or fn.__code__.co_name == "<lambda>":
             return None, False
         try:
-            source = inspect.getsource(fn.__code__)
+            source = _source_of(fn)
         except OSError:
             return None, False
         self._has_unwatched_code = True
         self._plain_modules.append(fn.__module__)
         text, is_pinned = self._function(fn, source)
         self._plain_modules.pop()
-        opcodes = {opcode for code in codes_in(fn.__code__) for opcode in code.co_code[::2]}
-        is_pure = _IMPURE_NAMES.isdisjoint(names_in(fn.__code__)) and _IMPURE_OPCODES.isdisjoint(opcodes)
-        return text, is_pinned and is_pure
+        return text, is_pinned and _is_pure(fn.__code__)
 
     def _is_known_by_name(self, module: types.ModuleType, names: Sequence[str]) -> bool:
         if _is_language(module.__name__) and ("." in module.__name__ or _OUR_SETTINGS.isdisjoint(names)):
@@ -119,7 +136,7 @@ class PortableFingerprint(SourceFingerprint):
         self._modules.append(module)
         return False
 
-    def _named_by(self, fn: types.FunctionType) -> tuple[list[str], Iterable[Dependency]]:
+    def _named_by(self, fn: types.FunctionType) -> tuple[Sequence[str], Iterable[Dependency]]:
         return sorted(names_in(fn.__code__)), sorted(captured(fn), key=lambda dependency: dependency.name)
 
     def _followed(self, dependencies: Iterable[Dependency], names: Sequence[str]) -> list[Any]:

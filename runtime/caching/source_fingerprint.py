@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dis
 import enum
+import inspect
 import math
 import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...compiler.frontend import Dependency, Known
-from ...compiler.frontend.dependencies import codes_in, is_ours, names_in
+from ...compiler.frontend.dependencies import codes_in, is_ours, is_users_function, names_in
 from ...compiler.ir import Parameter
 from ...compiler.ir.types import Type
 from ...language.semantics.aggregates import Aggregate
@@ -34,22 +36,42 @@ def _stable_name(module: str) -> str:
     return module.replace(".language.semantics.", ".language.")
 
 
-def captured(fn: types.FunctionType) -> Iterator[Dependency]:
+@lru_cache(maxsize=4096)
+def _globals_in(outer: types.CodeType) -> tuple[str, ...]:
     """It may miss a global in a function with very many names, which `SourceFingerprint.explains` then notices."""
-    for code in codes_in(fn.__code__):
+    names = []
+    for code in codes_in(outer):
         raw = code.co_code  # `dis` would take longer than tracing does
-        for index in sorted({argument >> 1 for op, argument in zip(raw[::2], raw[1::2]) if op == _LOAD_GLOBAL}):
-            if (name := code.co_names[index]) in fn.__globals__:
-                yield Dependency(fn.__globals__, name, fn.__globals__[name])
+        indices = {argument >> 1 for op, argument in zip(raw[::2], raw[1::2]) if op == _LOAD_GLOBAL}
+        names += [code.co_names[index] for index in sorted(indices)]
+    return tuple(names)
+
+
+def captured(fn: types.FunctionType) -> Iterator[Dependency]:
+    for name in _globals_in(fn.__code__):
+        if name in fn.__globals__:
+            yield Dependency(fn.__globals__, name, fn.__globals__[name])
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
         if cell != types.CellType():
             yield Dependency(cell, name, cell.cell_contents)
 
 
+def _patches(module: types.ModuleType, names: Sequence[str]) -> list[Dependency]:
+    """The user's functions that `names` can reach in a module of ours."""
+    found, modules = [], [module]
+    for members in map(vars, modules):
+        for name in filter(members.__contains__, names):
+            if is_users_function(value := members[name]):
+                found.append(Dependency(members, name, value))
+            elif isinstance(value, types.ModuleType) and is_ours(value.__name__) and value not in modules:
+                modules.append(value)
+    return found
+
+
 def _stable_source(function: SourceFunction) -> str:
     """Saved programs hold the fingerprints of our own functions, so the docstrings that they gain are left out."""
-    is_own = is_ours(function.fn.__module__ or "")
-    return re.sub(r'(?m)^ *""".*"""  # not hashed\n', "", function.src) if is_own else function.src
+    is_marked = is_ours(function.fn.__module__) and "# not hashed" in function.src
+    return re.sub(r'(?m)^ *""".*"""  # not hashed\n', "", function.src) if is_marked else function.src
 
 
 class SourceFingerprint:
@@ -103,7 +125,8 @@ class SourceFingerprint:
         if isinstance(home, str) and (is_ours(home) or home == "math"):
             return (_stable_name(home), name), getattr(sys.modules.get(home), name, None) is value
         if isinstance(value, types.FunctionType):
-            code = getattr(value, "fn", value).__code__
+            inner = inspect.unwrap(getattr(value, "fn", value))  # a constexpr_function may wrap any callable
+            code = getattr(inner, "__code__", value.__code__)
             return (name, code.co_code, code.co_names, [c for c in code.co_consts if type(c) in _PLAIN]), False
         return str(name), False
 
@@ -112,7 +135,8 @@ class SourceFingerprint:
 
     def _module(self, module: types.ModuleType, names: Sequence[str]) -> tuple[Any, bool]:
         if self._is_known_by_name(module, names):
-            return module.__name__, True
+            patches = self._followed(_patches(module, names), names)
+            return (module.__name__, patches) if patches else module.__name__, True
         self._has_foreign_module = True
         members, text = vars(module), []
         if (module, *names) not in self._seen:
@@ -133,7 +157,7 @@ class SourceFingerprint:
         self.places.append(Place(fn.__code__.co_filename, first_line, first_line + source.rstrip().count("\n")))
         return (fn.__name__, source, defaults, self._followed(dependencies, names)), is_pinned
 
-    def _named_by(self, fn: types.FunctionType) -> tuple[list[str], Iterable[Dependency]]:
+    def _named_by(self, fn: types.FunctionType) -> tuple[Sequence[str], Iterable[Dependency]]:
         return names_in(fn.__code__), captured(fn)
 
     def _followed(self, dependencies: Iterable[Dependency], names: Sequence[str]) -> list[Any]:

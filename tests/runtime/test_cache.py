@@ -1,5 +1,6 @@
 """The caches in memory and on disk never give a stale or a damaged kernel."""
 
+import functools
 import os
 import sys
 import types
@@ -114,6 +115,37 @@ def test_a_warm_launch_traces_only_what_its_source_does_not_fix(compilations, mo
         monkeypatch.setenv("AMOUNT", str(value))
         assert launch(opaque) == (value, True)
     assert len(compilations) == 4
+
+
+def test_what_is_assigned_into_the_language_or_onto_a_callee_is_noticed(cache_dir, monkeypatch):
+    def patched(out_ptr):
+        tl.store(out_ptr, tl.math.abs(tl.load(out_ptr)))
+
+    def attribute(out_ptr):
+        tl.store(out_ptr, callee.size)
+
+    def launch(kernel):
+        out = torch.ones(1)
+        kernel[(1,)](out)
+        return out.item()
+
+    assert launch(tw.jit(patched)) == 1
+    kept = tw.jit(patched), tw.jit(attribute)
+    for function, factor in (callee, 2), (other_callee, 3):
+        monkeypatch.setattr(tl.math, "abs", function)
+        monkeypatch.setattr(callee, "size", factor, raising=False)
+        assert [launch(kernel) for kernel in (*kept, tw.jit(patched), tw.jit(attribute))] == [factor] * 4
+
+
+def test_a_constexpr_function_may_be_memoised():
+    seven = tw.constexpr_function(functools.cache(lambda: 7))
+
+    @tw.jit
+    def kernel(out_ptr):
+        tl.store(out_ptr, seven())
+
+    kernel[(1,)](out := torch.zeros(1))
+    assert out.item() == 7
 
 
 @pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "swapped", "folder"])
