@@ -61,7 +61,7 @@ class JITFunction(SourceFunction, KernelInterface):
         self.pre_run_hooks: list[Callable[..., Any]] = []
         self._launchers = Launchers()
         self._launch = self._first_launch
-        self._has_launched = False
+        self._has_repeated = False  # whether a launch has found its binary loaded
         self.jit_function = self
         self._enlist()
 
@@ -187,9 +187,8 @@ class JITFunction(SourceFunction, KernelInterface):
     def _first_launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._launch != self._first_launch:  # `kernel[grid]` was taken before the first launch, and kept
             return self._launch(grid, *args, **kwargs)
-        if loaded.BUNDLES and not self._has_launched:
-            # Writing the fast path takes as long as all the rest of a launch from a bundle, so the next one does it.
-            self._has_launched = True
+        if loaded.BUNDLES and not self._has_repeated:
+            # Writing the fast path takes longer than all the rest of a launch from a bundle, so it waits for a repeat.
             return self._general_launch(None, grid, args, kwargs)
         arguments, _ = self.bind(args, kwargs)
         if is_being_traced(arguments):
@@ -245,11 +244,13 @@ class JITFunction(SourceFunction, KernelInterface):
             numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]
             if compiled.is_simulated_on(device):
                 return compiled.simulate(grid, numbers, tensors)
+            is_repeat = device in compiled._launches
+            self._has_repeated |= is_repeat
             launch = compiled.loaded_on(device)
             launch(*grid, *numbers)
             # With no tensors, or with host tensors beside a GPU's, the key does not say all that was checked above.
             key_says_all = key is not None and tensors and all(tensor.device == device for _, tensor in tensors)
-            if key_says_all and not hooks.HOOKS:
+            if key_says_all and not hooks.HOOKS and (is_repeat or not compiled.build.is_bundled):
                 self._launchers.add(key, compiled, launch, kinds, extents, limits)
 
         hooks.run_through_hooks(hooks.PendingLaunch(self, grid, arguments, given, device, compiled), proceed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -12,7 +13,14 @@ from ..jit import JITFunction
 from ..launch.launchable import KERNELS
 from . import file_format, loaded
 from .file_format import Bundle
+from .identity import PortableFingerprint
 from .recording import RECORDINGS
+
+
+def _read_ahead(kernel: JITFunction) -> None:
+    """What a first launch needs of the kernel's signature and code. The fingerprint itself is not kept, because the
+    globals in it may change before then; what it learns of each function is."""
+    _ = kernel.params, PortableFingerprint(kernel)
 
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:
@@ -30,9 +38,13 @@ def load_bundle(path: str | os.PathLike[str]) -> Bundle:
     for backend in registry.backends():
         if any(map(backend.target, bundle.targets)):
             backend.warm_up()
+    names = set(bundle.kernels)
     with COMPILING:
         loaded.add(bundle)
         for kernel in list(KERNELS.values()):
             if isinstance(kernel, JITFunction):
                 kernel._forget_unbuilt()
+                if kernel.__name__ in names:
+                    _read_ahead(kernel)
+    gc.collect(1)  # or a first launch pays for it: some milliseconds, after so many new objects
     return bundle

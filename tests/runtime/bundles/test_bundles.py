@@ -140,9 +140,35 @@ def test_a_builtin_that_has_since_been_hidden_is_an_edit(deployment):
         deployment.serve(source + "max = min")["run"]()
 
 
+def test_a_function_that_is_assigned_into_the_language_is_an_edit(deployment, monkeypatch):
+    source = KERNELS.replace("x * factor()", "2 * tl.math.abs(x)") + "@tw.jit\ndef theirs(x): return 3 * x\n"
+    assert deployment.build(with_main("run()", source=source)) == 0
+    names = deployment.serve(source)
+    monkeypatch.setattr("tilewright.language.math.abs", names["theirs"])
+    with pytest.raises(tw.NotCompiled, match="has changed since"):
+        names["run"]()
+
+
+def test_a_global_that_is_rebound_between_loading_and_launching_is_noticed(plain):
+    run = plain.serve(KERNELS)["run"]
+    tw.load_bundle(plain.file)
+    run.__globals__["FACTOR"] = 3
+    with pytest.raises(tw.NotCompiled, match="has changed since"):
+        run()
+
+
+def test_the_fast_path_is_written_only_for_a_binary_that_is_launched_again(deployment):
+    assert deployment.build(with_main("run()", "run(n=3)", "run(n=2)")) == 0
+    names, counts = deployment.serve(KERNELS), []
+    for n in 64, 3, 64, 64, 2, 2:
+        assert doubles(*names["run"](n=n))
+        counts.append(len(names["scale"]._launchers.by_key))
+    assert counts == [0, 0, 0, 1, 1, 2]
+
+
 def test_a_global_that_is_rebound_after_a_launch_is_noticed(plain):
     run = plain.serve(KERNELS)["run"]
-    assert doubles(*run()) and doubles(*run())
+    assert all(doubles(*run()) for _ in range(3))
     run.__globals__["FACTOR"] = 3
     with pytest.raises(tw.NotCompiled, match="has changed since"):
         run()
@@ -156,6 +182,9 @@ def test_a_global_that_is_rebound_after_a_launch_is_noticed(plain):
         "Box.amount",
         "read(settings)",
         "other.amount",
+        'settings.__dict__["amount"]',
+        'int("{0.amount}".format(settings))',
+        "callee.amount",
     ],
 )
 def test_what_the_source_does_not_fix_is_checked_by_tracing(deployment, monkeypatch, capsys, expression):
@@ -163,7 +192,7 @@ def test_what_the_source_does_not_fix_is_checked_by_tracing(deployment, monkeypa
         "class Box: pass\n"
         "def other(): pass\n"
         "def read(module): return module.amount\n"
-        "Box.amount = other.amount = settings.amount = int(os.environ['AMOUNT'])\n"
+        "Box.amount = callee.amount = other.amount = settings.amount = int(os.environ['AMOUNT'])\n"
     )
     monkeypatch.setenv("AMOUNT", "2")
     assert deployment.build(with_main("run()", source=source)) == 0 and "by tracing" in capsys.readouterr().out
