@@ -66,9 +66,11 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
     may_pack = options.num_warps * WARP <= gpu.MOST_THREADS and is_tiny(function, WARP)
     if may_pack and (lowered := _packed(function, target, options)):
         return lowered
+    if not function.allows("wgmma"):
+        target = replace(target, capabilities=target.capabilities - {"wgmma"})
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
     function = swap_operands(gpu.prepare(function, asked_for.team), asked_for)
-    warps = enough_warps(function, options.num_warps, "wgmma" in target.capabilities and options.num_stages != 1)
+    warps = enough_warps(function, options.num_warps, asked_for.has_producers and options.num_stages != 1)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)
     may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
@@ -152,9 +154,10 @@ def _specialised(
         return remove_dead_code(split)
 
     alone = with_partitions(order)
-    pays = order.persistent and plan.resident == 1 and function.allows("multicast") and pairing_pays(alone)
+    pays = order.persistent and plan.resident == 1 and function.allows("multicast")
+    pays = pays and hardware.target.has_multicast and pairing_pays(alone)
     function = (paired_producer(with_partitions(ProgramOrder(function, CLUSTER))) if pays else None) or alone
-    use_tma_for_stores(function, plan.staging_slots)
+    use_tma_for_stores(function, hardware, plan.staging_slots)
     function = shape_async_copies(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
     function = simplify(elide_masks(function))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
@@ -201,7 +204,7 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
         writer.allow_fewer_threads()
     writer.add_tensor_maps(len(lowered.maps))
     llvm = writer.text()
-    machine = target_machine("nvptx64-nvidia-cuda", target.name, f"+ptx{target.ptx_version}")
+    machine = target_machine("nvptx64-nvidia-cuda", target.ptx_target, f"+ptx{target.ptx_version}")
     ptx = machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS))
     # On Windows, LLVM puts a backslash between a file's folder and its name.
     ptx = re.sub(r'(?m)^(\t\.file\t\d+ "[^"\\]*)\\\\', r"\1/", ptx)

@@ -22,6 +22,21 @@ TILE_ALIGNMENT = SWIZZLE_ROWS * WIDEST_SWIZZLE
 class NvidiaTarget(Target):
     architecture: int = 0  # the compute capability, times ten
     ptx_version: int = 0  # the lowest that has all that we emit for it; LLVM ends the process on one that is too low
+    is_family: bool = False  # whether it uses instructions that only the chips of its major version have
+
+    @property
+    def ptx_target(self) -> str:
+        """With an "f", the driver compiles the PTX for any chip of the family."""
+        return self.name + "f" * self.is_family
+
+    @property
+    def cubin_target(self) -> str:
+        """A cubin serves only one chip anyway, and CUDA 12.8 knows no families."""
+        return self.name + "a" * self.is_family
+
+    @property
+    def has_multicast(self) -> bool:
+        return self.architecture == 90
 
 
 def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) -> NvidiaTarget:
@@ -38,6 +53,7 @@ def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) ->
         imprecise_fp8_sums=architecture in (89, 90),
         architecture=architecture,
         ptx_version=ptx_version,
+        is_family=architecture >= 120,
     )
 
 
@@ -50,14 +66,17 @@ TARGETS = {
         _target("sm_89", 99, 84, "fp8"),
         _target("sm_90a", 227, 84, "fp8", "wgmma", "tma"),
         _target("sm_100", 227, 86, "fp8"),
-        _target("sm_120", 99, 87, "fp8"),
+        _target("sm_120", 99, 88, "fp8", "tma"),
     )
 }
 
 
 def runs_on(target: NvidiaTarget, architecture: int) -> bool:
-    """A newer card compiles older PTX, except that with an "a" in its name."""
-    return architecture == target.architecture or architecture > target.architecture and "a" not in target.name
+    """A newer card compiles older PTX, except that with an "a" in its name, and that of another family."""
+    if target.name.endswith("a"):
+        return architecture == target.architecture
+    is_related = architecture // 10 == target.architecture // 10
+    return architecture >= target.architecture and (is_related or not target.is_family)
 
 
 def for_architecture(architecture: int) -> NvidiaTarget:

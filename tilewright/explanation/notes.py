@@ -23,7 +23,7 @@ def never_tma(remarks: Sequence[Remark]) -> Iterator[Remark]:
     judged = {remark.location for remark in remarks if remark.topic == "tma"}
     for remark in remarks:
         if remark.topic == "access" and remark.location not in judged and not remark.text.startswith("atomic"):
-            text = "not TMA, which serves only the operands and results of wgmma dots in a pipelined loop"
+            text = "not TMA, which serves only the operands and results of the dots that producer warps feed"
             yield Remark("tma", text, remark.location)
 
 

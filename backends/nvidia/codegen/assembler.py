@@ -61,7 +61,7 @@ def assemble(ptx: str, target: NvidiaTarget) -> Assembled:
     body = re.sub(r"^\.(version|target|address_size) .*$", "", ptx, count=3, flags=re.M)
     literal = re.sub(r'[^ -~]|["\\?]', lambda match: "".join(f"\\{byte:03o}" for byte in match[0].encode()), body)
     program = nvrtc.nvrtcCreateProgram(_CARRIER.format(literal).encode(), b"kernel", 0, [], [])[1]
-    options = [f"-arch={target.name}".encode(), b"-Xptxas=-v", b"-Xptxas=-lineinfo", b"--minimal"]
+    options = [f"-arch={target.cubin_target}".encode(), b"-Xptxas=-v", b"-Xptxas=-lineinfo", b"--minimal"]
     options += [b"--no-cache"] if nvrtc.nvrtcVersion()[1:] >= (12, 9) else []
 
     def output(name: str) -> bytes:

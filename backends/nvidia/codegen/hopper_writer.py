@@ -131,7 +131,9 @@ def write_nv_map_base(w: NvidiaWriter, op: Op) -> Registers:
 def write_nv_bulk_load(
     w: NvidiaWriter, op: Op, mask: Registers, address: Registers, full: Registers, box: Registers
 ) -> None:
-    name = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # On sm_120 the cluster's form becomes a call, around which ptxas gives up `setmaxnreg`.
+    space = "cluster" if w.target.has_multicast else "cta"
+    name = f"cp.async.bulk.tensor.4d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands = "[$1], [$2, {$3, $4, $5, $6}], [$7]"
     text = f"{name}.multicast::cluster {operands}, $8" if op.attrs["multicast"] else f"{name} {operands}"
     tensor_map, both = w.maps[op.attrs["map"]], Typed("i16", "3")

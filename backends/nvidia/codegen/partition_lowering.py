@@ -57,11 +57,11 @@ class RingGuards:
         self.mbarriers: dict[Ring, tuple[Buffer, Value]] = {}
         self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
         ops = list(function.body.walk())
-        # The tensor cores see what threads have copied only after a proxy fence.
+        # wgmma sees what threads have copied only after a proxy fence.
         copies = [
             op for op in ops if op.name == "ring.async_copy" and not (op.attrs.get("rare") or op.attrs.get("auxiliary"))
         ]
-        self.fenced = {ring for ring, _ in _places(copies)}
+        self.fenced = {ring for ring, _ in _places(copies) if any(map(uses_wgmma, ops))}
         # And without one, TMA could refill a slot before the threads' own loads from it have their values.
         loaded = _places(op for op in ops if op.name not in _NO_LOADS and not uses_wgmma(op))
         self.loaded_from = {ring for ring, _ in loaded & _places(op for op in ops if op.name == "nv.tma_load")}

@@ -13,7 +13,7 @@ from ....compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ....compiler.ir.planned import slot_layout
 from ....compiler.ir.types import int64
 from ....compiler.layout.shared import WIDEST_ACCESS
-from ..matrix.atoms import uses_wgmma
+from ..matrix.atoms import NvidiaHardware
 from ..targets import SWIZZLE_ROWS
 from .tensor_maps import ALIGNMENT, LARGEST_PITCH, Formula, formula_for
 
@@ -110,8 +110,8 @@ def use_tma_for_loads(function: Function) -> None:
     _TmaRewriter(function).use_tma(function.body, lambda op: None, "ring.async_copy")
 
 
-def _is_accumulator(tile: Value) -> bool:
-    """Whether a tile will be in the layout of a wgmma's result, in which each warp has whole boxes."""
+def _is_accumulator(tile: Value, hardware: NvidiaHardware) -> bool:
+    """Whether a tile will be in the layout of a dot's result, in which each warp has whole boxes."""
 
     def laid_out_like(value: Value) -> list[Value]:
         if op := value.made_by(*CONTROL_FLOW):
@@ -120,11 +120,11 @@ def _is_accumulator(tile: Value) -> bool:
         op = value.op
         return op.operands if op and (op.definition.elementwise or op.name == "permute") else []
 
-    return any(value.op and uses_wgmma(value.op) for value in inputs_first([tile], laid_out_like))
+    return any(value.op and hardware.is_fed_by_producers(value.op) for value in inputs_first([tile], laid_out_like))
 
 
 @compiler_pass
-def use_tma_for_stores(function: Function, slots: int) -> None:
+def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int) -> None:
     """In the consumers' partition. A TMA store lands some time later, so nothing else may care when."""
     roots, ops = AliasAnalysis(function), list(function.body.walk())
     consumer = next(op for op in ops if op.name == "partitions").regions[0]
@@ -139,7 +139,7 @@ def use_tma_for_stores(function: Function, slots: int) -> None:
         others = [op for op in accesses if op is not store and op not in done]
         if not slots:
             return "no shared memory is left to stage it in"
-        if not _is_accumulator(store.operands[2]):
+        if not _is_accumulator(store.operands[2], hardware):
             return "only the results of dots are stored by TMA"
         if any(
             op.name.startswith("atomic") or may_alias(roots[op.operands[0]], roots[store.operands[0]]) for op in others

@@ -106,6 +106,17 @@ class NvidiaHardware(Hardware):
         self.register_file, self.shared_bytes = REGISTER_FILE, target.shared_memory_limit
         self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
 
+    @property
+    def has_producers(self) -> bool:
+        """Registers move between warpgroups, so the consumers must make up whole ones."""
+        return "tma" in self.target.capabilities and self.team.subgroups >= WARPGROUP
+
+    def is_fed_by_producers(self, op: Op) -> bool:
+        """Whether it is a dot that is worth producer warps: one with the best instruction that the target has."""
+        if op.name != "dot" or op.attrs["mma"] is None or not self.has_producers:
+            return False
+        return uses_wgmma(op) or "wgmma" not in self.target.capabilities
+
     def mma_atom(self, dot: Op) -> MmaAtom | None:
         a, b, c = (value.dtype for value in dot.operands)
         *batch, m, n = dot.result.shape

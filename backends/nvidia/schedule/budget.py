@@ -14,7 +14,7 @@ from ....compiler.passes.program_order import deals_out_tiles
 from ..codegen.tma_lowering import STAGING_SLOT
 from ..matrix.atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
 from ..targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
-from .dot_queries import tile_registers
+from .dot_queries import fragment_registers, tile_registers
 from .fetches import Fetch
 
 _MOST_REGISTERS, _REGISTER_STEP = 240, 8
@@ -100,9 +100,10 @@ def shared_plans(
     computes = sum(op.name == "dot" for op in function.body.walk()) > 1
     # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
     deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
-    widest = max(op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op))
+    widest = max((op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op)), default=0)
+    needed = tile_registers(function.body, team) + (0 if widest else fragment_registers(function.body))
     for resident in (1,) if deals_out_tiles(function) and not computes else range(MOST_RESIDENT, 0, -1):
-        crowded = tile_registers(function.body, team) > room_for_tiles(team, resident)
+        crowded = needed > room_for_tiles(team, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
             continue
         share = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED

@@ -10,6 +10,7 @@ from ....compiler.ir.planned import slot_layout
 from ....compiler.layout.registers import Team
 from ....compiler.layout.shared import SharedLayout
 from ..matrix.atoms import uses_wgmma
+from ..targets import WARP
 
 
 def registers_of(values: Sequence[Value], team: Team) -> int:
@@ -22,6 +23,13 @@ def tile_registers(block: Block, team: Team) -> int:
     chained = {dot.operands[2] for dot in dots}
     own = registers_of([dot.result for dot in dots if dot.result not in chained], team)
     return max([own, *(tile_registers(region, team) for op in block.ops for region in op.regions)])
+
+
+def fragment_registers(block: Block) -> int:
+    """The most that a thread holds of the operands of mma.sync: two steps along K, of which one is being loaded."""
+    tiled = [mma for op in block.walk() if (mma := op.attrs.get("mma")) and mma.atom.b]
+    steps = [sum(mma.subgroup_tile[:2]) * mma.mma_shape[2] * mma.atom.dtypes[0].itemsize for mma in tiled]
+    return 2 * max(steps, default=0) // 4 // WARP
 
 
 def slot_of(tile: Value) -> Op | None:

@@ -12,7 +12,7 @@ from ....compiler.ir.planned import Ring
 from ....compiler.passes.dead_code import needed_for
 from ....compiler.schedule.dependences import Dependences, Overtaken
 from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
-from ..matrix.atoms import NvidiaHardware, uses_wgmma
+from ..matrix.atoms import NvidiaHardware
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,8 @@ class _Finder:
         self.dependences, self.facts = Dependences(function), IndexAnalysis(function)
         self.function, self.hardware, self.users = function, hardware, self.dependences.users
         ops = list(function.body.walk())
-        self.fed = {op: frozenset(dots) for op in ops if any(map(uses_wgmma, dots := dots_fed_by(op, self.users)))}
+        fed = {op: frozenset(dots_fed_by(op, self.users)) for op in ops}
+        self.fed = {load: dots for load, dots in fed.items() if any(map(hardware.is_fed_by_producers, dots))}
         # Both partitions work out addresses and conditions, so each does the loads that those come from for itself.
         steering: list[Op | Value] = [value for op in ops if op.name == "load" for value in op.operands]
         steering += [op for op in ops if op.name in CONTROL_FLOW]
@@ -101,7 +102,7 @@ class _Finder:
 
 def find_fetches(function: Function, hardware: NvidiaHardware, with_auxiliary_loads: bool) -> list[Fetch]:
     """Empty if a producer would have no loop to run ahead in."""
-    if not any(map(uses_wgmma, function.body.walk())):
+    if not any(map(hardware.is_fed_by_producers, function.body.walk())):
         return []
     finder = _Finder(function, hardware, with_auxiliary_loads)
     finder.visit(function.body, False, Counter())

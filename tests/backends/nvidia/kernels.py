@@ -1,7 +1,14 @@
-"""A matmul and an attention as people write them."""
+"""A matmul and an attention as people write them, and the targets that several files test."""
+
+import pytest
 
 import tilewright as tw
 import tilewright.language as tl
+
+# Every target with producer warps. Hopper's runs by default.
+with_producers = pytest.mark.parametrize(
+    "tw_target", ["sm_90a", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_120",))], indirect=True
+)
 
 
 @tw.jit

@@ -7,8 +7,9 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
+from tests.backends.nvidia.kernels import with_producers
 
-pytestmark = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+pytestmark = with_producers
 T = tl.constexpr(64)  # a tile's side
 UNTOUCHED = -777.0
 
@@ -33,7 +34,8 @@ def verdicts(compiled, word):
 def assert_uses_tma(compiled, word):
     said = verdicts(compiled, word)
     assert said and all(text.startswith("TMA") for text in said), compiled.remarks
-    direction = "global.shared::cta" if "store" in word else "shared::cluster.global"
+    space = "cluster" if compiled.target.has_multicast else "cta"
+    direction = "global.shared::cta" if "store" in word else f"shared::{space}.global"
     assert f"cp.async.bulk.tensor.4d.{direction}" in compiled.asm["ptx"]
 
 
@@ -352,6 +354,7 @@ def matmul(a, b, c, M, N, K, am, ak, bk, bn, cm, BM: tl.constexpr, BN: tl.conste
 @pytest.mark.parametrize(
     "orders", ["nt", *(pytest.param(orders, marks=pytest.mark.slow) for orders in ("nn", "tn", "tt"))]
 )
+@pytest.mark.tw_requires("wgmma")
 def test_clusters_share_tiles_whose_rows_start_inside_a_sector(tw_target, orders):
     shapes = [(72, 200), (200, 200), (328, 72)] + ([] if tw_target.simulated else [(3080, 3336), (4104, 2056)])
     for m, n in shapes:

@@ -5,8 +5,9 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
+from tests.backends.nvidia.kernels import matmul, with_producers
 
-pytestmark = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+pytestmark = with_producers
 
 
 @tw.jit
@@ -94,6 +95,10 @@ def check(device, how, shape=(64, 32, 32), warps=4, dtype=torch.float32):
     assert "cp.async.bulk.tensor" in compiled.asm["ptx"]
 
 
+def has_large_shared_memory(tw_target):
+    return tw_target.name != "sm_120"
+
+
 QUICK = ["load under a condition", "nested", "tile kept for the next iteration", "chain that reads its total"]
 OTHERS = [
     *("while", "dot under a condition", "tile chosen by a condition", "tile also summed", "second loop"),
@@ -110,7 +115,7 @@ def test_control_flow(tw_target, how):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", QUICK + OTHERS)
 def test_control_flow_with_two_warpgroups(tw_target, how):
-    check(tw_target.device, how, (128, 128, 64), 8)
+    check(tw_target.device, how, (128, 128, 64) if has_large_shared_memory(tw_target) else (128, 64, 32), 8)
 
 
 def test_a_store_of_which_each_warp_holds_rows_under_16_bytes(tw_target):
@@ -131,4 +136,17 @@ def test_a_store_of_which_each_warp_holds_rows_under_16_bytes(tw_target):
     ids=str,
 )
 def test_unusual_tiles(tw_target, shape, warps, dtype):
-    check(tw_target.device, "plain", shape, warps, dtype)
+    m, n, k = shape
+    check(tw_target.device, "plain", (m, n, k if has_large_shared_memory(tw_target) else min(k, 256)), warps, dtype)
+
+
+@pytest.mark.parametrize("rows", [16, pytest.param(64, marks=pytest.mark.slow)])
+def test_producers_feed_mma_sync_too(tw_target, rows):
+    """sm_120's schedule, which the other targets take when their own instruction is switched off."""
+    generator, disable = torch.Generator().manual_seed(0), ("wgmma",)
+    a, b = (torch.randint(-2, 3, (size, 208), generator=generator).half() for size in (2 * rows - 3, 120))
+    out = torch.zeros(len(a), len(b), device=tw_target.device)
+    operands = a.to(tw_target.device), b.to(tw_target.device)
+    ptx = matmul[2, 2](*operands, out, *out.shape, 208, rows, 64, 64, disable=disable).asm["ptx"]
+    assert torch.equal(out.cpu(), a.float() @ b.float().T)
+    assert "mma.sync" in ptx and "cp.async.bulk.tensor" in ptx and "wgmma" not in ptx
