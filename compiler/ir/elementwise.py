@@ -85,7 +85,7 @@ def _high_product(x: Array, y: Array) -> Array:
     return np.asarray(product >> 8 * x.itemsize, object).astype(x.dtype)
 
 
-def _fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
+def fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
     if x.itemsize < 8:
         return (x.astype("f8") * y + z).astype(x.dtype)
     # Dekker's product and Knuth's sum recover the two rounding errors.
@@ -125,7 +125,7 @@ _arithmetic("shl", _BINARY, _INTEGER, np.left_shift, _rules(neutral=0))  # an ov
 _arithmetic("shr", _BINARY, _INTEGER, np.right_shift, _rules(neutral=0))
 _arithmetic("clz", _UNARY, _INTEGER, _leading_zeros)
 _arithmetic("popcount", _UNARY, _INTEGER, lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype))
-_arithmetic("fma", takes("a b c"), _FLOAT, _fused_multiply_add)
+_arithmetic("fma", takes("a b c"), _FLOAT, fused_multiply_add)
 # `div` and `sqrt` may be a couple of units in the last place off; the `_rn` forms round correctly.
 for _name, _meaning in {
     **{"div": np.divide, "div_rn": np.divide, "sqrt": np.sqrt, "sqrt_rn": np.sqrt, "abs": np.abs},

@@ -119,6 +119,8 @@ class TiledMap:
 
 
 class Warp:
+    strict = True  # whether to enforce the rules of the manual that Triton does without
+
     def __init__(self, block: ThreadBlock, index: int, clock: Clock, memory: Memory) -> None:
         self.block, self.index, self.clock, self.memory, self.shared = block, index, clock, memory, block.shared
         self.copies, self.products = Queue(), Queue()  # of cp.async and of wgmma
@@ -241,7 +243,7 @@ class Warp:
 
         for block, barrier in to:
             words = block.shared.begin_copy(op, self.clock, chunks, 16)
-            if (block.shared.loaded_at.take(words, 1) > block.fences[:, None]).any():
+            if self.strict and (block.shared.loaded_at.take(words, 1) > block.fences[:, None]).any():
                 raise ExecutionError(f"{op.name} overwrites what was loaded, with no proxy fence between", op.location)
             barrier.current.finishers.append(partial(land, block.shared, words))
             barrier.bytes_due -= data.size

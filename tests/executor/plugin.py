@@ -1,0 +1,69 @@
+"""Makes simulated launches on NVIDIA's targets execute their PTX.
+
+Use `with executing():`, or give pytest `-p tests.executor.plugin` to run any test so.
+"""
+
+import math
+import struct
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+from tilewright.backends.nvidia.copies.tensor_maps import TensorMap, pitch_source
+from tilewright.backends.nvidia.simulation.hopper_simulator import tiled_map
+from tilewright.backends.packing import format_of, is_narrow_float
+from tilewright.compiler.ir.numbers import bits_of
+from tilewright.compiler.ir.types import DType
+from tilewright.runtime.launch.compiled import CompiledKernel
+
+from .machine import Executable, Shape
+
+_RESIDENT = 2  # programs of a persistent grid: so few that small tests too make it loop
+
+
+def _packed(type, number):
+    return struct.pack(format_of(type), bits_of(number, DType(type)) if is_narrow_float(type) else number)
+
+
+def launch(executable, metadata, grid, numbers, memory, seed=0):
+    """As the driver does, from what an artifact says."""
+    arguments, (x, y, z) = list(map(_packed, metadata["parameters"], numbers)), grid
+    threads, shared, cluster = metadata["threads"], metadata["shared"], metadata["cluster"]
+    if metadata["packed"]:  # as many as fit, whatever the grid's size
+        count = min(x, threads // 32)
+        arguments += [_packed("int32", x), _packed("int32", count)]
+        grid, threads, shared = (-(-x // count), y, z), 32 * count, shared // (threads // 32) * count
+    if metadata["persistent"]:
+        arguments += [_packed("int32", size) for size in (x, y, z)]
+        grid = min(max(math.prod(grid), cluster), max(_RESIDENT, cluster)), 1, 1
+    names = {f"a{n}": number for n, number in enumerate(numbers)}
+    for description in (TensorMap(**fields) for fields in metadata["tensor_maps"]):
+        pitch = eval(pitch_source(description.pitch), names)
+        arguments.append(tiled_map(description, pitch, executable.addresses["map_base"]))
+    executable.launch(Shape(grid, threads, shared), arguments, memory, seed)
+
+
+@contextmanager
+def executing(launch=launch):
+    """Yields a list, which gains the `Executable` of each launch."""
+    simulate, executables, launched = CompiledKernel.simulate, {}, []
+
+    def execute(kernel, *arguments):
+        if kernel.target.vendor != "nvidia":
+            return simulate(kernel, *arguments)
+        artifact = kernel.build.artifact
+        if (ptx := artifact.asm["ptx"]) not in executables:
+            executables[ptx] = Executable(ptx)
+        launched.append(executable := executables[ptx])
+        with patch.object(kernel, "_simulation", lambda *rest: launch(executable, artifact.metadata, *rest)):
+            return simulate(kernel, *arguments)
+
+    with patch.object(CompiledKernel, "simulate", execute):
+        yield launched
+
+
+@pytest.fixture(autouse=True)
+def executor_in_place_of_the_simulator():
+    with executing() as launched:
+        yield launched

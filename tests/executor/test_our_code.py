@@ -1,0 +1,48 @@
+"""Our own PTX gives right answers on every NVIDIA target. `make test-executor` also runs the tutorials so."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.backends.nvidia.kernels import attention, matmul
+from tests.fuzz.compare import judge, run
+from tests.fuzz.generate import generate
+from tilewright.backends.nvidia.targets import TARGETS
+
+from .plugin import executing
+
+EVERY_TARGET = [pytest.param(name, marks=[] if name == "sm_90a" else pytest.mark.slow) for name in TARGETS]
+
+
+def multiply(m=200, n=128, k=336, tile=(128, 64, 64), **options):
+    torch.manual_seed(0)
+    a, b, c = torch.randint(-3, 4, (m, k)).half(), torch.randint(-3, 4, (n, k)).half(), torch.zeros(m, n).half()
+    matmul[tw.cdiv(m, tile[0]), tw.cdiv(n, tile[1])](a, b, c, m, n, k, *tile, **options)
+    torch.testing.assert_close(c, (a.float() @ b.float().T).half(), atol=0, rtol=0)
+
+
+def attend(queries=100, keys=300, tile=(128, 64), **options):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(length, 64).half() for length in (queries, keys, keys))
+    out, scale = torch.zeros_like(q), 64**-0.5 * 1.4426950408889634
+    attention[tw.cdiv(queries, tile[0]),](q, k, v, out, scale, queries, keys, *tile, 64, False, **options)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
+    torch.testing.assert_close(out.float(), wanted, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("target", EVERY_TARGET)
+@pytest.mark.parametrize("check", [multiply, attend])
+def test_a_kernel_with_products(check, target):
+    with tw.target(target), executing() as launched:
+        check()
+    assert [executable.kernel.target.rstrip("af") for executable in launched] == [target.rstrip("af")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("kind", ["general", "matmul", "attention", "stream"])
+def test_a_random_kernel(kind, target):
+    case, _ = generate(sum(target.encode()), kind=kind)  # each target has its own kernels
+    with executing() as launched:
+        verdict = judge(case, target, run(case, "interpreter"))
+    assert verdict.kind == "agrees" and launched, f"{verdict.detail}\n{case}"
