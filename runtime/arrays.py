@@ -19,6 +19,7 @@ import torch
 
 _HOST = torch.device("cpu")
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib")  # their DLPack exports do not say so
+_MASKED = "a kernel cannot take a masked array: pass its data and its mask apart"
 
 # From dlpack.h: DLDeviceType, DLDataTypeCode with the number of bits, and the flags of DLManagedTensorVersioned.
 _DEVICE_TYPES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "cuda", 11: "cpu", 13: "cuda"}
@@ -91,6 +92,8 @@ def _dtype_of(dtype: np.dtype[Any]) -> torch.dtype:
 
 
 def _from_numpy(array: np.ndarray) -> Export:
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise TypeError(_MASKED)
     whole = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
@@ -155,7 +158,7 @@ def _gpu_holding(address: int) -> torch.device:
 
 def _from_cuda_interface(array: Any, interface: Mapping[str, Any]) -> Export:
     if interface.get("mask") is not None:
-        raise TypeError("a kernel cannot take a masked array: pass its data and its mask apart")
+        raise TypeError(_MASKED)
     address, dtype = interface["data"][0] or 0, _dtype_of(np.dtype(interface["typestr"]))
     return Export(array, address, dtype, interface["shape"], interface.get("strides"), _gpu_holding(address), False)
 

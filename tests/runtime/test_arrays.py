@@ -174,6 +174,7 @@ def test_const_vouches_for_an_array_where_a_store_could_go_anywhere():
         (DLPackOnly(numbers()[::-1]), ValueError, "not negative"),
         (np.zeros(50, "f4,u1")["f0"], ValueError, "whole elements"),
         (numbers().astype(">f4"), TypeError, "no type for >f4"),
+        (np.ma.masked_less(numbers(), 3), TypeError, "masked array"),
         (np.array(["a"], object), TypeError, "no type for object"),
         (DLPackOnly(np.zeros(4, complex)), TypeError, "no type"),
         (OldDLPack(frozen(numbers())), TypeError, "does not share its memory"),
