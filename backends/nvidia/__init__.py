@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: mma.sync from Ampere on, and wgmma, TMA and warp specialisation on Hopper."""
+"""NVIDIA GPUs: mma.sync from Turing on, and wgmma, TMA and warp specialisation on Hopper."""
 
 from __future__ import annotations
 

@@ -19,6 +19,7 @@ from ...compiler.passes.mask_elision import elide_masks
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.tile_dots import tile_levels
+from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
 from ...compiler.schedule.expand import software_pipeline
 from ...compiler.schedule.packing import is_tiny, pack_programs
@@ -37,6 +38,7 @@ from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
 from .matrix.atoms import NvidiaHardware
 from .matrix.operand_swap import swap_operands
+from .ptx_versions import lowest_version
 from .schedule.budget import MOST_RESIDENT, SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
 from .schedule.fetches import Fetch, find_fetches
 from .schedule.held_operands import hold_in_registers, renew_held_operands
@@ -70,6 +72,8 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
     function = swap_operands(gpu.prepare(function, asked_for.team), asked_for)
+    if not asked_for.narrowest_async_copy:  # with cp.async, each copy tests the sign by itself
+        function = simplify(version_wrapped_indices(function))
     warps = enough_warps(function, options.num_warps, asked_for.has_producers and options.num_stages != 1)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     function = gpu.choose_atoms(function, hardware)
@@ -172,7 +176,8 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     place_waits(function)
     function, target = assign_layouts(function, hardware), hardware.target
     renew_held_operands(function)
-    copy_directly(function)
+    if hardware.narrowest_async_copy:
+        copy_directly(function)
     lowering = NvidiaLowering(function, hardware)
     code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
@@ -204,7 +209,9 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
         writer.allow_fewer_threads()
     writer.add_tensor_maps(len(lowered.maps))
     llvm = writer.text()
-    machine = target_machine("nvptx64-nvidia-cuda", target.ptx_target, f"+ptx{target.ptx_version}")
+    users = [op for op in function.body.walk() if op.name == "inline_asm"]
+    version = lowest_version(llvm, target, has_users_assembly=bool(users))
+    machine = target_machine("nvptx64-nvidia-cuda", target.ptx_target, f"+ptx{version}")
     ptx = machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS))
     # On Windows, LLVM puts a backslash between a file's folder and its name.
     ptx = re.sub(r'(?m)^(\t\.file\t\d+ "[^"\\]*)\\\\', r"\1/", ptx)
@@ -214,7 +221,7 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
         if options.maxnreg and error.registers_needed:
             message = f"maxnreg={options.maxnreg} is too few for this kernel: give it at least {error.registers_needed}"
             raise CompilationError(message, function.location) from None
-        if users := [op for op in function.body.walk() if op.name == "inline_asm"]:
+        if users:
             raise CompilationError(f"ptxas rejects the kernel's inline assembly:\n{error}", users[0].location) from None
         raise InvalidIR(str(error)) from None
     is_specialised = planned.body.ops and planned.body.ops[-1].name == "partitions"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ...compiler.ir import Target
 
+AMPERE = 80  # the architecture that brought cp.async, bf16, tf32, and conversions of two floats at once
 WARP = 32
 REGISTER_FILE = 65536  # on a multiprocessor
 WARPGROUP = 4  # warps that issue a wgmma together
@@ -21,7 +22,7 @@ TILE_ALIGNMENT = SWIZZLE_ROWS * WIDEST_SWIZZLE
 @dataclass(frozen=True)
 class NvidiaTarget(Target):
     architecture: int = 0  # the compute capability, times ten
-    ptx_version: int = 0  # the lowest that has all that we emit for it; LLVM ends the process on one that is too low
+    ptx_version: int = 0  # the highest that a kernel declares, and all that inline assembly may use
     is_family: bool = False  # whether it uses instructions that only the chips of its major version have
 
     @property
@@ -45,10 +46,10 @@ def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) ->
         name,
         "nvidia",
         WARP,
-        frozenset({"mma", "tf32", *capabilities}),
+        frozenset({"mma", *["tf32"] * (architecture >= AMPERE), *capabilities}),
         native_math=frozenset({"exp2", "log2", "rsqrt", "sin", "cos", "tanh"}),
         narrow_arithmetic=frozenset({"fp16", "bf16"} if architecture >= 90 else {"fp16"}),
-        default_dot_precision="tf32",
+        default_dot_precision="tf32" if architecture >= AMPERE else "ieee",
         shared_memory_limit=shared_kib * 1024,
         imprecise_fp8_sums=architecture in (89, 90),
         architecture=architecture,
@@ -61,6 +62,7 @@ def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) ->
 TARGETS = {
     target.name: target
     for target in (
+        _target("sm_75", 64, 80),
         _target("sm_80", 163, 80),
         _target("sm_86", 99, 80),
         _target("sm_89", 99, 84, "fp8"),
@@ -82,5 +84,5 @@ def runs_on(target: NvidiaTarget, architecture: int) -> bool:
 def for_architecture(architecture: int) -> NvidiaTarget:
     suitable = [target for target in TARGETS.values() if runs_on(target, architecture)]
     if not suitable:
-        raise ValueError(f"this GPU is sm_{architecture}, and Tilewright needs sm_80 (Ampere) or newer")
+        raise ValueError(f"this GPU is sm_{architecture}, and Tilewright needs sm_75 (Turing) or newer")
     return suitable[-1]

@@ -21,7 +21,7 @@ def install(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
         monkeypatch.setattr(torch.version, "hip", hip)
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
         monkeypatch.setattr(getattr(torch, kind), "get_device_properties", lambda device: SimpleNamespace(**facts))
 
     monkeypatch.delenv(targets.VARIABLE, raising=False)
@@ -38,7 +38,7 @@ def fill(x):
 @pytest.mark.parametrize(
     "kind, facts, reason",
     [
-        ("cuda", {}, "sm_75"),
+        ("cuda", {}, "sm_70"),
         ("cuda", {"hip": "6.4", "gcnArchName": "gfx906"}, "gfx906"),
         ("xpu", {"name": "Arc A770", "has_subgroup_2d_block_io": False}, "Arc A770"),
     ],

@@ -162,7 +162,7 @@ def test_a_target_runs_on_the_first_device_that_can_run_it(monkeypatch):
 )
 def test_hopper_runs_its_own_and_older_targets():
     real = [name for name in registry.target_names() if hardware.place(name).device.type == "cuda"]
-    assert sorted(real) == ["sm_80", "sm_86", "sm_89", "sm_90a"]
+    assert sorted(real) == ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a"]
 
 
 def test_the_tutorial(python, pytestconfig, tmp_path):

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..backends import registry
+from ..backends.nvidia.ptx_versions import newest_version_in
 from ..runtime import driver
 
 # The CUDA release that brought each version of PTX that a target is written in: PTX ISA, "Release Notes".
-_CUDA_RELEASES = {80: "12.0", 84: "12.4", 86: "12.7", 87: "12.8"}
+_CUDA_RELEASES = {80: "12.0", 84: "12.4", 86: "12.7", 87: "12.8", 88: "12.9"}
 _VARIABLES = ("TILEWRIGHT_DEBUG", "TILEWRIGHT_DISABLE", "TRITON_DEBUG", "TRITON_F32_DEFAULT")
 _FUSION_VARIABLES = ("TRITON_DEFAULT_FP_FUSION", "TRITON_FORCE_DISABLE_FP_FUSION")
 
@@ -48,10 +49,7 @@ def get_ptxas(arch: int = 90) -> SimpleNamespace:
 
 
 def ptx_get_version(cuda_version: str) -> int:
-    major, minor = map(int, cuda_version.split(".")[:2])
-    if major == 12:  # CUDA 12.6 brought no new version
-        return 80 + minor - (minor >= 6)
-    return {10: 63, 11: 70}.get(major, 90 + 10 * (major - 13)) + minor
+    return newest_version_in(*map(int, cuda_version.split(".")[:2]))
 
 
 def get_cache_invalidating_env_vars() -> dict[str, str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from ..ptx_versions import newest_version_in
 from ..targets import NvidiaTarget
 
 # NVRTC reads only C++, and drops assembly outside functions; so the assembly closes one function and opens another.
@@ -53,16 +54,24 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
+def _declared_version(ptx: str) -> int:
+    major, minor = re.findall(r"^\.version (\d+)\.(\d)", ptx, re.M)[0]
+    return int(major + minor)
+
+
 def assemble(ptx: str, target: NvidiaTarget) -> Assembled:
-    """Without NVRTC the binary is the PTX itself, which the driver compiles when it loads it."""
-    nvrtc = _nvrtc()
-    if nvrtc is None:
-        return Assembled(ptx.encode() + b"\0")
+    """Without an NVRTC that knows the chip and the kernel's instructions, the binary is the PTX itself, which the
+    driver compiles when it loads it."""
+    nvrtc, for_the_driver = _nvrtc(), Assembled(ptx.encode() + b"\0")
+    if nvrtc is None or target.architecture not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        return for_the_driver
+    release = nvrtc.nvrtcVersion()[1:]
     body = re.sub(r"^\.(version|target|address_size) .*$", "", ptx, count=3, flags=re.M)
     literal = re.sub(r'[^ -~]|["\\?]', lambda match: "".join(f"\\{byte:03o}" for byte in match[0].encode()), body)
     program = nvrtc.nvrtcCreateProgram(_CARRIER.format(literal).encode(), b"kernel", 0, [], [])[1]
-    options = [f"-arch={target.cubin_target}".encode(), b"-Xptxas=-v", b"-Xptxas=-lineinfo", b"--minimal"]
-    options += [b"--no-cache"] if nvrtc.nvrtcVersion()[1:] >= (12, 9) else []
+    options = [f"-arch={target.cubin_target}".encode(), b"-Xptxas=-v", b"-Xptxas=-lineinfo"]
+    options += [b"--minimal"] if release >= (12, 4) else []
+    options += [b"--no-cache"] if release >= (12, 9) else []
 
     def output(name: str) -> bytes:
         buffer = bytes(getattr(nvrtc, f"nvrtcGet{name}Size")(program)[1])
@@ -72,6 +81,8 @@ def assemble(ptx: str, target: NvidiaTarget) -> Assembled:
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = output("ProgramLog").decode(errors="replace").rstrip("\0\n")
+        if failed and _declared_version(ptx) > newest_version_in(*release):
+            return for_the_driver
         if failed:
             raise Rejected(log)
         return Assembled(output("CUBIN"), log)

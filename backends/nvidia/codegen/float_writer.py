@@ -12,7 +12,7 @@ from ....compiler.ir.rules import Rules
 from ....compiler.ir.types import DType
 from ....compiler.llvm.registers import Registers, pairs_of
 from ....compiler.llvm.writer import Typed
-from ..targets import NvidiaTarget
+from ..targets import AMPERE, NvidiaTarget
 from .ptx import operand_list
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ PAIRED = {t.float16: "f16x2", t.bfloat16: "bf16x2", t.float8e4nv: "e4m3x2", t.fl
 
 def converts_natively(target: NvidiaTarget, source: DType, to: DType, toward_zero: bool) -> bool:
     narrow = to if source is t.float32 else source
+    if to is t.bfloat16 and target.architecture < AMPERE:
+        return False
     available = narrow in PAIRED and (not narrow.is_fp8() or "fp8" in target.capabilities)
     return available and not toward_zero
 
@@ -82,7 +84,7 @@ def write_cast(w: NvidiaWriter, op: Op, values: Registers) -> Registers:
         return _bytes_as_floats(w, values, source)[:count]
     if source is t.bfloat16:
         return _bfloats_as_floats(w, values)[:count]
-    if not (to in PAIRED or source.is_fp8()):
+    if not (to in PAIRED or source.is_fp8()) or w.target.architecture < AMPERE:
         return w.each(op, values)
     converted: Registers = []
     for low, high in pairs_of(values):

@@ -6,6 +6,7 @@ The fragments are from the PTX ISA manual, "Warp Level Matrix Multiply-Accumulat
 from __future__ import annotations
 
 import math
+import re
 from functools import cache
 
 from ....compiler.ir import Op
@@ -17,6 +18,7 @@ from ....compiler.layout.mma import Fragment, MmaAtom, TiledMma, columns, rows
 from ....compiler.layout.registers import Team
 from ....compiler.layout.shared import CopyAtom, SharedLayout, lane_bits, register_bits, swizzled
 from ..targets import (
+    AMPERE,
     NARROWEST_ASYNC_COPY,
     REGISTER_FILE,
     SECTOR,
@@ -54,6 +56,20 @@ def mma_sync(a: DType, b: DType, c: DType) -> MmaAtom:
         in_b = Fragment(rows(*powers_below(packed), 4 * packed), rows(packed, 2 * packed) + columns(1, 2, 4))
     total = {t.float32: "f32", t.int32: "s32", t.float64: "f64"}[c]
     name = "mma.sync.aligned.m{}n{}k{}.row.col".format(*shape) + f".{total}.{PTX_TYPES[a]}.{PTX_TYPES[b]}.{total}"
+    return MmaAtom(name, "nv.mma", shape, (a, b, c), in_a, in_b, in_c)
+
+
+@cache
+def turing_mma_sync(a: DType, b: DType, c: DType) -> MmaAtom:
+    """Half as deep as Ampere's, and for integers half as tall: a register holds a lane's share of 8 rows."""
+    packed, lower_half = 4 // a.itemsize, rows(8) if a is t.float16 else ()
+    shape, lanes = (16 if lower_half else 8, 8, 4 * packed), columns(packed, 2 * packed) + rows(1, 2, 4)
+    in_a, in_c = (
+        Fragment(columns(*powers_below(packed)) + lower_half, lanes),
+        Fragment(columns(1) + lower_half, _C_LANES),
+    )
+    in_b = Fragment(rows(*powers_below(packed)), rows(packed, 2 * packed) + columns(1, 2, 4))
+    name = re.sub(r"m16n8k\d+", "m{}n{}k{}".format(*shape), mma_sync(a, b, c).name)
     return MmaAtom(name, "nv.mma", shape, (a, b, c), in_a, in_b, in_c)
 
 
@@ -96,7 +112,7 @@ def uses_wgmma(op: Op) -> bool:
 class NvidiaHardware(Hardware):
     shared_loads = _matrix_copies("nv.ldmatrix")
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
-    narrowest_async_copy, prefetch_registers = NARROWEST_ASYNC_COPY, 32
+    prefetch_registers = 32
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)
@@ -104,6 +120,7 @@ class NvidiaHardware(Hardware):
         self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(registers))
         self.target, self.most_registers = target, min(most_registers or 255, REGISTER_FILE // team.size)
         self.register_file, self.shared_bytes = REGISTER_FILE, target.shared_memory_limit
+        self.narrowest_async_copy = NARROWEST_ASYNC_COPY if target.architecture >= AMPERE else None
         self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
 
     @property
@@ -124,6 +141,8 @@ class NvidiaHardware(Hardware):
             return None
         if a.is_fp8() and "fp8" not in self.target.capabilities or dot.operands[0].shape[-1] * a.itemsize < 32:
             return None
+        if self.target.architecture < AMPERE:
+            return turing_mma_sync(a, b, c) if a is t.float16 or a.is_int() else None
         groups = self.team.subgroups // WARPGROUP
         if "wgmma" in self.target.capabilities and groups and m >= WGMMA_ROWS and n >= 8 and a is not t.float64:
             side_by_side = max(1, groups // (math.prod(batch) * m // WGMMA_ROWS))

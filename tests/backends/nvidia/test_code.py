@@ -50,6 +50,7 @@ def test_attention_neither_spills_nor_is_serialised(head, causal):
         pytest.param(target, dtype, marks=[] if (n - m) % 6 == 3 else [pytest.mark.slow])
         for m, target in enumerate(targets.TARGETS)
         for n, dtype in enumerate(RESULTS)
+        if target != "sm_75"  # see test_turing.py
     ],
     ids=str,
 )
@@ -100,11 +101,11 @@ def test_a_missing_driver_package_names_the_remedy(monkeypatch):
 
 
 def test_each_card_gets_the_newest_target_that_it_runs():
-    chosen = {card: targets.for_architecture(card).name for card in (80, 87, 89, 90, 103, 121)}
-    assert chosen == {80: "sm_80", 87: "sm_86", 89: "sm_89", 90: "sm_90a", 103: "sm_100", 121: "sm_120"}
+    chosen = {card: targets.for_architecture(card).name for card in (75, 80, 87, 89, 90, 103, 121)}
+    assert chosen == {75: "sm_75", 80: "sm_80", 87: "sm_86", 89: "sm_89", 90: "sm_90a", 103: "sm_100", 121: "sm_120"}
     assert not targets.runs_on(BACKEND.target("sm_90a"), 100) and not targets.runs_on(BACKEND.target("sm_120"), 130)
-    with pytest.raises(ValueError, match="sm_75.*sm_80"):
-        targets.for_architecture(75)
+    with pytest.raises(ValueError, match="sm_70.*sm_75"):
+        targets.for_architecture(70)
 
 
 @tw.jit
