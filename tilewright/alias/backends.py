@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..backends import registry
-from ..backends.nvidia.ptx_versions import newest_version_in
 from ..runtime import driver
 
 # The CUDA release that brought each version of PTX that a target is written in: PTX ISA, "Release Notes".
@@ -49,7 +48,10 @@ def get_ptxas(arch: int = 90) -> SimpleNamespace:
 
 
 def ptx_get_version(cuda_version: str) -> int:
-    return newest_version_in(*map(int, cuda_version.split(".")[:2]))
+    major, minor = map(int, cuda_version.split(".")[:2])
+    if major == 12:  # CUDA 12.6 brought no new version
+        return 80 + minor - (minor >= 6)
+    return {10: 63, 11: 70}.get(major, 90 + 10 * (major - 13)) + minor
 
 
 def get_cache_invalidating_env_vars() -> dict[str, str]:
