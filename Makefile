@@ -84,6 +84,7 @@ ifeq ($(DRIVERS),nvidia)
 	mkdir -p build
 	$(RUN) benchmarks.gpu --json build/performance.json
 	$(RUN) benchmarks.chart build/performance.json build/performance.svg
+	$(RUN) benchmarks.streams
 	$(RUN) benchmarks.liger
 	$(RUN) benchmarks.training
 	$(RUN) benchmarks.compiled_models --device cuda

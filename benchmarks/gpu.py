@@ -19,7 +19,7 @@ import torch
 from tilewright.backends import registry
 from tilewright.runtime.targets import chosen_target
 
-from . import attention_cases, matmul_cases, memory_cases
+from . import attention_cases, matmul_cases, memory_cases, serving_cases
 from .cases import Inputs, Row
 from .compilers import TILEWRIGHT, TRITON, Compiler, Machine, precompile
 from .harness import DeviceLost, Result, Trial, measure
@@ -151,7 +151,8 @@ def main() -> int:
     """The status is 1 if a kernel of Tilewright's was wrong or a row has no result. A missed goal is only printed."""
     args, began = _arguments(), time.monotonic()
     sys.stdout.reconfigure(line_buffering=True)
-    rows = [row for cases in (memory_cases, matmul_cases, attention_cases) for row in cases.rows(args.tiny)]
+    tables = memory_cases, matmul_cases, attention_cases, serving_cases
+    rows = [row for table in tables for row in table.rows(args.tiny)]
     rows = [row for row in rows if re.search(args.rows, row.name)]
     if args.list or not rows:
         print("\n".join(f"{row.name:42}{row.goal}" for row in rows) or "no row matches: see --list")

@@ -26,18 +26,18 @@ PLAIN, PLAIN_MEAN = Goal({"cuBLAS": 0.85}), Goal({"cuBLAS": 0.97})
 FUSED = Goal({"PyTorch": 0.95})
 
 
-def _configs(*choices: tuple[int, ...]) -> list[Config]:
+def configs(*choices: tuple[int, ...]) -> list[Config]:
     return [dict(zip(("BM", "BN", "BK", "num_warps", "num_stages"), choice)) for choice in choices]
 
 
-LARGE = _configs((128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 4), (128, 128, 64, 8, 4))
-FLAT = _configs((64, 128, 128, 4, 4), (64, 64, 128, 4, 4), (64, 128, 64, 4, 6))
-SMALL = _configs((64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (64, 64, 128, 4, 3))
-TF32 = _configs((128, 128, 32, 8, 3), (256, 128, 32, 8, 3), (128, 64, 32, 4, 4))
-EIGHT_BIT = _configs((128, 256, 128, 8, 4), (256, 128, 128, 8, 3), (128, 128, 128, 4, 3))
+LARGE = configs((128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (128, 128, 64, 4, 4), (128, 128, 64, 8, 4))
+FLAT = configs((64, 128, 128, 4, 4), (64, 64, 128, 4, 4), (64, 128, 64, 4, 6))
+SMALL = configs((64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (64, 64, 128, 4, 3))
+TF32 = configs((128, 128, 32, 8, 3), (256, 128, 32, 8, 3), (128, 64, 32, 4, 4))
+EIGHT_BIT = configs((128, 256, 128, 8, 4), (256, 128, 128, 8, 3), (128, 128, 128, 4, 3))
 
 
-def _tiles(m: int, n: int, config: Config) -> int:
+def tiles(m: int, n: int, config: Config) -> int:
     return cdiv(m, config["BM"]) * cdiv(n, config["BN"])
 
 
@@ -50,7 +50,7 @@ def matmul(kernel: str, order: str, shape: Shape, make: Inputs, dtype: torch.dty
     c, bias = make.empty(m, n), make.normal(n)
 
     def launches(config: Config) -> list[Launch]:
-        programs, args = _tiles(m, n, config), (a, b, c, m, n, k, *a.stride(), *b.stride(), n)
+        programs, args = tiles(m, n, config), (a, b, c, m, n, k, *a.stride(), *b.stride(), n)
         if kernel == "host_descriptors":
             bm, bn, bk = config["BM"], config["BN"], config["BK"]
             args = (Described(a, [bm, bk]), Described(b.T, [bn, bk]), Described(c, [bm, bn]), m, n, k)
@@ -81,7 +81,7 @@ def mixed(left: torch.dtype, right: torch.dtype, order: str, shape: Shape, make:
     args = (a, b, c, m, n, k, *a.stride(), *b.stride(), n)
 
     def launches(config: Config) -> list[Launch]:
-        return [Launch("matmul.advanced", (_tiles(m, n, config),), args, config)]
+        return [Launch("matmul.advanced", (tiles(m, n, config),), args, config)]
 
     return Case(launches, [c], lambda: [a @ b.to(left)], {"PyTorch": [lambda: a @ b.to(left)]}, 2 * m * n * k)
 
@@ -92,7 +92,7 @@ def batched(count: int, shape: Shape, make: Inputs) -> Case:
     args = (a, b, c, m, n, k, k, 1, n, 1, n, m * k, k * n, m * n)
 
     def launches(config: Config) -> list[Launch]:
-        return [Launch("matmul.batched", (_tiles(m, n, config), count), args, config)]
+        return [Launch("matmul.batched", (tiles(m, n, config), count), args, config)]
 
     return Case(launches, [c], lambda: [a @ b], {"PyTorch": [lambda: torch.bmm(a, b)]}, 2 * count * m * n * k)
 
@@ -115,7 +115,7 @@ def gathered(experts: int, shape: Shape, make: Inputs) -> Case:
         return [out]
 
     def launches(config: Config) -> list[Launch]:
-        return [Launch("matmul.gathered", (_tiles(len(tokens), n, config),), args, config)]
+        return [Launch("matmul.gathered", (tiles(len(tokens), n, config),), args, config)]
 
     return Case(launches, [c], reference, {"PyTorch": [reference]}, 2 * m * n * k)
 
@@ -130,8 +130,8 @@ def rows(tiny: bool) -> Iterator[Row]:
 
     for shape in SHAPES:
         for order in ("nt", "nn", "tn", "tt"):
-            build, configs = partial(matmul, "advanced", order, sized(shape)), LARGE if shape[0] > 64 else FLAT
-            yield Row(f"matmul {name(shape)} {order}", build, configs, PLAIN, group="matmul")
+            build, choices = partial(matmul, "advanced", order, sized(shape)), LARGE if shape[0] > 64 else FLAT
+            yield Row(f"matmul {name(shape)} {order}", build, choices, PLAIN, group="matmul")
     cube, large = SHAPES[1:3]
     for kernel in ("wrapped", "recomputed", "block_pointers", "descriptors", "host_descriptors"):
         goal = NO_SLOWER if "descriptors" in kernel else PLAIN

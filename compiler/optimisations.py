@@ -52,6 +52,8 @@ OPTIMISATIONS = {
     "multicast": "pairs programs in a cluster, which fetches a tile that both want once",
     "persistent-programs": "runs many programs in one resident workgroup",
     "program-packing": "runs several tiny programs in one workgroup, a subgroup each",
+    "sum-splitting": "shares a long sum among several multiprocessors, where the grid leaves most of them idle",
+    "dependent-launch": "starts a kernel while the one before it is ending",
     "longest-first": "starts the programs with the most iterations first",
     "loop-rotation": "moves a loop's last dot into the next iteration, to overlap it with other work",
     "scale-sinking": "scales a dot's result after its maximum is taken, in the FMA that subtracts it",

@@ -30,6 +30,7 @@ from .launch.launchable import KernelInterface
 from .launch.listeners import serialize_specialization_data  # noqa: F401
 from .launch.options import OPTION_NAMES, checked_grid, parse_options
 from .launch.overlap import Extent, alias_groups, pointer_extents
+from .launch.splitting import split_rule
 from .wrappers import MockTensor, TensorWrapper, named_tensors, reinterpret, storage_bytes
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
@@ -230,18 +231,28 @@ class JITFunction(SourceFunction, KernelInterface):
         extents = pointer_extents(list(arguments.values()), values, kinds)
         options = self._options(arguments, given, target)
         compiled = self._specialise(values, kinds, extents, options, backend, target)
+        numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]
+
+        def variant(of: CompiledKernel, **changes: bool) -> CompiledKernel:
+            changed = dataclasses.replace(of.build.options, **changes)
+            other = self._specialise(values, kinds, extents, changed, backend, target)
+            if of.build not in other.build.prerequisites:
+                other.build.prerequisites += (of.build,)
+            return other
+
         if max(grid) > compiled.build.most_programs:
-            options = dataclasses.replace(options, large_grid=True)
-            for_small_grids = compiled.build
-            compiled = self._specialise(values, kinds, extents, options, backend, target)
-            if for_small_grids not in compiled.build.prerequisites:
-                compiled.build.prerequisites += (for_small_grids,)
+            compiled = variant(compiled, large_grid=True)
+        whole, rule = compiled, split_rule(compiled)
+        is_split = rule is not None and rule.holds(grid, numbers)
+        if is_split:
+            split = variant(whole, split_sums=True)
+            # What is served from a bundle compiles nothing, and the sum is as right without splitting.
+            compiled = split if split.build.is_bundled or not whole.build.is_bundled else whole
 
         def proceed() -> None:
             compiled.complete()  # a simulated launch builds the real binary too
             if not all(grid):
                 return
-            numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]
             if compiled.is_simulated_on(device):
                 return compiled.simulate(grid, numbers, tensors)
             is_repeat = device in compiled._launches
@@ -251,7 +262,7 @@ class JITFunction(SourceFunction, KernelInterface):
             # With no tensors, or with host tensors beside a GPU's, the key does not say all that was checked above.
             key_says_all = key is not None and tensors and all(tensor.device == device for _, tensor in tensors)
             if key_says_all and not hooks.HOOKS and (is_repeat or not compiled.build.is_bundled):
-                self._launchers.add(key, compiled, launch, kinds, extents, limits)
+                self._launchers.add(key, compiled, launch, kinds, extents, limits, rule, is_split)
 
         hooks.run_through_hooks(hooks.PendingLaunch(self, grid, arguments, given, device, compiled), proceed)
         return compiled

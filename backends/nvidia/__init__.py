@@ -78,10 +78,9 @@ class NvidiaBackend(Backend):
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         from .pipeline import lower
-        from .simulation.hopper_simulator import simulation
+        from .simulation.launches import simulation
 
-        lowered = lower(function, TARGETS[target.name], options)
-        return simulation(lowered.code, lowered.maps, lowered.persistent, lowered.cluster, lowered.packed)
+        return simulation(lower(function, TARGETS[target.name], options))
 
 
 BACKEND = NvidiaBackend()

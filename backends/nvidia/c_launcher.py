@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from string import Template
 
+from ...compiler.analysis.workload import workload_source
 from ..c_launchers import CLauncher, c_array, c_string, c_type
 from ..interface import Artifact
 from .copies.tensor_maps import ALIGNMENT, LARGEST_PITCH, MAP_BYTES, OPERATORS, Formula, TensorMap
-from .targets import PLENTY_OF_BLOCKS, WARP
+from .grid.shapes import BYTES_PER_WAVE, PLENTY_OF_BLOCKS
+from .targets import WARP
 
 # CUtensorMapDataType's unsigned integers, by size, and CUtensorMapSwizzle, by the bytes in a row.
 _ELEMENTS = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -21,7 +23,12 @@ typedef struct {
     void *stream, *attributes;
     unsigned attribute_count;
 } launch_config;
-enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, MULTIPROCESSOR_COUNT = 16, L2_PROMOTION_128B = 2 };
+typedef struct {
+    unsigned id;
+    _Alignas(8) unsigned value[16];
+} launch_attribute;
+enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, MULTIPROCESSOR_COUNT = 16, L2_PROMOTION_128B = 2, INVALID_VALUE = 1 };
+enum { COOPERATIVE = 2, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 int cuCtxGetDevice(int *device);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
 int cuFuncSetAttribute(void *function, int attribute, int value);
@@ -70,10 +77,13 @@ _RESIDENT = Template("""\
     kernel->resident = (int64_t)(each > 1 ? each : 1) * multiprocessors;
 """)
 _PERSISTENT_GRID = Template("""\
-    /* As many whole clusters as the card holds at once share out the caller's grid. */
+    /* Waves of as many whole clusters as the card holds at once share out the caller's grid. */
     int32_t programs[3] = {(int32_t)grid[0], (int32_t)grid[1], (int32_t)grid[2]};
     int64_t blocks = grid[0] * grid[1] * grid[2] + $cluster - 1;
-    config.grid[0] = (unsigned)((blocks < kernel->resident ? blocks : kernel->resident) / $cluster * $cluster);
+    if (blocks > INT32_MAX) return INVALID_VALUE;
+    double waves = (double)blocks * $loaded / $bytes_per_wave;
+    int64_t most = kernel->resident * (waves < 1 ? 1 : waves < INT32_MAX ? (int64_t)waves : INT32_MAX);
+    config.grid[0] = (unsigned)((blocks < most ? blocks : most) / $cluster * $cluster);
     config.grid[1] = config.grid[2] = 1;
     for (int n = 0; n < 3; n++) passed[$count + n] = &programs[n];
 """)
@@ -86,6 +96,11 @@ _PACKED_GRID = Template("""\
     config.shared = config.shared / $most * (unsigned)packed;
     passed[$count] = &programs;
     passed[$count + 1] = &packed;
+""")
+_ATTRIBUTE = Template("""\
+    launch_attribute attribute = {$name, {1}};
+    config.attributes = &attribute;
+    config.attribute_count = 1;
 """)
 _MAP_BASE = """\
     if (!status) status = cuModuleGetGlobal_v2(&kernel->map_base, NULL, kernel->module, "map_base");
@@ -111,7 +126,7 @@ def pitch_in_c(formula: Formula, types: Sequence[str]) -> str:
     if isinstance(formula, int):
         return f"(int64_t){formula % 2**64}ull"
     if formula[0] == "argument":
-        return f"(int64_t)*({c_type(types[formula[1]])} *)arguments[{formula[1]:d}]"
+        return f"(int64_t)*({c_type(types[formula[1]])} *)passed[{formula[1]:d}]"
     if formula[0] == "wrap":
         return f"(int64_t)(int{formula[2]:d}_t){pitch_in_c(formula[1], types)}"
     left, right = (pitch_in_c(operand, types) for operand in formula[1:])
@@ -149,14 +164,20 @@ def c_launcher(artifact: Artifact) -> CLauncher:
     is_persistent, is_assembled = bool(metadata["persistent"]), artifact.binary != ptx
     is_packed = bool(metadata.get("packed"))
     packing = _PACKED_GRID.substitute(figures, most=figures["threads"] // WARP, plenty=PLENTY_OF_BLOCKS) * is_packed
+    arguments = [f"(double)*({c_type(type)} *)arguments[{n}]" for n, type in enumerate(types)]
+    loaded = workload_source(() if metadata.get("cooperative") else metadata.get("workload", ()), arguments)
+    persisting = _PERSISTENT_GRID.substitute(figures, loaded=loaded, bytes_per_wave=BYTES_PER_WAVE) * is_persistent
+    kinds = {"cooperative": "COOPERATIVE", "dependent": "PROGRAMMATIC_STREAM_SERIALIZATION"}  # never both
+    attribute = "".join(_ATTRIBUTE.substitute(name=name) for kind, name in kinds.items() if metadata.get(kind))
     first_map = len(types) + 3 * is_persistent + 2 * is_packed
-    encodings = "".join(_encoding(n, description, first_map + n, types) for n, description in enumerate(maps))
+    passed = [*types, *["int32"] * (first_map - len(types))]
+    encodings = "".join(_encoding(n, description, first_map + n, passed) for n, description in enumerate(maps))
     functions = _FUNCTIONS.substitute(
         figures,
         symbol=c_string(metadata["symbol"]),
         fallback=_FALLBACK * is_assembled,
         opening=_RESIDENT.substitute(figures) * is_persistent + _MAP_BASE * bool(maps),
-        hidden=_PERSISTENT_GRID.substitute(figures) * is_persistent + packing + encodings,
+        hidden=attribute + persisting + packing + encodings,
         room=max(1, first_map + len(maps)),
     )
     images = [c_array("binary", artifact.binary), *[c_array("ptx", ptx)] * is_assembled]
@@ -165,7 +186,7 @@ def c_launcher(artifact: Artifact) -> CLauncher:
         ["void *module, *function", "int64_t resident", "unsigned long long map_base"],
         "void *stream",
         [
-            "Compile as C11, and link with -lcuda (CUDA 12 or later). Load and launch with the same context current, "
+            "Compile as C11, and link with -lcuda (CUDA 12.3 or later). Load and launch with the same context current, "
             "as it is after cudaSetDevice. `stream` is a CUstream or a cudaStream_t, pointers are the device's, and a "
             "launch does not wait. A positive result is a CUresult."
         ],

@@ -11,16 +11,21 @@ from typing import Any
 
 import torch
 
+from ...compiler.analysis.workload import workload_source
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
 from ..bindings import checked, importing
 from ..interface import Artifact, Launch
 from ..packing import format_of, is_narrow_float, new_buffer
 from .copies.tensor_maps import MAP_BYTES, TensorMap, pitch_source
-from .targets import PLENTY_OF_BLOCKS, WARP
+from .grid import shapes
+from .targets import WARP
 
-_CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
+_CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
 _EX_VERSION = 11080  # of the driver API that brought cuLaunchKernelEx
+_DEPENDENT_VERSION = 12030  # from which a CUDA graph can hold a dependent launch
+_ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute: what it is, and up to three numbers
+_COOPERATIVE, _CLUSTER_SIZE, _MAY_START_EARLY = 2, 4, 6  # of CUlaunchAttributeID
 
 
 @cache
@@ -83,6 +88,30 @@ def _encoder(description: TensorMap, base: int, index: int) -> Callable[[int], b
     return encode
 
 
+@cache
+def _attributes(cooperative: bool, dependent: bool, shares: int = 1) -> tuple[int, int, Any]:
+    """The address of a launch's attributes, their count, and the memory, which the cache keeps alive."""
+    dependent = dependent and _call("cuDriverGetVersion") >= _DEPENDENT_VERSION
+    wanted = [(_COOPERATIVE, 1, 0, 0)] * cooperative + [(_MAY_START_EARLY, 1, 0, 0)] * dependent
+    wanted += [(_CLUSTER_SIZE, shares, 1, 1)] * (shares > 1)
+    memory = (ctypes.c_uint64 * (len(wanted) * _ATTRIBUTE.size // 8))()
+    for n, attribute in enumerate(wanted):
+        _ATTRIBUTE.pack_into(memory, n * _ATTRIBUTE.size, *attribute)
+    return ctypes.addressof(memory) if wanted else 0, len(wanted), memory
+
+
+def _clusters_at_once(function: Any, threads: int, shared: int, blocks: int) -> int:
+    api = _api()
+    size, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
+    size.id = api.CUlaunchAttributeID(_CLUSTER_SIZE)
+    size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = blocks, 1, 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared, [size], 1
+    failed, count = api.cuOccupancyMaxActiveClusters(function, config)
+    return 0 if failed else count  # a small partition of a card has no room for such a cluster
+
+
 def load(artifact: Artifact, device: torch.device, native: bool) -> Launch:
     """A cubin needs its own architecture and a driver as new as its assembler; failing that, the PTX is loaded."""
     api, metadata = _api(), artifact.metadata
@@ -97,9 +126,14 @@ def load(artifact: Artifact, device: torch.device, native: bool) -> Launch:
         _call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
         registers = _call("cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
         local_bytes = _call("cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, function)
+        multiprocessors = torch.cuda.get_device_properties(index).multi_processor_count
+        if metadata.get("split"):
+            at_once = partial(_clusters_at_once, function, threads, shared)
+            room = {shares: min(at_once(shares), multiprocessors // shares) for shares in shapes.SHARES}
+            names["shares_for"] = partial(shapes.shares_for, room)
         if metadata["persistent"]:
             resident = _call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared)
-            names["resident"] = max(1, resident) * torch.cuda.get_device_properties(index).multi_processor_count
+            names["resident"] = max(1, resident) * multiprocessors
         maps = [TensorMap(**fields) for fields in metadata["tensor_maps"]]
         base = int(_call("cuModuleGetGlobal", module, b"map_base")) if maps else 0
     names |= {f"map{n}": _encoder(description, base, index) for n, description in enumerate(maps)}
@@ -117,16 +151,26 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
         fields.append((format_of(type), f"bits_of({argument}, type_{argument})" if is_narrow_float(type) else argument))
     # Metadata may come from a bundle's file, and nothing of it but numbers may reach the source.
     threads, shared, cluster = (int(metadata[name]) for name in ("threads", "shared", "cluster"))
-    grid, block, packing = "x, y, z", f"{threads}, 1, 1, {shared}", ""
+    grid, block, shaping = "x, y, z", f"{threads}, 1, 1, {shared}", ""
+    loaded = workload_source(metadata.get("workload", ()), arguments)
+    kind = bool(metadata.get("cooperative")), bool(metadata.get("dependent"))
+    attributes = "{:d}, {:d}".format(*_attributes(*kind))
     if metadata.get("packed"):
         most = threads // WARP
-        packing = f"packed = min(x * y * z // {PLENTY_OF_BLOCKS} or 1, x, {most})"
+        shaping = f"packed = min(x * y * z // {shapes.PLENTY_OF_BLOCKS} or 1, x, {most})"
         fields += [("i", "x"), ("i", "packed")]
         grid, block = "(x + packed - 1) // packed, y, z", f"{WARP} * packed, 1, 1, {shared // most} * packed"
     if metadata["persistent"]:
         fields += [("i", axis) for axis in "xyz"]
-        grid = f"min(x * y * z + {cluster - 1}, resident) & -{cluster}, 1, 1"
-    fields += [(f"{MAP_BYTES}s", f"map{n}({pitch_source(description.pitch)})") for n, description in enumerate(maps)]
+        shaping = f"if (programs := x * y * z) > {shapes.MOST_PERSISTENT_PROGRAMS}: refuse(programs)"
+        waves = "1" if kind[0] else f"max(programs * {loaded} // {shapes.BYTES_PER_WAVE}, 1)"
+        grid = f"min(programs + {cluster - 1}, resident * {waves}) & -{cluster}, 1, 1"
+    if metadata.get("split"):
+        names["attributes"] = {shares: _attributes(*kind, shares)[:2] for shares in (1, *shapes.SHARES)}
+        shaping = f"shares = shares_for(x * y * z, {loaded})"
+        grid, attributes = "x * shares, y, z", "*attributes[shares]"
+    passed = [value for _, value in fields]  # a pitch may follow from the grid's size too
+    fields += [(f"{MAP_BYTES}s", f"map{n}({pitch_source(each.pitch, passed)})") for n, each in enumerate(maps)]
     formats = [format for format, _ in fields]
     call, handle = _launch_kernel(), ctypes.c_void_p(function)
 
@@ -136,6 +180,10 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
             if status := call(buffer, handle, pointers, None):
                 raise RuntimeError(f"the launch of {metadata['symbol']} failed with {_api().CUresult(status).name}")
 
+    def refuse(programs: int) -> None:
+        advice = 'launch it in parts, or with disable="persistent-programs"'
+        raise ValueError(f"{programs} programs are too many for one launch of {metadata['symbol']}: {advice}")
+
     # Each call takes a buffer out of `idle`, so that threads never share one.
     source = f"""
 def launch(x, y, z, {", ".join(arguments)}):
@@ -144,8 +192,8 @@ def launch(x, y, z, {", ".join(arguments)}):
     except IndexError:
         taken = new_buffer()
     buffer, pointers = taken
-    {packing}
-    pack(buffer, 0, {grid}, {block}, stream({index}), 0, 0,
+    {shaping}
+    pack(buffer, 0, {grid}, {block}, stream({index}), {attributes},
          {", ".join(value for _, value in fields)})
     if call(buffer, handle, pointers, None):
         retry(buffer, pointers)
@@ -153,6 +201,6 @@ def launch(x, y, z, {", ".join(arguments)}):
 """
     names |= {"idle": [], "new_buffer": partial(new_buffer, formats, _CONFIG), "call": call, "handle": handle}
     names["pack"] = struct.Struct(_CONFIG + "".join(formats)).pack_into
-    names |= {"retry": retry, "stream": torch._C._cuda_getCurrentRawStream, "bits_of": bits_of}
+    names |= {"retry": retry, "refuse": refuse, "stream": torch._C._cuda_getCurrentRawStream, "bits_of": bits_of}
     exec(source, names)
     return names["launch"]

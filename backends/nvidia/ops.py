@@ -91,6 +91,18 @@ _on_both("nv.ping_pong_begin", takes())
 _on_both("nv.ping_pong_wait", takes())
 _on_both("nv.ping_pong_pass", takes())
 
+# Dependent launches (grid/dependent_launch.py).
+_on_lanes("nv.grid_wait", takes())  # until the kernel before this one has ended, and its writes can be seen
+_on_lanes("nv.grid_release", takes())  # once every block has, the next kernel may start
+
+# Split sums (grid/split_sums.py). The totals are those of the whole cluster in its first block only.
+_FROM_PREPARED = [Stage.PREPARED, *FROM_SCHEDULED]
+_define(_FROM_PREPARED, "nv.cluster_sum", takes("*tiles", passes_through=int), _passed_through)
+_PLACE = takes(what=("rank", "size", "id", "count"))  # of the block in its cluster, and of that along the first axis
+_define([*_FROM_PREPARED, Stage.LANES], "nv.cluster_place", _PLACE, lambda op: [int32], Effect.NONE)
+_on_lanes("nv.cluster_meet", takes(**TOUCHES))  # a barrier for the cluster's threads that have not ended
+_on_lanes("nv.cluster_load", takes("addresses rank", **SHARED_ACCESS, type=Type), effect=Effect.READ)
+
 # TMA and mbarriers. The mask is a scalar, and the address is in shared memory.
 _on_lanes("nv.mbarrier_init", takes("mask address", count=int))
 _on_lanes("nv.mbarrier_arrive", takes("mask address"))

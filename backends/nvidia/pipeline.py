@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from ...compiler import gpu
+from ...compiler.analysis.workload import Workload, workload
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import CompilationError, Function, InvalidIR, Options, OutOfResources
 from ...compiler.layout.registers import Team
@@ -36,6 +37,9 @@ from .copies.clusters import CLUSTER, paired_producer, pairing_pays
 from .copies.direct import copy_directly
 from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
+from .grid.dependent_launch import overlap_launches
+from .grid.shapes import FEW_PROGRAMS, LEAST_SHARE
+from .grid.split_sums import find_long_sum, split_sums
 from .matrix.atoms import NvidiaHardware
 from .matrix.operand_swap import swap_operands
 from .ptx_versions import lowest_version
@@ -62,16 +66,43 @@ class Lowered:
     cluster: int
     resident: int = 1  # the programs that are meant to share a multiprocessor, and so its registers
     packed: bool = False  # whether each warp is a program of its own
+    dependent: bool = False  # whether it waits for the kernel before it by itself
+    workload: Workload = ()
+    has_long_sum: bool = False  # one that could be split
+    split: bool = False  # whether a cluster of blocks runs each program
 
 
 def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
+    lowered = _with_its_grid(function, target, options, most_resident)
+    may_overlap = options.launch_pdl and not options.launch_cooperative_grid and function.allows("dependent-launch")
+    if may_overlap and target.architecture >= 90:
+        overlap_launches(lowered.code.function)
+        lowered.planned.remark("grid", "it may start while the kernel before it is ending", function.location)
+        return replace(lowered, dependent=True)
+    return lowered
+
+
+def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:
     may_pack = options.num_warps * WARP <= gpu.MOST_THREADS and is_tiny(function, WARP)
     if may_pack and (lowered := _packed(function, target, options)):
         return lowered
+    function = gpu.prepare(function, Team(WARP, options.num_warps))
+    loaded = workload(function)
+    may_split = target.splits_sums and function.allows("sum-splitting") and not options.launch_cooperative_grid
+    long_sum = find_long_sum(function) if may_split else None
+    if long_sum and options.split_sums:
+        with suppress(OutOfResources):
+            lowered = _scheduled(simplify(split_sums(function.forked(), long_sum)), target, options, most_resident)
+            return replace(lowered, workload=loaded, split=True)
+    lowered = _scheduled(function, target, options, most_resident)
+    return replace(lowered, workload=loaded, has_long_sum=bool(long_sum) and not options.split_sums)
+
+
+def _scheduled(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:
     if not function.allows("wgmma"):
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
-    function = swap_operands(gpu.prepare(function, asked_for.team), asked_for)
+    function = swap_operands(function, asked_for)
     if not asked_for.narrowest_async_copy:  # with cp.async, each copy tests the sign by itself
         function = simplify(version_wrapped_indices(function))
     warps = enough_warps(function, options.num_warps, asked_for.has_producers and options.num_stages != 1)
@@ -234,6 +265,11 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
         "persistent": lowered.persistent,
         "cluster": lowered.cluster,
         "packed": lowered.packed,
+        "dependent": lowered.dependent,
+        "cooperative": options.launch_cooperative_grid,
+        "split": lowered.split,
+        "workload": lowered.workload,
+        "split_when": [FEW_PROGRAMS, 2 * LEAST_SHARE] if lowered.has_long_sum and lowered.workload else None,
         "tensor_maps": [asdict(description) for description in lowered.maps],
         **assembled.figures(writer.symbol),
     }

@@ -15,7 +15,6 @@ NARROWEST_ASYNC_COPY = 4  # bytes, of cp.async
 # The PTX ISA manual, "Swizzling Modes": the widest has rows of 128 bytes, and each repeats after 8 rows. TMA and wgmma
 # go by the address, so a tile starts where the pattern does.
 WIDEST_SWIZZLE, SWIZZLE_ROWS = 128, 8
-PLENTY_OF_BLOCKS = 1024  # to keep every multiprocessor busy; tiny programs are packed down to this many
 TILE_ALIGNMENT = SWIZZLE_ROWS * WIDEST_SWIZZLE
 
 
@@ -52,6 +51,7 @@ def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) ->
         default_dot_precision="tf32" if architecture >= AMPERE else "ieee",
         shared_memory_limit=shared_kib * 1024,
         imprecise_fp8_sums=architecture in (89, 90),
+        splits_sums=architecture == 90,
         architecture=architecture,
         ptx_version=ptx_version,
         is_family=architecture >= 120,

@@ -21,6 +21,7 @@ class Target:
     shared_memory_limit: int = 0
     tell_compact_apart: bool = False  # whether code is specialised on which arguments are compact
     imprecise_fp8_sums: bool = False  # whether its matrix unit adds fp8 products in fewer bits than fp32 has
+    splits_sums: bool = False  # whether it knows `Options.split_sums`
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,6 @@ class Options:
     has_pinned_argument: bool = False  # likewise, and on the same targets: whether a tensor is in pinned host memory
     disable: tuple[str, ...] = ()  # names from compiler/optimisations.py, in its order
     enable_reflect_ftz: bool = True  # whether libdevice's `exp2` and `rsqrt` may flush subnormals to zero
+    launch_pdl: bool = True  # whether the kernel may start while the one before it is ending
+    launch_cooperative_grid: bool = False  # whether all of its programs must run at once
+    split_sums: bool = False  # a launch sets it where few programs each take a long sum

@@ -25,7 +25,7 @@ def _trend(count: Value, axis: int) -> int:
     return trend.get(count, 0)
 
 
-def _may_talk(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
+def may_talk(op: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
     """Whether, by this operation, one program could notice when another runs."""
     if op.name in ("atomic", "atomic_cas"):
         return bool(users[op.result])
@@ -49,7 +49,7 @@ class ProgramOrder:
         self.in_step = in_step
         self.most_programs = function.most_programs
         ops, users = list(function.body.walk()), function.body.users()
-        independent = not any(_may_talk(op, users) for op in ops)
+        independent = not any(may_talk(op, users) for op in ops)
         iterations = [op.operands[0] for op in ops if op.name == "for"]
         inputs = {op.name for count in iterations for op in self._sources(count, function)}
         self.persistent = independent and not inputs & {"program_id", "load"} and function.allows("persistent-programs")

@@ -31,11 +31,11 @@ def num_threads() -> int:
 
 
 def gdc_wait() -> None:
-    """Nothing to wait for: a launch never starts before the one ahead of it has finished."""
+    """Does nothing: every kernel has already waited for the one before it, ahead of its first access to memory."""
 
 
 def gdc_launch_dependents() -> None:
-    """Only a hint that the next launch may start early, which it never does."""
+    """Does nothing: the compiler chooses where the next launch may start, which is after the last loop."""
 
 
 def smid() -> tensor:

@@ -28,6 +28,7 @@ from .compiled import CompiledKernel
 from .generated import TARGET_KEY, generate
 from .options import checked_grid
 from .overlap import AliasGroups, Extent, alias_groups, bytes_spanned, overlap
+from .splitting import SplitRule
 
 MAX_FAST_KEYS = 4096  # for one kernel; more would only be a leak
 _MOST_PAIRS = 256  # of pointers that a launcher compares one by one; past that, sorting them is cheaper
@@ -154,12 +155,12 @@ def make_dispatcher(
 
 
 class Launchers:
-    """A kernel's launchers. A key does not say which arguments overlap, so it may have several: `by_key` holds the one
-    that was last used, which passes a launch on if it finds other alias groups than its own."""
+    """A kernel's launchers. A key says neither which arguments overlap nor whether sums are split, so it may have
+    several: `by_key` holds the one that was last used, which passes on a launch that is another's."""
 
     def __init__(self) -> None:
         self.by_key: dict[Any, Callable[..., Any]] = {}
-        self._variants: dict[tuple[Any, AliasGroups], Callable[..., Any]] = {}
+        self._variants: dict[tuple[Any, AliasGroups, bool], Callable[..., Any]] = {}
 
     def add(
         self,
@@ -169,6 +170,8 @@ class Launchers:
         kinds: Sequence[Kind],
         extents: Mapping[int, Extent],
         limits: Grid,
+        rule: SplitRule | None,
+        is_split: bool,
     ) -> None:
         if len(self._variants) >= MAX_FAST_KEYS:
             self.by_key.clear()
@@ -176,13 +179,14 @@ class Launchers:
         written = compiled.build.written
         groups, family = alias_groups(extents, written), (key, written)
 
-        def pass_on(found: AliasGroups, *arguments: Any) -> CompiledKernel | None:
-            if launcher := self._variants.get((family, found)):
+        def pass_on(found: AliasGroups, split: bool, *arguments: Any) -> CompiledKernel | None:
+            if launcher := self._variants.get((family, found, split)):
                 self.by_key[key] = launcher
             return launcher(*arguments) if launcher else None
 
         names = {"launch": launch, "limits": limits, "pass_on": pass_on, "groups": groups, "written": written}
-        self.by_key[key] = self._variants[family, groups] = _make_launcher(compiled, kinds, extents, names)
+        launcher = _make_launcher(compiled, kinds, extents, rule, names | {"is_split": is_split})
+        self.by_key[key] = self._variants[family, groups, is_split] = launcher
 
 
 def _access_paths(kind: Kind, number: str, argument: str) -> Iterator[tuple[str, str]]:
@@ -213,12 +217,16 @@ def _overlap_test(
         *lines,
         f" if {' or '.join(changes) if len(pairs) <= _MOST_PAIRS else True}:",
         f"  found = $alias_groups({{{now}}}, $written)",
-        f"  if found != $groups: return $pass_on(found, {arguments})",
+        f"  if found != $groups: return $pass_on(found, $is_split, {arguments})",
     ]
 
 
 def _make_launcher(
-    compiled: CompiledKernel, kinds: Sequence[Kind], extents: Mapping[int, Extent], names: dict[str, Any]
+    compiled: CompiledKernel,
+    kinds: Sequence[Kind],
+    extents: Mapping[int, Extent],
+    rule: SplitRule | None,
+    names: dict[str, Any],
 ) -> Callable[..., CompiledKernel | None]:
     """`launcher(grid, v0, x0, v1, x1...)`, where `v` is what was read from the run-time argument `x`. It returns None,
     having done nothing, if the general path must take over."""
@@ -234,6 +242,8 @@ def _make_launcher(
     arguments = "grid" + "".join(f", v{p.num}, x{p.num}" for p in params if not p.is_constexpr)
     most = compiled.build.most_programs
     usual = [f"type({axis}) is int and 0 < {axis} <= {min(limit, most)}" for axis, limit in zip("xyz", limits)]
+    splits = rule.source([number for number, _ in paths]) if rule else None
+    other_split = f" if ({splits}) is not $is_split: return $pass_on($groups, not $is_split, {arguments})"
     lines = [
         f"def $function({arguments}):",
         " try:",
@@ -249,6 +259,7 @@ def _make_launcher(
         "  x, y, z = $checked_grid(grid, $limits)",
         "  if not (x and y and z): return $compiled",
         f"  if max(x, y, z) > {most}: return None",
+        *[other_split] * bool(rule),
         f" $launch(x, y, z{numbers})",
         " return $compiled",
     ]

@@ -21,7 +21,7 @@ _FROM_THE_ARGUMENTS = ("compact_arguments", "large_grid", "has_pinned_argument")
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options) if field.name not in _FROM_THE_ARGUMENTS)
 # Tuning knobs of Triton's back ends, which change no result.
 IGNORED_OPTIONS = frozenset(
-    "num_ctas cluster_dims launch_pdl launch_cooperative_grid ptx_version extern_libs "
+    "num_ctas cluster_dims ptx_version extern_libs "
     "sanitize_overflow num_buffers_warp_spec num_consumer_groups "
     "reg_dec_producer reg_inc_consumer kpack schedule_hint instruction_sched_variant allow_flush_denorm "
     "grf_mode threads_per_warp warp_size num_threads sched4reg clc min_shared_mem wgp_cu_mode "

@@ -56,6 +56,8 @@ WITNESSES = [
     ("tma", "sm_90a", MATMUL),
     ("multicast", "sm_90a", "benchmark.matmul_4096x4096x4104_nt"),
     ("persistent-programs", "sm_90a", MATMUL),
+    ("sum-splitting", "sm_90a", MATMUL),
+    ("dependent-launch", "sm_90a", MATMUL),
     ("longest-first", "sm_90a", ATTENTION),
     ("loop-rotation", "sm_90a", ATTENTION),
     ("ping-pong", "sm_90a", ATTENTION),

@@ -7,6 +7,7 @@ from ....compiler.ir.lanes import Buffer
 from ....compiler.ir.planned import Ring
 from ....compiler.lowering import Lowering
 from ..copies.tensor_maps import TensorMap
+from ..grid.instructions import LOWERING_RULES
 from ..matrix.atoms import NvidiaHardware, uses_wgmma
 from . import cp_async_lowering, partition_lowering, tma_lowering, wgmma_lowering
 
@@ -14,6 +15,7 @@ from . import cp_async_lowering, partition_lowering, tma_lowering, wgmma_lowerin
 class NvidiaLowering(Lowering):
     rules = {
         **Lowering.rules,
+        **LOWERING_RULES,
         **wgmma_lowering.RULES,
         **cp_async_lowering.RULES,
         **partition_lowering.RULES,

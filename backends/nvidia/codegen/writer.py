@@ -12,6 +12,7 @@ from ....compiler.llvm.lanes import LaneWriter
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
 from ..copies.tensor_maps import MAP_BYTES
+from ..grid.instructions import WRITING_RULES
 from ..targets import TILE_ALIGNMENT, NvidiaTarget
 from . import float_writer, hopper_writer, inline_assembly, matrix_writer, memory_writer, thread_writer
 from .ptx import CONSTRAINTS
@@ -22,6 +23,7 @@ EXTERNALS = ("vprintf", "__assertfail")  # the driver supplies these
 class NvidiaWriter(LaneWriter):
     rules = {
         **LaneWriter.rules,
+        **WRITING_RULES,
         **thread_writer.RULES,
         **float_writer.RULES,
         **memory_writer.RULES,

@@ -78,13 +78,13 @@ def formula_for(value: Value, arguments: Sequence[Value], facts: IndexAnalysis, 
     return ("wrap", (op.name, left, right), value.dtype.bits) if may_wrap else (op.name, left, right)
 
 
-def pitch_source(formula: Formula) -> str:
-    """A Python expression in the arguments a0, a1, ..."""
+def pitch_source(formula: Formula, arguments: Sequence[str] = ()) -> str:
+    """A Python expression in the arguments, whose names are a0, a1, ... unless they are given."""
     if isinstance(formula, int):
         return str(formula)
     if formula[0] == "argument":
-        return f"a{int(formula[1])}"
+        return arguments[formula[1]] if arguments else f"a{int(formula[1])}"
     if formula[0] == "wrap":
         half = 1 << int(formula[2]) - 1
-        return f"(({pitch_source(formula[1])} + {half}) % {2 * half} - {half})"
-    return f"({pitch_source(formula[1])} {OPERATORS[formula[0]]} {pitch_source(formula[2])})"
+        return f"(({pitch_source(formula[1], arguments)} + {half}) % {2 * half} - {half})"
+    return f"({pitch_source(formula[1], arguments)} {OPERATORS[formula[0]]} {pitch_source(formula[2], arguments)})"

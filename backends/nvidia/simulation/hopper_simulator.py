@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ....compiler.evaluate.evaluator import Grid
-from ....compiler.evaluate.memory import Memory
 from ....compiler.evaluate.scheduler import Thread, Wait
 from ....compiler.evaluate.shared_memory import Clock, SharedMemory
-from ....compiler.evaluate.simulator import LaneProgram, Machine
+from ....compiler.evaluate.simulator import Meeting
 from ....compiler.ir import Op
 from ....compiler.ir.numbers import Array
-from ...interface import Simulation
-from ..copies.tensor_maps import TensorMap, pitch_source
+from ..copies.tensor_maps import TensorMap
 from ..targets import WARPGROUP
 from .simulator import MatrixSimulator
 from .warps import Mbarrier, ThreadBlock, TiledMap, Warp
 
 _MAP_BASE = 0x7F12_3456_7800  # any address will do
-_MULTIPROCESSORS = 2  # so few that small tests too make a persistent grid loop
 
 
 def tiled_map(description: TensorMap, pitch: int, base: int = _MAP_BASE) -> TiledMap:
@@ -35,17 +30,19 @@ def tiled_map(description: TensorMap, pitch: int, base: int = _MAP_BASE) -> Tile
 
 
 @dataclass
-class _Launch:
+class Launch:
     """What a launch's subgroups share."""
 
     maps: Sequence[TiledMap]
     cluster: int
-    clusters: dict[int, dict[int, ThreadBlock]] = field(default_factory=dict)  # the blocks of each, by rank
+    clusters: dict[Grid, dict[int, ThreadBlock]] = field(default_factory=dict)  # the blocks of each, by rank
+    meetings: dict[Any, Meeting] = field(default_factory=dict)  # of whole clusters
+    ended: Counter[Grid] = field(default_factory=Counter)  # the subgroups of each block that have
     at_cluster_barrier: Counter[int] = field(default_factory=Counter)
 
 
 class HopperSimulator(MatrixSimulator):
-    def __init__(self, launch: _Launch, *args: Any) -> None:
+    def __init__(self, launch: Launch, *args: Any) -> None:
         self.launch = launch
         super().__init__(*args)
 
@@ -55,7 +52,7 @@ class HopperSimulator(MatrixSimulator):
             cluster, rank = divmod(self.program[0], self.launch.cluster)
             if self.subgroup == 0:
                 self.state.shared = SharedMemory(self.shared.size, everyone)
-                members = self.launch.clusters.setdefault(cluster, {})
+                members = self.launch.clusters.setdefault((cluster, *self.program[1:]), {})
                 self.state.other["block"] = ThreadBlock(self.state.shared, rank, members)
             self.shared, self.clock = self.state.shared, Clock(rank * own + self.subgroup, everyone)
         return super().new_warp()
@@ -133,21 +130,3 @@ class HopperSimulator(MatrixSimulator):
 
     def do_nv_bulk_wait(self, op: Op) -> None:
         self.warp.bulk_wait(op.attrs["pending"], op.attrs["complete"])
-
-
-def simulation(
-    code: LaneProgram, maps: Sequence[TensorMap], persistent: bool, cluster: int, packed: bool = False
-) -> Simulation:
-    def simulate(grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
-        names = {f"a{n}": argument for n, argument in enumerate(arguments)}
-        launch = _Launch([tiled_map(each, eval(pitch_source(each.pitch), names)) for each in maps], cluster)
-        if persistent:
-            grid, arguments = (min(max(math.prod(grid), cluster), _MULTIPROCESSORS), 1, 1), [*arguments, *grid]
-        launched = code
-        if packed:  # as many as fit, whatever the grid's size, so that small tests meet packing too
-            launched = replace(code, team=replace(code.team, subgroups=min(grid[0], code.team.subgroups)))
-            count = launched.team.subgroups
-            grid, arguments = (-(-grid[0] // count), *grid[1:]), [*arguments, grid[0], count]
-        Machine(launched, grid, arguments, memory).run(partial(HopperSimulator, launch))  # type: ignore[arg-type]
-
-    return simulate

@@ -224,7 +224,7 @@ def test_a_pitch_is_the_same_in_c_as_in_python(tmp_path):
 
     formulas = [formula(depth) for depth in range(4) for _ in range(20)]
     lines = "".join(f'printf("%ld ", {pitch_in_c(each, ["int32", "int64"])});' for each in formulas)
-    values = f"int32_t a0 = {numbers['a0']}; int64_t a1 = {numbers['a1']}; void *arguments[] = {{&a0, &a1}};"
+    values = f"int32_t a0 = {numbers['a0']}; int64_t a1 = {numbers['a1']}; void *passed[] = {{&a0, &a1}};"
     (tmp_path / "exported").mkdir()
     (tmp_path / "exported" / "empty.c").write_text("int nothing;")
     printed = run_program(tmp_path, f"#include <stdint.h>\nint main(void) {{ {values} {lines} }}")

@@ -1,0 +1,44 @@
+"""Programmatic dependent launch: a kernel starts, and sets itself up, while the one before it on its stream is ending.
+
+    set up barriers                 set up barriers
+    for ...: load ...        →      nv.grid_wait
+    store ...                       for ...: load ...
+                                    nv.grid_release
+                                    store ...
+
+Each block waits for the earlier kernel before it does anything that could touch global memory, and so every order of
+the stream holds. It lets the next kernel start only after that wait, so that whatever came before this kernel is over
+by then, and only after its last loop: the next kernel's blocks would otherwise crowd onto the multiprocessors that are
+free first, or take the room of a kernel that a spinning loop waits for.
+"""
+
+from __future__ import annotations
+
+from ....compiler.ir import Block, Effect, Function, Op, compiler_pass
+
+_SET_UP = (
+    *("shared.base", "cell.new", "barrier"),
+    *("nv.mbarrier_init", "nv.map_prefetch", "nv.proxy_fence", "nv.cluster_barrier"),
+)
+
+
+def _is_set_up(op: Op) -> bool:
+    return op.name in _SET_UP or op.effect is Effect.NONE and not op.regions
+
+
+def _release_after_loops(block: Block, earliest: int) -> None:
+    looping = [n for n, op in enumerate(block.ops) if any(inner.name in ("for", "while") for inner in op.walk())]
+    last = block.ops[looping[-1]] if looping else None
+    if last and last.name == "partitions":  # one thread speaks for its block, and the producer ends first
+        _release_after_loops(last.regions[-1], 0)
+    else:
+        block.ops.insert(looping[-1] + 1 if looping else earliest, Op("nv.grid_release", (), {}))
+
+
+@compiler_pass
+def overlap_launches(lanes: Function) -> None:
+    """In place, on finished lane IR."""
+    ops = lanes.body.ops
+    first = next((n for n, op in enumerate(ops) if not _is_set_up(op)), len(ops))
+    ops.insert(first, Op("nv.grid_wait", (), {}))
+    _release_after_loops(lanes.body, first + 1)
