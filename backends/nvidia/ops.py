@@ -9,9 +9,10 @@ from typing import Any
 from ...compiler.ir import Effect, Op, Stage, declared_types, define, legalise, takes
 from ...compiler.ir.effects import ACCESS, TOUCHES
 from ...compiler.ir.lanes import SHARED_ACCESS
+from ...compiler.ir.numbers import Array, storage
 from ...compiler.ir.schema import InstanceOf, Integers, Schema
 from ...compiler.ir.stages import FROM_SCHEDULED
-from ...compiler.ir.types import Type, int32, int64
+from ...compiler.ir.types import DType, Type, int32, int64
 
 
 def _define(
@@ -90,6 +91,25 @@ _on_tiles("nv.staging_end", takes())
 _on_both("nv.ping_pong_begin", takes())
 _on_both("nv.ping_pong_wait", takes())
 _on_both("nv.ping_pong_pass", takes())
+
+
+def _evaluate_digit(op: Op, source: Array) -> Array:
+    bits = source.astype("u2") & op.attrs["mask"] | digit_base(op.attrs["to"])
+    return bits.view(storage(op.attrs["to"]))
+
+
+def digit_base(dtype: DType) -> int:
+    """The bits of the power of two from which a 16-bit float's numbers are 1 apart."""
+    return dtype.exponent_bias + dtype.fp_mantissa_width << dtype.fp_mantissa_width
+
+
+def _like_digit(op: Op) -> list[Type]:
+    return [op.source.type.with_element_ty(op.attrs["to"])]
+
+
+# The float whose bits are those of an integer under `mask`, and otherwise `digit_base` (matrix/dequantisation.py).
+_DIGIT = takes("source", mask=int, to=DType)
+_define(list(Stage), "nv.digit", _DIGIT, _like_digit, Effect.NONE, evaluate=_evaluate_digit, elementwise=True)
 
 # Dependent launches (grid/dependent_launch.py).
 _on_lanes("nv.grid_wait", takes())  # until the kernel before this one has ended, and its writes can be seen

@@ -41,11 +41,14 @@ from .grid.dependent_launch import overlap_launches
 from .grid.shapes import FEW_PROGRAMS, LEAST_SHARE
 from .grid.split_sums import find_long_sum, split_sums
 from .matrix.atoms import NvidiaHardware
+from .matrix.dequantisation import unpack_by_bit_tricks
 from .matrix.operand_swap import swap_operands
+from .matrix.register_pairs import pair_as_used
 from .ptx_versions import lowest_version
 from .schedule.budget import MOST_RESIDENT, SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
 from .schedule.fetches import Fetch, find_fetches
 from .schedule.held_operands import hold_in_registers, renew_held_operands
+from .schedule.pairing import pair_iterations, read_slots_late
 from .schedule.rotation import drop_ping_pong_around_barriers, rotate_loops
 from .schedule.waits import place_waits
 from .schedule.warp_specialisation import specialise_warps
@@ -87,6 +90,8 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
     if may_pack and (lowered := _packed(function, target, options)):
         return lowered
     function = gpu.prepare(function, Team(WARP, options.num_warps))
+    if (unpacked := unpack_by_bit_tricks(function, target)) is not function:
+        function = simplify(unpacked)
     loaded = workload(function)
     may_split = target.splits_sums and function.allows("sum-splitting") and not options.launch_cooperative_grid
     long_sum = find_long_sum(function) if may_split else None
@@ -196,7 +201,9 @@ def _specialised(
     function = shape_async_copies(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
     function = simplify(elide_masks(function))
     # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
-    busy, partitions = any(map(is_busy_copy, function.body.walk())), function.body.ops[-1]
+    if not (busy := any(map(is_busy_copy, function.body.walk()))):
+        function = pair_iterations(function, team, room_for_tiles(team, plan.resident))
+    partitions = function.body.ops[-1]
     partitions.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)
     partitions.attrs["registers"] = split_registers(function, team, plan.resident, busy)
     return _finished(function, hardware, Team(WARP, team.subgroups + WARPGROUP), order.persistent)
@@ -209,8 +216,9 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     renew_held_operands(function)
     if hardware.narrowest_async_copy:
         copy_directly(function)
+    read_slots_late(function)
     lowering = NvidiaLowering(function, hardware)
-    code = gpu.finish(lowering.run(), everyone, target, partial(converts_natively, target))
+    code = gpu.finish(pair_as_used(lowering.run()), everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
     merge_proxy_fences(code.function)
     return Lowered(function, code, lowering.maps, persistent, lowering.cluster)

@@ -99,7 +99,8 @@ class _Widener(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name in ("add", "sub", "mul") and op.result.dtype.name in self.computed:
             return self.copy(op)
-        if op.definition.elementwise and op.name not in ("select", "bitcast"):
+        is_common = "." not in op.name  # a back end's own operations give what its hardware has
+        if op.definition.elementwise and is_common and op.name not in ("select", "bitcast"):
             operands, to = self.mapped(op.operands), op.result.dtype
             if is_narrow(operands[0].dtype):
                 operands = [self.convert(value, float32) for value in operands]

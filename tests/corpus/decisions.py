@@ -102,10 +102,10 @@ def _arithmetic(function):
 
 
 def _gpu_decisions(build):
-    source = build.function
+    source, has_long_sum = build.function, False
     if build.target.name.startswith("sm_"):  # its `stages` waits for ptxas
         lowered = nvidia.lower(source, build.target, build.options)
-        planned, code = lowered.planned, lowered.code
+        planned, code, has_long_sum = lowered.planned, lowered.code, lowered.has_long_sum
     else:
         stages = build.backend.stages(source, build.target, build.options)
         planned, code = stages.functions["layouts"], stages.code
@@ -121,7 +121,8 @@ def _gpu_decisions(build):
             *(f"{op.attrs['subgroups'][1]} producer warps" for op in _named(blocks, "partitions")),
             *_flags({f"{-(-code.shared_bytes // 1024)} KiB shared": code.shared_bytes, "persistent": persistent}),
             *_flags({"longest first": asks_for_grid and not persistent}),
-            *_flags({"fused multiply-adds": _named(lanes, "fma")}),
+            *_flags({"fused multiply-adds": _named(lanes, "fma"), "bit tricks": _named(lanes, "nv.digit")}),
+            *_flags({"starts early": _named(lanes, "nv.grid_wait"), "may split its sum": has_long_sum}),
         ],
         "dots": _tally(map(_dot, _named(blocks, "dot"))),
         "overlap": [

@@ -129,6 +129,8 @@ class Kernel:
         self.options = {"num_warps": self.pick(4, 4, 4, 8, 8, 1, 2, 16)}
         if stages := self.pick(None, None, 1, 2, 3, 4, 5):
             self.options["num_stages"] = stages
+        if self.choices.seed % 7 == 3 and not self.portable:  # these loops are too short to be split unasked
+            self.options["split_sums"] = True
         self.grid, self.sizes = (1,), ()
         self.depth = 1
         self.repeats = 1  # the most times that the current line can run in one program

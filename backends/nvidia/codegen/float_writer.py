@@ -12,6 +12,7 @@ from ....compiler.ir.rules import Rules
 from ....compiler.ir.types import DType
 from ....compiler.llvm.registers import Registers, pairs_of
 from ....compiler.llvm.writer import Typed
+from ..ops import digit_base
 from ..targets import AMPERE, NvidiaTarget
 from .ptx import operand_list
 
@@ -74,6 +75,25 @@ def _bfloats_as_floats(w: NvidiaWriter, values: Registers) -> Registers:
     words = [w.convert("bitcast", w.vector(pair), "i32") for pair in pairs_of(values)]
     halves = [(w.binary("shl", word, 16), w.binary("and", word, -1 << 16)) for word in words]
     return [w.convert("bitcast", half, "float") for pair in halves for half in pair]
+
+
+@RULES.on("nv.digit")
+def write_digit(w: NvidiaWriter, op: Op, values: Registers) -> Registers:
+    """One instruction puts the low ends of two integers in a word, and one more masks both and adds the bases."""
+    mask, base = (w.int32(half * 0x10001) for half in (op.attrs["mask"], digit_base(op.result.dtype)))
+    words = []
+    for pair in pairs_of(values):
+        if op.source.dtype.bits == 8:
+            sources, selector = (
+                [w.convert("zext", w.convert("bitcast", w.vector(pair), "i16"), "i32"), w.int32(0)],
+                0x4140,
+            )
+        else:
+            sources = [w.convert("zext" if op.source.dtype.bits < 32 else "trunc", each, "i32") for each in pair]
+            selector = 0x5410
+        (both,) = w.ptx(f"prmt.b32 $0, $1, $2, {selector:#x};", *sources, outputs=["i32"], pure=True)
+        words += w.ptx("lop3.b32 $0, $1, $2, $3, 0xea;", both, mask, base, outputs=["i32"], pure=True)  # a & b | c
+    return w.repacked(words, t.int32, op.result.dtype)[: len(values)]
 
 
 @RULES.on("cast")

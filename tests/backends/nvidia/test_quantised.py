@@ -1,0 +1,102 @@
+"""Weights that are unpacked by bit tricks, and products that are scaled block by block, against PyTorch."""
+
+import runpy
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+pytestmark = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+
+# Text that means the same in a kernel and in PyTorch, where `t` is the module. Some fit bf16 or fp16 only just, some
+# only just not, and some wrap or make a -0.
+LOW, ZERO, WIDE = "(x >> 3 & 15)", "(y & 15)", ".to(t.float32)"
+FORMULAS = f"""
+    {LOW} - 8; 8 - {LOW}; {LOW} + {ZERO}; {LOW} - {ZERO}; ({LOW} - 8) - ({ZERO} + 3); x & 0x55; x & 127; x & 255
+    x & 1023; x & 2047; (x & 127) + 129; (x & 127) + 130; (x & 127) - 128; (x & 127) - 129; (x & 127) + (y & 127) + 3
+    (x & 1023) - 1025; x << 28 >> 28; x >> 24; x >> 23; x.to(t.int8); x.to(t.int8) - y.to(t.int8); x.to(t.uint8)
+    x.to(t.uint8) >> 4; {LOW}.to(t.uint8) - {ZERO}.to(t.uint8); ({LOW} - 8).to(t.uint8).to(t.int32); x.to(t.int16) & 7
+    ({LOW} + 120).to(t.int8); x.to(t.int64) & 7; (x >> 24) + 200 - (y >> 24); {LOW}{WIDE} - 7.5; {LOW}{WIDE} * -1.0
+    {LOW}{WIDE} - {ZERO}{WIDE}; (x & 511){WIDE} * s{WIDE}; x.to(t.int8){WIDE} * s{WIDE}; s{WIDE} * ({LOW}{WIDE} - 8)
+    ({LOW}{WIDE} - {ZERO}{WIDE}) * s{WIDE}; ({LOW} - 8){WIDE} * (s{WIDE} * 1.001)
+"""
+FORMULAS = [text.strip() for line in FORMULAS.strip().splitlines() for text in line.split(";")]
+KERNEL = """
+import tilewright as tw
+import tilewright.language as t
+
+@tw.jit
+def unpack(xs, ys, scales, out):
+    i = t.arange(0, 2048)
+    x, y, s = t.load(xs + i), t.load(ys + i), t.load(scales + i)
+"""
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_bit_tricks_change_no_bit(tw_target, dtype, tmp_path):
+    stores = [f"    t.store(out + {2048 * n} + i, ({text}).to(s.dtype))\n" for n, text in enumerate(FORMULAS)]
+    (tmp_path / "kernel.py").write_text(KERNEL + "".join(stores))
+    generator = torch.Generator().manual_seed(0)
+    x, y, bits = torch.randint(-(2**31), 2**31, (3, 2048), generator=generator).int()
+    x, s = x & -2048 | torch.arange(2048).int(), bits.short().view(dtype)  # with subnormals and NaN
+    s[:64], s[64:128], s[128:192] = torch.inf, -0.0, torch.finfo(dtype).max
+    out = torch.empty(len(FORMULAS), 2048, dtype=dtype, device=tw_target.device)
+    kernel = runpy.run_path(str(tmp_path / "kernel.py"))["unpack"]
+    compiled = kernel[(1,)](*(each.to(out.device) for each in (x, y, s)), out, num_warps=16)
+    for text, found in zip(FORMULAS, out.cpu()):
+        wanted = eval(text, {"x": x, "y": y, "s": s, "t": torch}).to(dtype)
+        assert ((found.view(torch.int16) == wanted.view(torch.int16)) | found.isnan() & wanted.isnan()).all(), text
+    assert sum("bit tricks" in remark.text for remark in compiled.remarks) >= 20
+
+
+@tw.jit
+def int4_product(a, words, scales, c, K, M: tl.constexpr):
+    m, n = tl.arange(0, M), tl.arange(0, 64)
+    total = tl.zeros((M, 64), tl.float32)
+    for start in range(0, K, 64):
+        k = start + tl.arange(0, 64)
+        digits = tl.load(words + k[:, None] // 8 * 64 + n[None, :]) >> (k[:, None] % 8 * 4) & 15
+        scale = tl.load(scales + start // 64 * 64 + n)[None, :]
+        weights = ((digits.to(tl.float32) - 8) * scale.to(tl.float32)).to(tl.bfloat16)
+        total = tl.dot(tl.load(a + m[:, None] * K + k[None, :]), weights, total)
+    tl.store(c + m[:, None] * 64 + n[None, :], total)
+
+
+@pytest.mark.parametrize("rows", [16, 64])
+def test_packed_weights_reach_the_dot_with_no_conversion_or_regrouping(tw_target, rows):
+    torch.manual_seed(0)
+    a, scales = torch.randint(-3, 4, (rows, 192)).bfloat16(), torch.randint(-3, 4, (3, 64)).bfloat16()
+    words, c = torch.randint(-(2**31), 2**31, (24, 64)).int(), torch.empty(rows, 64, device=tw_target.device)
+    ptx = int4_product[(1,)](*(each.to(c.device) for each in (a, words, scales)), c, 192, rows).asm["ptx"]
+    digits = torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], 1).view(192, 64)
+    assert torch.equal(c.cpu(), a.float() @ ((digits - 8) * scales.float().repeat_interleave(64, 0)))
+    assert "cvt.rn" not in ptx and ptx.count("prmt") <= ptx.count("lop3") + 4
+
+
+@tw.jit
+def block_scaled(a, b, row_scales, column_scales, c, steps, ALTERNATING: tl.constexpr):
+    i = tl.arange(0, 64)
+    total, tile = tl.zeros((64, 64), tl.float32), i[:, None] * 64 + i[None, :]
+    for step in range(steps):
+        product = tl.dot(tl.load(a + step * 4096 + tile), tl.load(b + step * 4096 + tile).T)
+        product *= tl.load(row_scales + step * 64 + i)[:, None]
+        total = (-total if ALTERNATING else total) + product * tl.load(column_scales + step * 64 + i)[None, :]
+    tl.store(c + tile, total)
+
+
+@pytest.mark.parametrize("alternating", [False, True])
+def test_paired_iterations_keep_their_order_and_their_own_scales(tw_target, alternating):
+    torch.manual_seed(0)
+    (a, b), (rows, columns) = torch.randint(-2, 3, (2, 9, 64, 64)).float(), torch.randint(1, 9, (2, 9, 64)).float()
+    terms = a @ b.mT * rows[:, :, None] * columns[:, None, :]
+    inputs = [
+        each.to(tw_target.device) for each in (a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), rows, columns)
+    ]
+    for steps in (0, 2, 3, 9):
+        c = torch.empty(64, 64, device=tw_target.device)
+        compiled = block_scaled[(1,)](*inputs, c, steps, alternating)
+        signs = (-1.0 if alternating else 1.0) ** torch.arange(steps).flip(0)
+        assert torch.equal(c.cpu(), (terms[:steps] * signs[:, None, None]).sum(0))
+        assert any("while the one before it is added" in remark.text for remark in compiled.remarks)
