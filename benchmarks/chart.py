@@ -10,7 +10,8 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-VENDORS = ("cuBLAS", "cuDNN", "copy", "PyTorch")  # a group is drawn against the first of these that it has
+# A group is drawn against the first of these that it has.
+VENDORS = ("cuBLAS", "cuDNN", "_scaled_mm", "copy", "PyTorch")
 COLOURS = {"Tilewright": "#1f6feb", "Triton": "#b1b8c0"}
 
 

@@ -148,7 +148,7 @@ def measure(
             _settle(device)
             trials.append(Trial(name, label, note=describe(error)))
             return
-        trials.append(Trial(name, label, seconds, _registers(returned) if checked else ""))
+        trials.append(Trial(name, label, seconds, _registers(returned) if checked and device == "cuda" else ""))
         if name not in finalists or seconds < (finalists[name][0].seconds or 0):
             finalists[name] = trials[-1], keys[-1], run
 

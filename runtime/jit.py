@@ -233,7 +233,7 @@ class JITFunction(SourceFunction, KernelInterface):
         compiled = self._specialise(values, kinds, extents, options, backend, target)
         numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]
 
-        def variant(of: CompiledKernel, **changes: bool) -> CompiledKernel:
+        def variant(of: CompiledKernel, **changes: Any) -> CompiledKernel:
             changed = dataclasses.replace(of.build.options, **changes)
             other = self._specialise(values, kinds, extents, changed, backend, target)
             if of.build not in other.build.prerequisites:

@@ -55,10 +55,14 @@ def spans(calls: Sequence[Callable[[], Any]], names: Collection[str]) -> dict[st
         for call in [*calls] * REPEATS:
             filler.zero_()
             call()
-    found = defaultdict(list)
-    for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+    found, busy_until = defaultdict(list), 0.0
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    for event in sorted(kernels, key=lambda event: event.time_range.start):
+        # A kernel that starts early waits for the one before it, and that time is the earlier kernel's.
+        start, end = max(event.time_range.start, busy_until), event.time_range.end
+        busy_until = max(busy_until, end)
         if (name := event.name.removeprefix("tw_")) in names:
-            found[name].append(event.device_time)
+            found[name].append(end - start)
     return found
 
 

@@ -61,7 +61,7 @@ def _estimate(count: Value, arguments: Sequence[Value]) -> _Polynomial | None:
     known: dict[Value, _Polynomial | None] = {}
     for value in inputs_first([count], lambda value: value.op.operands if value.op and not value.op.regions else ()):
         is_argument = value in arguments and value.dtype.is_int()
-        terms = {(arguments.index(value),): 1.0} if is_argument else _step(value, known)
+        terms: _Polynomial | None = {(arguments.index(value),): 1.0} if is_argument else _step(value, known)
         known[value] = terms if terms and _is_small(terms) else None
     return known[count]
 

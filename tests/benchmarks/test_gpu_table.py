@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import tilewright as tw
-from benchmarks import attention_cases, matmul_cases, memory_cases, training
+from benchmarks import attention_cases, matmul_cases, memory_cases, serving_cases, training
 from benchmarks.cases import Goal, Inputs
 from benchmarks.compilers import TILEWRIGHT
 from benchmarks.harness import measure
 from benchmarks.processes import Child
 
-ROWS = {row.name: row for cases in (memory_cases, matmul_cases, attention_cases) for row in cases.rows(tiny=True)}
+TABLES = memory_cases, matmul_cases, attention_cases, serving_cases
+ROWS = {row.name: row for table in TABLES for row in table.rows(tiny=True)}
 
 
 def trials(name, spoil=lambda case: case):

@@ -56,7 +56,7 @@ WITNESSES = [
     ("tma", "sm_90a", MATMUL),
     ("multicast", "sm_90a", "benchmark.matmul_4096x4096x4104_nt"),
     ("persistent-programs", "sm_90a", MATMUL),
-    ("sum-splitting", "sm_90a", MATMUL),
+    ("sum-splitting", "sm_90a", "reductions.matrix_vector"),
     ("dependent-launch", "sm_90a", MATMUL),
     ("bit-tricks", "sm_90a", "products.int4_weights"),
     ("iteration-pairing", "sm_90a", "products.fp8_block_scales"),

@@ -52,7 +52,7 @@ class _Narrower(Rewriter):
 
     def _narrowed(self, value: Value, dtype: DType) -> Value | None:
         if whole := self._whole(value, dtype):
-            return self._plain(whole)
+            return self._plain(whole) if whole.tile else None
         product = value.made_by("mul") if value.dtype is float32 else None
         for left, right in (product.operands, product.operands[::-1]) if product else ():
             if (scale := self._before_widening(right, dtype)) and (whole := self._whole(left, dtype)) and whole.tile:
@@ -66,8 +66,9 @@ class _Narrower(Rewriter):
         source = view and self._before_widening(view.operands[0], dtype, depth + 1)
         return self.op(view.name, source, **view.attrs) if view and source else None
 
-    def _plain(self, whole: _Whole) -> Value | None:
-        return self.sub(whole.tile, whole.bias) if whole.tile and whole.bias else whole.tile
+    def _plain(self, whole: _Whole) -> Value:
+        assert whole.tile
+        return self.sub(whole.tile, whole.bias) if whole.bias else whole.tile
 
     def _whole(self, value: Value, dtype: DType, depth: int = 0) -> _Whole | None:
         """None unless the value is proven to be small whole numbers, none of them -0."""
