@@ -20,42 +20,6 @@ SCOPES = ("cta", "cluster", "gpu", "sys")
 _ORDERS = ("volatile", "relaxed", "acquire", "release", "acq_rel")
 _HINTS = ("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L2::64B", "L2::128B", "L2::256B")
 _HINTS += tuple(f"L1::{policy}" for policy in ("evict_first", "evict_last", "evict_normal", "no_allocate"))
-_WHOLE_WARP = 32  # in place of a lane, for an access that all of them make together
-
-
-class LaneOrder:
-    """Finds a warp's lanes passing data through shared memory with no `bar.warp.sync` or stronger between.
-
-    The vector clocks see a warp as one thread. Since Volta it is not, though its lanes seldom drift apart.
-    """
-
-    def __init__(self, warp):
-        self.warp = warp
-        self.synchronise()
-
-    def synchronise(self):
-        self.stored, self.loaded = {}, {}  # the lane that last did so, by word
-        self.private_wait = False  # whether one lane has waited for something that the others have not heard of
-
-    def _words(self, offsets, size, lanes):
-        words = (offsets.reshape(-1, 1) // 4 + np.arange(-(-size // 4))).ravel().tolist()
-        return dict(zip(words, np.broadcast_to(lanes, offsets.size).repeat(-(-size // 4)).tolist()))
-
-    def _check(self, d, mine, earlier, verb):
-        if any(earlier[word] != mine[word] or mine[word] == _WHOLE_WARP for word in mine.keys() & earlier.keys()):
-            raise d.fault(f"race: another lane of the warp {verb} this shared memory, with no bar.warp.sync between")
-
-    def load(self, d, offsets, size, lanes=_WHOLE_WARP):
-        if self.warp.strict and size >= 4:
-            mine = self._words(offsets, size, lanes)
-            self._check(d, mine, self.stored, "wrote")
-            self.loaded |= mine
-
-    def store(self, d, offsets, size, lanes=_WHOLE_WARP):
-        if self.warp.strict and size >= 4:
-            mine = self._words(offsets, size, lanes)
-            self._check(d, mine, self.loaded, "read")
-            self.stored |= mine
 
 
 def split_address(addresses):

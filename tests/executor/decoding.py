@@ -21,7 +21,12 @@ from .parser import Address, Instruction, Register, Unsupported, Variable
 LANE = np.arange(32, dtype="u4")
 INTEGERS = {f"{kind}{8 * size}": f"{'i' if kind == 's' else 'u'}{size}" for kind in "bsu" for size in (1, 2, 4, 8)}
 # The formats that NumPy does not compute with are held as their bits.
-_AS_BITS = {"u1": "e2m1x2", "u2": "f16 bf16 e4m3x2 e5m2x2 ue8m0x2", "u4": "f16x2 bf16x2 tf32", "u8": "f32x2"}
+_AS_BITS = {
+    "u1": "e2m1x2",
+    "u2": "f16 bf16 e4m3x2 e5m2x2 ue8m0x2",
+    "u4": "f16x2 bf16x2 tf32 s16x2 u16x2",
+    "u8": "f32x2",
+}
 _TYPES = INTEGERS | {"pred": "?", "f32": "f4", "f64": "f8"}
 TYPES = {name: np.dtype(code) for name, code in _TYPES.items()}
 TYPES |= {name: np.dtype(code) for code, names in _AS_BITS.items() for name in names.split()}
@@ -92,7 +97,7 @@ class Decoder:
         self.modifiers = [modifier for modifier in self.modifiers if modifier not in choices]
 
     def type(self):
-        return self.need(*TYPES)
+        return self.take(*TYPES) or self.refuse("there is no model of its type")
 
     def collective(self):
         self.is_collective = True

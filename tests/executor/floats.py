@@ -80,7 +80,7 @@ _FUNCTIONS = {
 @rule(*_FUNCTIONS, "min", "max", "mad", "rem")
 def arithmetic(d):
     type = d.type()
-    if type in INTEGERS:
+    if type.removesuffix("x2") in INTEGERS:
         return integer_arithmetic(d, type)
     d.allow("rn", "approx", "full")
     if d.opcode in ("min", "max"):

@@ -43,9 +43,19 @@ _ARITHMETIC = {
 }
 
 
+def _never_negative(pick):
+    return lambda a, b: np.maximum(pick(a, b), 0)
+
+
 def integer_arithmetic(d, type):
-    if d.opcode in _ARITHMETIC:
-        return d.pure(_ARITHMETIC[d.opcode], type, *[type] * (len(d.operands) - 1))
+    combine = _ARITHMETIC.get(d.opcode)
+    if d.opcode in ("min", "max") and d.take("relu"):
+        combine = _never_negative(combine)
+    if type.endswith("x2"):
+        half = TYPES[type[:-2]]
+        return d.pure(lambda a, b: combine(a.view(half), b.view(half)).view("u4"), type, type, type)
+    if combine:
+        return d.pure(combine, type, *[type] * (len(d.operands) - 1))
     part = d.need("lo", "hi", "wide")
     result = f"{type[0]}{2 * int(type[1:])}" if part == "wide" else type
     multiply = _high_product if part == "hi" else partial(np.multiply, dtype=TYPES[result])

@@ -17,11 +17,13 @@ from tilewright.compiler.ir import ExecutionError
 from . import accesses, control, floats, mbarriers, products, synchronisation  # noqa: F401 (they define the rules)
 from .accesses import RANK_SHIFT
 from .decoding import LANE, constant, decode, register_type
+from .lane_order import LaneOrder
 from .parser import Unsupported, parse
 
 _UNDEFINED = 0xFFBD_FFBD_FFBD_FFBD  # what a register starts as: NaN in every float type, and no address
 _EVERY_LANE = np.ones(32, bool)
 _MOST_ITERATIONS = 200_000  # of all of a warp's loops, beyond which it is taken to hang
+_ITERATION_TIME = 1_000_000  # nanoseconds: so long that a wait with a time limit soon ends
 _IDLE_POLLS, _MOST_POLLS = 3, 2000  # of unchanged memory, before a warp sleeps and before it is taken to hang
 
 
@@ -113,7 +115,7 @@ class RunningWarp(Warp):
         self.local = np.full((32, executable.local_bytes), 0xFF, "u1")
         self.tensor_core = TensorCore(self, self.strict) if executable.uses_tensor_memory else None
         self.register_count = executable.kernel.directives.get("maxnreg", (None,))[0]
-        self.lane_order = accesses.LaneOrder(self)
+        self.lane_order = LaneOrder(self)
         self.bulk_lane = self.product_lane = None  # which started the copies, or products, that it must commit
         self.cluster_phase = 0
         self.polled = None  # the version of global memory that it last polled, in this iteration of a loop
@@ -139,7 +141,7 @@ class RunningWarp(Warp):
             "cluster_ctarank": block.rank,
             "cluster_nctarank": size,
             "laneid": LANE,
-            "globaltimer": 1 + self.iterations,
+            "globaltimer": (1 + self.iterations) * _ITERATION_TIME,
         }.get(name)
         if value is None:
             raise Unsupported(f"there is no model of %{name}")

@@ -1,6 +1,8 @@
 """mbarriers, and the copies by TMA that signal them."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -107,6 +109,7 @@ def arrive(d):
             barrier = mbarrier_at(d, warp, *place)
             barrier.bytes_due += amount if expects else 0
             warp.arrive(d, barrier, 1 if expects else amount)
+        warp.lane_order.signalled_by(lanes)
 
     return run
 
@@ -161,7 +164,12 @@ def _bulk_store(d):
             if warp.bulk_lane not in (None, lane):
                 d.refuse("there is no model of stores by TMA from several lanes of a warp")
             warp.bulk_lane = lane
-            warp.bulk_store(d, *box(warp, lane), offset)
+            map, corner = box(warp, lane)
+            warp.bulk_store(d, map, corner, offset)
+            # The lane reads the box from now until it has waited.
+            read = partial(warp.lane_order.load, d, np.array([offset]), math.prod(map.box) * map.itemsize, lane)
+            read()
+            warp.reading.open.finishers.append(read)
 
     return run
 

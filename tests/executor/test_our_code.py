@@ -1,4 +1,4 @@
-"""Our own PTX gives right answers on every NVIDIA target. `make test-executor` also runs the tutorials so."""
+"""Our own PTX gives right answers on every NVIDIA target."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ import tilewright as tw
 from tests.backends.nvidia.kernels import attention, matmul
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
+from tests.language.test_dot_scaled import run as multiply_scaled
+from tests.tutorials.test_tutorials import SCRIPTS, load  # noqa: F401 (a fixture)
 from tilewright.backends.nvidia.targets import TARGETS
 
 from .plugin import executing
@@ -36,6 +38,32 @@ def test_a_kernel_with_products(check, target):
     with tw.target(target), executing() as launched:
         check()
     assert [executable.kernel.target.rstrip("af") for executable in launched] == [target.rstrip("af")]
+
+
+@pytest.mark.slow
+def test_programs_in_pairs():
+    """Rows that start inside a sector have Hopper share tiles by multicast."""
+    with tw.target("sm_90a"), executing() as launched:
+        multiply(m=328, n=200, k=200, tile=(128, 256, 64), num_warps=8)
+    assert launched[0].kernel.directives["reqnctapercluster"][0] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("formats", [("e4m3", "e2m1"), ("e2m1", "e2m1")], ids="-".join)
+def test_a_scaled_product(formats, target):
+    with tw.target(target), executing() as launched:
+        multiply_scaled(*formats, *((128, 128, 128) if TARGETS[target].architecture >= 100 else (32, 32, 64)))
+    assert launched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tw_target", TARGETS, indirect=True)
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_tutorial(name, tw_target, load, capsys):  # noqa: F811 (the fixture)
+    with executing() as launched:
+        load(name).main()
+    assert launched and "matches PyTorch" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ An address in tensor memory is `lane << 16 | column`. Sparsity, `.ws`, `.ashift`
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,7 +20,7 @@ import numpy as np
 from ....compiler.ir import ExecutionError, Op
 from ....compiler.ir.numbers import Array
 from .matrices import DTYPES, NARROW_BITS, SharedMatrix, accumulated, code_values, packed_numbers, padded_numbers
-from .warps import Mbarrier, Queue, ThreadBlock, Warp
+from .warps import FenceLog, Mbarrier, Queue, ThreadBlock, Warp
 
 LANES, COLUMNS = 128, 512
 _BAND = 16  # lanes; no instruction touches fewer
@@ -154,8 +153,7 @@ class TensorMemory:
         self.most_columns, self.may_allocate = COLUMNS, True
         self.cta_group: int | None = None
         self.accesses: list[_Access] = []  # those that no later write has replaced
-        # For each of the program's warps, the time and the progress of each of its `fence_before`.
-        self.fenced: dict[int, tuple[list[int], list[Array]]] = {}
+        self.fences = FenceLog()  # the progress at each `fence_before`
         self.warps = 0  # that have a model and have not exited
 
 
@@ -231,17 +229,13 @@ class TensorCore:
 
     def _heard(self) -> Array:
         """The progress that a `fence_after` would bring."""
-        heard, known = np.maximum(self.progress, self.warp.progress), self.warp.clock.known
+        heard = np.maximum(self.progress, self.warp.progress)
         for block in self.warp.block.cluster.values():
-            for warp, (times, progress) in _memory_of(block).fenced.items():
-                if count := bisect_right(times, known[warp]):
-                    np.maximum(heard, progress[count - 1], out=heard)
+            heard = _memory_of(block).fences.known_to(self.warp.clock, heard)
         return heard
 
     def fence_before(self) -> None:
-        times, progress = self.memory.fenced.setdefault(self.own, ([], []))
-        times.append(int(self.warp.clock.known[self.own]))
-        progress.append(self.progress.copy())
+        self.memory.fences.add(self.warp.clock, self.progress.copy())
 
     def fence_after(self) -> None:
         self.progress = self._heard()

@@ -7,6 +7,7 @@ gives an error its name and its place.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -75,6 +76,24 @@ class Mbarrier:
             self.phase, self.pending = self.phase + 1, self.count
 
 
+class FenceLog:
+    """What each warp's fences vouch for. That only grows, and counts only for those who know that the fence has run."""
+
+    def __init__(self) -> None:
+        self.by_warp: dict[int, tuple[list[int], list[Array]]] = {}
+
+    def add(self, clock: Clock, covered: Array) -> None:
+        times, entries = self.by_warp.setdefault(clock.subgroup, ([], []))
+        times.append(int(clock.known[clock.subgroup]))
+        entries.append(covered)
+
+    def known_to(self, clock: Clock, least: Array) -> Array:
+        for warp, (times, entries) in self.by_warp.items():
+            if count := bisect_right(times, clock.known[warp]):
+                least = np.maximum(least, entries[count - 1])
+        return least
+
+
 class ThreadBlock:
     """What a program's warps share. Clocks count the warps of its whole cluster."""
 
@@ -82,8 +101,7 @@ class ThreadBlock:
         self.shared, self.rank, self.cluster = shared, rank, {} if cluster is None else cluster
         self.cluster[rank] = self
         self.mbarriers: dict[int, Mbarrier] = {}
-        # The time of each warp's last proxy fence; the tensor cores and TMA see no later store of its.
-        self.fences = np.zeros(len(shared.last_write), "i4")
+        self.proxy_fences = FenceLog()
         self.tensor_memory: Any = None  # which `tcgen05.py` makes for a kernel that uses it
 
     def mbarrier(self, op: Op, address: int) -> Mbarrier:
@@ -181,7 +199,11 @@ class Warp:
 
     def proxy_fence(self) -> None:
         """It covers this warp's stores so far, and those of others that it has synchronised with."""
-        np.maximum(self.block.fences, self.clock.release(), out=self.block.fences)
+        self.block.proxy_fences.add(self.clock, self.clock.release())
+
+    def fenced_times(self, block: ThreadBlock) -> Array:
+        """For each warp, the time after which its accesses are not ordered with what this one starts now."""
+        return block.proxy_fences.known_to(self.clock, np.zeros_like(self.clock.known))
 
     def begin_asynchronous_read(self, op: Op, words: Array, group: Group, block: ThreadBlock | None = None) -> None:
         """Nothing may overwrite the words until the group is waited for."""
@@ -189,7 +211,7 @@ class Warp:
         shared = block.shared
         shared.note_read(op, self.clock, words)
         writer = shared.writer[words]
-        if ((writer >= 0) & (shared.written_at[words] > block.fences[writer])).any():
+        if ((writer >= 0) & (shared.written_at[words] > self.fenced_times(block)[writer])).any():
             raise ExecutionError(f"{op.name} reads stores to shared memory that no proxy fence follows", op.location)
         shared.held[words] += 1
         # A warp that waits for its own read passes that on from then. Others learn of tcgen05's from an mbarrier.
@@ -243,7 +265,7 @@ class Warp:
 
         for block, barrier in to:
             words = block.shared.begin_copy(op, self.clock, chunks, 16)
-            if self.strict and (block.shared.loaded_at.take(words, 1) > block.fences[:, None]).any():
+            if self.strict and (block.shared.loaded_at.take(words, 1) > self.fenced_times(block)[:, None]).any():
                 raise ExecutionError(f"{op.name} overwrites what was loaded, with no proxy fence between", op.location)
             barrier.current.finishers.append(partial(land, block.shared, words))
             barrier.bytes_due -= data.size

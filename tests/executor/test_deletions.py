@@ -1,0 +1,49 @@
+"""Deleting a wait, a fence or a barrier from our PTX is caught, unless it is one of those that are listed here."""
+
+import re
+
+import pytest
+
+import tilewright as tw
+
+from .deletions import delete_each
+from .test_our_code import attend, multiply
+
+# Patterns of `target: before ; [deleted] ; after`, and why the program is right without the instruction.
+REDUNDANT = {
+    r"mbarrier\.init\S* ; \[fence\.proxy\.async": (
+        "The manual now says that TMA reaches its mbarrier through the generic proxy, as mbarrier.init does."
+    ),
+    r"sm_90a: .* \[bar\.warp\.sync\] ; mbarrier\.arrive": (
+        "One lane releases a slot for its warp. Here only wgmma read the slot, and the whole warp has waited for that."
+    ),
+    r"\[cp\.async\.bulk\.commit_group\] ; bar\.warp\.sync|cp\.async\.bulk\.commit_group ; \[bar\.warp\.sync\]": (
+        "The result's second half has a staging buffer of its own, so nothing waits between the two stores."
+    ),
+    r"bar\.sync ; \[bar\.warp\.sync\]": "The warp has just passed a barrier, and has touched nothing since.",
+    r"\[cp\.async\.commit_group\] ; cp\.async\.wait_group|commit_group ; \[cp\.async\.wait_group\] ; cp\.async\.cg": (
+        "The queries are waited for at once, but are first read in the loop, whose own wait covers all older copies."
+    ),
+}
+
+
+def products():
+    multiply(m=150, n=64, k=208, tile=(64, 64, 32))
+
+
+def attentions():
+    """A long loop fills the rings of keys and values, and many short ones that of the queries."""
+    for queries, keys in ((64, 64 * 5), (64 * 9, 30)):
+        attend(queries, keys, (64, 64))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])
+@pytest.mark.parametrize("check", [products, attentions])
+def test_a_deletion_is_caught(check, target):
+    with tw.target(target):
+        count, unnoticed = delete_each(check)
+    listed = re.compile("|".join(REDUNDANT))
+    print(f"{len(unnoticed)} of {count} go unnoticed:", *unnoticed.items(), sep="\n")
+    assert {line: text for line, text in unnoticed.items() if not listed.search(f"{target}: {text}")} == {}
+    assert len(unnoticed) < count / 3
