@@ -47,8 +47,27 @@ def _local_places(d, warp, addresses, size, lanes):
     return lanes[:, None], addresses.astype("i8")[:, None] + np.arange(size)
 
 
+def running_block(d, warp, rank):
+    block = warp.block.cluster.get(rank)
+    if block is None or not block.live_warps:
+        raise d.fault(f"the program of rank {rank} has exited, or is not in the cluster")
+    return block
+
+
+def _read_in_cluster(d, warp, addresses, size, lanes):
+    (ranks, offsets), data = split_address(addresses), np.empty((len(addresses), size), "u1")
+    for rank in set(ranks.tolist()):
+        at = ranks == rank
+        if rank == warp.block.rank:
+            warp.lane_order.load(d, offsets[at], size, lanes[at])
+        data[at] = running_block(d, warp, rank).shared.load(d, warp.clock, offsets[at], size)
+    return data
+
+
 def read_bytes(d, warp, space, addresses, size, lanes):
     """(addresses, size) bytes, for the lanes of these numbers."""
+    if space == "shared::cluster":
+        return _read_in_cluster(d, warp, addresses, size, lanes)
     if space == "global":
         units, dtype = _global_units(d, addresses, size)
         return warp.memory.load(d, units, True, np.uint8(0), dtype).view("u1")
@@ -78,6 +97,9 @@ def write_bytes(d, warp, space, addresses, data, lanes):
 
 def _locator(d, address):
     """A function from a warp and its active lanes to the space that they access, and their addresses in it."""
+    if d.opcode == "ld" and d.take("shared::cluster"):
+        in_cluster = d.reader(address, "u32")
+        return lambda warp, lanes: ("shared::cluster", chosen(in_cluster(warp), lanes))
     named = d.take(*_WINDOWS, "shared::cta", "param::entry")
     space = named and named.partition("::")[0].replace("const", "global")
     read = d.reader(address, "u32" if space == "shared" else "u64")
@@ -115,6 +137,7 @@ def _is_call_parameter(d, address):
 
 @rule("ld")
 def load(d):
+    is_read_only = "nc" in d.modifiers
     (target, address), type, polls = d.operands, _element_type(d), d.take(*_ORDERS)
     if _is_call_parameter(d, address):
         d.take("param")
@@ -123,10 +146,12 @@ def load(d):
     size = dtype.itemsize * (len(target) if isinstance(target, tuple) else 1)
 
     def run(warp, lanes):
+        if is_read_only and warp.launch.shape.starts_early:
+            raise d.fault("ptxas may move a load through the read-only cache ahead of griddepcontrol.wait")
         data = read_bytes(d, warp, *locate(warp, lanes), size, chosen(LANE, lanes))
         write(warp, _spread(data.view(dtype), lanes), lanes)
         if polls:
-            warp.polled = warp.memory.version
+            warp.polled = warp.launch.memory.version
 
     return run
 
@@ -191,7 +216,7 @@ def atomic(d):
                 write_bytes(d, warp, space, addresses[turn], new.view("u1"), numbers[turn])
         if write:
             write(warp, _spread(old, lanes), lanes)
-            warp.polled = warp.memory.version
+            warp.polled = warp.launch.memory.version
 
     return run
 

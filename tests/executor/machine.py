@@ -32,6 +32,8 @@ class Shape:
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
+    cluster: int | None = None  # blocks along x, where the launch says so and the kernel does not
+    starts_early: bool = False  # whether the kernel before it on its stream may still be running
 
 
 class Executable:
@@ -73,9 +75,10 @@ class Launch:
     def __init__(self, executable, shape, arguments, memory: Memory):
         self.executable, self.shape, self.memory = executable, shape, memory
         directives, parameters = executable.kernel.directives, executable.kernel.parameters
-        self.cluster_size, *others = directives.get("reqnctapercluster", (1,))
+        self.cluster_size, *others = directives.get("reqnctapercluster", (shape.cluster or 1,))
         required, most = (math.prod(directives.get(name, (shape.threads,))) for name in ("reqntid", "maxntid"))
-        if shape.threads != required or shape.threads > most or shape.grid[0] % self.cluster_size:
+        has_whole_clusters = shape.cluster in (None, self.cluster_size) and shape.grid[0] % self.cluster_size == 0
+        if shape.threads != required or shape.threads > most or not has_whole_clusters:
             raise ExecutionError(f"a launch of {shape} does not suit the kernel's directives {directives}")
         if shape.threads % 32 or math.prod(others) != 1:
             raise Unsupported("blocks must be whole warps, and clusters must lie along x")
@@ -105,11 +108,22 @@ class Block(ThreadBlock):
         self.live_warps = self.spare_registers = 0
         self.meetings = {}  # by the number of a named barrier
         self.initialisations = {}  # of mbarriers, by address
+        self.known_at_exit = 0  # a vector clock, of the warps that have exited
+        self.has_waited_for_grid = False
+
+
+class _StillInUse:
+    """Global memory, to a warp that has not waited for the kernel before."""
+
+    def _refuse(self, d, *operands):
+        raise d.fault("global memory is accessed before griddepcontrol.wait")
+
+    load = store = _refuse
 
 
 class RunningWarp(Warp):
     def __init__(self, launch, block, index, clock):
-        super().__init__(block, index, clock, launch.memory)
+        super().__init__(block, index, clock, _StillInUse() if launch.shape.starts_early else launch.memory)
         executable = launch.executable
         self.launch, self.strict, self.registers = launch, executable.strict, list(executable.first_registers)
         self.local = np.full((32, executable.local_bytes), 0xFF, "u1")
@@ -201,16 +215,25 @@ class RunningWarp(Warp):
     def _repeat(self, instruction):
         """At the end of a loop's iteration. One that polls memory lets others run, and sleeps if nothing changes."""
         self.iterations += 1
-        version, self.polled = self.polled, None
+        memory, version, self.polled = self.launch.memory, self.polled, None
         if version is not None:
             self.polls, self.last_polled = self.polls + 1 if version == self.last_polled else 0, version
-            changes = Wait(lambda: self.memory.version != version, "memory never changes", instruction.location, True)
+            changes = Wait(lambda: memory.version != version, "memory never changes", instruction.location, True)
             yield changes if self.polls >= _IDLE_POLLS else None
         if self.iterations > _MOST_ITERATIONS or self.polls > _MOST_POLLS:
             raise ExecutionError("a loop does not end")
 
     def exit(self):
         super().exit()
-        self.block.live_warps -= 1
+        block = self.block
+        block.live_warps -= 1
+        block.cluster_barrier.exited.add(self.clock.subgroup)
+        block.known_at_exit = np.maximum(block.known_at_exit, self.clock.known)
         if self.tensor_core:
             self.tensor_core.exit()
+        if block.live_warps:
+            return
+        if (block.shared.loaded_at > block.known_at_exit[:, None]).any():
+            raise ExecutionError("a program ends while another of its cluster may still load from its shared memory")
+        if self.launch.shape.starts_early and not block.has_waited_for_grid:
+            raise ExecutionError("a program ends with no griddepcontrol.wait, so the next kernel may overtake the last")

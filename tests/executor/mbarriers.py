@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.backends.nvidia.simulation.warps import Mbarrier
 
-from .accesses import PARAMETER_WINDOW, SHARED_SPACES, own_offsets, split_address
+from .accesses import PARAMETER_WINDOW, SHARED_SPACES, own_offsets, running_block, split_address
 from .decoding import LANE, chosen, constant, rule
 
 _ORDERING = ("release", "acquire", "relaxed", "cta", "cluster")
@@ -26,9 +26,7 @@ class Initialisation:
 
 
 def mbarrier_at(d, warp, rank, offset):
-    block = warp.block.cluster.get(rank)
-    if block is None or not block.live_warps:
-        raise d.fault(f"the program of rank {rank} has exited, or is not in the cluster")
+    block = running_block(d, warp, rank)
     barrier, first = block.mbarrier(d, offset), block.initialisations[offset]
     if warp.clock.known[first.warp] < first.time and warp.cluster_phase <= first.cluster_phase:
         raise d.fault("race: another warp initialises this mbarrier, with no barrier between")

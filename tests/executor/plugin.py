@@ -20,6 +20,7 @@ from tilewright.runtime.launch.compiled import CompiledKernel
 from .machine import Executable, Shape
 
 _RESIDENT = 2  # programs of a persistent grid: so few that small tests too make it loop
+_SHARES = 4  # blocks that split a sum: the fewest that add in more than one round
 
 
 def _packed(type, number):
@@ -36,12 +37,15 @@ def launch(executable, metadata, grid, numbers, memory, seed=0):
         grid, threads, shared = (-(-x // count), y, z), 32 * count, shared // (threads // 32) * count
     if metadata["persistent"]:
         arguments += [_packed("int32", size) for size in (x, y, z)]
+        numbers = [*numbers, x, y, z]  # a pitch may follow from them
         grid = min(max(math.prod(grid), cluster), max(_RESIDENT, cluster)), 1, 1
+    if metadata.get("split"):
+        grid, cluster = (x * _SHARES, y, z), _SHARES
     names = {f"a{n}": number for n, number in enumerate(numbers)}
     for description in (TensorMap(**fields) for fields in metadata["tensor_maps"]):
         pitch = eval(pitch_source(description.pitch), names)
         arguments.append(tiled_map(description, pitch, executable.addresses["map_base"]))
-    executable.launch(Shape(grid, threads, shared), arguments, memory, seed)
+    executable.launch(Shape(grid, threads, shared, cluster, metadata.get("dependent", False)), arguments, memory, seed)
 
 
 @contextmanager

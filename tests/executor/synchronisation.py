@@ -25,8 +25,10 @@ class Meeting:
 
 
 class ClusterBarrier:
+    """Warps go by their numbers in the cluster. One that has exited counts as arrived."""
+
     def __init__(self):
-        self.phases = defaultdict(Meeting)
+        self.arrived, self.told, self.exited = defaultdict(set), defaultdict(int), set()  # the first two by phase
 
 
 def _whole_warp(d, mask):
@@ -83,14 +85,16 @@ def arrive_in_cluster(d):
     d.collective()
 
     def run(warp, lanes):
-        meeting = warp.block.cluster_barrier.phases[warp.cluster_phase]
-        meeting.arrived += 1
+        barrier, phase = warp.block.cluster_barrier, warp.cluster_phase
+        if warp.clock.subgroup in barrier.arrived[phase]:
+            raise d.fault("the warp arrives again before it has waited")
+        barrier.arrived[phase].add(warp.clock.subgroup)
         for each in _known_initialisations(warp):
             if each.is_fenced:
-                each.cluster_phase = min(each.cluster_phase, warp.cluster_phase)
+                each.cluster_phase = min(each.cluster_phase, phase)
         if not is_relaxed:
             warp.before_signal()
-            meeting.told = np.maximum(meeting.told, warp.clock.release())
+            barrier.told[phase] = np.maximum(barrier.told[phase], warp.clock.release())
 
     return run
 
@@ -101,12 +105,32 @@ def wait_in_cluster(d):
     d.allow("acquire")
 
     def run(warp, lanes):
-        meeting, blocks = warp.block.cluster_barrier.phases[warp.cluster_phase], warp.block.cluster.values()
+        barrier, phase, everyone = warp.block.cluster_barrier, warp.cluster_phase, warp.clock.known.size
         reason = f"the cluster's barrier at line {d.instruction.line}"
-        yield Wait(lambda: meeting.arrived >= sum(block.live_warps for block in blocks), reason, d.location)
-        warp.clock.acquire(meeting.told)
+        yield Wait(lambda: len(barrier.arrived[phase] | barrier.exited) == everyone, reason, d.location)
+        warp.clock.acquire(barrier.told[phase])
         warp.cluster_phase += 1
         warp.lane_order.synchronise()
+
+    return run
+
+
+@rule("griddepcontrol.wait")
+def wait_for_earlier_grid(d):
+    def run(warp, lanes):
+        warp.memory, warp.block.has_waited_for_grid = warp.launch.memory, True
+
+    d.collective()
+    return run
+
+
+@rule("griddepcontrol.launch_dependents")
+def release_later_grid(d):
+    """The manual allows it before the wait, but then three kernels could be running at once."""
+
+    def run(warp, lanes):
+        if warp.memory is not warp.launch.memory:
+            raise d.fault("the next kernel may start before the earlier one has ended")
 
     return run
 

@@ -27,11 +27,11 @@ _KERNEL = """
 """
 
 
-def each_threads_x(body, threads=32):
+def each_threads_x(body, threads=32, blocks=1, **launch):
     out = np.zeros(threads, "u4")
     memory = Memory([Buffer("out", out.ctypes.data, out.nbytes)])
     executable = Executable(_KERNEL.replace("BODY", body))
-    executable.launch(Shape((1, 1, 1), threads, 1024), [struct.pack("Q", out.ctypes.data)], memory)
+    executable.launch(Shape((blocks, 1, 1), threads, 1024, **launch), [struct.pack("Q", out.ctypes.data)], memory)
     return out.tolist()
 
 
@@ -101,3 +101,44 @@ def test_threads_exchange_words_across_a_barrier():
 def test_a_fault_is_an_error(body, message):
     with pytest.raises(ExecutionError, match=message):
         each_threads_x(body, 64)
+
+
+_MEET = "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"
+_FROM_THE_OTHER_BLOCK = """
+    mov.u32 y, %cluster_ctarank; mad.lo.u32 x, y, 100, thread; st.shared.b32 [own], x;
+    setp.eq.u32 p, y, 1; {}
+    mapa.shared::cluster.u32 y, own, 1; @!p ld.shared::cluster.b32 x, [y]; {} @p ret;
+"""
+
+
+def test_a_block_loads_from_another_of_its_cluster():
+    assert each_threads_x(_FROM_THE_OTHER_BLOCK.format(_MEET, _MEET), blocks=2, cluster=2) == list(range(100, 132))
+
+
+@pytest.mark.parametrize(
+    "before, after, message",
+    [
+        (_MEET.replace("release", "relaxed"), _MEET, "race"),
+        (_MEET, "", "has exited|may still load"),
+        (_MEET, _MEET.replace("release", "relaxed"), "may still load"),
+        ("barrier.cluster.arrive;" + _MEET, _MEET, "arrives again"),
+    ],
+)
+def test_a_fault_in_a_cluster_is_an_error(before, after, message):
+    with pytest.raises(ExecutionError, match=message):
+        each_threads_x(_FROM_THE_OTHER_BLOCK.format(before, after), blocks=2, cluster=2)
+
+
+@pytest.mark.parametrize(
+    "body, message",
+    [
+        ("ld.global.b32 x, [at]; griddepcontrol.wait;", "accessed before"),
+        ("griddepcontrol.launch_dependents; griddepcontrol.wait;", "next kernel may start"),
+        ("griddepcontrol.wait; ld.global.nc.b32 x, [at];", "read-only cache"),
+        ("ret;", "ends with no griddepcontrol.wait"),
+    ],
+)
+def test_a_kernel_that_starts_early_must_wait(body, message):
+    each_threads_x(body)  # which is no fault in a launch of the usual kind
+    with pytest.raises(ExecutionError, match=message):
+        each_threads_x(body, starts_early=True)
