@@ -185,7 +185,31 @@ def _add_bundle(subcommands: Any) -> None:
     parser.set_defaults(run=_bundle)
 
 
-_SUBCOMMANDS = (_add_targets, _add_explain, _add_bundle, _add_cache)
+def _selftest(arguments: argparse.Namespace) -> int:
+    from .selftest.child import CannotTest
+    from .selftest.report import selftest
+
+    try:
+        if not 0 < arguments.time_limit < 1e6:
+            raise ValueError(f"--time-limit takes a positive number of seconds, not {arguments.time_limit:g}")
+        return 0 if selftest(arguments.target, arguments.time_limit) else 1
+    except (CannotTest, ValueError) as error:
+        _complain(error)
+        return 2
+    except KeyboardInterrupt:
+        _complain("the self-test was interrupted")
+        return 1
+
+
+def _add_selftest(subcommands: Any) -> None:
+    summary = "check the card that is present against PyTorch, and print a report"
+    parser = subcommands.add_parser("selftest", help=summary, description=summary)
+    parser.add_argument("--target", metavar="NAME", help="by default the first card's, or else cpu")
+    parser.add_argument("--time-limit", type=float, default=60, metavar="SECONDS", help="for each check; by default 60")
+    parser.set_defaults(run=_selftest)
+
+
+_SUBCOMMANDS = (_add_targets, _add_selftest, _add_explain, _add_bundle, _add_cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
