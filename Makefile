@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-distributed test-inductor test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
+.PHONY: demo test test-all test-distributed test-executor test-inductor test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -22,6 +22,16 @@ test-all: lint
 # Models under torch.compile(backend="tilewright"). It downloads GPT-2 (550 MB), and AOTInductor needs g++.
 test-inductor: $(VENV)/.installed-dev
 	$(PYTEST) --slow tests/inductor $(ARGS)
+
+# Executes the PTX of every NVIDIA target, and Triton's, which calibrates the executor. Triton takes 1 GB.
+TRITON := build/triton
+test-executor: $(VENV)/.installed-dev $(TRITON)/.installed
+	TRITON_SITE_PACKAGES=$(abspath $(TRITON)) $(PYTEST) --slow tests/executor $(ARGS)
+
+$(TRITON)/.installed: | $(VENV)/bin/python
+	rm -rf $(TRITON)
+	$(INSTALL) --no-deps --target $(TRITON) triton==3.9.0
+	touch $@
 
 # Intel's OpenCL runtime for CPUs (1.8 GB) executes the SPIR-V, through our launcher. It needs Debian's spirv-tools.
 # A failed assertion ends the process there, so that test is left out.

@@ -26,6 +26,7 @@ class LaneOrder:
 
     def synchronise(self):
         self.stored, self.loaded = {}, {}  # the lane that last did so, by word
+        self.held_back = set()  # the places of mbarriers whose phases its lanes' copies hold back
 
     def load(self, d, offsets, size, lanes=_WHOLE_WARP):
         if self.warp.strict:
@@ -36,6 +37,10 @@ class LaneOrder:
         if self.warp.strict:
             _check(d, mine := _lanes_by_word(offsets, size, lanes), self.loaded, "read")
             self.stored |= mine
+
+    def arrive(self, d, place, lanes):
+        if self.warp.strict and lanes is not None and place in self.held_back:
+            raise d.fault("race: the phase may complete before another lane's cp.async.mbarrier.arrive holds it back")
 
     def signalled_by(self, lanes):
         """A signal from some lanes does not vouch for the others' accesses, so those are dated after it."""

@@ -105,6 +105,7 @@ def arrive(d):
         warp.before_signal()
         for place, amount in zip(places(warp, lanes), chosen(amounts(warp), lanes).tolist()):
             barrier = mbarrier_at(d, warp, *place)
+            warp.lane_order.arrive(d, place, lanes)
             barrier.bytes_due += amount if expects else 0
             warp.arrive(d, barrier, 1 if expects else amount)
         warp.lane_order.signalled_by(lanes)
@@ -122,6 +123,8 @@ def arrive_after_copies(d):
             warp.cp_async_arrive(barrier := mbarrier_at(d, warp, *place))
             if arrives:
                 warp.arrive(d, barrier, 1)
+            else:
+                warp.lane_order.held_back.add(place)
 
     return run
 

@@ -39,13 +39,13 @@ def launch(executable, metadata, grid, numbers, memory, seed=0):
         arguments += [_packed("int32", size) for size in (x, y, z)]
         numbers = [*numbers, x, y, z]  # a pitch may follow from them
         grid = min(max(math.prod(grid), cluster), max(_RESIDENT, cluster)), 1, 1
-    if metadata.get("split"):
+    if metadata["split"]:
         grid, cluster = (x * _SHARES, y, z), _SHARES
     names = {f"a{n}": number for n, number in enumerate(numbers)}
     for description in (TensorMap(**fields) for fields in metadata["tensor_maps"]):
         pitch = eval(pitch_source(description.pitch), names)
         arguments.append(tiled_map(description, pitch, executable.addresses["map_base"]))
-    executable.launch(Shape(grid, threads, shared, cluster, metadata.get("dependent", False)), arguments, memory, seed)
+    executable.launch(Shape(grid, threads, shared, cluster, metadata["dependent"]), arguments, memory, seed)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 from tests.backends.nvidia.kernels import attention, matmul
+from tests.backends.nvidia.test_split_sums import product
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
 from tilewright.backends.nvidia import BACKEND
@@ -92,6 +93,13 @@ def test_a_product(dtype):
     c = torch.zeros(200, 128, dtype=torch.float32 if dtype.is_floating_point else torch.int32)
     card, executor = on_both(lambda *tensors: matmul[2, 2](*tensors, 200, 128, 208, 128, 64, 32), a, b, c)
     torch.testing.assert_close(executor, card, rtol=0, atol=2e-6 * card.abs().max().item())
+
+
+def test_a_split_sum():
+    torch.manual_seed(0)
+    a, b, bias = (torch.randint(-3, 4, shape).half() for shape in ((64, 1024), (1024, 64), (64,)))
+    c = torch.zeros(64, 64)
+    assert torch.equal(*on_both(lambda *tensors: product[1, 1](*tensors, 1024, 64, 64, split_sums=True), a, b, bias, c))
 
 
 def test_attention():

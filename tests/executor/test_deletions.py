@@ -1,5 +1,6 @@
 """Deleting a wait, a fence or a barrier from our PTX is caught, unless it is one of those that are listed here."""
 
+import itertools
 import re
 
 import pytest
@@ -7,18 +8,22 @@ import pytest
 import tilewright as tw
 
 from .deletions import delete_each
-from .test_our_code import attend, multiply
+from .test_our_code import attend, multiply, split_a_sum
 
 # Patterns of `target: before ; [deleted] ; after`, and why the program is right without the instruction.
 REDUNDANT = {
     r"mbarrier\.init\S* ; \[fence\.proxy\.async": (
-        "The manual now says that TMA reaches its mbarrier through the generic proxy, as mbarrier.init does."
+        "The model has TMA reach its mbarrier through the generic proxy, as mbarrier.init does."
     ),
     r"sm_90a: .* \[bar\.warp\.sync\] ; mbarrier\.arrive": (
         "One lane releases a slot for its warp. Here only wgmma read the slot, and the whole warp has waited for that."
     ),
     r"\[cp\.async\.bulk\.commit_group\] ; bar\.warp\.sync|cp\.async\.bulk\.commit_group ; \[bar\.warp\.sync\]": (
         "The result's second half has a staging buffer of its own, so nothing waits between the two stores."
+    ),
+    r"\[mbarrier\.arrive\S*\] ; barrier\.cluster": "It releases the last slot, for which the producer has no more use.",
+    r"\[bar\.sync\] ; barrier\.cluster|barrier\.cluster\S* ; \[bar\.sync\]": (
+        "Barriers are placed as if the cluster's were not there, and that one orders the block's own warps too."
     ),
     r"bar\.sync ; \[bar\.warp\.sync\]": "The warp has just passed a barrier, and has touched nothing since.",
     r"\[cp\.async\.commit_group\] ; cp\.async\.wait_group|commit_group ; \[cp\.async\.wait_group\] ; cp\.async\.cg": (
@@ -37,9 +42,11 @@ def attentions():
         attend(queries, keys, (64, 64))
 
 
+CASES = [*itertools.product([products, attentions], ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])
-@pytest.mark.parametrize("check", [products, attentions])
+@pytest.mark.parametrize("check, target", [*CASES, (split_a_sum, "sm_90a")])
 def test_a_deletion_is_caught(check, target):
     with tw.target(target):
         count, unnoticed = delete_each(check)

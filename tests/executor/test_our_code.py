@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tests.backends.nvidia import test_quantised, test_split_sums
 from tests.backends.nvidia.kernels import attention, matmul
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
@@ -14,6 +15,13 @@ from tilewright.backends.nvidia.targets import TARGETS
 from .plugin import executing
 
 EVERY_TARGET = [pytest.param(name, marks=[] if name == "sm_90a" else pytest.mark.slow) for name in TARGETS]
+
+
+@pytest.fixture
+def absent_target(tw_target):
+    if not tw_target.simulated:
+        pytest.skip("the card would run it, and not the executor")
+    return tw_target
 
 
 def multiply(m=200, n=128, k=336, tile=(128, 64, 64), **options):
@@ -48,6 +56,27 @@ def test_programs_in_pairs():
     assert launched[0].kernel.directives["reqnctapercluster"][0] == 2
 
 
+def split_a_sum():
+    """Each block's share goes round its ring."""
+    assert test_split_sums.multiply(64, 1040, "cpu", (1, 1), split_sums=True, num_stages=2).metadata.split
+
+
+@pytest.mark.slow
+def test_a_sum_that_a_cluster_splits():
+    with tw.target("sm_90a"), executing() as launched:
+        split_a_sum()
+    assert any(each.name.startswith("ld.shared::cluster") for each in launched[0].kernel.instructions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_weights_that_are_unpacked_by_bit_tricks(dtype, absent_target, tmp_path):
+    with executing() as launched:
+        test_quantised.test_bit_tricks_change_no_bit(absent_target, dtype, tmp_path)
+    assert any(each.name.startswith("lop3") for each in launched[0].kernel.instructions)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("formats", [("e4m3", "e2m1"), ("e2m1", "e2m1")], ids="-".join)
@@ -60,7 +89,7 @@ def test_a_scaled_product(formats, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("tw_target", TARGETS, indirect=True)
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_tutorial(name, tw_target, load, capsys):  # noqa: F811 (the fixture)
+def test_a_tutorial(name, absent_target, load, capsys):  # noqa: F811 (the fixture)
     with executing() as launched:
         load(name).main()
     assert launched and "matches PyTorch" in capsys.readouterr().out
