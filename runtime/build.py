@@ -142,7 +142,20 @@ class Build:
             ]
             return function
 
-        variant = dataclasses.replace(self, key=digest(self.key, groups), trace=trace, alias_groups=groups)
+        return self._variant(key=digest(self.key, groups), trace=trace, alias_groups=groups)
+
+    def with_split_sums(self) -> Build:
+        """The same kernel, for launches in which a few programs each take a long sum."""
+
+        def identify() -> Identity:
+            identity = self.identify()
+            return dataclasses.replace(identity, options=tuple(sorted([*identity.options, ("split_sums", "True")])))
+
+        key, options = digest(self.key, "split_sums"), dataclasses.replace(self.options, split_sums=True)
+        return self._variant(key=key, trace=lambda: self.function.forked(), options=options, identify=identify)
+
+    def _variant(self, **changes: Any) -> Build:
+        variant = dataclasses.replace(self, **changes)
         variant.prerequisites, variant.is_bundled, variant._artifact, variant._function = (self,), False, None, None
         # A bundle's conditions are those of the release that built it, and say nothing of a binary compiled now.
         variant._conditions = None if self.is_bundled else self.conditions

@@ -30,7 +30,7 @@ from .launch.launchable import KernelInterface
 from .launch.listeners import serialize_specialization_data  # noqa: F401
 from .launch.options import OPTION_NAMES, checked_grid, parse_options
 from .launch.overlap import Extent, alias_groups, pointer_extents
-from .launch.splitting import split_rule
+from .launch.splitting import split_if_possible, split_rule
 from .wrappers import MockTensor, TensorWrapper, named_tensors, reinterpret, storage_bytes
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
@@ -167,7 +167,7 @@ class JITFunction(SourceFunction, KernelInterface):
     def _forget_unbuilt(self) -> None:
         """So that launches which found no binary look again."""
         for key, compiled in list(self._compiled.items()):
-            compiled._aliased = {groups: each for groups, each in compiled._aliased.items() if each.build.is_in_memory}
+            compiled._forget_unbuilt()
             if not compiled.build.is_in_memory:
                 del self._compiled[key]
 
@@ -232,22 +232,16 @@ class JITFunction(SourceFunction, KernelInterface):
         options = self._options(arguments, given, target)
         compiled = self._specialise(values, kinds, extents, options, backend, target)
         numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]
-
-        def variant(of: CompiledKernel, **changes: Any) -> CompiledKernel:
-            changed = dataclasses.replace(of.build.options, **changes)
-            other = self._specialise(values, kinds, extents, changed, backend, target)
-            if of.build not in other.build.prerequisites:
-                other.build.prerequisites += (of.build,)
-            return other
-
         if max(grid) > compiled.build.most_programs:
-            compiled = variant(compiled, large_grid=True)
-        whole, rule = compiled, split_rule(compiled)
+            options = dataclasses.replace(options, large_grid=True)
+            for_small_grids = compiled.build
+            compiled = self._specialise(values, kinds, extents, options, backend, target)
+            if for_small_grids not in compiled.build.prerequisites:
+                compiled.build.prerequisites += (for_small_grids,)
+        rule = split_rule(compiled, device)
         is_split = rule is not None and rule.holds(grid, numbers)
         if is_split:
-            split = variant(whole, split_sums=True)
-            # What is served from a bundle compiles nothing, and the sum is as right without splitting.
-            compiled = split if split.build.is_bundled or not whole.build.is_bundled else whole
+            compiled = split_if_possible(compiled, grid)
 
         def proceed() -> None:
             compiled.complete()  # a simulated launch builds the real binary too

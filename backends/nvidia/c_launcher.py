@@ -9,7 +9,7 @@ from ...compiler.analysis.workload import workload_source
 from ..c_launchers import CLauncher, c_array, c_string, c_type
 from ..interface import Artifact
 from .copies.tensor_maps import ALIGNMENT, LARGEST_PITCH, MAP_BYTES, OPERATORS, Formula, TensorMap
-from .grid.shapes import BYTES_PER_WAVE, PLENTY_OF_BLOCKS
+from .grid.shapes import BYTES_PER_WAVE, LEAST_SHARE, PLENTY_OF_BLOCKS, SHARES
 from .targets import WARP
 
 # CUtensorMapDataType's unsigned integers, by size, and CUtensorMapSwizzle, by the bytes in a row.
@@ -28,7 +28,7 @@ typedef struct {
     _Alignas(8) unsigned value[16];
 } launch_attribute;
 enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, MULTIPROCESSOR_COUNT = 16, L2_PROMOTION_128B = 2, INVALID_VALUE = 1 };
-enum { COOPERATIVE = 2, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+enum { COOPERATIVE = 2, CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
 int cuCtxGetDevice(int *device);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
 int cuFuncSetAttribute(void *function, int attribute, int value);
@@ -38,6 +38,7 @@ int cuModuleGetGlobal_v2(unsigned long long *address, size_t *size, void *module
 int cuModuleLoadData(void **module, const void *image);
 int cuModuleUnload(void *module);
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *function, int threads, size_t shared);
+int cuOccupancyMaxActiveClusters(int *clusters, void *function, const launch_config *config);
 int cuTensorMapEncodeTiled(void *map, int element, uint32_t rank, void *base, const uint64_t *extents,
                            const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
                            int swizzle, int promotion, int fill);
@@ -57,8 +58,9 @@ ${opening}\
 }
 
 static int start_grid(const loaded_kernel *kernel, void *stream, const int64_t grid[3], void **arguments) {
+    launch_attribute attributes[2];
     launch_config config = {{(unsigned)grid[0], (unsigned)grid[1], (unsigned)grid[2]}, {$threads, 1, 1}, $shared,
-                            stream, NULL, 0};
+                            stream, attributes, 0};
     void *passed[$room] = {NULL};
     for (int n = 0; n < $count; n++) passed[n] = arguments[n];
 ${hidden}\
@@ -69,10 +71,13 @@ _FALLBACK = """\
     /* A cubin needs its own architecture, and a driver as new as its assembler. */
     if (status) status = cuModuleLoadData(&kernel->module, ptx);
 """
-_RESIDENT = Template("""\
-    int device = 0, multiprocessors = 0, each = 0;
+_MULTIPROCESSORS = """\
+    int device = 0, multiprocessors = 0;
     if (!status) status = cuCtxGetDevice(&device);
     if (!status) status = cuDeviceGetAttribute(&multiprocessors, MULTIPROCESSOR_COUNT, device);
+"""
+_RESIDENT = Template("""\
+    int each = 0;
     if (!status) status = cuOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel->function, $threads, $shared);
     kernel->resident = (int64_t)(each > 1 ? each : 1) * multiprocessors;
 """)
@@ -98,9 +103,27 @@ _PACKED_GRID = Template("""\
     passed[$count + 1] = &packed;
 """)
 _ATTRIBUTE = Template("""\
-    launch_attribute attribute = {$name, {1}};
-    config.attributes = &attribute;
-    config.attribute_count = 1;
+    attributes[config.attribute_count++] = (launch_attribute){$name, {1}};
+""")
+_ROOM_FOR_CLUSTERS = Template("""\
+    for (unsigned n = 0, sizes[] = {$shares}; !status && n < $choices; n++) {
+        launch_attribute size = {CLUSTER_DIMENSION, {sizes[n], 1, 1}};
+        launch_config config = {{sizes[n], 1, 1}, {$threads, 1, 1}, $shared, NULL, &size, 1};
+        int clusters = 0, apart = multiprocessors / (int)sizes[n];
+        /* A small partition of a card has no room for such a cluster. */
+        if (cuOccupancyMaxActiveClusters(&clusters, kernel->function, &config)) clusters = 0;
+        kernel->clusters[n] = clusters < apart ? clusters : apart;
+    }
+""")
+_SPLIT_GRID = Template("""\
+    /* Each program's sum goes to the largest cluster that it can keep busy, of those that the card has room for. */
+    for (unsigned n = 0, sizes[] = {$shares}; n < $choices; n++) {
+        if (grid[0] * grid[1] * grid[2] > kernel->clusters[n]) continue;
+        if (n + 1 < $choices && $loaded < sizes[n] * $least_share.0) continue;
+        config.grid[0] *= sizes[n];
+        attributes[config.attribute_count++] = (launch_attribute){CLUSTER_DIMENSION, {sizes[n], 1, 1}};
+        break;
+    }
 """)
 _MAP_BASE = """\
     if (!status) status = cuModuleGetGlobal_v2(&kernel->map_base, NULL, kernel->module, "map_base");
@@ -169,6 +192,11 @@ def c_launcher(artifact: Artifact) -> CLauncher:
     persisting = _PERSISTENT_GRID.substitute(figures, loaded=loaded, bytes_per_wave=BYTES_PER_WAVE) * is_persistent
     kinds = {"cooperative": "COOPERATIVE", "dependent": "PROGRAMMATIC_STREAM_SERIALIZATION"}  # never both
     attribute = "".join(_ATTRIBUTE.substitute(name=name) for kind, name in kinds.items() if metadata.get(kind))
+    is_split = bool(metadata.get("split"))
+    shares = {"shares": ", ".join(map(str, SHARES)), "choices": len(SHARES), "least_share": LEAST_SHARE}
+    splitting = _SPLIT_GRID.substitute(shares, loaded=loaded) * is_split
+    opening = _MULTIPROCESSORS * (is_persistent or is_split) + _RESIDENT.substitute(figures) * is_persistent
+    opening += _ROOM_FOR_CLUSTERS.substitute(figures, **shares) * is_split + _MAP_BASE * bool(maps)
     first_map = len(types) + 3 * is_persistent + 2 * is_packed
     passed = [*types, *["int32"] * (first_map - len(types))]
     encodings = "".join(_encoding(n, description, first_map + n, passed) for n, description in enumerate(maps))
@@ -176,14 +204,14 @@ def c_launcher(artifact: Artifact) -> CLauncher:
         figures,
         symbol=c_string(metadata["symbol"]),
         fallback=_FALLBACK * is_assembled,
-        opening=_RESIDENT.substitute(figures) * is_persistent + _MAP_BASE * bool(maps),
-        hidden=attribute + persisting + packing + encodings,
+        opening=opening,
+        hidden=attribute + persisting + splitting + packing + encodings,
         room=max(1, first_map + len(maps)),
     )
     images = [c_array("binary", artifact.binary), *[c_array("ptx", ptx)] * is_assembled]
     return CLauncher(
         "\n".join([_DRIVER, *images, "", functions]),
-        ["void *module, *function", "int64_t resident", "unsigned long long map_base"],
+        ["void *module, *function", f"int64_t resident, clusters[{len(SHARES)}]", "unsigned long long map_base"],
         "void *stream",
         [
             "Compile as C11, and link with -lcuda (CUDA 12.3 or later). Load and launch with the same context current, "

@@ -12,6 +12,7 @@ from ...compiler.ir import CompilationError, OutOfResources
 from .. import hooks, targets
 from ..autotuning.workers import compile_in_parallel
 from ..build import Build
+from ..launch.splitting import may_be_split
 from . import recording
 from .file_format import Binary, Bundle
 from .recording import DEFERRED, RECORDINGS, Recording
@@ -40,6 +41,14 @@ def _compile_all(builds: Sequence[Build], shows_progress: bool) -> None:
         progress(done, len(missing))
 
 
+def _compile_with_splits(builds: list[Build], shows_progress: bool) -> list[Build]:
+    """Whether a sum is split turns on sizes that a kind of argument does not fix, so any later launch may want it."""
+    _compile_all(builds, shows_progress)
+    splits = [build.with_split_sums() for build in dict.fromkeys(builds) if may_be_split(build)]
+    _compile_all(splits, shows_progress)
+    return builds + splits
+
+
 @contextmanager
 def compile_only() -> Iterator[None]:
     """Inside, no launch in the process runs, and no autotuner times anything. On leaving, the kernels that would have
@@ -52,7 +61,7 @@ def compile_only() -> Iterator[None]:
     finally:
         DEFERRED.pop()
     if not RECORDINGS:  # which compiles everything at its own end
-        _compile_all(builds, shows_progress=False)
+        _compile_with_splits(builds, shows_progress=False)
 
 
 def _note_and_run(launch: hooks.PendingLaunch, proceed: Callable[[], None]) -> None:
@@ -78,9 +87,9 @@ def record_launches() -> Iterator[Recording]:
 
 
 def bundle_of(recorded: Recording, path: Path, release: str) -> Bundle:
-    _compile_all(list(recorded.builds.values()), shows_progress=True)
+    builds = _compile_with_splits(list(recorded.builds.values()), shows_progress=True)
     binaries = []
-    for identity, build in recorded.builds.items():
+    for identity, build in {build.identity: build for build in builds}.items():
         conditions, places = (build.written, build.most_programs), build.bundle_places or build.places
         binaries.append(Binary(identity, build.requirements, *conditions, places, build.artifact))
     return Bundle(path, release, binaries, list((recorded.provisional | recorded.tunings).values()))

@@ -75,15 +75,31 @@ class CompiledKernel:
         self._launches: dict[torch.device, Launch] = {}
         self._simulation: Simulation | None = None
         self._aliased: dict[AliasGroups, CompiledKernel] = {}
-        self._without_aliases = self
+        self._split: CompiledKernel | None = None
+        self._plain = self  # what the arguments' kinds and the options give, before a launch picks a variant
 
     def _with_aliases(self, groups: AliasGroups) -> CompiledKernel:
         """The variant for launches in which these parameters overlap."""
         if groups and groups not in self._aliased:
-            build = self.build.with_aliases(groups)
-            self._aliased[groups] = CompiledKernel(self.kernel, build, self.dependencies, self.constants, self._kinds)
-            self._aliased[groups]._without_aliases = self
+            self._aliased[groups] = self._variant(self.build.with_aliases(groups))
         return self._aliased[groups] if groups else self
+
+    def _with_split_sums(self) -> CompiledKernel:
+        with COMPILING:
+            if self._split is None:
+                self._split = self._variant(self.build.with_split_sums())
+            return self._split
+
+    def _variant(self, build: Build) -> CompiledKernel:
+        variant = CompiledKernel(self.kernel, build, self.dependencies, self.constants, self._kinds)
+        variant._plain = self._plain
+        return variant
+
+    def _forget_unbuilt(self) -> None:
+        self._aliased = {groups: each for groups, each in self._aliased.items() if each.build.is_in_memory}
+        for each in self, *self._aliased.values():
+            if each._split and not each._split.build.is_in_memory:
+                each._split = None
 
     def complete(self, is_warmup: bool = False) -> None:
         """Make sure of the binary. The first time, the hooks in `knobs` hear of it."""
@@ -195,7 +211,7 @@ class CompiledKernel:
             if len(args) > len(names):
                 raise TypeError(f"{self.name} takes {len(names)} arguments, but {len(args)} were given")
             given = dict(zip(at_run_time if len(args) == len(at_run_time) else names, args))
-            options = {name: getattr(self.build.options, name) for name in OPTION_NAMES if name not in names}
+            options = {name: getattr(self._plain.build.options, name) for name in OPTION_NAMES if name not in names}
             merged = {**options, **self.constants, **given, **kwargs}
             stream = None if "stream" in names else merged.pop("stream", None)
             with targets.target(self.target.name), driver.active.on_stream(stream):

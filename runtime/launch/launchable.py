@@ -85,10 +85,10 @@ class KernelInterface:
         """As `compile`, but every keyword is the launch's own."""
         try:
             compiled = self._prepare(args, kwargs, target)
+            compiled = compiled if target is None else compiled._plain
             if recording.DEFERRED:
                 recording.DEFERRED[-1].append(compiled.build)
             else:
-                compiled = compiled if target is None else compiled._without_aliases
                 compiled.complete(is_warmup=True)
             recording.note(compiled.build)
         except CompilationError as error:

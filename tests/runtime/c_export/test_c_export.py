@@ -209,7 +209,29 @@ def test_cudas_driver_gets_tensor_maps_and_the_persistent_grid(tmp_path, m, n):
         f"set {api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:d} {metadata['shared']}",
         f"launch {min(math.prod(grid), 132)} 1 1 {metadata['threads']} {metadata['shared']} 0x5eed "
         + " ".join(argument.hex() for argument in expected),
+        f"attribute {api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:d} 1 0 0",
     ]
+
+
+def test_cudas_driver_gets_the_clusters_of_a_split_sum(tmp_path):
+    api = pytest.importorskip("cuda.bindings.driver")
+    compiled = matmul.compile(*[torch.float16] * 3, 16, 16, 16, 64, 64, 64, target="sm_90a", split_sums=True)
+    compiled.export_c(tmp_path / "exported")
+    # A program loads 256 bytes for each of K, and the stand-in has room for 120 blocks in clusters.
+    shares = {(3, 5, 8192): 8, (4, 4, 8192): 4, (3, 5, 4096): 4, (3, 5, 16): 2, (6, 10, 8192): 2, (61, 1, 8192): 1}
+    launch = "matmul_launch(&kernel, NULL, {}, {}, 1, (void *)16, (void *)32, (void *)48, 16, 16, {})"
+    program = f"""
+        #include "matmul.h"
+        const int argument_sizes[] = {{0}};
+        int main(void) {{
+            matmul_kernel kernel;
+            return matmul_load(&kernel) || {" || ".join(launch.format(*case) for case in shares)};
+        }}"""
+    launches = run_program(tmp_path, program, HERE / "stand_in_cuda.c").decode().split("launch ")[1:]
+    cluster = f"attribute {api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:d} "
+    for printed, ((x, y, _), count) in zip(launches, shares.items(), strict=True):
+        assert printed.startswith(f"{x * count} {y} 1 ")
+        assert re.findall(f"{cluster}(.*)", printed) == [f"{count} 1 1"] * (count > 1)
 
 
 def test_a_pitch_is_the_same_in_c_as_in_python(tmp_path):
