@@ -47,6 +47,7 @@ OPTIMISATIONS = {
     "asynchronous-copies": "copies from global to shared memory without passing through registers",
     "direct-copies": "copies a dot's operand that no ring takes straight to shared memory",
     "wgmma": "does Hopper's dots by wgmma, and not by mma.sync as `sm_120` does",
+    "tensor-memory": "keeps accumulators in tensor memory, where one warp multiplies for all, and not in registers",
     "asynchronous-dots": "waits for a dot only where its result is needed",
     "warp-specialisation": "gives the fetching of tiles to producer warps",
     "tma": "moves tiles with the tensor memory accelerator",

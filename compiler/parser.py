@@ -29,6 +29,7 @@ from .ir.types import DType, PointerType, Shape, Type
 from .layout.bits import stride
 from .layout.registers import Layout
 from .layout.shared import SharedLayout
+from .layout.tensor_memory import TensorLayout
 
 _T = TypeVar("_T")
 _NAME = r"%[^\s,:;]+"
@@ -41,7 +42,7 @@ _WORDS = {"True": True, "False": False, "None": None}
 class _Declaration(NamedTuple):
     name: str
     type: Type | None
-    layout: Layout | SharedLayout | None
+    layout: Layout | SharedLayout | TensorLayout | None
 
 
 class _Line:
@@ -93,13 +94,16 @@ def _type(line: _Line) -> Type:
     return scalar.with_shape(tuple(line.items(lambda: int(line.expect(r"\d+", "a size")), r"\]")))
 
 
-def _layout(line: _Line, shape: Shape) -> Layout | SharedLayout:
+def _layout(line: _Line, shape: Shape) -> Layout | SharedLayout | TensorLayout:
     """The inverse of each layout's `repr`."""
 
     def bit(step: str) -> int:
         steps = [] if step == "-" else step.split(",")
         return sum(int(distance) * stride(shape, axis) for axis, distance in enumerate(steps))
 
+    if text := line.accept(r"<tensor[\d ]*\|[\d ]*>"):
+        lanes, offsets = (tuple(map(int, re.findall(r"\d+", part))) for part in text.split("|"))
+        return TensorLayout(shape, lanes, offsets)
     text = line.expect(r"<shared[\d ]*>|<lanes[-\d, ]*\| subgroups[-\d, ]*>", "a layout")[1:-1]
     if text.startswith("shared"):
         return SharedLayout(shape, tuple(map(int, text.split()[1:])))

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: mma.sync from Turing on, and wgmma, TMA and warp specialisation on Hopper."""
+"""NVIDIA GPUs: mma.sync from Turing on, wgmma on Hopper, tcgen05 on sm_100, and TMA with warp specialisation."""
 
 from __future__ import annotations
 

@@ -10,9 +10,10 @@ from ...compiler.ir import Effect, Op, Stage, declared_types, define, legalise, 
 from ...compiler.ir.effects import ACCESS, TOUCHES
 from ...compiler.ir.lanes import SHARED_ACCESS
 from ...compiler.ir.numbers import Array, storage
+from ...compiler.ir.planned import Ring
 from ...compiler.ir.schema import InstanceOf, Integers, Schema
 from ...compiler.ir.stages import FROM_SCHEDULED
-from ...compiler.ir.types import DType, Type, int32, int64
+from ...compiler.ir.types import DType, Type, int1, int32, int64
 
 
 def _define(
@@ -30,7 +31,7 @@ def _define(
 _on_tiles = partial(_define, FROM_SCHEDULED)
 _on_lanes = partial(_define, [Stage.LANES])  # mostly PTX instructions of the same names, on vectors of registers
 _on_both = partial(_define, [*FROM_SCHEDULED, Stage.LANES])
-_ATOM = InstanceOf("MmaAtom")
+_ATOM, _MMA = InstanceOf("MmaAtom"), InstanceOf("TiledMma")
 
 
 def _passed_through(op: Op) -> list[Type]:
@@ -83,9 +84,33 @@ _on_tiles("nv.tma_store", takes("value origin columns rows pitch", **_RECTANGLE)
 _on_tiles(
     "nv.from_lane", takes("source", lane=int), _like_source, Effect.NONE
 )  # a scalar, as that producer lane has it
-# Around all of a partition's TMA stores: each warp gets `slots` boxes of shared memory to stage them in.
-_on_tiles("nv.staging_begin", takes(slots=int))
+# Around all of a partition's TMA stores: each warp gets `slots` boxes of `size` bytes to stage them in.
+_on_tiles("nv.staging_begin", takes(slots=int, size=int))
 _on_tiles("nv.staging_end", takes())
+
+# tcgen05, before the kernel is split into partitions: see accumulators.py and hand_overs.py. The bools say whether
+# an accumulator holds anything yet.
+_on_tiles("nv.accumulator_open", takes("*first", ring=Ring), lambda op: [int1])
+_on_tiles("nv.tensor_dot", takes("a b c *scales", ring=Ring, mma=_MMA), lambda op: [int1])
+_on_tiles("nv.accumulator_close", takes(ring=Ring))
+_on_tiles("nv.accumulator_read", takes("filled", ring=Ring), lambda op: op.attrs["ring"].types)
+_on_tiles("nv.hand_over", takes("source", ring=Ring, layout=ACCESS["layout"]), _like_source)
+# And after: a dot on slots' tiles, in the MMA warp; and the consumers' last operation, which frees tensor memory.
+_on_tiles("nv.tensor_mma", takes("a b c accumulates *scales", mma=_MMA))
+_on_tiles("nv.tensor_memory_end", takes())
+
+_on_lanes("nv.elect", takes(), lambda op: [int1], Effect.READ)  # true in one lane, and always the same one
+_on_lanes("nv.tcgen05_alloc", takes("mask mailbox", **TOUCHES, columns=int))  # the address arrives in shared memory
+_on_lanes("nv.tcgen05_dealloc", takes("mask address", **TOUCHES, columns=int))
+_on_lanes("nv.tcgen05_fence", takes(side=("before", "after")))  # a synchronisation of threads
+_on_lanes("nv.tcgen05_wait", takes("*registers", passes_through=int, access=("ld", "st")), _passed_through)
+# From `column` on, in each thread's own lane; or with a `split`, in 16 lanes, where the upper threads start so far on.
+_on_lanes("nv.tcgen05_ld", takes("address", column=int, split=int, type=Type), effect=Effect.READ)
+_on_lanes("nv.tcgen05_st", takes("mask address value", column=int, split=int))
+# a and b are as for wgmma, except that without `a_high` a is an address in tensor memory, as c and the scales are.
+_INSTRUCTION = {"atom": _ATOM, "descriptor": int, "a_high": int | None, "b_high": int}
+_on_lanes("nv.tcgen05_mma", takes("mask a b c accumulates *scales", **_INSTRUCTION, **TOUCHES))
+_on_lanes("nv.tcgen05_commit", takes("mask address"))  # arrives on that mbarrier once the thread's dots are done
 
 # Ping-pong: two warpgroups take turns between these, so that one's softmax runs under the other's dots.
 _on_both("nv.ping_pong_begin", takes())

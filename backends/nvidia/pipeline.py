@@ -10,7 +10,7 @@ from functools import partial
 from ...compiler import gpu
 from ...compiler.analysis.workload import Workload, workload
 from ...compiler.evaluate.simulator import LaneProgram
-from ...compiler.ir import CompilationError, Function, InvalidIR, Options, OutOfResources
+from ...compiler.ir import CompilationError, Function, InvalidIR, Op, Options, OutOfResources, Rewriter
 from ...compiler.layout.registers import Team
 from ...compiler.layout.shared import BANK_ROW
 from ...compiler.llvm.toolchain import optimised_module, target_machine
@@ -44,15 +44,27 @@ from .matrix.atoms import NvidiaHardware
 from .matrix.dequantisation import unpack_by_bit_tricks
 from .matrix.operand_swap import swap_operands
 from .matrix.register_pairs import pair_as_used
+from .matrix.tcgen05 import uses_tcgen05
 from .ptx_versions import lowest_version
-from .schedule.budget import MOST_RESIDENT, SharedPlan, enough_warps, room_for_tiles, shared_plans, split_registers
-from .schedule.fetches import Fetch, find_fetches
+from .schedule.accumulators import place_accumulators
+from .schedule.budget import (
+    MOST_RESIDENT,
+    SharedPlan,
+    enough_warps,
+    room_for_tiles,
+    shared_plans,
+    shared_to_keep_out_others,
+    split_registers,
+    staging_slot,
+)
+from .schedule.fetches import Fetch, find_fetches, obstacle_to_an_mma_warp
+from .schedule.hand_overs import hand_over_operands
 from .schedule.held_operands import hold_in_registers, renew_held_operands
 from .schedule.pairing import pair_iterations, read_slots_late
 from .schedule.rotation import drop_ping_pong_around_barriers, rotate_loops
 from .schedule.waits import place_waits
 from .schedule.warp_specialisation import specialise_warps
-from .targets import NARROWEST_ASYNC_COPY, TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
+from .targets import MMA_WARP, NARROWEST_ASYNC_COPY, TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
 
 _DEFAULT_STAGES = 3
 _MOST_CONSUMERS = 4 * WARPGROUP
@@ -89,9 +101,14 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
     may_pack = options.num_warps * WARP <= gpu.MOST_THREADS and is_tiny(function, WARP)
     if may_pack and (lowered := _packed(function, target, options)):
         return lowered
-    function = gpu.prepare(function, Team(WARP, options.num_warps))
-    if (unpacked := unpack_by_bit_tricks(function, target)) is not function:
-        function = simplify(unpacked)
+    if "tcgen05" in target.capabilities:
+        function = function.forked()
+        if isinstance(outcome := _with_tensor_memory(function, target, options, most_resident), Lowered):
+            return outcome
+        target = replace(target, capabilities=target.capabilities - {"tcgen05", "tma"})
+        for dot in filter(_is_dot, function.body.walk()):
+            function.remark("dot", f"not tcgen05: {outcome}", dot.location)
+    function = _prepared(function, target, options)
     loaded = workload(function)
     may_split = target.splits_sums and function.allows("sum-splitting") and not options.launch_cooperative_grid
     long_sum = find_long_sum(function) if may_split else None
@@ -103,25 +120,77 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
     return replace(lowered, workload=loaded, has_long_sum=bool(long_sum) and not options.split_sums)
 
 
+def _is_dot(op: Op) -> bool:
+    return op.name in ("dot", "dot_scaled")
+
+
+def _prepared(function: Function, target: NvidiaTarget, options: Options) -> Function:
+    function = gpu.prepare(function, Team(WARP, options.num_warps))
+    unpacked = unpack_by_bit_tricks(function, target)
+    return function if unpacked is function else simplify(unpacked)
+
+
 def _scheduled(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:
     if not function.allows("wgmma"):
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
+    function, hardware = _with_atoms(function, target, options)
+    lowered = _with_producers(function, hardware, options, most_resident)
+    return lowered or _deepest_that_fits(function, hardware, options.num_stages or _DEFAULT_STAGES)
+
+
+def _with_atoms(function: Function, target: NvidiaTarget, options: Options) -> tuple[Function, NvidiaHardware]:
     asked_for = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
     function = swap_operands(function, asked_for)
     if not asked_for.narrowest_async_copy:  # with cp.async, each copy tests the sign by itself
         function = simplify(version_wrapped_indices(function))
     warps = enough_warps(function, options.num_warps, asked_for.has_producers and options.num_stages != 1)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
-    function = gpu.choose_atoms(function, hardware)
-    may_specialise = options.num_stages != 1 and not options.maxnreg and warps <= _MOST_CONSUMERS
-    may_specialise &= function.allows("warp-specialisation") and function.allows("software-pipelining")
-    for with_auxiliary_loads in (True, False) if may_specialise else ():
-        fetches = find_fetches(function, hardware, with_auxiliary_loads)
-        if fetches and (lowered := _best_that_fits(function, hardware, options, fetches, most_resident)):
+    return gpu.choose_atoms(function, hardware), hardware
+
+
+def _may_specialise(function: Function, options: Options) -> bool:
+    allowed = function.allows("warp-specialisation") and function.allows("software-pipelining")
+    return allowed and options.num_stages != 1 and not options.maxnreg and options.num_warps <= _MOST_CONSUMERS
+
+
+def _with_tensor_memory(
+    function: Function, target: NvidiaTarget, options: Options, most_resident: int
+) -> Lowered | str:
+    """Or why the kernel's dots must do without tcgen05, which only an MMA warp issues."""
+    if not function.allows("tensor-memory"):
+        return "tensor-memory is disabled"
+    if not _may_specialise(function, options):
+        return "it needs producer warps, which num_stages=1, a maxnreg or more than 16 warps rule out"
+    if not any(any(map(_is_dot, op.walk())) for op in function.body.walk() if op.name in ("for", "while")):
+        return "no dot is in a loop"
+    prepared = _prepared(function, target, options)
+    loaded = workload(prepared)
+    tiled, hardware = _with_atoms(prepared, target, options)
+    if not any(map(uses_tcgen05, tiled.body.walk())):
+        return "it needs 4 warps, a result of at least 64x16 in fp32, and fp16, bf16, tf32 or fp8 operands"
+    if obstacle := obstacle_to_an_mma_warp(tiled):
+        return obstacle
+    if lowered := _with_producers(tiled, hardware, options, most_resident):
+        return replace(lowered, workload=loaded)
+    function.remarks += [remark for remark in tiled.remarks if remark.topic == "tma"]  # why loads were not fetched
+    return "producer warps can fetch no operand in a loop, or the tiles do not fit tensor and shared memory"
+
+
+def _with_producers(
+    function: Function, hardware: NvidiaHardware, options: Options, most_resident: int
+) -> Lowered | None:
+    has_mma_warp = any(map(uses_tcgen05, function.body.walk()))
+    for with_auxiliary_loads in (True, False) if _may_specialise(function, options) else ():
+        attempt = Rewriter(function).run() if has_mma_warp else function
+        fetches = find_fetches(attempt, hardware, with_auxiliary_loads)
+        if fetches and has_mma_warp:
+            place_accumulators(attempt)
+            hand_over_operands(attempt, fetches, hardware)
+        if fetches and (lowered := _best_that_fits(attempt, hardware, options, fetches, most_resident)):
             return lowered
         if not any(fetch.auxiliary for fetch in fetches):
             break
-    return _deepest_that_fits(function, hardware, options.num_stages or _DEFAULT_STAGES)
+    return None
 
 
 def _packed(function: Function, target: NvidiaTarget, options: Options) -> Lowered | None:
@@ -197,14 +266,17 @@ def _specialised(
     pays = order.persistent and plan.resident == 1 and function.allows("multicast")
     pays = pays and hardware.target.has_multicast and pairing_pays(alone)
     function = (paired_producer(with_partitions(ProgramOrder(function, CLUSTER))) if pays else None) or alone
-    use_tma_for_stores(function, hardware, plan.staging_slots)
-    function = shape_async_copies(function, WARPGROUP * WARP, NARROWEST_ASYNC_COPY)
+    use_tma_for_stores(function, hardware, plan.staging_slots, staging_slot(function))
+    # One warp is enough to start TMA; copies by threads need the warpgroup's registers, and as many of its warps as
+    # they can have: a power of two, beside the MMA warp if there is one.
+    mma_warps = function.body.ops[-1].attrs["subgroups"][MMA_WARP:]
+    copiers = WARPGROUP // 2 if mma_warps else WARPGROUP
+    function = shape_async_copies(function, copiers * WARP, NARROWEST_ASYNC_COPY)
     function = simplify(elide_masks(function))
-    # One warp is enough to start TMA; copies by threads need the whole warpgroup, and its registers.
     if not (busy := any(map(is_busy_copy, function.body.walk()))):
         function = pair_iterations(function, team, room_for_tiles(team, plan.resident))
     partitions = function.body.ops[-1]
-    partitions.attrs["subgroups"] = (team.subgroups, WARPGROUP if busy else 1)
+    partitions.attrs["subgroups"] = (team.subgroups, copiers if busy else 1, *mma_warps)
     partitions.attrs["registers"] = split_registers(function, team, plan.resident, busy)
     return _finished(function, hardware, Team(WARP, team.subgroups + WARPGROUP), order.persistent)
 
@@ -221,6 +293,9 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     code = gpu.finish(pair_as_used(lowering.run()), everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
     merge_proxy_fences(code.function)
+    if lowering.tensor_memory.rings:
+        least = shared_to_keep_out_others(lowering.tensor_memory.columns, target.shared_memory_limit)
+        code = replace(code, shared_bytes=max(code.shared_bytes, least))
     return Lowered(function, code, lowering.maps, persistent, lowering.cluster)
 
 

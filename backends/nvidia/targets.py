@@ -10,6 +10,7 @@ AMPERE = 80  # the architecture that brought cp.async, bf16, tf32, and conversio
 WARP = 32
 REGISTER_FILE = 65536  # on a multiprocessor
 WARPGROUP = 4  # warps that issue a wgmma together
+CONSUMERS, PRODUCERS, MMA_WARP = range(3)  # a specialised kernel's partitions; only tcgen05 needs the last
 SECTOR = 32  # bytes that the caches move as one
 NARROWEST_ASYNC_COPY = 4  # bytes, of cp.async
 # The PTX ISA manual, "Swizzling Modes": the widest has rows of 128 bytes, and each repeats after 8 rows. TMA and wgmma
@@ -54,7 +55,7 @@ def _target(name: str, shared_kib: int, ptx_version: int, *capabilities: str) ->
         splits_sums=architecture == 90,
         architecture=architecture,
         ptx_version=ptx_version,
-        is_family=architecture >= 120,
+        is_family=architecture >= 100,
     )
 
 
@@ -67,7 +68,7 @@ TARGETS = {
         _target("sm_86", 99, 80),
         _target("sm_89", 99, 84, "fp8"),
         _target("sm_90a", 227, 84, "fp8", "wgmma", "tma"),
-        _target("sm_100", 227, 86, "fp8"),
+        _target("sm_100", 227, 88, "fp8", "tcgen05", "tma"),
         _target("sm_120", 99, 88, "fp8", "tma"),
     )
 }

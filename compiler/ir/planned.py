@@ -31,19 +31,23 @@ ROW_ACCESSES = ("row.load", "row.store")
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """A queue in shared memory with `stages` slots, each of which holds one tile of each of `types`."""
+    """A queue with `stages` slots, each of which holds one tile of each of `types`."""
 
     types: tuple[Type, ...]
     layouts: tuple[Any, ...]
     stages: int
     between_partitions: bool = False  # whether the producer and the consumer are different threads
+    space: str = "shared"  # the memory that it is in: "shared", or "tensor" for a matrix unit's own
+    filled_by: int = 1  # between partitions: the number of the one that acquires and commits
+    read_by: tuple[int, ...] = (0,)  # and of those that wait and release
+    is_lent: bool = False  # whether its slots start with the readers, which put a first value in each and release it
 
     def __repr__(self) -> str:
         return f"ring({self.stages} x {', '.join(map(str, self.types))})"
 
 
 def slot_layout(tile: Value) -> Any:
-    """How a result of `ring.acquire` or `ring.wait` lies in shared memory."""
+    """How a result of `ring.acquire` or `ring.wait` lies in its memory."""
     assert tile.op
     return tile.op.attrs["ring"].layouts[tile.op.results.index(tile)]
 
@@ -65,6 +69,12 @@ SCHEDULE_ATTRIBUTES = ("at_once", "rare", "auxiliary", "ahead")  # these matter 
 define(
     "ring.part", lambda op: [op.operands[0].type.with_shape(op.attrs["shape"])], takes("tile *starts", shape=Integers)
 )
+# The slot that this partition will commit or release next, wherever it came to hold it.
+define("ring.held", lambda op: op.attrs["ring"].types, takes("base", ring=Ring), effect=Effect.WRITE)
+SLOTS = ("ring.acquire", "ring.wait", "ring.held")  # the operations that give a slot's tiles
+# Between registers and a slot's tile. `layout` is that in the registers, if the memory allows only one.
+define("ring.read", lambda op: [op.tile.type], takes("tile", layout=ACCESS["layout"]), effect=Effect.READ)
+define("ring.write", declared_types, takes("value tile", layout=ACCESS["layout"]), effect=Effect.WRITE)
 define("ring.commit", declared_types, takes("base", ring=Ring), effect=Effect.WRITE)
 # When producer and consumer are the same threads, `pending` is the number of later commits, which need not have landed,
 # and waiting also releases the slot before.

@@ -17,7 +17,7 @@ from ..analysis.index import IndexAnalysis
 from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
-from ..ir.planned import ROW_ACCESSES
+from ..ir.planned import ROW_ACCESSES, SLOTS
 from ..ir.types import Shape
 from .accesses import Access, conversion_cost, describe_access
 from .hardware import Hardware
@@ -101,7 +101,7 @@ class LayoutChoice:
             elif op.name == "partitions":
                 for region, subgroups in zip(op.regions, op.attrs["subgroups"]):
                     self._collect(region, Team(team.subgroup_size, subgroups), weight)
-            elif op.name in ("ring.acquire", "ring.wait"):
+            elif op.name in SLOTS:
                 self.shared.update(zip(op.results, op.attrs["ring"].layouts))
             elif op.name == "permute" and tiles[0] in self.shared:
                 self.shared[op.result] = self.shared[tiles[0]].permuted(op.attrs["order"])
@@ -125,10 +125,12 @@ class LayoutChoice:
         results: list[Node] = [*op.results]
         if op.name in ("dot", "gather"):
             self._unite([op, _like_result(op), op.result], op.result.shape, team)
+        elif op.name == "ring.read":
+            results.append(op)
         elif op.attrs.get("passes_through"):
             for operand, result in zip(op.operands, op.results):
                 self._unite([operand, result], result.shape, team)
-        elif tiles and not all(value in self.shared and not op.results for value in tiles):
+        elif op.name == "ring.write" or tiles and not all(value in self.shared and not op.results for value in tiles):
             self._unite([op, *tiles, *(results if keeps_layout(op) else ())], tiles[0].shape, team)
             if op.name in (*ACCESSES, *ROW_ACCESSES, "ring.async_copy"):
                 self.accesses[op] = describe_access(op, self.facts)

@@ -53,8 +53,14 @@ def advance(ctx: Lowering, ring: Ring, cursor: str) -> tuple[Value, Value]:
     count = ctx.op("cell.get", cell)
     if ring.stages.bit_count() == 1:
         ctx.emit("cell.set", cell, ctx.add(count, 1))
+    else:
+        ctx.emit("cell.set", cell, ctx.select(ctx.eq(count, 2 * ring.stages - 1), 0, ctx.add(count, 1)))
+    return slot_and_parity(ctx, ring, count)
+
+
+def slot_and_parity(ctx: Lowering, ring: Ring, count: Value) -> tuple[Value, Value]:
+    if ring.stages.bit_count() == 1:
         return ctx.and_(count, ring.stages - 1), ctx.bit_of(count, log2(ring.stages))
-    ctx.emit("cell.set", cell, ctx.select(ctx.eq(count, 2 * ring.stages - 1), 0, ctx.add(count, 1)))
     second_lap = ctx.le(ring.stages, count)
     return ctx.select(second_lap, ctx.sub(count, ring.stages), count), ctx.cast(second_lap, count.dtype)
 

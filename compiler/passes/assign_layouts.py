@@ -26,6 +26,7 @@ _SPOKEN = {
     "ring.async_copy": "load",
     "row.load": "load",
     "row.store": "store",
+    "ring.write": "dot",
 }
 
 
@@ -83,6 +84,9 @@ class _Assigner(Rewriter):
             layout = dot_layout(op, choice.team(op))
             scales = [self._dot_scale(op, name, scale) for name, scale in zip(SCALES, op.operands[3:])]
             return [self._dot_operand(op, "a"), self._dot_operand(op, "b"), layout, *scales], [layout]
+        if op.name in ("ring.read", "ring.write"):
+            layout = op.attrs.get("layout") or choice[op]
+            return [*[layout] * (len(op.operands) - 1), self.home(op.tile)], [layout] * len(homes)
         if pinned := op.attrs.get("layout"):
             return [pinned if value.shape else None for value in op.operands], [pinned] * len(homes)
         if op.name == "gather":

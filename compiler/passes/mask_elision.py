@@ -55,7 +55,7 @@ class _MaskElider(Rewriter):
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "for":
-            dots = [inner.result for inner in op.walk() if inner.name == "dot"]
+            dots = [inner.result for inner in op.walk() if inner.name in ("dot", "ring.read")]
             outer, self.shapes = self.shapes, {dot.shape for dot in dots if dot.type.numel >= _SMALLEST}
             results, self.shapes = self.copy(op), outer
             return results

@@ -48,8 +48,9 @@ class Dependences:
             return "the kernel synchronises with other threads first"
         return None
 
-    def obstacle(self, load: Op, addressing: Iterable[Op], overtaken: Overtaken) -> str | None:
-        """What keeps a load from going first, together with the operations that its address comes from."""
+    def obstacle(self, load: Op | None, addressing: Iterable[Op], overtaken: Overtaken) -> str | None:
+        """What keeps a load from going first, together with the operations that its address comes from; or,
+        with no load, what keeps those alone."""
         for op in addressing:
             if op.name == "dot" or not op.regions and op.effect is Effect.WRITE:
                 return "whether or where it reads depends on the kernel's own results"
@@ -57,7 +58,7 @@ class Dependences:
                 return "its address depends on a dot's operand"
             if op.name == "load" and (conflict := self.conflict(op, overtaken)):
                 return conflict
-        return self.conflict(load, overtaken)
+        return self.conflict(load, overtaken) if load else None
 
 
 def _acquires(atomic: Op) -> bool:

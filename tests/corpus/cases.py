@@ -15,7 +15,7 @@ from benchmarks import attention_cases, matmul_cases, memory_cases
 from benchmarks.cases import Described, Inputs
 from tilewright.tools.tensor_descriptor import TensorDescriptor
 
-FAMILIES = ("sm_90a", "sm_80", "gfx942", "gfx950", "bmg", "cpu")
+FAMILIES = ("sm_90a", "sm_80", "sm_100", "gfx942", "gfx950", "bmg", "cpu")
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from tilewright.backends.cpu.host import Processor
 from tilewright.backends.cpu.runtime.order import choose_order
 from tilewright.backends.nvidia import pipeline as nvidia
 from tilewright.compiler.layout.shared import SharedLayout
+from tilewright.compiler.layout.tensor_memory import TensorLayout
 
 from .cases import Tensors, all_cases
 
@@ -35,6 +36,7 @@ _COPIES = {
     "xe.block_prefetch": "block prefetch",
 }
 _MATRIX_COPIES = {"nv.ldmatrix": "ldmatrix", "nv.stmatrix": "stmatrix", "amd.read_transposed": "transposing load"}
+_HOMES = {SharedLayout: "shared", TensorLayout: "tensor memory"}
 _SHUFFLES = ("shuffle", "shuffle_xor", "amd.dpp", "amd.swizzle", "amd.bpermute", "amd.readlane")
 
 
@@ -87,10 +89,13 @@ def _shared_access(op):
 def _dot(op):
     if not (mma := op.attrs["mma"]):
         return "FMA"
-    sources = ["shared" if isinstance(tile.layout, SharedLayout) else "registers" for tile in op.operands[:2]]
-    atom = re.sub(r"\.(mma_async|sync|aligned|row|col)\b", "", mma.atom.name)
+    sources = [_HOMES.get(type(tile.layout), "registers") for tile in op.operands[:2]]
+    atom = re.sub(r"\.(mma_async|sync|aligned|row|col|cta_group::1)\b", "", mma.atom.name)
     text = f"{atom} on {'x'.join(map(str, mma.subgroup_tile))} from {' and '.join(dict.fromkeys(sources))}"
-    return text + " accumulating" * (op.operands[2].constant is None)
+    accumulates = (
+        op.operand("accumulates").constant is not False if op.name == "nv.tensor_mma" else op.c.constant is None
+    )
+    return text + " accumulating" * accumulates
 
 
 def _arithmetic(function):
@@ -120,11 +125,12 @@ def _gpu_decisions(build):
             f"{code.team.size} threads",
             *(f"{op.attrs['subgroups'][1]} producer warps" for op in _named(blocks, "partitions")),
             *_flags({f"{-(-code.shared_bytes // 1024)} KiB shared": code.shared_bytes, "persistent": persistent}),
+            *(f"{op.attrs['columns']} columns of tensor memory" for op in _named(lanes, "nv.tcgen05_alloc")),
             *_flags({"longest first": asks_for_grid and not persistent}),
             *_flags({"fused multiply-adds": _named(lanes, "fma"), "bit tricks": _named(lanes, "nv.digit")}),
             *_flags({"starts early": _named(lanes, "nv.grid_wait"), "may split its sum": has_long_sum}),
         ],
-        "dots": _tally(map(_dot, _named(blocks, "dot"))),
+        "dots": _tally(map(_dot, _named(blocks, "dot", "nv.tensor_mma"))),
         "overlap": [
             *_tally(f"load through {count} stages" for count in stage_counts),
             *sorted({f"wait leaving {op.attrs['pending']} dots" for op in _named(blocks, "nv.dot_wait")}),

@@ -51,6 +51,7 @@ WITNESSES = [
     ("direct-copies", "sm_90a", "attention.linear_chunk_outputs"),
     ("program-packing", "sm_90a", "sequences.sort_and_cumsum"),
     ("wgmma", "sm_90a", MATMUL),
+    ("tensor-memory", "sm_100", MATMUL),
     ("asynchronous-dots", "sm_90a", MATMUL),
     ("warp-specialisation", "sm_90a", MATMUL),
     ("tma", "sm_90a", MATMUL),

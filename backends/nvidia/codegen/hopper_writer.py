@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from ....compiler.ir import Op
 from ....compiler.ir.rules import Rules
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
-from ..targets import WARP, WARPGROUP
+from ..targets import CONSUMERS, PRODUCERS, WARP, WARPGROUP
 from .matrix_writer import write_nv_shared_address
 from .thread_writer import write_subgroup_id
 
@@ -29,7 +30,7 @@ def write_nv_map_prefetch(w: NvidiaWriter, op: Op, mask: Registers) -> None:
 @RULES.on("partitions")
 def write_partitions(w: NvidiaWriter, op: Op) -> None:
     """ptxas honours setmaxnreg only where each partition is one arm of a single branch."""
-    (consumers, producers), registers = op.attrs["subgroups"], op.attrs.get("registers")
+    ends, registers = list(accumulate(op.attrs["subgroups"])), op.attrs.get("registers")
     w.warp = warp = write_subgroup_id(w, op)[0]
     if op.attrs["cluster"] > 1:
         w.attributes["nvvm.cluster_dim"] = f"{op.attrs['cluster']},1,1"
@@ -40,17 +41,22 @@ def write_partitions(w: NvidiaWriter, op: Op) -> None:
         w.barrier = f"bar.sync {number + 1}, {op.attrs['subgroups'][number] * WARP};"
         w.write(op.regions[number])
 
+    def from_partition(number: int) -> None:
+        if number < len(ends):
+            is_member = w.compare("icmp ult", warp, w.int32(ends[number]))
+            w.either(is_member, lambda: partition(number), lambda: from_partition(number + 1))
+
     def consume() -> None:
         if registers:
             w.ptx(f"setmaxnreg.inc.sync.aligned.u32 {registers.consumer};")
-        partition(0)
+        partition(CONSUMERS)
 
     def produce() -> None:
         if registers:
             w.ptx(f"setmaxnreg.dec.sync.aligned.u32 {registers.producer};")
-        w.either(w.compare("icmp ult", warp, w.int32(consumers + producers)), lambda: partition(1))
+        from_partition(PRODUCERS)
 
-    w.either(w.compare("icmp ult", warp, w.int32(consumers)), consume, produce)
+    w.either(w.compare("icmp ult", warp, w.int32(ends[CONSUMERS])), consume, produce)
 
 
 def _ping_pong(w: NvidiaWriter, action: str, other: int) -> None:

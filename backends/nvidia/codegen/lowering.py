@@ -9,7 +9,8 @@ from ....compiler.lowering import Lowering
 from ..copies.tensor_maps import TensorMap
 from ..grid.instructions import LOWERING_RULES
 from ..matrix.atoms import NvidiaHardware, uses_wgmma
-from . import cp_async_lowering, partition_lowering, tma_lowering, wgmma_lowering
+from ..targets import MMA_WARP
+from . import cp_async_lowering, partition_lowering, tcgen05_lowering, tma_lowering, wgmma_lowering
 
 
 class NvidiaLowering(Lowering):
@@ -20,6 +21,7 @@ class NvidiaLowering(Lowering):
         **cp_async_lowering.RULES,
         **partition_lowering.RULES,
         **tma_lowering.RULES,
+        **tcgen05_lowering.RULES,
     }
 
     staging: tma_lowering.Staging  # from `nv.staging_begin` on
@@ -33,6 +35,12 @@ class NvidiaLowering(Lowering):
         self.cluster = self.partitions.attrs["cluster"] if self.partitions else 1
         self.guards = partition_lowering.RingGuards(function)
         self.maps: list[TensorMap] = []
+        self.tensor_memory = tcgen05_lowering.Allocation()
+
+    @property
+    def in_mma_warp(self) -> bool:
+        subgroups = self.partitions.attrs["subgroups"] if self.partitions else ()
+        return len(subgroups) > MMA_WARP and self.first_subgroup == sum(subgroups[:MMA_WARP])
 
     def atomic_width(self, op: Op) -> int:
         if self.target.architecture >= 90:

@@ -91,7 +91,7 @@ def write_nv_proxy_fence(w: NvidiaWriter, op: Op) -> None:
     w.ptx("fence.proxy.async.shared::cta;")
 
 
-def _passing(w: NvidiaWriter, op: Op, text: str, operands: tuple[Registers, ...]) -> Registers | list[Registers]:
+def passing(w: NvidiaWriter, op: Op, text: str, operands: tuple[Registers, ...]) -> Registers | list[Registers]:
     words = w.packed(op.operands, operands)
     results = w.unpacked(op.results, w.ptx(text, updated=words))
     return results[0] if len(results) == 1 else results
@@ -99,7 +99,7 @@ def _passing(w: NvidiaWriter, op: Op, text: str, operands: tuple[Registers, ...]
 
 @RULES.on("nv.wgmma_fence")
 def write_nv_wgmma_fence(w: NvidiaWriter, op: Op, *operands: Registers) -> Registers | list[Registers]:
-    return _passing(w, op, "wgmma.fence.sync.aligned;", operands)
+    return passing(w, op, "wgmma.fence.sync.aligned;", operands)
 
 
 @RULES.on("nv.renew")
@@ -109,7 +109,7 @@ def write_nv_renew(w: NvidiaWriter, op: Op, *operands: Registers) -> Registers |
     shuffles = " ".join(f"shfl.sync.idx.b32 ${n}, ${n}, own, {WARP - 1}, -1;" for n in range(count))
     skip = "mov.u32 own, %nctaid.z; setp.ne.u32 usual, own, 65535; @usual bra.uni kept;"
     text = f"{{ .reg .b32 own; .reg .pred usual; {skip} mov.u32 own, %laneid; {shuffles} kept: }}"
-    return _passing(w, op, text, operands)
+    return passing(w, op, text, operands)
 
 
 @RULES.on("nv.computed")
@@ -124,17 +124,17 @@ def write_nv_wgmma_commit(w: NvidiaWriter, op: Op) -> None:
 
 @RULES.on("nv.wgmma_wait")
 def write_nv_wgmma_wait(w: NvidiaWriter, op: Op, *operands: Registers) -> Registers | list[Registers]:
-    return _passing(w, op, f"wgmma.wait_group.sync.aligned {op.attrs['pending']};", operands)
+    return passing(w, op, f"wgmma.wait_group.sync.aligned {op.attrs['pending']};", operands)
+
+
+def descriptor(w: NvidiaWriter, low: Typed, high: int) -> Typed:
+    return w.convert("bitcast", w.vector([low, w.int32(high)]), "i64")
 
 
 @RULES.on("nv.wgmma")
 def write_nv_wgmma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
     atom, accumulate, in_registers = op.attrs["atom"], op.attrs["accumulate"], op.attrs["a_high"] is None
-
-    def descriptor(low: Typed, high: int) -> Typed:
-        return w.convert("bitcast", w.vector([low, w.int32(high)]), "i64")
-
-    left = _as_words(w, a, atom.dtypes[0]) if in_registers else [descriptor(a[0], op.attrs["a_high"])]
+    left = _as_words(w, a, atom.dtypes[0]) if in_registers else [descriptor(w, a[0], op.attrs["a_high"])]
     parts = [
         operand_list(0, len(c)),
         operand_list(len(c), 4) if in_registers else f"${len(c)}",
@@ -143,7 +143,7 @@ def write_nv_wgmma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Regis
     parts += [str(int(accumulate))] + ["1", "1"] * atom.dtypes[2].is_floating()
     if atom.dtypes[0].bits == 16:
         parts += [str(int(flag)) for flag in op.attrs["transposed"][in_registers:]]
-    text, inputs = f"{atom.name} {', '.join(parts)};", [*left, descriptor(b[0], op.attrs["b_high"])]
+    text, inputs = f"{atom.name} {', '.join(parts)};", [*left, descriptor(w, b[0], op.attrs["b_high"])]
     if accumulate:
         return w.ptx(text, *inputs, updated=c)
     return w.ptx(text, *inputs, outputs=[register.type for register in c])

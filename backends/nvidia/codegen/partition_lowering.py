@@ -1,7 +1,8 @@
 """Lane IR for rings between a producer and its consumers, which mbarriers guard.
 
 Each slot of a ring between partitions has two mbarriers. One lane of each producer warp arrives on *full*, which also
-waits for the copies' bytes; one lane of each consumer warp arrives on *empty*.
+waits for the copies' bytes; one lane of each consumer warp arrives on *empty*. The MMA warp, on either side,
+arrives by tcgen05.commit, which takes effect once its dots are done.
 """
 
 from __future__ import annotations
@@ -18,8 +19,10 @@ from ....compiler.lowering.memory import loaded
 from ....compiler.lowering.rings import advance, slot_tiles
 from ....compiler.lowering.shared import write_shared
 from ..matrix.atoms import uses_wgmma
-from . import cp_async_lowering
+from ..targets import PRODUCERS
+from . import cp_async_lowering, tcgen05_lowering
 from .cp_async_lowering import copy_asynchronously
+from .tcgen05_lowering import slot_address
 
 if TYPE_CHECKING:
     from .lowering import NvidiaLowering
@@ -28,7 +31,7 @@ RULES = Rules()
 
 MBARRIER_BYTES = 8
 _ONE_WARP_COPY = 256  # elements
-_NO_LOADS = ("permute", "ring.part", "ring.async_copy", "nv.tma_load")  # of the operations that take a slot's tile
+_NO_LOADS = ("permute", "ring.part", "ring.async_copy", "nv.tma_load", "nv.tensor_mma")  # of those that take a slot
 
 
 def is_busy_copy(op: Op) -> bool:
@@ -57,11 +60,11 @@ class RingGuards:
         self.mbarriers: dict[Ring, tuple[Buffer, Value]] = {}
         self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
         ops = list(function.body.walk())
-        # wgmma sees what threads have copied only after a proxy fence.
+        # Instructions that read shared memory themselves see what threads have copied only after a proxy fence.
         copies = [
             op for op in ops if op.name == "ring.async_copy" and not (op.attrs.get("rare") or op.attrs.get("auxiliary"))
         ]
-        self.fenced = {ring for ring, _ in _places(copies) if any(map(uses_wgmma, ops))}
+        self.fenced = {ring for ring, _ in _places(copies)}
         # And without one, TMA could refill a slot before the threads' own loads from it have their values.
         loaded = _places(op for op in ops if op.name not in _NO_LOADS and not uses_wgmma(op))
         self.loaded_from = {ring for ring, _ in loaded & _places(op for op in ops if op.name == "nv.tma_load")}
@@ -82,11 +85,17 @@ def lower_ring_new(ctx: NvidiaLowering, op: Op) -> Value:
     if ring.between_partitions and ctx.partitions:
         buffer = Buffer(2 * ring.stages * MBARRIER_BYTES, sharing="none")
         ctx.guards.mbarriers[ring] = buffer, ctx.op("shared.base", buffer=buffer)
-        consumers, producers = ctx.partitions.attrs["subgroups"]
-        for empty, count in ((True, consumers * ctx.cluster), (False, producers)):
+        subgroups = ctx.partitions.attrs["subgroups"]
+        readers = sum(subgroups[partition] for partition in ring.read_by)
+        for empty, count in ((True, readers * ctx.cluster), (False, subgroups[ring.filled_by])):
             for slot in range(ring.stages):
                 ctx.emit("nv.mbarrier_init", ctx.eq(ctx.thread(), 0), mbarrier(ctx, ring, slot, empty), count=count)
-    return rings.lower_ring_new(ctx, op)
+    if ring.space == "shared":
+        return rings.lower_ring_new(ctx, op)
+    cursors = {name: ctx.op("cell.new", ctx.constant(0)) for name in ("acquire", "commit", "wait", "release")}
+    ctx.rings[ring] = rings.RingState(Buffer(0), [], [], cursors)
+    ctx.tensor_memory.rings.append(ring)
+    return ctx.constant(0)  # its address is known only once the program has allocated
 
 
 @RULES.on("partitions")
@@ -94,7 +103,10 @@ def lower_partitions(ctx: NvidiaLowering, op: Op) -> None:
     # By a warp that has no mbarriers to set up.
     ctx.emit("nv.map_prefetch", ctx.eq(ctx.thread(), ctx.team.subgroup_size))
     ctx.emit("nv.proxy_fence")
-    ctx.emit("barrier")
+    if ctx.tensor_memory.rings:
+        tcgen05_lowering.allocate(ctx)
+    else:
+        ctx.emit("barrier")
     if ctx.cluster > 1:
         ctx.emit("nv.cluster_barrier")
     registers.lower_partitions(ctx, op)
@@ -102,10 +114,30 @@ def lower_partitions(ctx: NvidiaLowering, op: Op) -> None:
 
 def _wait(ctx: NvidiaLowering, ring: Ring, slot: Value, empty: bool, parity: Value) -> None:
     ctx.emit("nv.mbarrier_wait", mbarrier(ctx, ring, slot, empty), parity, reads=(ctx.guards.mbarriers[ring][0],))
+    if ring.space == "tensor" or ctx.in_mma_warp:
+        ctx.emit("nv.tcgen05_fence", side="after")
+
+
+def _finish_with(ctx: NvidiaLowering, ring: Ring) -> None:
+    """Before one lane tells another partition that its whole warp is done with a slot. In the MMA warp, that lane is
+    the only one that uses slots."""
+    if ctx.in_mma_warp:
+        return
+    if ring.space == "tensor":
+        ctx.emit("nv.tcgen05_fence", side="before")
+    ctx.emit("subgroup_barrier")
 
 
 def _arrive(ctx: NvidiaLowering, address: Value) -> None:
-    ctx.emit("nv.mbarrier_arrive", first_lane(ctx), address)
+    if ctx.in_mma_warp:
+        ctx.emit("nv.tcgen05_commit", ctx.op("nv.elect"), address)
+    else:
+        ctx.emit("nv.mbarrier_arrive", first_lane(ctx), address)
+
+
+def _tiles(ctx: NvidiaLowering, op: Op, base: Value, slot: Value) -> Sequence[Value]:
+    ring = op.attrs["ring"]
+    return slot_tiles(ctx, op, base, slot) if ring.space == "shared" else [slot_address(ctx, ring, slot)]
 
 
 @RULES.on("ring.acquire")
@@ -114,11 +146,20 @@ def lower_ring_acquire(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Val
     if not ring.between_partitions:
         return rings.lower_ring_acquire(ctx, op, base)
     slot, parity = advance(ctx, ring, "acquire")
-    _wait(ctx, ring, slot, True, ctx.xor(parity, 1))  # a new mbarrier counts the phase before its first as over
+    # A new mbarrier counts the phase before its first as over, so slots start empty unless they are lent.
+    _wait(ctx, ring, slot, True, parity if ring.is_lent else ctx.xor(parity, 1))
     if ring in ctx.guards.loaded_from and ctx.cluster == 1:
         ctx.emit("nv.proxy_fence")
     ctx.guards.filling[ctx.rings[ring].buffer] = mbarrier(ctx, ring, slot, empty=False)
-    return slot_tiles(ctx, op, base, slot)
+    return _tiles(ctx, op, base, slot)
+
+
+@RULES.on("ring.held")
+def lower_ring_held(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Value]:
+    """Only accumulators are held across a loop's edge, and the MMA warp is what fills them."""
+    ring = op.attrs["ring"]
+    count = ctx.op("cell.get", ctx.rings[ring].cursors["commit" if ctx.in_mma_warp else "release"])
+    return _tiles(ctx, op, base, rings.slot_and_parity(ctx, ring, count)[0])
 
 
 @RULES.on("ring.async_copy")
@@ -141,10 +182,15 @@ def lower_ring_async_copy(
 @RULES.on("ring.commit")
 def lower_ring_commit(ctx: NvidiaLowering, op: Op, base: Value) -> None:
     ring = op.attrs["ring"]
-    if ring.between_partitions:
-        _arrive(ctx, ctx.guards.filling[ctx.rings[ring].buffer])
-    else:
+    if not ring.between_partitions:
         cp_async_lowering.lower_ring_commit(ctx, op, base)
+        return
+    if ring.filled_by != PRODUCERS:
+        _finish_with(ctx, ring)
+    if ctx.in_mma_warp:
+        _arrive(ctx, mbarrier(ctx, ring, advance(ctx, ring, "commit")[0], empty=False))
+    else:
+        _arrive(ctx, ctx.guards.filling[ctx.rings[ring].buffer])
 
 
 @RULES.on("ring.wait")
@@ -154,9 +200,9 @@ def lower_ring_wait(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Value]
         return rings.lower_ring_wait(ctx, op, base)
     slot, parity = advance(ctx, ring, "wait")
     _wait(ctx, ring, slot, False, parity)
-    if ring in ctx.guards.fenced:
+    if ring in ctx.guards.fenced and (ctx.has_wgmma or ctx.in_mma_warp):
         ctx.emit("nv.proxy_fence")
-    return slot_tiles(ctx, op, base, slot)
+    return _tiles(ctx, op, base, slot)
 
 
 @RULES.on("ring.release")
@@ -164,7 +210,7 @@ def lower_ring_release(ctx: NvidiaLowering, op: Op, base: Value) -> None:
     ring = op.attrs["ring"]
     if ring in ctx.guards.loaded_from and ctx.cluster > 1:  # the producer's own fence would not reach its partner
         ctx.emit("nv.proxy_fence")
-    ctx.emit("subgroup_barrier")
+    _finish_with(ctx, ring)
     empty = mbarrier(ctx, ring, advance(ctx, ring, "release")[0], empty=True)
     if ctx.cluster == 1:
         _arrive(ctx, empty)

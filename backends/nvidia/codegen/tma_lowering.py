@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 RULES = Rules()
 
-STAGING_SLOT = 16 * WIDEST_SWIZZLE  # a warp's rows of an accumulator, as wide as the widest swizzle
-
 
 @dataclass(frozen=True)
 class Staging:
@@ -37,16 +35,17 @@ class Staging:
     buffer: Buffer
     base: Value
     slots: int
+    size: int  # of each
 
 
-def _own_box(layout: Layout, axis: int, itemsize: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The index bits, along `axis` and across it, of the largest box that one warp holds and a staging slot takes."""
+def _own_box(layout: Layout, axis: int, itemsize: int, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The index bits, along `axis` and across it, of the largest box that one warp holds and `size` bytes take."""
 
     def own(bits: tuple[int, ...], most: int) -> tuple[int, ...]:
         return bits[: next((n for n, bit in enumerate(bits) if bit in layout.subgroups), len(bits))][: log2(most)]
 
     along = own(axis_bits(layout.shape, axis), WIDEST_SWIZZLE // itemsize)
-    return along, own(axis_bits(layout.shape, 1 - axis), STAGING_SLOT // itemsize >> len(along))
+    return along, own(axis_bits(layout.shape, 1 - axis), size // itemsize >> len(along))
 
 
 def _partner_wants(ctx: NvidiaLowering, tile: Sequence[Value]) -> Value:
@@ -112,9 +111,9 @@ def lower_nv_tma_load(ctx: NvidiaLowering, op: Op, *operands: Value) -> None:
 
 @RULES.on("nv.staging_begin")
 def lower_nv_staging_begin(ctx: NvidiaLowering, op: Op) -> None:
-    slots = op.attrs["slots"]
-    buffer = Buffer(ctx.team.subgroups * slots * STAGING_SLOT, TILE_ALIGNMENT, "none")
-    ctx.staging = Staging(buffer, ctx.op("shared.base", buffer=buffer), slots)
+    slots, size = op.attrs["slots"], op.attrs["size"]
+    buffer = Buffer(ctx.team.subgroups * slots * size, TILE_ALIGNMENT, "none")
+    ctx.staging = Staging(buffer, ctx.op("shared.base", buffer=buffer), slots, size)
 
 
 @RULES.on("nv.staging_end")
@@ -125,14 +124,14 @@ def lower_nv_staging_end(ctx: NvidiaLowering, op: Op) -> None:
 @RULES.on("nv.tma_store")
 def lower_nv_tma_store(ctx: NvidiaLowering, op: Op, values: Value, *where: Value) -> None:
     """Each warp stages and stores its own boxes, so that no warp waits for another."""
-    layout, axis, dtype = op.value.layout, op.attrs["axis"], op.value.dtype
-    shape, (along, down) = layout.shape, _own_box(layout, axis, dtype.itemsize)
+    layout, axis, dtype, size = op.value.layout, op.attrs["axis"], op.value.dtype, ctx.staging.size
+    shape, (along, down) = layout.shape, _own_box(layout, axis, dtype.itemsize, size)
     if dtype.itemsize << len(along) < ALIGNMENT or not {*along, *down, 0}.issuperset(layout.lanes):
         # A warp's rows are too short for TMA, or its lanes lie in several boxes.
         box = [*axis_bits(shape, axis)[: log2(WIDEST_SWIZZLE // dtype.itemsize)], *axis_bits(shape, 1 - axis)[:3]]
         rest = [bit for bit in reversed(powers_below(shape[0] * shape[1])) if bit not in box]
         given, layout = layout, ctx.team.layout(shape, box[-log2(ctx.team.subgroup_size) :], rest)
-        values, (along, down) = converted(ctx, values, given, layout), _own_box(layout, axis, dtype.itemsize)
+        values, (along, down) = converted(ctx, values, given, layout), _own_box(layout, axis, dtype.itemsize, size)
     box_layout = swizzled((1 << len(down), 1 << len(along)), dtype.itemsize, 1)
     offsets = dict(zip((*along, *down), box_layout.offsets))
     staged = SharedLayout(shape, tuple(offsets.get(1 << n, 0) for n in range(log2(shape[0] * shape[1]))))
@@ -151,7 +150,7 @@ def lower_nv_tma_store(ctx: NvidiaLowering, op: Op, values: Value, *where: Value
         ctx.emit("subgroup_barrier")
         address = ctx.add(
             ctx.staging.base,
-            ctx.mul(ctx.add(ctx.mul(warp, ctx.staging.slots), count % ctx.staging.slots), STAGING_SLOT),
+            ctx.mul(ctx.add(ctx.mul(warp, ctx.staging.slots), count % ctx.staging.slots), size),
         )
         inside = [bit for bit in layout.registers if bit in offsets]
         write_shared(ctx, SharedTile(ctx.staging.buffer, address, staged, dtype), values, layout, inside, index)

@@ -14,7 +14,7 @@ from ....compiler.llvm.writer import Typed
 from ..copies.tensor_maps import MAP_BYTES
 from ..grid.instructions import WRITING_RULES
 from ..targets import TILE_ALIGNMENT, NvidiaTarget
-from . import float_writer, hopper_writer, inline_assembly, matrix_writer, memory_writer, thread_writer
+from . import float_writer, hopper_writer, inline_assembly, matrix_writer, memory_writer, tcgen05_writer, thread_writer
 from .ptx import CONSTRAINTS
 
 EXTERNALS = ("vprintf", "__assertfail")  # the driver supplies these
@@ -30,6 +30,7 @@ class NvidiaWriter(LaneWriter):
         **inline_assembly.RULES,
         **matrix_writer.RULES,
         **hopper_writer.RULES,
+        **tcgen05_writer.RULES,
     }
 
     sync_scopes = {"program": "block", "device": "device"}

@@ -120,11 +120,12 @@ def _is_accumulator(tile: Value, hardware: NvidiaHardware) -> bool:
         op = value.op
         return op.operands if op and (op.definition.elementwise or op.name == "permute") else []
 
-    return any(value.op and hardware.is_fed_by_producers(value.op) for value in inputs_first([tile], laid_out_like))
+    makers = filter(None, (value.op for value in inputs_first([tile], laid_out_like)))
+    return any(op.name == "ring.read" or hardware.is_fed_by_producers(op) for op in makers)
 
 
 @compiler_pass
-def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int) -> None:
+def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int, slot_size: int) -> None:
     """In the consumers' partition. A TMA store lands some time later, so nothing else may care when."""
     roots, ops = AliasAnalysis(function), list(function.body.walk())
     consumer = next(op for op in ops if op.name == "partitions").regions[0]
@@ -152,4 +153,5 @@ def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int)
 
     _TmaRewriter(function).use_tma(consumer, obstacle, "store")
     if any(op.name == "nv.tma_store" for op in consumer.walk()):
-        consumer.ops = [Op("nv.staging_begin", (), {"slots": slots}), *consumer.ops, Op("nv.staging_end", (), {})]
+        begin = Op("nv.staging_begin", (), {"slots": slots, "size": slot_size})
+        consumer.ops = [begin, *consumer.ops, Op("nv.staging_end", (), {})]

@@ -15,7 +15,9 @@ free first, or take the room of a kernel that a spinning loop waits for.
 from __future__ import annotations
 
 from ....compiler.ir import Block, Effect, Function, Op, compiler_pass
+from ..targets import PRODUCERS
 
+# Allocating tensor memory is not among these: a block that held it while it waited could starve the earlier kernel.
 _SET_UP = (
     *("shared.base", "cell.new", "barrier"),
     *("nv.mbarrier_init", "nv.map_prefetch", "nv.proxy_fence", "nv.cluster_barrier"),
@@ -30,7 +32,7 @@ def _release_after_loops(block: Block, earliest: int) -> None:
     looping = [n for n, op in enumerate(block.ops) if any(inner.name in ("for", "while") for inner in op.walk())]
     last = block.ops[looping[-1]] if looping else None
     if last and last.name == "partitions":  # one thread speaks for its block, and the producer ends first
-        _release_after_loops(last.regions[-1], 0)
+        _release_after_loops(last.regions[PRODUCERS], 0)
     else:
         block.ops.insert(looping[-1] + 1 if looping else earliest, Op("nv.grid_release", (), {}))
 

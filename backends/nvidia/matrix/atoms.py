@@ -29,6 +29,7 @@ from ..targets import (
     NvidiaTarget,
 )
 from .descriptors import derive_descriptor
+from .tcgen05 import tcgen05_atom, uses_tcgen05
 
 PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
 PTX_TYPES |= {t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"}
@@ -130,9 +131,9 @@ class NvidiaHardware(Hardware):
 
     def is_fed_by_producers(self, op: Op) -> bool:
         """Whether it is a dot that is worth producer warps: one with the best instruction that the target has."""
-        if op.name != "dot" or op.attrs["mma"] is None or not self.has_producers:
+        if op.attrs.get("mma") is None or not self.has_producers:
             return False
-        return uses_wgmma(op) or "wgmma" not in self.target.capabilities
+        return uses_wgmma(op) or uses_tcgen05(op) or not self.target.capabilities & {"wgmma", "tcgen05"}
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:
         a, b, c = (value.dtype for value in dot.operands)
@@ -144,6 +145,8 @@ class NvidiaHardware(Hardware):
         if self.target.architecture < AMPERE:
             return turing_mma_sync(a, b, c) if a is t.float16 or a.is_int() else None
         groups = self.team.subgroups // WARPGROUP
+        if "tcgen05" in self.target.capabilities and groups and (atom := tcgen05_atom(dot)):
+            return atom
         if "wgmma" in self.target.capabilities and groups and m >= WGMMA_ROWS and n >= 8 and a is not t.float64:
             side_by_side = max(1, groups // (math.prod(batch) * m // WGMMA_ROWS))
             return wgmma(a, b, c, min(self.widest_wgmma, max(8, n // side_by_side)))

@@ -11,11 +11,12 @@ from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import Team
 from ....compiler.lowering.rings import slot_sizes
 from ....compiler.passes.program_order import deals_out_tiles
-from ..codegen.tma_lowering import STAGING_SLOT
 from ..matrix.atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
-from ..targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP
+from ..matrix.tcgen05 import COLUMNS, uses_tcgen05
+from ..targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
 from .dot_queries import fragment_registers, tile_registers
 from .fetches import Fetch
+from .hand_overs import hand_over_stages
 
 _MOST_REGISTERS, _REGISTER_STEP = 240, 8
 _RESERVED_SHARED = 1024  # the system's share of each resident program's shared memory
@@ -89,15 +90,26 @@ class SharedPlan:
     limit: int  # for those and all other buffers, if that many programs are to fit
 
 
+def staging_slot(function: Function) -> int:
+    """In bytes: a warp's rows of an accumulator, as wide as the widest swizzle."""
+    return (WARP if any(map(uses_tcgen05, function.body.walk())) else WGMMA_ROWS // WARPGROUP) * WIDEST_SWIZZLE
+
+
+def shared_to_keep_out_others(columns: int, limit: int) -> int:
+    """The bytes of shared memory with which no more programs share a multiprocessor than its tensor memory has room
+    for. Another would start and then wait for its columns, so a grid that is meant to run all at once might never."""
+    return (limit + _RESERVED_SHARED) // (COLUMNS // columns + 1) - _RESERVED_SHARED + 1
+
+
 def shared_plans(
     function: Function, fetches: Sequence[Fetch], team: Team, limit: int, stages: int | None, persistent: bool
 ) -> Iterator[SharedPlan]:
     """From the best to the most frugal, for the caller to try until its other buffers fit too."""
     looped = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if fetch.in_loop}
     once = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if not fetch.in_loop}
-    per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * STAGING_SLOT
+    per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * staging_slot(function)
     # Where warps compute between their dots, other programs must fill the gaps: that is worth more than deep rings.
-    computes = sum(op.name == "dot" for op in function.body.walk()) > 1
+    computes = sum("mma" in op.attrs for op in function.body.walk()) > 1
     # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
     deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
     widest = max((op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op)), default=0)
@@ -105,6 +117,10 @@ def shared_plans(
     for resident in (1,) if deals_out_tiles(function) and not computes else range(MOST_RESIDENT, 0, -1):
         crowded = needed > room_for_tiles(team, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
+            continue
+        # Tensor memory is allocated in powers of two.
+        handed = hand_over_stages(function, COLUMNS >> (resident - 1).bit_length(), persistent)
+        if handed is None:
             continue
         share = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED
         room = share - _SMALL_BUFFERS - fixed
@@ -114,6 +130,6 @@ def shared_plans(
             ahead = persistent and left - fixed >= 2 * slot  # fetch the next program's tiles early too
             most_slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * fixed)
             for early, slots in dict.fromkeys([(ahead, most_slots), (False, 1)]):
-                depths = dict.fromkeys(looped, depth) | dict.fromkeys(once, 1 + early)
+                depths = dict.fromkeys(looped, depth) | dict.fromkeys(once, 1 + early) | handed
                 size = depth * per_stage + (1 + early) * fixed + slots * slot
                 yield SharedPlan(depths, slots, resident, size, share)

@@ -21,7 +21,8 @@ def tile_registers(block: Block, team: Team) -> int:
     """Roughly the most that a thread holds of dots' results at once: all those of one block."""
     dots = [op for op in block.ops if op.name == "dot"]
     chained = {dot.operands[2] for dot in dots}
-    own = registers_of([dot.result for dot in dots if dot.result not in chained], team)
+    read = [op.result for op in block.ops if op.name in ("nv.accumulator_read", "ring.read")]  # from tensor memory
+    own = registers_of([*read, *(dot.result for dot in dots if dot.result not in chained)], team)
     return max([own, *(tile_registers(region, team) for op in block.ops for region in op.regions)])
 
 

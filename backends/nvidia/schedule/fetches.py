@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.ir import Block, Function, Op, Value
@@ -13,6 +13,7 @@ from ....compiler.passes.dead_code import needed_for
 from ....compiler.schedule.dependences import Dependences, Overtaken
 from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 from ..matrix.atoms import NvidiaHardware
+from ..matrix.tcgen05 import uses_tcgen05
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,17 @@ class Fetch:
     in_loop: bool
     # Auxiliary loads feed no dot: scales or a bias, for which the consumers would otherwise wait in every iteration.
     auxiliary: frozenset[Op]
+
+
+def obstacle_to_an_mma_warp(function: Function) -> str | None:
+    """It runs a copy of the loops and branches that tcgen05's dots are in, so it must be able to follow them alone."""
+    dependences = Dependences(function)
+    around = [op for op in function.body.walk() if op.regions and any(map(uses_tcgen05, op.walk()))]
+    steering = [op for op in needed_for(function.body, around) if isinstance(op, Op)]
+    last = max((function.body.ops.index(op) for op in around if op in function.body.ops), default=-1)
+    overtaken = replace(dependences.overtaken(function.body.ops[: last + 1]), written=dependences.aliases.written)
+    has_obstacle = dependences.obstacle(None, steering, overtaken)
+    return "whether it runs depends on what the kernel computes or writes" if has_obstacle else None
 
 
 class _Finder:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ....compiler.evaluate.evaluator import Grid
+from ....compiler.evaluate.evaluator import Grid, Step
 from ....compiler.evaluate.scheduler import Thread, Wait
 from ....compiler.evaluate.shared_memory import Clock, SharedMemory
 from ....compiler.evaluate.simulator import Meeting
@@ -17,7 +17,9 @@ from ....compiler.ir import Op
 from ....compiler.ir.numbers import Array
 from ..copies.tensor_maps import TensorMap
 from ..targets import WARPGROUP
+from . import tcgen05_rules
 from .simulator import MatrixSimulator
+from .tcgen05 import TensorCore
 from .warps import Mbarrier, ThreadBlock, TiledMap, Warp
 
 _MAP_BASE = 0x7F12_3456_7800  # any address will do
@@ -35,6 +37,7 @@ class Launch:
 
     maps: Sequence[TiledMap]
     cluster: int
+    has_tensor_memory: bool
     clusters: dict[Grid, dict[int, ThreadBlock]] = field(default_factory=dict)  # the blocks of each, by rank
     meetings: dict[Any, Meeting] = field(default_factory=dict)  # of whole clusters
     ended: Counter[Grid] = field(default_factory=Counter)  # the subgroups of each block that have
@@ -45,6 +48,12 @@ class HopperSimulator(MatrixSimulator):
     def __init__(self, launch: Launch, *args: Any) -> None:
         self.launch = launch
         super().__init__(*args)
+        if launch.has_tensor_memory:
+            self.core = TensorCore(self.warp)
+
+    def step(self, op: Op) -> Step:
+        rule = tcgen05_rules.RULES.get(op.name)
+        return (op, rule, True, False) if rule else super().step(op)
 
     def new_warp(self) -> Warp:
         if self.launch.cluster > 1:  # clocks then count the whole cluster's subgroups
@@ -71,6 +80,8 @@ class HopperSimulator(MatrixSimulator):
     def main(self, args: Sequence[Array]) -> Thread:
         yield from super().main(args)
         self.warp.exit()
+        if self.launch.has_tensor_memory:
+            self.core.exit()
 
     def _mbarrier(self, op: Op, address: Array, rank: int | None = None) -> Mbarrier:
         """The program's own, or that of another in its cluster."""

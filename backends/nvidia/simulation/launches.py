@@ -92,6 +92,8 @@ class LaunchSimulator(HopperSimulator):
 
 
 def simulation(lowered: Lowered) -> Simulation:
+    has_tensor_memory = any(op.name == "nv.tcgen05_alloc" for op in lowered.code.function.body.ops)
+
     def simulate(grid: Grid, arguments: Sequence[Any], memory: Memory) -> None:
         code, cluster = lowered.code, lowered.cluster
         if lowered.persistent:
@@ -105,7 +107,7 @@ def simulation(lowered: Lowered) -> Simulation:
             grid, arguments = (-(-grid[0] // count), *grid[1:]), [*arguments, grid[0], count]
         names = {f"a{n}": argument for n, argument in enumerate(arguments)}
         maps = [tiled_map(each, eval(pitch_source(each.pitch), names)) for each in lowered.maps]
-        simulator = partial(LaunchSimulator, lowered.dependent, Launch(maps, cluster))
+        simulator = partial(LaunchSimulator, lowered.dependent, Launch(maps, cluster, has_tensor_memory))
         Machine(code, grid, arguments, memory).run(simulator)
 
     return simulate

@@ -7,7 +7,9 @@ import tilewright.language as tl
 
 # Every target with producer warps. Hopper's runs by default.
 with_producers = pytest.mark.parametrize(
-    "tw_target", ["sm_90a", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_120",))], indirect=True
+    "tw_target",
+    ["sm_90a", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_100", "sm_120"))],
+    indirect=True,
 )
 
 

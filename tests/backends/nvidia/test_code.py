@@ -101,8 +101,17 @@ def test_a_missing_driver_package_names_the_remedy(monkeypatch):
 
 
 def test_each_card_gets_the_newest_target_that_it_runs():
-    chosen = {card: targets.for_architecture(card).name for card in (75, 80, 87, 89, 90, 103, 121)}
-    assert chosen == {75: "sm_75", 80: "sm_80", 87: "sm_86", 89: "sm_89", 90: "sm_90a", 103: "sm_100", 121: "sm_120"}
+    chosen = {card: targets.for_architecture(card).name for card in (75, 80, 87, 89, 90, 103, 110, 121)}
+    assert chosen == {
+        75: "sm_75",
+        80: "sm_80",
+        87: "sm_86",
+        89: "sm_89",
+        90: "sm_90a",
+        103: "sm_100",
+        110: "sm_89",
+        121: "sm_120",
+    }
     assert not targets.runs_on(BACKEND.target("sm_90a"), 100) and not targets.runs_on(BACKEND.target("sm_120"), 130)
     with pytest.raises(ValueError, match="sm_70.*sm_75"):
         targets.for_architecture(70)

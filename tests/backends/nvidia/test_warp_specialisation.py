@@ -137,12 +137,15 @@ def test_a_store_of_which_each_warp_holds_rows_under_16_bytes(tw_target):
 )
 def test_unusual_tiles(tw_target, shape, warps, dtype):
     m, n, k = shape
+    n = max(n, 16) if "tcgen05" in tw_target.capabilities else n
     check(tw_target.device, "plain", (m, n, k if has_large_shared_memory(tw_target) else min(k, 256)), warps, dtype)
 
 
 @pytest.mark.parametrize("rows", [16, pytest.param(64, marks=pytest.mark.slow)])
 def test_producers_feed_mma_sync_too(tw_target, rows):
-    """sm_120's schedule, which the other targets take when their own instruction is switched off."""
+    """sm_120's schedule, which Hopper takes when wgmma is switched off."""
+    if "tcgen05" in tw_target.capabilities:
+        pytest.skip("sm_100 has producer warps only for tcgen05")
     generator, disable = torch.Generator().manual_seed(0), ("wgmma",)
     a, b = (torch.randint(-2, 3, (size, 208), generator=generator).half() for size in (2 * rows - 3, 120))
     out = torch.zeros(len(a), len(b), device=tw_target.device)

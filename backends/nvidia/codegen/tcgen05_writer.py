@@ -1,0 +1,80 @@
+"""Lane IR as LLVM for NVPTX: tensor memory and tcgen05."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ....compiler.ir import Op
+from ....compiler.ir import types as t
+from ....compiler.ir.rules import Rules
+from ....compiler.llvm.registers import Registers
+from .matrix_writer import descriptor, passing, write_nv_shared_address
+from .ptx import operand_list
+
+if TYPE_CHECKING:
+    from .writer import NvidiaWriter
+
+RULES = Rules()
+
+
+@RULES.on("nv.elect")
+def write_nv_elect(w: NvidiaWriter, op: Op) -> Registers:
+    return w.ptx("elect.sync _|$0, -1;", outputs=["i1"])
+
+
+@RULES.on("nv.tcgen05_alloc")
+def write_nv_tcgen05_alloc(w: NvidiaWriter, op: Op, mask: Registers, mailbox: Registers) -> None:
+    text = f"@$0 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$1], {op.attrs['columns']};"
+    w.ptx(text, *mask, *write_nv_shared_address(w, op, mailbox))
+    w.ptx("@$0 tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;", *mask)
+
+
+@RULES.on("nv.tcgen05_dealloc")
+def write_nv_tcgen05_dealloc(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
+    w.ptx(f"@$0 tcgen05.dealloc.cta_group::1.sync.aligned.b32 $1, {op.attrs['columns']};", *mask, *address)
+
+
+@RULES.on("nv.tcgen05_fence")
+def write_nv_tcgen05_fence(w: NvidiaWriter, op: Op) -> None:
+    w.ptx(f"tcgen05.fence::{op.attrs['side']}_thread_sync;")
+
+
+@RULES.on("nv.tcgen05_wait")
+def write_nv_tcgen05_wait(w: NvidiaWriter, op: Op, *operands: Registers) -> Registers | list[Registers]:
+    return passing(w, op, f"tcgen05.wait::{op.attrs['access']}.sync.aligned;", operands)
+
+
+def _shape_and_place(op: Op, count: int, address: int) -> tuple[str, str]:
+    split, place = op.attrs["split"], f"[${address}+{op.attrs['column']}]"
+    return f"sync.aligned.{'16x32bx2' if split else '32x32b'}.x{count}.b32", f"{place}, {split}" if split else place
+
+
+@RULES.on("nv.tcgen05_ld")
+def write_nv_tcgen05_ld(w: NvidiaWriter, op: Op, address: Registers) -> Registers:
+    count = op.result.type.numel
+    shape, place = _shape_and_place(op, count, count)
+    return w.ptx(f"tcgen05.ld.{shape} {operand_list(0, count)}, {place};", *address, outputs=["float"] * count)
+
+
+@RULES.on("nv.tcgen05_st")
+def write_nv_tcgen05_st(w: NvidiaWriter, op: Op, mask: Registers, address: Registers, values: Registers) -> None:
+    words = w.repacked(values, op.value.dtype, t.int32)
+    shape, place = _shape_and_place(op, len(words), 1)
+    w.ptx(f"@$0 tcgen05.st.{shape} {place}, {operand_list(2, len(words))};", *mask, *address, *words)
+
+
+@RULES.on("nv.tcgen05_mma")
+def write_nv_tcgen05_mma(
+    w: NvidiaWriter, op: Op, mask: Registers, a: Registers, b: Registers, c: Registers, accumulates: Registers
+) -> None:
+    in_tensor_memory = op.attrs["a_high"] is None
+    left = a[0] if in_tensor_memory else descriptor(w, a[0], op.attrs["a_high"])
+    text = f"@$0 {op.attrs['atom'].name} [$1], {'[$2]' if in_tensor_memory else '$2'}, $3, $4, $5;"
+    right = descriptor(w, b[0], op.attrs["b_high"])
+    w.ptx(text, *mask, *c, left, right, w.int32(op.attrs["descriptor"]), *accumulates)
+
+
+@RULES.on("nv.tcgen05_commit")
+def write_nv_tcgen05_commit(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
+    text = "@$0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$1];"
+    w.ptx(text, *mask, *write_nv_shared_address(w, op, address))

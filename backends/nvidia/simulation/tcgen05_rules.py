@@ -1,0 +1,86 @@
+"""Lane IR's tensor memory and tcgen05, on the models of `tcgen05.py`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ....compiler.evaluate.simulator import as_bytes, as_registers
+from ....compiler.ir import ExecutionError, Op
+from ....compiler.ir.numbers import Array
+from ....compiler.ir.rules import Rules
+from .. import ops  # noqa: F401 (importing ops defines them)
+
+if TYPE_CHECKING:
+    from .hopper_simulator import HopperSimulator
+
+RULES = Rules()
+
+_ELECTED = 3  # the hardware does not say which lane it picks
+
+
+def _shape(op: Op) -> str:
+    return "16x32bx2" if op.attrs["split"] else "32x32b"
+
+
+def _check_one_lane(s: HopperSimulator, op: Op, mask: Array) -> None:
+    if s.full(mask).sum() != 1:
+        raise ExecutionError(f"{op.name} must be issued by one lane", op.location)
+
+
+@RULES.on("nv.elect")
+def do_nv_elect(s: HopperSimulator, op: Op) -> Array:
+    return np.arange(s.lanes) == _ELECTED
+
+
+@RULES.on("nv.tcgen05_alloc")
+def do_nv_tcgen05_alloc(s: HopperSimulator, op: Op, mask: Array, mailbox: Array) -> None:
+    if s.uniform(op, mask):
+        s.core.alloc(op, s.uniform(op, mailbox), op.attrs["columns"])
+        s.core.relinquish(op)
+
+
+@RULES.on("nv.tcgen05_dealloc")
+def do_nv_tcgen05_dealloc(s: HopperSimulator, op: Op, mask: Array, address: Array) -> None:
+    if s.uniform(op, mask):
+        s.core.dealloc(op, s.uniform(op, address), op.attrs["columns"])
+
+
+@RULES.on("nv.tcgen05_fence")
+def do_nv_tcgen05_fence(s: HopperSimulator, op: Op) -> None:
+    (s.core.fence_before if op.attrs["side"] == "before" else s.core.fence_after)()
+
+
+@RULES.on("nv.tcgen05_wait")
+def do_nv_tcgen05_wait(s: HopperSimulator, op: Op, *registers: Array) -> tuple[Array, ...]:
+    (s.core.wait_for_loads if op.attrs["access"] == "ld" else s.core.wait_for_stores)()
+    return registers
+
+
+@RULES.on("nv.tcgen05_ld")
+def do_nv_tcgen05_ld(s: HopperSimulator, op: Op, address: Array) -> Array:
+    first = s.uniform(op, address) + op.attrs["column"]
+    return s.core.load(op, first, _shape(op), op.result.type.numel, op.attrs["split"]).view("f4")
+
+
+@RULES.on("nv.tcgen05_st")
+def do_nv_tcgen05_st(s: HopperSimulator, op: Op, mask: Array, address: Array, values: Array) -> None:
+    if s.uniform(op, mask):
+        words = as_registers(as_bytes(s.full(values), 1), np.dtype("u4"))
+        s.core.store(op, s.uniform(op, address) + op.attrs["column"], _shape(op), words, op.attrs["split"])
+
+
+@RULES.on("nv.tcgen05_mma")
+def do_nv_tcgen05_mma(s: HopperSimulator, op: Op, mask: Array, *operands: Array) -> None:
+    _check_one_lane(s, op, mask)
+    a, b, d, accumulates = (s.uniform(op, operand) for operand in operands)
+    a_high, instruction = op.attrs["a_high"], op.attrs["atom"].detail
+    a, b = (a_high or 0) << 32 | a % 2**32, op.attrs["b_high"] << 32 | b % 2**32
+    s.core.mma(op, instruction.kind, d, a, b, op.attrs["descriptor"], accumulates, a_in_tensor_memory=not a_high)
+
+
+@RULES.on("nv.tcgen05_commit")
+def do_nv_tcgen05_commit(s: HopperSimulator, op: Op, mask: Array, address: Array) -> None:
+    _check_one_lane(s, op, mask)
+    s.core.commit(op, [s.warp.block.mbarrier(op, s.uniform(op, address))])
