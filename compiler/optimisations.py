@@ -46,7 +46,7 @@ OPTIMISATIONS = {
     "extra-warps": "doubles `num_warps` where the accumulators would crowd the registers",
     "asynchronous-copies": "copies from global to shared memory without passing through registers",
     "direct-copies": "copies a dot's operand that no ring takes straight to shared memory",
-    "wgmma": "does Hopper's dots by wgmma, and not by mma.sync as `sm_120` does",
+    "warpgroup-dots": "lets four warps multiply together from shared memory, and not each by itself from registers",
     "tensor-memory": "keeps accumulators in tensor memory, where one warp multiplies for all, and not in registers",
     "asynchronous-dots": "waits for a dot only where its result is needed",
     "warp-specialisation": "gives the fetching of tiles to producer warps",

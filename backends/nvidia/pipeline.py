@@ -131,7 +131,7 @@ def _prepared(function: Function, target: NvidiaTarget, options: Options) -> Fun
 
 
 def _scheduled(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:
-    if not function.allows("wgmma"):
+    if not function.allows("warpgroup-dots"):
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
     function, hardware = _with_atoms(function, target, options)
     lowered = _with_producers(function, hardware, options, most_resident)

@@ -50,7 +50,7 @@ WITNESSES = [
     ("asynchronous-copies", "sm_80", MATMUL),
     ("direct-copies", "sm_90a", "attention.linear_chunk_outputs"),
     ("program-packing", "sm_90a", "sequences.sort_and_cumsum"),
-    ("wgmma", "sm_90a", MATMUL),
+    ("warpgroup-dots", "sm_90a", MATMUL),
     ("tensor-memory", "sm_100", MATMUL),
     ("asynchronous-dots", "sm_90a", MATMUL),
     ("warp-specialisation", "sm_90a", MATMUL),

@@ -146,7 +146,7 @@ def test_producers_feed_mma_sync_too(tw_target, rows):
     """sm_120's schedule, which Hopper takes when wgmma is switched off."""
     if "tcgen05" in tw_target.capabilities:
         pytest.skip("sm_100 has producer warps only for tcgen05")
-    generator, disable = torch.Generator().manual_seed(0), ("wgmma",)
+    generator, disable = torch.Generator().manual_seed(0), ("warpgroup-dots",)
     a, b = (torch.randint(-2, 3, (size, 208), generator=generator).half() for size in (2 * rows - 3, 120))
     out = torch.zeros(len(a), len(b), device=tw_target.device)
     operands = a.to(tw_target.device), b.to(tw_target.device)
