@@ -61,14 +61,17 @@ class Driver:
 
     def get_device_properties(self, device: int | None = None) -> dict[str, int]:
         current = targets.default_device()
-        target, card = targets.target_for(current)[1], None
+        target, card, multiprocessors = targets.target_for(current)[1], None, torch.get_num_threads()
         if current != targets.HOST:
             card = self.get_device_interface().get_device_properties(current if device is None else device)
+            multiprocessors = targets.multiprocessor_count(card)
+        elif target.vendor != "cpu":
+            multiprocessors = targets.simulated_multiprocessors(multiprocessors)
         return {
             # With no shared memory there is no limit, but libraries size their tiles by this figure.
             "max_shared_mem": target.shared_memory_limit or 64 << 10,
             "max_num_regs": getattr(card, "regs_per_multiprocessor", 64 << 10),
-            "multiprocessor_count": torch.get_num_threads() if card is None else targets.multiprocessor_count(card),
+            "multiprocessor_count": multiprocessors,
             "max_threads_per_sm": getattr(card, "max_threads_per_multi_processor", 2048),
             "warpSize": target.subgroup_size,
             "sm_clock_rate": getattr(card, "clock_rate", 0),

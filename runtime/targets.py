@@ -14,8 +14,11 @@ import torch
 from ..backends import registry
 from ..backends.interface import Backend
 from ..compiler.ir import Target
+from .bundles.recording import RECORDINGS
+from .errors import warn
 
 VARIABLE = "TILEWRIGHT_TARGET"
+MULTIPROCESSORS = "TILEWRIGHT_MULTIPROCESSORS"
 CHOSEN: ContextVar[str | None] = ContextVar("target", default=None)
 HOST = torch.device("cpu")
 
@@ -57,6 +60,20 @@ def _can_run(device: torch.device, name: str | None) -> bool:
 def multiprocessor_count(card: Any) -> int:
     """From PyTorch's properties of a GPU. Intel's counterpart is the Xe-core, which SYCL calls a subslice."""
     return getattr(card, "multi_processor_count", None) or card.gpu_subslice_count
+
+
+def simulated_multiprocessors(default: int) -> int:
+    """What a card that is not there is said to have. Tile sizes follow it, and so do a bundle's binaries."""
+    if text := os.environ.get(MULTIPROCESSORS):
+        if not text.isdecimal() or not int(text):
+            raise ValueError(f"{MULTIPROCESSORS} must be a positive whole number, not {text!r}")
+        return int(text)
+    if RECORDINGS:
+        warn(
+            f"this code asks for the card's number of multiprocessors, and with no card gets {default}, so the card "
+            f"may need other binaries: set {MULTIPROCESSORS} to its number, such as 132 for an H200"
+        )
+    return default
 
 
 def is_simulated(backend: Backend, target: Target, device: torch.device) -> bool:

@@ -11,7 +11,7 @@ import torch
 from ..backends import registry
 from ..compiler.ir import Target
 from ..runtime.sizes import cdiv, next_power_of_2
-from ..runtime.targets import chosen_target, multiprocessor_count
+from ..runtime.targets import chosen_target, multiprocessor_count, simulated_multiprocessors
 
 _MATRIX_UNITS = frozenset({"mma", "wgmma", "mfma", "wmma", "dpas"})
 _FEWEST_KEYS, _MOST_KEY_PARTS = 128, 64  # in a part, and of parts: past these, merging costs more than it saves
@@ -80,7 +80,7 @@ def machine_of(tensor: torch.Tensor) -> Machine:
 def _machine(device: torch.device, name: str | None) -> Machine:
     _, target = registry.by_name(name) if name else registry.by_device(device)
     if device.type == "cpu":
-        return Machine(target, torch.get_num_threads() if target.vendor == "cpu" else 2)
+        return Machine(target, torch.get_num_threads() if target.vendor == "cpu" else simulated_multiprocessors(2))
     facts = torch.get_device_module(device).get_device_properties(device)
     return Machine(target, multiprocessor_count(facts))
 

@@ -14,6 +14,7 @@ import torch
 import tilewright as tw
 from tilewright.backends.cpu.host import this_processor
 from tilewright.backends.cpu.portability import chosen_processor
+from tilewright.ops import configurations
 from tilewright.runtime.build import Build
 from tilewright.runtime.bundles import file_format
 
@@ -277,6 +278,22 @@ def test_targets_with_no_card_are_built_in_parallel_while_the_cpu_runs_the_scrip
     with tw.target("sm_90a"):
         assert deployment.bundle.targets == ["sm_90a"] and doubles(*names["run"](names["unwatched"]))
         assert "folder1" in names["scale"].compile(torch.float32, torch.float32, 3).asm["ptx"]
+
+
+def test_code_that_asks_for_the_size_of_a_card_that_is_not_there(deployment, monkeypatch):
+    count = "tw.runtime.driver.active.utils.get_device_properties(0)['multiprocessor_count']"
+    script = with_main(f"run(BLOCK=64 if {count} == 132 else 32)")
+    with pytest.warns(match="set TILEWRIGHT_MULTIPROCESSORS"):
+        assert deployment.build(script, "--target", "sm_80") == 0
+    monkeypatch.setenv("TILEWRIGHT_MULTIPROCESSORS", "132")
+    assert deployment.build(script, "--target", "sm_80") == 0
+    names = deployment.serve(KERNELS)
+    with tw.target("sm_80"):
+        assert doubles(*names["run"](BLOCK=64))
+        assert configurations._machine.__wrapped__(torch.device("cpu"), "sm_80").processors == 132
+        monkeypatch.setenv("TILEWRIGHT_MULTIPROCESSORS", "-1")
+        with pytest.raises(ValueError, match="TILEWRIGHT_MULTIPROCESSORS must be a positive"):
+            eval(count)
 
 
 @pytest.mark.slow
