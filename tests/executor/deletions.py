@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 from tilewright.compiler.ir import ExecutionError
@@ -10,7 +11,7 @@ from .decoding import Decoder, constant, register_type
 from .plugin import executing, launch
 
 _SYNCHRONISES = re.compile(r"^bar|wait|fence|commit|mbarrier\.(arrive|expect_tx)")
-_LANDMARK = re.compile(rf"{_SYNCHRONISES.pattern}|shared|tcgen05|wgmma")
+_LANDMARK = re.compile(rf"(?!griddepcontrol).*({_SYNCHRONISES.pattern}|shared|tcgen05|wgmma)")
 
 
 def _nothing(instruction):
@@ -31,15 +32,16 @@ def _with_runs(executable, runs):
 def _in_context(instructions, index):
     """`before ; [instruction] ; after`, where the two beside it are the nearest to synchronise or use shared memory."""
     before, after = (
-        next((each.name for each in side if _LANDMARK.search(each.name)), "")
+        next((each.name for each in side if _LANDMARK.match(each.name)), "")
         for side in (reversed(instructions[:index]), instructions[index + 1 :])
     )
     return f"{before} ; [{instructions[index].name}] ; {after}"
 
 
-def delete_each(check):
+def delete_each(check, by_name=False):
     """`check` launches one binary, any number of times. Returns how many of its synchronising instructions ran, and by
-    their lines those without which no rule is broken and nothing hangs in any launch."""
+    their lines those without which no rule is broken and nothing hangs in any launch. With `by_name`, all that have
+    one name are deleted together."""
     executed, caught = set(), set()
 
     def noting(index, run):
@@ -48,15 +50,18 @@ def delete_each(check):
     def with_each_deleted(executable, metadata, grid, numbers, memory):
         def attempt(runs):
             with memory.undone():
-                launch(_with_runs(executable, runs), metadata, grid, numbers, memory)
+                launch(_with_runs(executable, runs), metadata, grid, numbers, memory, resident=1)
 
         steps = executable.steps
         attempt({n: noting(n, step.run) for n, step in enumerate(steps) if _SYNCHRONISES.search(step.instruction.name)})
+        groups = defaultdict(list)
         for index in executed - caught:
+            groups[steps[index].instruction.name if by_name else index].append(index)
+        for group in groups.values():
             try:
-                attempt({index: _nothing(steps[index].instruction)})
+                attempt({index: _nothing(steps[index].instruction) for index in group})
             except ExecutionError:
-                caught.add(index)
+                caught.update(group)
         launch(executable, metadata, grid, numbers, memory)
 
     with executing(with_each_deleted) as launched:

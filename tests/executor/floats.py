@@ -77,6 +77,15 @@ _FUNCTIONS = {
 }
 
 
+def _in_mixed_precision(d, function, narrow):
+    """All sources but the last have 16 bits, and are widened first."""
+
+    def compute(*held):
+        return function(*(numbers_of(each, narrow).astype("f4") for each in held[:-1]), held[-1])
+
+    return d.pure(compute, "f32", *[narrow] * (len(d.operands) - 2), "f32")
+
+
 @rule(*_FUNCTIONS, "min", "max", "mad", "rem")
 def arithmetic(d):
     type = d.type()
@@ -87,6 +96,8 @@ def arithmetic(d):
         function = _extreme(np.fmin if d.opcode == "min" else np.fmax, d.take("NaN"))
     else:
         function = _FUNCTIONS.get(d.opcode) or d.refuse("there is no model of it for floats")
+    if type == "f32" and d.opcode in ("add", "sub", "fma") and (narrow := d.take("f16", "bf16")):
+        return _in_mixed_precision(d, function, narrow)
     flush = _flushed if d.take("ftz") else None
 
     def compute(*held):

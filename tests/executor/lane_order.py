@@ -22,11 +22,18 @@ def _check(d, mine, earlier, verb):
 class LaneOrder:
     def __init__(self, warp):
         self.warp = warp
+        self.fenced_progress = None  # in tensor memory, at a fence that no barrier of the whole warp has followed
         self.synchronise()
 
     def synchronise(self):
+        self.signal_together()
         self.stored, self.loaded = {}, {}  # the lane that last did so, by word
         self.held_back = set()  # the places of mbarriers whose phases its lanes' copies hold back
+
+    def signal_together(self):
+        if self.fenced_progress is not None:
+            self.warp.tensor_core.memory.fences.add(self.warp.clock, self.fenced_progress)
+            self.fenced_progress = None
 
     def load(self, d, offsets, size, lanes=_WHOLE_WARP):
         if self.warp.strict:
@@ -39,7 +46,9 @@ class LaneOrder:
             self.stored |= mine
 
     def arrive(self, d, place, lanes):
-        if self.warp.strict and lanes is not None and place in self.held_back:
+        if lanes is None:
+            self.signal_together()
+        elif self.warp.strict and place in self.held_back:
             raise d.fault("race: the phase may complete before another lane's cp.async.mbarrier.arrive holds it back")
 
     def signalled_by(self, lanes):

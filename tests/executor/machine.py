@@ -235,5 +235,9 @@ class RunningWarp(Warp):
             return
         if (block.shared.loaded_at > block.known_at_exit[:, None]).any():
             raise ExecutionError("a program ends while another of its cluster may still load from its shared memory")
+        if self.strict and any(each.current.finishers or each.completed.finishers for each in block.mbarriers.values()):
+            raise ExecutionError(
+                "a program ends while a copy or a tcgen05.commit may still signal one of its mbarriers"
+            )
         if self.launch.shape.starts_early and not block.has_waited_for_grid:
             raise ExecutionError("a program ends with no griddepcontrol.wait, so the next kernel may overtake the last")

@@ -27,7 +27,7 @@ def _packed(type, number):
     return struct.pack(format_of(type), bits_of(number, DType(type)) if is_narrow_float(type) else number)
 
 
-def launch(executable, metadata, grid, numbers, memory, seed=0):
+def launch(executable, metadata, grid, numbers, memory, seed=0, resident=_RESIDENT):
     """As the driver does, from what an artifact says."""
     arguments, (x, y, z) = list(map(_packed, metadata["parameters"], numbers)), grid
     threads, shared, cluster = metadata["threads"], metadata["shared"], metadata["cluster"]
@@ -38,7 +38,7 @@ def launch(executable, metadata, grid, numbers, memory, seed=0):
     if metadata["persistent"]:
         arguments += [_packed("int32", size) for size in (x, y, z)]
         numbers = [*numbers, x, y, z]  # a pitch may follow from them
-        grid = min(max(math.prod(grid), cluster), max(_RESIDENT, cluster)), 1, 1
+        grid = min(max(math.prod(grid), cluster), max(resident, cluster)), 1, 1
     if metadata["split"]:
         grid, cluster = (x * _SHARES, y, z), _SHARES
     names = {f"a{n}": number for n, number in enumerate(numbers)}

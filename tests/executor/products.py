@@ -242,7 +242,15 @@ def wait_for_tensor_memory(d):
 
 @rule("tcgen05.fence::before_thread_sync")
 def fence_before(d):
-    return lambda warp, lanes: warp.tensor_core.fence_before()
+    """Each lane fences its own part of the warp's loads and stores, so one lane's signal cannot yet pass them on."""
+
+    def run(warp, lanes):
+        if lanes is None and warp.strict:
+            warp.lane_order.fenced_progress = warp.tensor_core.progress.copy()
+        else:
+            warp.tensor_core.fence_before()
+
+    return run
 
 
 @rule("tcgen05.fence::after_thread_sync")

@@ -59,9 +59,9 @@ def named_barrier(d):
             return meeting.is_over
 
         warp.before_signal()
+        warp.lane_order.synchronise()
         meeting.arrived, meeting.told = meeting.arrived + 32, np.maximum(meeting.told, warp.clock.release())
         is_over()
-        warp.lane_order.synchronise()
         if waits:
             yield Wait(is_over, f"barrier {name} at line {d.instruction.line}, which too few reach", d.location)
             warp.clock.acquire(meeting.told)
@@ -94,6 +94,7 @@ def arrive_in_cluster(d):
                 each.cluster_phase = min(each.cluster_phase, phase)
         if not is_relaxed:
             warp.before_signal()
+            warp.lane_order.signal_together()
             barrier.told[phase] = np.maximum(barrier.told[phase], warp.clock.release())
 
     return run

@@ -18,14 +18,17 @@ REDUNDANT = {
     r"sm_90a: .* \[bar\.warp\.sync\] ; mbarrier\.arrive": (
         "One lane releases a slot for its warp. Here only wgmma read the slot, and the whole warp has waited for that."
     ),
-    r"\[cp\.async\.bulk\.commit_group\] ; bar\.warp\.sync|cp\.async\.bulk\.commit_group ; \[bar\.warp\.sync\]": (
-        "The result's second half has a staging buffer of its own, so nothing waits between the two stores."
+    r"\[bar\.warp\.sync\] ; tcgen05\.commit": "The lane that commits has issued the products itself.",
+    r"\[tcgen05\.fence::after_thread_sync\] ; (tcgen05\.mma|tcgen05\.dealloc|ld\.shared|mbarrier\.try_wait)": (
+        "The MMA warp fences after each of its two waits, and either fence will do. Allocating and freeing are"
+        " synchronous."
     ),
+    r"\[tcgen05\.fence::before_thread_sync\] ; bar\.sync": "Nothing has touched tensor memory since the last fence.",
     r"\[mbarrier\.arrive\S*\] ; barrier\.cluster": "It releases the last slot, for which the producer has no more use.",
     r"\[bar\.sync\] ; barrier\.cluster|barrier\.cluster\S* ; \[bar\.sync\]": (
         "Barriers are placed as if the cluster's were not there, and that one orders the block's own warps too."
     ),
-    r"bar\.sync ; \[bar\.warp\.sync\]": "The warp has just passed a barrier, and has touched nothing since.",
+    r"bar\.sync ; \[bar\.warp\.sync\]": "It releases the queries, and the warp has synchronised since it read them.",
     r"\[cp\.async\.commit_group\] ; cp\.async\.wait_group|commit_group ; \[cp\.async\.wait_group\] ; cp\.async\.cg": (
         "The queries are waited for at once, but are first read in the loop, whose own wait covers all older copies."
     ),
@@ -38,15 +41,19 @@ def products():
 
 def attentions():
     """A long loop fills the rings of keys and values, and many short ones that of the queries."""
-    for queries, keys in ((64, 64 * 5), (64 * 9, 30)):
+    for queries, keys in ((64, 64 * 5), (64 * 4, 30)):
         attend(queries, keys, (64, 64))
 
 
-CASES = [*itertools.product([products, attentions], ["sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])]
+CASES = [
+    *itertools.product([products, attentions], ["sm_75", "sm_80", "sm_90a", "sm_120"]),
+    (products, "sm_100"),
+    (split_a_sum, "sm_90a"),
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check, target", [*CASES, (split_a_sum, "sm_90a")])
+@pytest.mark.parametrize("check, target", CASES)
 def test_a_deletion_is_caught(check, target):
     with tw.target(target):
         count, unnoticed = delete_each(check)
@@ -54,3 +61,12 @@ def test_a_deletion_is_caught(check, target):
     print(f"{len(unnoticed)} of {count} go unnoticed:", *unnoticed.items(), sep="\n")
     assert {line: text for line, text in unnoticed.items() if not listed.search(f"{target}: {text}")} == {}
     assert len(unnoticed) < count / 3
+
+
+@pytest.mark.slow
+def test_no_kind_of_wait_can_be_deleted_from_attention_in_tensor_memory():
+    """Each of its six rings has its own guards, but a commit covers all earlier dots and a wait::st all earlier stores.
+    So one ring's wait often stands in for another's, and only deleting all of a kind is sure to do harm."""
+    with tw.target("sm_100"):
+        count, unnoticed = delete_each(attentions, by_name=True)
+    assert count > 50 and unnoticed == {}

@@ -58,6 +58,7 @@ def test_what_has_no_model_is_refused_even_where_it_is_never_reached(text):
         ("cvt.rzi.s32.f32 x, 0f7F800000;", 0x7FFFFFFF),
         ("cvt.rn.f16x2.f32 x, 1.0, -2.0;", 0x3C00C000),
         ("cvt.rn.satfinite.e4m3x2.f32 h, 1000.0, 1.0; cvt.u32.u16 x, h;", 0x7E38),
+        ("mov.b16 h, 0x4000; sub.rn.f32.f16 x, h, 0f3F800000; fma.rn.f32.bf16 x, h, h, x;", 0x40A00000),
         ("min.f32 x, 0f00000000, 0f80000000;", 0x80000000),
     ],
 )

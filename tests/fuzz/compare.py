@@ -42,7 +42,15 @@ def _without_binary(launch, proceed):
 
 
 def run(case, target, device="cpu", binary=True):
-    """Every buffer after the launch. Besides a target's name, `target` may be "cuda" or "triton", on the first GPU."""
+    """Every buffer after the launch. Besides a target's name, `target` may be "cuda" or "triton", on the first GPU, or
+    such as "ptx:sm_100", for that target's PTX in the executor."""
+    if target.startswith("ptx:"):
+        from ..executor.plugin import executing
+
+        with executing() as launched:
+            memory = run(case, target.removeprefix("ptx:"))
+        assert launched, "nothing was executed"
+        return memory
     native = target in ("cuda", "triton")
     device = "cuda" if native else device
     memory = {name: tensor.to(device) for name, tensor in _memory(case).items()}
