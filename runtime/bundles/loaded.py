@@ -64,7 +64,7 @@ def _differences(wanted: Identity, held: Identity) -> list[str]:
         found.append(f"the arguments that overlap are {here}; it was built for {there}")
     if not found and wanted.traced != held.traced:
         found.append(
-            "it traces to other code: a class or a Python function that it uses at compile time has changed or moved, "
+            "it traces to other code: a class or a Python function that it uses at compile time has changed, "
             "or this release of Tilewright traces it differently"
         )
     return found

@@ -15,15 +15,13 @@ import numpy as np
 
 from ...compiler.ir import Block, Function, Location, Value
 
-_LAST_LINE = 2**31 - 1
-
 
 class Place(NamedTuple):
     """Where a function's source is."""
 
     file: str
-    first_line: int = 0
-    last_line: int = _LAST_LINE
+    first_line: int
+    last_line: int
 
 
 def without_paths(places: Sequence[Place]) -> list[tuple[int, int]]:
@@ -65,9 +63,10 @@ def exact(value: Any) -> Any:
 
 
 def function_digest(function: Function) -> tuple[str, tuple[Place, ...]]:
-    """Covers everything that a back end can see, so no edit of a callee or a global can go unnoticed; except the paths
-    of its files, which are returned beside it. Lines of the language's own library shape nothing, and are left out."""
-    files: dict[str, int] = {}
+    """Covers everything that a back end can see, so no edit of a callee or a global can go unnoticed; except where
+    each function is, which is returned beside it. Lines of the language's own library shape nothing, and are left out.
+    """
+    lines: dict[tuple[str, str], list[int]] = {}  # by file and function, as they are met
     numbers: dict[Value, int] = {}
     places: dict[int, int] = {}
     record: list[Any] = [function.name, function.parameters]
@@ -76,8 +75,10 @@ def function_digest(function: Function) -> tuple[str, tuple[Place, ...]]:
         if at is not None and at.in_library and at.caller:
             return place(at.caller)
         if at is not None and id(at) not in places:
-            file = files.setdefault(at.file, len(files))
-            record.append((file, at.line, at.column, at.end_column, at.function, place(at.caller)))
+            own = lines.setdefault((at.file, at.function), [])
+            own.append(at.line)
+            number = list(lines).index((at.file, at.function))
+            record.append((number, at.line - own[0], at.column, at.end_column, at.function, place(at.caller)))
             places[id(at)] = len(record)
         return places.get(id(at), 0)
 
@@ -96,4 +97,5 @@ def function_digest(function: Function) -> tuple[str, tuple[Place, ...]]:
         record.append(("yield", [numbers[value] for value in block.yields]))
 
     visit(function.body)
-    return digest(place(function.location), record), tuple(map(Place, files))
+    text = digest(place(function.location), record)
+    return text, tuple(Place(file, min(own), max(own)) for (file, _), own in lines.items())

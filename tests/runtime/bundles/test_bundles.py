@@ -203,6 +203,16 @@ def test_what_the_source_does_not_fix_is_checked_by_tracing(deployment, monkeypa
         deployment.serve(source)["run"]()
 
 
+def test_a_kernel_that_is_checked_by_tracing_may_move_to_other_lines(deployment, capsys):
+    source = KERNELS.replace("return FACTOR", "return Box.amount") + "class Box: amount = 2\n"
+    assert deployment.build(with_main("run(debug=True)", source=source)) == 0
+    assert "by tracing" in capsys.readouterr().out
+    run = deployment.serve("\n" + source.replace("@tw.jit\ndef scale", "\n\n@tw.jit\ndef scale"))["run"]
+    assert doubles(*run(debug=True))
+    with pytest.raises(tw.ExecutionError, match=r'(?s)folder1.model.py", line 25.*tl.device_assert'):
+        run(n=48, debug=True)
+
+
 def test_tuning_results_overlaps_and_assertions_are_served(deployment):
     in_place = "x = torch.ones(64); scale[(1,)](x, x, 64)"
     assert deployment.build(with_main("run(tuned)", "run(debug=True)", in_place)) == 0
