@@ -18,7 +18,7 @@ from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 from ..ir.planned import ROW_ACCESSES, SLOTS
-from ..ir.types import Shape
+from ..ir.types import Shape, int1
 from .accesses import Access, conversion_cost, describe_access
 from .hardware import Hardware
 from .mma import SCALES, outer_product_layout
@@ -114,6 +114,9 @@ class LayoutChoice:
 
     def _is_cheap(self, op: Op, tiles: list[Value]) -> bool:
         """Whether to rematerialise it in each layout that wants it. A hash is dearer than a conversion."""
+        if op.name == "and" and op.result.dtype is int1 and op.result.type.numel in op.result.shape:
+            # A row's mask from before the loop is then converted there, and not in every iteration.
+            tiles = [tile for tile in tiles if not tile.op or self._weight[tile.op] >= self._weight[op]]
         pure = op.definition.elementwise or op.name in MOVES
         if not (pure and op.result.shape and self.free.issuperset(tiles)):
             return False
