@@ -65,6 +65,18 @@ def slot_and_parity(ctx: Lowering, ring: Ring, count: Value) -> tuple[Value, Val
     return ctx.select(second_lap, ctx.sub(count, ring.stages), count), ctx.cast(second_lap, count.dtype)
 
 
+def next_slot(ctx: Lowering, ring: Ring, cursor: str) -> Value:
+    """Like `advance`, in fewer instructions, for a ring whose laps nobody counts. The cursor moves first, so that the
+    slot and what the next iteration needs share a register."""
+    if ring.stages.bit_count() == 1:
+        return advance(ctx, ring, cursor)[0]
+    cell = ctx.rings[ring].cursors[cursor]
+    last = ctx.op("cell.get", cell)
+    slot = ctx.select(ctx.eq(last, ring.stages - 1), 0, ctx.add(last, 1))
+    ctx.emit("cell.set", cell, slot)
+    return slot
+
+
 def slot_tiles(ctx: Lowering, op: Op, base: Value, slot: Value) -> Sequence[Value]:
     state = ctx.rings[op.attrs["ring"]]
     ctx.buffers.update(dict.fromkeys(op.results, state.buffer))
@@ -73,7 +85,7 @@ def slot_tiles(ctx: Lowering, op: Op, base: Value, slot: Value) -> Sequence[Valu
 
 @RULES.on("ring.acquire")
 def lower_ring_acquire(ctx: Lowering, op: Op, base: Value) -> Sequence[Value]:
-    return slot_tiles(ctx, op, base, advance(ctx, op.attrs["ring"], "acquire")[0])
+    return slot_tiles(ctx, op, base, next_slot(ctx, op.attrs["ring"], "acquire"))
 
 
 def ring_of(ctx: Lowering, tile: Value) -> RingState:
@@ -110,7 +122,7 @@ def lower_ring_commit(ctx: Lowering, op: Op, base: Value) -> None:
 def lower_ring_wait(ctx: Lowering, op: Op, base: Value) -> Sequence[Value]:
     ctx.land(op.attrs["ring"], op.attrs["pending"])
     ctx.emit("barrier")
-    return slot_tiles(ctx, op, base, advance(ctx, op.attrs["ring"], "wait")[0])
+    return slot_tiles(ctx, op, base, next_slot(ctx, op.attrs["ring"], "wait"))
 
 
 @RULES.on("ring.drain")
