@@ -63,6 +63,8 @@ OPTIMISATIONS = {
     "ping-pong": "makes two warpgroups take turns at the matrix units",
     "register-capping": "asks for fewer registers where that fits one more program on a multiprocessor",
     "buffer-addressing": "addresses a tensor by 32-bit offsets, and masks by the hardware's range check",
+    "packed-arithmetic": "adds or multiplies two neighbouring fp32 registers in one instruction",
+    "packed-atomics": "adds two neighbouring 16-bit floats in one atomic instruction",
     "register-transposition": "transposes a dot's operand in registers on its way to shared memory",
     "operand-swizzling": "fits the swizzle of a dot's operand to the lanes that write and read it",
     "fence-narrowing": "lets a barrier order shared memory alone, where global memory needs no order",

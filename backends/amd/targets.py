@@ -24,10 +24,12 @@ class Family:
 
 _FNUZ, _OCP = (t.float8e4b8, t.float8e5b16), (t.float8e4nv, t.float8e5)
 CDNA2 = Family("cdna2", ("gfx90a",), (64,), 64, ("mfma",))
-CDNA3 = Family("cdna3", ("gfx942",), (64,), 64, ("mfma", "fp8", "tf32"), _FNUZ)
-CDNA4 = Family("cdna4", ("gfx950",), (64,), 160, ("mfma", "fp8", "block_scaling"), _OCP)
+CDNA3 = Family("cdna3", ("gfx942",), (64,), 64, ("mfma", "fp8", "tf32", "packed_atomics"), _FNUZ)
+CDNA4 = Family(
+    "cdna4", ("gfx950",), (64,), 160, ("mfma", "fp8", "block_scaling", "direct_to_lds", "packed_atomics"), _OCP
+)
 RDNA3 = Family("rdna3", tuple(f"gfx11{line}{n}" for line in (0, 5) for n in range(4)), (32, 64), 64, ("wmma",))
-RDNA4 = Family("rdna4", ("gfx1200", "gfx1201"), (32, 64), 64, ("wmma", "fp8"), _OCP)
+RDNA4 = Family("rdna4", ("gfx1200", "gfx1201"), (32, 64), 64, ("wmma", "fp8", "packed_atomics"), _OCP)
 FAMILIES = {chip: family for family in (CDNA2, CDNA3, CDNA4, RDNA3, RDNA4) for chip in family.chips}
 TARGET_NAMES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1100:wave64", "gfx1201", "gfx1201:wave64")
 # Code that names neither feature runs with each of them on or off, so they make no difference to a target.

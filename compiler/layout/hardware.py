@@ -20,6 +20,10 @@ class Hardware:
     shared_stores: tuple[CopyAtom, ...] = ()
     # The fewest bytes that go from global to shared memory without passing through registers, if any can.
     narrowest_async_copy: int | None = None
+    # Whether a ring is only for tiles that are copied asynchronously and that dots read as they are, with the small
+    # tiles that ride along. A dot's other operands then wait in registers, as they do where there are no such copies.
+    rings_only_feed_dots = False
+    rounds_to_bf16 = True  # in one instruction
     most_registers = 128  # of 32 bits, that a thread can have
     register_file, shared_bytes = 1 << 16, 1 << 16  # that the resident programs of a multiprocessor share
     prefetch_registers = 8  # that a thread may spend on loads that are under way, besides a dot's operands

@@ -123,11 +123,14 @@ class LaneWriter(ArithmeticWriter):
             return f"@shared = external addrspace(3) global [0 x i8], align {self.shared_alignment}"
         return f"@shared = internal addrspace(3) global [{self.shared_bytes} x i8] undef, align {self.shared_alignment}"
 
-    def shared_pointers(self, op: Op, addresses: Registers) -> Registers:
+    def shared_pointer_at(self, address: Typed) -> Typed:
         self.declarations.setdefault("shared", self.declare_shared())
+        return self.pure(self.shared_pointer, f"getelementptr inbounds i8, {self.shared_pointer} @shared, {address}")
+
+    def shared_pointers(self, op: Op, addresses: Registers) -> Registers:
         type, pointers = self.shared_pointer, []
         for address, offset in zip(addresses, op.attrs.get("offsets") or [0] * len(addresses)):
-            pointer = self.pure(type, f"getelementptr inbounds i8, {type} @shared, {address}")
+            pointer = self.shared_pointer_at(address)
             pointers.append(
                 self.pure(type, f"getelementptr inbounds i8, {pointer}, i32 {offset}") if offset else pointer
             )

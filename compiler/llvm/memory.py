@@ -12,7 +12,7 @@ from ..ir import Op
 from ..ir.rules import Rules
 from ..ir.types import Type
 from .registers import Registers, chunks
-from .writer import Typed
+from .writer import Typed, vector_of
 
 if TYPE_CHECKING:
     from .lanes import LaneWriter
@@ -60,8 +60,9 @@ def _ordering(w: LaneWriter, scope: str, order: str) -> str:
 
 
 def masked_atomic(w: LaneWriter, op: Op, pointer: Typed, mask: Typed, *values: Registers) -> Registers:
+    """Only an addition of floats can have several elements: see `Lowering.atomic_width`."""
     dtype, kind, order = op.result.dtype, op.attrs.get("kind", "cas"), op.attrs["order"]
-    (value,), ordering = values[-1], _ordering(w, op.attrs["scope"], order)
+    value, count, ordering = w.vector(values[-1]), len(values[-1]), _ordering(w, op.attrs["scope"], order)
 
     def compare_and_swap() -> Registers:
         swap = f"cmpxchg {pointer}, {values[0][0]}, {value} {ordering} {_ORDERINGS[failure_order(order)]}"
@@ -70,9 +71,10 @@ def masked_atomic(w: LaneWriter, op: Op, pointer: Typed, mask: Typed, *values: R
 
     def update() -> Registers:
         name = "fadd" if dtype.is_floating() else "u" * (kind in ("min", "max") and dtype.is_int_unsigned()) + kind
-        operand = w.convert("bitcast", value, {"fp16": "half", "bf16": "bfloat"}.get(dtype.name, value.type))
+        element = {"fp16": "half", "bf16": "bfloat"}.get(dtype.name, w.type(dtype))
+        operand = w.convert("bitcast", value, vector_of(element, count if count > 1 else None))
         old = w.effect(operand.type, f"atomicrmw {name} {pointer}, {operand} {ordering}{w.atomic_notes(op)}")
-        return [w.convert("bitcast", old, value.type)]
+        return w.elements(old, w.type(dtype), count)
 
     def load() -> Registers:
         return [w.effect(value.type, f"load atomic {value.type}, {pointer} {ordering}, align {dtype.itemsize}")]
@@ -82,7 +84,7 @@ def masked_atomic(w: LaneWriter, op: Op, pointer: Typed, mask: Typed, *values: R
         return [value]
 
     access = {"cas": compare_and_swap, "load": load, "store": store}.get(kind, update)
-    return w.when(mask, access, [w.constant(0, dtype)])
+    return w.when(mask, access, [w.constant(0, dtype)] * count)
 
 
 def _per_vector(

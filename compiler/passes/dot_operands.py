@@ -22,7 +22,7 @@ from collections.abc import Sequence
 
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.microscaling import ALONG_K, E8M0_NAN, FORMATS, is_unit_scale, packing, product_dtype, unpacked_shape
-from ..ir.types import float16, float32, int32, uint8, uint16
+from ..ir.types import DType, bfloat16, float16, float32, int32, uint8, uint16, uint32
 from ..layout.hardware import Hardware
 
 
@@ -63,8 +63,17 @@ class _Decomposer(Rewriter):
             b = self.cast(b, float32)
             b = self.mul(b, self._transposed(self._factors(b_scale, b.shape[-2], op.attrs["fast_math"])))
         narrow = product_dtype(op.attrs["formats"])
-        a, b = (value if value.dtype is narrow else self.cast(self.cast(value, float32), narrow) for value in (a, b))
+        a, b = (self._narrowed(value, format, narrow) for value, format in zip((a, b), op.attrs["formats"]))
         return [self.op("dot", a, b, c, precision="ieee")]
+
+    def _narrowed(self, scaled: Value, format: str, narrow: DType) -> Value:
+        if scaled.dtype is narrow:
+            return scaled
+        wide = self.cast(scaled, float32)
+        if narrow is bfloat16 and format != "bf16" and self.hardware and not self.hardware.rounds_to_bf16:
+            # Four significant bits or fewer, times as many of a scale, fit in the upper half, unless it is subnormal.
+            return self.bitcast(self.cast(self.shr(self.bitcast(wide, uint32), 16), uint16), bfloat16)
+        return self.cast(wide, narrow)
 
     def _as_instruction(self, op: Op) -> Op | None:
         """Sizes that need padding are decoded, since the padding of a scale might be NaN."""

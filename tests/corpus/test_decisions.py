@@ -107,7 +107,16 @@ def test_switching_an_optimisation_off_changes_a_case(optimisation, target, name
 
 
 def test_every_optimisation_has_a_witness():
-    assert {optimisation for optimisation, _, _ in WITNESSES} | {"register-capping"} == set(OPTIMISATIONS)
+    decided_later = {"register-capping", "packed-arithmetic"}  # each has a test below
+    assert {optimisation for optimisation, _, _ in WITNESSES} | decided_later == set(OPTIMISATIONS)
+
+
+def test_arithmetic_is_packed_on_cdna():
+    """This decision is made while LLVM's text is written."""
+    launch = all_cases()["pointwise.adam"](Tensors())
+    for disable in (None, "packed-arithmetic"):
+        compiled = launch.kernel.compile(*launch.args, target="gfx942", **launch.meta, disable=disable)
+        assert ("v_pk_fma_f32" in compiled.asm["amdgcn"]) == (disable is None)
 
 
 def test_registers_are_capped_for_one_more_program():

@@ -1,4 +1,4 @@
-"""Lane IR as LLVM for AMDGPU: division, and the packing and conversion of narrow registers."""
+"""Lane IR as LLVM for AMDGPU: division, packed arithmetic, and the packing and conversion of narrow registers."""
 
 from __future__ import annotations
 
@@ -50,6 +50,16 @@ def gathered(w: AmdWriter, parts: Registers) -> Typed:
     # Halves first: in a transposition, each of these two serves the next word as well.
     low, high = (picked(words[n], words[n + 1], at[n] & 2, at[n] | 1, at[n + 1] & 2 | 4, at[n + 1] | 5) for n in (0, 2))
     return picked(low, high, *(2 * n + place % 2 for n, place in enumerate(at)))
+
+
+@RULES.on("add", "sub", "mul", "fma")
+def write_arithmetic(w: AmdWriter, op: Op, *operands: Registers) -> Registers:
+    """CDNA does these on two neighbouring fp32 registers at a time."""
+    is_packed = op.result.dtype is t.float32 and not w.target.is_rdna and w.function.allows("packed-arithmetic")
+    if not is_packed or len(operands[0]) % 2 or len(set(zip(*operands))) < len(operands[0]):
+        return w.each(op, *operands)
+    pairs = (w.elementwise(op, [w.vector(pair) for pair in each], 2) for each in zip(*map(pairs_of, operands)))
+    return [register for pair in pairs for register in w.elements(pair, "float", 2)]
 
 
 @RULES.on("cast")

@@ -38,6 +38,10 @@ class AmdLowering(Lowering):
         self.target = hardware.target
         self.compact = [parameter.name.partition(".")[0] in compact_arguments for parameter in function.parameters]
 
+    def atomic_width(self, op: Op) -> int:
+        """Where a chip has no instruction for a pair, LLVM loops over compare-and-swap, as it would for each half."""
+        return 2 if op.result.dtype.bits == 16 and self.function.allows("packed-atomics") else 1
+
     def between_steps(self) -> None:
         self.emit("amd.step")
 

@@ -143,6 +143,7 @@ class AmdHardware(Hardware):
     def __init__(self, target: AmdTarget, options: Options) -> None:
         super().__init__(Team(target.subgroup_size, options.num_warps))
         self.target, self.asked_size = target, options.matrix_instr_nonkdim
+        self.rounds_to_bf16 = target.family is CDNA4
         self.shared_loads = (TRANSPOSING_READ,) if target.family is CDNA4 else ()
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:

@@ -230,3 +230,36 @@ def test_a_float_atomic_on_pinned_memory_is_not_left_to_the_hardware(monkeypatch
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: True)
     code = count.compile(torch.zeros(1), target="gfx90a").asm["amdgcn"]
     assert "global_atomic_add_f32" not in code and "global_atomic_cmpswap" in code
+
+
+@tw.jit
+def accumulate(x, total, old, n):
+    i = tl.arange(0, 512)
+    tl.store(old + i, tl.atomic_add(total + i, tl.load(x + i), mask=i < n))
+
+
+@pytest.mark.parametrize(
+    ("tw_target", "dtype", "n", "packed"),
+    [
+        ("gfx942", torch.bfloat16, 496, True),
+        ("gfx942", torch.float16, 497, False),  # the mask may part a pair
+        *(
+            pytest.param(target, dtype, 496, packed, marks=pytest.mark.slow)
+            for target, dtype, packed in (
+                ("gfx90a", torch.float16, True),
+                ("gfx90a", torch.bfloat16, False),
+                ("gfx950", torch.float16, True),
+                ("gfx1100", torch.float16, False),
+                ("gfx1201", torch.bfloat16, True),
+            )
+        ),
+    ],
+    indirect=["tw_target"],
+)
+def test_pairs_of_halves_are_added_by_one_atomic(tw_target, dtype, n, packed):
+    x, total = torch.randn(2, 512, device=tw_target.device).to(dtype)
+    before, old, live = total.clone(), torch.empty_like(x), torch.arange(512, device=x.device) < n
+    code = accumulate[(1,)](x, total, old, n, num_warps=2).asm["amdgcn"]
+    assert torch.equal(total, torch.where(live, before + x, before)) and torch.equal(old[:n], before[:n])
+    assert ("atomic_pk_add" in code, "atomic_cmpswap" in code) == (packed, not packed)
+    assert dtype != torch.bfloat16 or packed == ("packed_atomics" in tw_target.capabilities)

@@ -191,3 +191,15 @@ def case_embedding_backward(t):
     table, grid = t.zeros(words, width, dtype=torch.float32), (tokens // 16, tw.cdiv(width, 128))
     call = launch(embedding_backward, grid, upstream, ids, table, width, ROWS=16, BLOCK=128)
     return call.gives(table, by=lambda: [table.index_add(0, ids, upstream.float())])
+
+
+@tw.jit
+def gradient_sum(shard, total, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(total + i, tl.load(shard + i, mask=i < n), mask=i < n, sem="relaxed")
+
+
+def case_bf16_gradient_sum(t):
+    n = t.size(1 << 24, 2048)
+    shard, total = t.normal(n), t.normal(n)
+    return launch(gradient_sum, (n // 1024,), shard, total, n, BLOCK=1024).gives(total, by=lambda: [total + shard])
