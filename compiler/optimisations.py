@@ -60,7 +60,7 @@ OPTIMISATIONS = {
     "loop-rotation": "moves a loop's last dot into the next iteration, to overlap it with other work",
     "iteration-pairing": "scales and adds one iteration's product while the next one's dot runs",
     "scale-sinking": "scales a dot's result after its maximum is taken, in the FMA that subtracts it",
-    "ping-pong": "makes two warpgroups take turns at the matrix units",
+    "ping-pong": "makes two warpgroups, or two groups of waves, take turns at the matrix units",
     "register-capping": "asks for fewer registers where that fits one more program on a multiprocessor",
     "buffer-addressing": "addresses a tensor by 32-bit offsets, and masks by the hardware's range check",
     "packed-arithmetic": "adds or multiplies two neighbouring fp32 registers in one instruction",

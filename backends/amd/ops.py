@@ -31,6 +31,21 @@ _define("amd.step", declared_types, takes(), Effect.WRITE)
 _define("amd.buffer_load", declared_types, takes("base size offsets", **GLOBAL_ACCESS, type=Type))
 _define("amd.buffer_store", declared_types, takes("base size offsets value", **GLOBAL_ACCESS), Effect.WRITE)
 
+# Direct loads: each lane reads `size` bytes for each of its offsets or pointers, or zeros where a load would give them.
+# Those of the nth go to LDS at `address + offsets[n] + size * lane`, and have arrived only after a wait.
+_DIRECT = {**SHARED_ACCESS, "size": int}
+_define("amd.buffer_load_lds", declared_types, takes("base size sources address", **_DIRECT), Effect.WRITE)
+_define("amd.global_load_lds", declared_types, takes("pointer mask address", **_DIRECT), Effect.WRITE)
+# Not an instruction: the scheduler may move no load across it, since waits count on their order.
+_define("amd.commit", declared_types, takes(), Effect.WRITE)
+# s_waitcnt vmcnt: until at most `count` of the wave's accesses to global memory are still out.
+_define("amd.wait_loads", declared_types, takes(count=int), Effect.WRITE)
+# s_setprio: of the waves on a SIMD that are ready, one with the highest level, from 0 to 3, issues first.
+_define("amd.set_priority", declared_types, takes(level=int), Effect.WRITE)
+
+# Not an instruction: it gives its int32 registers back, and LLVM cannot see how they were made.
+_define("amd.opaque", _like_source, takes("source"))
+
 # These move int32 registers between lanes.
 _define("amd.dpp", _like_source, takes("source", control=int))
 _define("amd.swizzle", _like_source, takes("source", control=int))  # ds_swizzle_b32

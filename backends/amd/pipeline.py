@@ -21,13 +21,16 @@ from . import ops  # noqa: F401 (importing it defines them)
 from .codegen.float_writer import converts_natively
 from .codegen.linker import link
 from .codegen.lowering import AmdLowering
+from .codegen.ping_pong import ping_pong
 from .codegen.writer import AmdWriter, Schedule
-from .copies.staging import keep_invariants_in_registers, plan_fetches, swizzle_operands
+from .copies.direct import pin_direct_loads
+from .copies.staging import keep_invariants_in_registers, lay_out_rings, plan_fetches, swizzle_operands
 from .matrix.arrangement import arrange_dots
 from .matrix.atoms import AmdHardware
 from .targets import RDNA3, AmdTarget
 
 DEFAULT_STAGES = 2
+_MOST_SLOTS = 32  # a wait can tell 63 loads apart, and a slot takes at least two
 _SAVING_LDS = {"matrix-instructions", "register-operands"}  # without these, every operand of a dot lies in LDS
 _LONGEST_ACCESS = 256  # instructions; twice as many cannot have registers, and LLVM takes minutes to spill them
 
@@ -41,27 +44,33 @@ def _refuse_long_accesses(function: Function) -> None:
 
 def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
-    with suppress(OutOfResources):
-        return _lower(function, target, options)
+    asked = [options.num_stages or DEFAULT_STAGES, *(op.attrs.get("num_stages", 0) for op in function.body.walk())]
+    has_rings = "direct_to_lds" in target.capabilities and function.allows("asynchronous-copies")
+    for most_slots in range(min(max(asked), _MOST_SLOTS) if has_rings else 1, 0, -1):
+        with suppress(OutOfResources):
+            return _lower(function, target, options, most_slots)
     # Every tile that was fetched ahead lies in LDS at once, so this gives up fetching ahead.
     frugal = replace(function.forked(), disabled=(function.disabled - _SAVING_LDS) | {"software-pipelining"})
     if needed := function.disabled & _SAVING_LDS:
         frugal.remark("dot", f"kept on, or LDS would overflow: {', '.join(sorted(needed))}", function.location)
-    return _lower(frugal, target, options)
+    return _lower(frugal, target, options, 1)
 
 
-def _lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
-    hardware = AmdHardware(target, options)
+def _lower(function: Function, target: AmdTarget, options: Options, most_slots: int) -> tuple[Function, LaneProgram]:
+    """With one slot there are no rings, and a dot's operands wait in registers."""
+    hardware = AmdHardware(target, options, with_rings=most_slots > 1)
     function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team, hardware)))
-    function = arrange_dots(gpu.choose_atoms(function, hardware))  # arranging needs each subgroup's tile
-    function = plan_fetches(function, hardware)  # while each load still leads straight to its dot
-    function = simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES))
+    function = plan_fetches(gpu.choose_atoms(function, hardware), hardware)  # while loads lead straight to their dots
+    function = simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES, max(most_slots, 2)))
+    function = pin_direct_loads(arrange_dots(function), hardware.team)  # arranging asks which operands are in a ring
     function = keep_invariants_in_registers(assign_layouts(function, hardware))
     _refuse_long_accesses(function)
-    function = swizzle_operands(function, hardware)  # last, when every reader of LDS is known
+    function = lay_out_rings(swizzle_operands(function, hardware), hardware)  # last, when every reader of LDS is known
     lanes = AmdLowering(function, hardware, options.compact_arguments).run()
     # Tiles often fill a half or a quarter of LDS exactly, and then a few more bytes cost a resident program.
-    return function, gpu.finish(lanes, hardware.team, target, partial(converts_natively, target), spare_bytes=0)
+    code = gpu.finish(lanes, hardware.team, target, partial(converts_natively, target), spare_bytes=0)
+    ping_pong(code.function, code.team)
+    return function, code
 
 
 def machine_for(target: AmdTarget) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...compiler.evaluate.banks import Banked
-from ...compiler.evaluate.simulator import Simulator
+from ...compiler.evaluate.simulator import Simulator, as_bytes
 from ...compiler.ir import ExecutionError, Op
 from ...compiler.ir.numbers import Array, decode, storage
-from ...compiler.ir.types import DType, float8e4nv, float8e5
+from ...compiler.ir.types import DType, float8e4nv, float8e5, uint32
 
 
 def _numbers(elements: Array, dtype: DType, name: str) -> Array:
@@ -67,6 +70,11 @@ class WaveSimulator(Simulator):
 
     def do_amd_step(self, op: Op) -> None:
         pass
+
+    do_amd_commit = do_amd_step
+
+    def do_amd_opaque(self, op: Op, values: Array) -> Array:
+        return values
 
     def _in_buffer(
         self, op: Op, base: Array, size: Array, offsets: Array, count: int, itemsize: int
@@ -134,6 +142,35 @@ class CdnaSimulator(WaveSimulator):
 
 class Cdna4Simulator(CdnaSimulator):
     banked = Simulator.banked | {"amd.read_transposed": Banked(reads=True)}
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # For each direct load that is out, oldest first: what makes it land. Other accesses are not counted, since LLVM
+        # may move or merge them, so a wait must be enough without them.
+        self.loads: deque[Callable[[], None]] = deque()
+
+    def _load_to_lds(self, op: Op, places: tuple[Array, Array], address: Array) -> None:
+        """The address comes from the scalar register M0, and the hardware adds the lane's own place to it."""
+        size, offsets = op.attrs["size"], op.attrs["offsets"]
+        if size not in (4, 12, 16):
+            raise ExecutionError(f"no direct load moves {size} bytes", op.location)
+        for offset, data in zip(offsets, as_bytes(self.memory.load(op, *places, np.uint32(0), uint32), len(offsets))):
+            targets = self.uniform(op, address) + offset + size * self.lane
+            words = self.shared.begin_copy(op, self.clock, targets, size)
+            self.loads.append(partial(self.shared.land, self.clock, targets, data, words))
+
+    def do_amd_buffer_load_lds(self, op: Op, base: Array, size: Array, sources: Array, address: Array) -> None:
+        self._load_to_lds(op, self._in_buffer(op, base, size, sources, op.attrs["size"] // 4, 4), address)
+
+    def do_amd_global_load_lds(self, op: Op, pointers: Array, masks: Array, address: Array) -> None:
+        self._load_to_lds(op, self.elements_at(op, pointers, masks, op.attrs["size"] // 4, 4), address)
+
+    def do_amd_wait_loads(self, op: Op) -> None:
+        while len(self.loads) > op.attrs["count"]:
+            self.loads.popleft()()
+
+    def do_amd_set_priority(self, op: Op) -> None:
+        """It changes only which wave goes first, and the scheduler's order is random anyway."""
 
     def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
         if not reads or size < 8:

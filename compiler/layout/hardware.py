@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..analysis.index import IndexAnalysis
 from ..ir import Op
 from ..ir.types import Shape
 from .mma import MmaAtom, TiledMma
@@ -39,6 +40,10 @@ class Hardware:
         """The block-scaled instruction for a dot with `formats` and scales, or None to decode its operands instead.
         It is asked twice: by `gpu.prepare`, and if it gave one then, again when dots are tiled."""
         return None
+
+    def can_copy_asynchronously(self, load: Op, facts: IndexAnalysis) -> bool:
+        """For whatever else its asynchronous copies need of a load that is wide enough, and filled with zeros."""
+        return True
 
     def shared_layout(self, shape: Shape, itemsize: int, axis: int) -> SharedLayout:
         """How a dot's operand that is contiguous along `axis` lies in shared memory."""

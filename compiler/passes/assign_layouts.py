@@ -88,7 +88,8 @@ class _Assigner(Rewriter):
             layout = op.attrs.get("layout") or choice[op]
             return [*[layout] * (len(op.operands) - 1), self.home(op.tile)], [layout] * len(homes)
         if pinned := op.attrs.get("layout"):
-            return [pinned if value.shape else None for value in op.operands], [pinned] * len(homes)
+            tiles: list[AnyLayout] = [pinned if value.shape else None for value in op.operands]
+            return [*tiles[:-1], self.home(op.tile)] if op.name == "ring.async_copy" else tiles, [pinned] * len(homes)
         if op.name == "gather":
             source = op.operands[0]
             return [in_order(source.shape, powers_below(source.type.numel)), choice[op]], homes

@@ -38,7 +38,8 @@ def copies_asynchronously(load: Op, facts: IndexAnalysis, hardware: Hardware) ->
         return False
     access = describe_access(load, facts)
     zero_filled = mask.constant is True or other.is_all_zero_bits
-    return zero_filled and access.widest * access.itemsize >= hardware.narrowest_async_copy
+    is_wide = access.widest * access.itemsize >= hardware.narrowest_async_copy
+    return zero_filled and is_wide and hardware.can_copy_asynchronously(load, facts)
 
 
 def bytes_of(loads: Sequence[Op]) -> int:

@@ -87,7 +87,7 @@ class Planner:
         if self.hardware.narrowest_async_copy is None or loop.attrs.get("over_programs"):
             return None
         if not any(op.name == "dot" for op in loop.walk()):
-            return self._streamed(loop)
+            return None if self.hardware.rings_only_feed_dots else self._streamed(loop)
         if self._stages_of(loop) < 2:
             return None
         free = self._free_loads(loop)
@@ -122,6 +122,8 @@ class Planner:
         """One that passes through registers on its way in, and is then computed on, gains nothing from a slot.
         A wrapped index may yet give wide copies, once its sign is tested."""
         goes_straight = all(op.name == "dot" for op in readers_of(operand.result, self.users))
+        if self.hardware.rings_only_feed_dots:
+            return goes_straight and copies_asynchronously(operand, self.facts, self.hardware)
         is_wrapped = any(op.name == "rem" for op in sources(operand.operands[:1], is_index_arithmetic))
         return goes_straight or is_wrapped or copies_asynchronously(operand, self.facts, self.hardware)
 
@@ -139,7 +141,7 @@ class Planner:
             return None
         steering, room = {op for load in free for op in free[load].ops}, self._spare_registers(loop)
         # Without asynchronous copies, registers are the only second stage that a dot's operands can have.
-        is_only_way = self.hardware.narrowest_async_copy is None
+        is_only_way = self.hardware.narrowest_async_copy is None or self.hardware.rings_only_feed_dots
         for load in sorted((load for load in free if load not in steering), key=self.pressure.in_flight):
             needed = self.pressure.in_flight(load)
             if is_only_way and dots_fed_by(load, self.users):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tilewright import OutOfResources
 from tilewright.backends.amd.codegen.fences import lds_only_barriers
+from tilewright.backends.amd.codegen.waits import DIRECT_LOADS
 from tilewright.backends.cpu import pipeline as cpu
 from tilewright.backends.cpu.host import Processor
 from tilewright.backends.cpu.runtime.order import choose_order
@@ -73,6 +74,8 @@ def _global_access(op):
         return f"buffer load {_bytes_each(op.result, op.operands[2])} B"
     if op.name == "amd.buffer_store":
         return f"buffer store {_bytes_each(op.operands[3], op.operands[2])} B"
+    if op.name in DIRECT_LOADS:
+        return f"direct load {op.attrs['size']} B"
     if op.name == "nv.cp_async":
         return f"cp.async {op.attrs['size']} B"
     return _COPIES[op.name] + " multicast" * bool(op.attrs.get("multicast")) if op.name in _COPIES else None
@@ -134,7 +137,7 @@ def _gpu_decisions(build):
         "overlap": [
             *_tally(f"load through {count} stages" for count in stage_counts),
             *sorted({f"wait leaving {op.attrs['pending']} dots" for op in _named(blocks, "nv.dot_wait")}),
-            *_flags({"ping-pong": _named(lanes, "nv.ping_pong_wait")}),
+            *_flags({"ping-pong": _named(lanes, "nv.ping_pong_wait", "amd.set_priority")}),
             *_flags({"operands swapped": any("computed transposed" in text for text in remarks)}),
         ],
         "global": sorted(set(filter(None, map(_global_access, lanes)))),

@@ -13,6 +13,7 @@ import torch
 
 import tilewright as tw
 
+from ..backends.amd.counters import check_waits
 from .data import filled
 
 
@@ -66,7 +67,10 @@ def run(case, target, device="cpu", binary=True):
             stack.enter_context(tw.target(target))
         if not native and not binary:
             stack.enter_context(tw.runtime.hooks.intercept(_without_binary))
-        module.kernel[case.grid](*(tensors.get(name, value) for name, value in case.arguments), **case.options)
+        arguments = [tensors.get(name, value) for name, value in case.arguments]
+        compiled = module.kernel[case.grid](*arguments, **case.options)
+        if binary and target.startswith("gfx9"):
+            check_waits(compiled.asm["amdgcn"])
     return {name: _widened(tensor) for name, tensor in memory.items()}
 
 

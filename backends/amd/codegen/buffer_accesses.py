@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ....compiler.ir import Op, Value
 from ....compiler.ir.types import PointerType, int1, int8, int32, int64, integer
+from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.lowering import memory
 from ....compiler.lowering.memory import access_attributes, access_vectors
 
@@ -17,8 +18,10 @@ if TYPE_CHECKING:
 _BEFORE, _WINDOW, _OUTSIDE = 2**30, 2**31 - 2, -(2**31)
 
 
-def _compact_root(ctx: AmdLowering, op: Op) -> Value | None:
+def compact_root(ctx: AmdLowering, op: Op) -> Value | None:
     """The argument that a tile's access goes through, if there is one, and 32 bits reach all of its tensor."""
+    if not ctx.function.allows("buffer-addressing"):
+        return None
     pointer = op.pointer
     roots = list(ctx.ownership.roots.arguments(pointer))
     if len(roots) != 1 or roots[0] < 0 or pointer.type.numel == 1 or op.attrs.get("volatile"):
@@ -68,21 +71,42 @@ def _split_mask(ctx: AmdLowering, masks: Value) -> tuple[Value, Value]:
     return ctx.constant(True, masks.dtype), masks
 
 
+def _shared_among_equals(ctx: AmdLowering, op: Op, masks: Value) -> Value:
+    """Registers whose masks are known to be equal, such as those of neighbouring rows, all take the first one's."""
+    if not masks.shape or masks.constant is not None:
+        return masks
+    layout, axes = ctx.layout_of(op.mask), ctx.ownership.facts[op.mask].axes
+    same = {bit for n, axis in enumerate(axes) for bit in axis_bits(layout.shape, n)[: log2(axis.constancy)]}
+    ignored = sum(same.intersection(layout.registers))
+    return ctx.take(masks, layout.find(index & ~ignored for index in layout.register_of))
+
+
+def buffer_operands(
+    ctx: AmdLowering, op: Op, root: Value, pointers: Value, masks: Value, heads: list[int]
+) -> tuple[Value, Value, Value]:
+    """A buffer's base and size, and the offsets of the registers `heads`. A masked-off lane gets an offset outside the
+    buffer, and the hardware leaves it out."""
+    everywhere, each = _split_mask(ctx, masks) if op.name != "store" else (ctx.constant(True, int1), masks)
+    scalars, vectors = _terms(ctx, pointers, root, heads)
+    offsets = reduce(ctx.add, vectors, ctx.constant(0, int32.with_shape((len(heads),))))
+    if op.name == "ring.async_copy" and each.constant is None and any(term.constant is None for term in scalars):
+        # Seeing into the sum, LLVM would advance a part of each offset in every iteration, and then add the rest.
+        offsets = ctx.op("amd.opaque", offsets)
+    offsets = ctx.add(offsets, reduce(ctx.add, scalars, ctx.constant(_BEFORE)))
+    base = ctx.offset(ctx.bitcast(root, PointerType(int8)), -_BEFORE)
+    return base, ctx.select(everywhere, _WINDOW, 0), ctx.select(ctx.take(each, heads), offsets, _OUTSIDE)
+
+
 def access(
     ctx: AmdLowering, name: str, op: Op, pointers: Value, masks: Value, *values: Value, width: int | None = None
 ) -> Value | None:
-    """A masked-off lane gets an offset outside the buffer, and the hardware leaves it out."""
-    root = None if name == "global.atomic" or not ctx.function.allows("buffer-addressing") else _compact_root(ctx, op)
+    root = None if name == "global.atomic" else compact_root(ctx, op)
     if root is None:
         return memory.access(ctx, name, op, pointers, masks, *values, width=width)
     layout, (starts, indices) = ctx.layout_of(op.pointer), access_vectors(ctx, op, width)
     heads = list(layout.find(starts))
-    everywhere, each = _split_mask(ctx, masks) if name == "global.load" else (ctx.constant(True, int1), masks)
-    scalars, vectors = _terms(ctx, pointers, root, heads)
-    offsets = reduce(ctx.add, vectors, ctx.constant(0, int32.with_shape((len(heads),))))
-    offsets = ctx.add(offsets, reduce(ctx.add, scalars, ctx.constant(_BEFORE)))
-    base = ctx.offset(ctx.bitcast(root, PointerType(int8)), -_BEFORE)
-    buffer = base, ctx.select(everywhere, _WINDOW, 0), ctx.select(ctx.take(each, heads), offsets, _OUTSIDE)
+    masks = _shared_among_equals(ctx, op, masks)
+    buffer = buffer_operands(ctx, op, root, pointers, masks, heads)
     given, attrs = ctx.take(values[0], layout.find(indices)), access_attributes(ctx, op)
     if name == "global.store":
         ctx.emit("amd.buffer_store", *buffer, given, **attrs)

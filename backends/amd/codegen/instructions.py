@@ -10,6 +10,7 @@ from ....compiler.ir.types import Type, int32
 from ....compiler.layout.mma import MmaAtom
 from ....compiler.llvm.registers import Registers, chunks
 from ....compiler.llvm.writer import Typed, mangled, vector_of
+from .waits import DIRECT_LOAD, wait
 
 if TYPE_CHECKING:
     from .writer import AmdWriter
@@ -20,6 +21,7 @@ _WORD_BITS = {"half": 16, "bfloat": 16, "i16": 16, "float": 32, "i32": 32, "doub
 _RESOURCE = "ptr addrspace(8)"
 # The last word of a buffer's descriptor: 32-bit data, and on RDNA the mode that checks the offset against the size.
 _BUFFER_FORMAT, _RDNA_RAW_BOUNDS = 7 << 12 | 4 << 15, 1 << 24 | 3 << 28
+_ALL_BUT_GLOBAL_ACCESSES = 0x78F  # what may cross a `sched.barrier`: arithmetic, MFMA and accesses to LDS
 _ALL_ROWS = _ALL_BANKS = 0xF
 _SAME_PLACES = 0x76543210, 0xFEDCBA98  # for each lane of a row, four bits that name its source
 
@@ -71,7 +73,7 @@ def write_amd_step(w: AmdWriter, op: Op) -> None:
 @RULES.on("amd.read_transposed")
 def write_amd_read_transposed(w: AmdWriter, op: Op, addresses: Registers) -> Registers:
     pointers = w.shared_pointers(op, addresses)
-    loaded = (w.amdgcn("<4 x i16>", "ds.read.tr16.b64.v4i16", pointer, pure=False) for pointer in pointers)
+    loaded = [w.amdgcn("<4 x i16>", "ds.read.tr16.b64.v4i16", pointer, pure=False) for pointer in pointers]
     return w.repacked([word for vector in loaded for word in w.elements(vector, "i32", 2)], int32, op.result.dtype)
 
 
@@ -103,6 +105,46 @@ def write_amd_buffer_store(
     for offset, share in zip(offsets, chunks(values, len(offsets))):
         data = w.vector(w.repacked(share, dtype, w.word_type(dtype, len(share))))
         w.amdgcn("void", f"raw.ptr.buffer.store.{mangled(data.type)}", data, _resource(w, base, size), offset, 0, 0)
+
+
+@RULES.on("amd.buffer_load_lds")
+def write_amd_buffer_load_lds(
+    w: AmdWriter, op: Op, base: Registers, size: Registers, sources: Registers, address: Registers
+) -> None:
+    for source, target in zip(sources, w.shared_pointers(op, address * len(sources))):
+        operands = _resource(w, base, size), target, op.attrs["size"], source, 0, 0, 0
+        with w.annotated(DIRECT_LOAD):
+            w.amdgcn("void", "raw.ptr.buffer.load.lds", *operands)
+
+
+@RULES.on("amd.global_load_lds")
+def write_amd_global_load_lds(w: AmdWriter, op: Op, pointers: Registers, masks: Registers, address: Registers) -> None:
+    for pointer, mask, target in zip(pointers, masks, w.shared_pointers(op, address * len(pointers))):
+        source = w.or_zeros(pointer, mask)
+        with w.annotated(DIRECT_LOAD):
+            w.amdgcn("void", "global.load.lds", source, target, op.attrs["size"], 0, 0)
+
+
+@RULES.on("amd.commit")
+def write_amd_commit(w: AmdWriter, op: Op) -> None:
+    w.amdgcn("void", "sched.barrier", _ALL_BUT_GLOBAL_ACCESSES)
+
+
+@RULES.on("amd.wait_loads")
+def write_amd_wait_loads(w: AmdWriter, op: Op) -> None:
+    wait(w, global_accesses=op.attrs["count"])
+
+
+@RULES.on("amd.set_priority")
+def write_amd_set_priority(w: AmdWriter, op: Op) -> None:
+    w.amdgcn("void", "sched.barrier", 0)
+    w.amdgcn("void", "s.setprio", Typed("i16", str(op.attrs["level"])))
+    w.amdgcn("void", "sched.barrier", 0)
+
+
+@RULES.on("amd.opaque")
+def write_amd_opaque(w: AmdWriter, op: Op, values: Registers) -> Registers:
+    return [w.assembly("i32", "", "=v,0", value, pure=True) for value in values]
 
 
 @RULES.on("amd.dpp")

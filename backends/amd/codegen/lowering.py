@@ -8,7 +8,7 @@ from ....compiler.layout.mma import MmaAtom
 from ....compiler.layout.shared import SharedLayout
 from ....compiler.lowering import Lowering, conversions, stepwise_dots
 from ..matrix.atoms import AmdHardware
-from . import buffer_accesses, cross_lane
+from . import buffer_accesses, cross_lane, direct_loads
 
 RULES = Rules()
 
@@ -27,11 +27,12 @@ def lower_convert(ctx: AmdLowering, op: Op, values: Value) -> Value:
 
 
 class AmdLowering(Lowering):
-    rules = {**Lowering.rules, **stepwise_dots.RULES, **RULES}
+    rules = {**Lowering.rules, **stepwise_dots.RULES, **direct_loads.RULES, **RULES}
 
     shuffled = cross_lane.shuffled
     reduce_lanes = cross_lane.reduce_lanes
     access = buffer_accesses.access
+    land = direct_loads.land
 
     def __init__(self, function: Function, hardware: AmdHardware, compact_arguments: tuple[str, ...]) -> None:
         super().__init__(function, hardware)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ....compiler.ir import Op
 from ....compiler.ir.rules import Rules
 from ....compiler.llvm.registers import Registers
+from .waits import wait
 
 if TYPE_CHECKING:
     from .writer import AmdWriter
@@ -55,7 +56,11 @@ def _barrier(w: AmdWriter, scope: str, name: str, lds_only: bool) -> None:
 
 @RULES.on("barrier")
 def write_barrier(w: AmdWriter, op: Op) -> None:
-    _barrier(w, "workgroup", "s.barrier", op in w.lds_only)
+    if op in w.lds_only and w.loads_directly:  # a workgroup's fence would wait for every direct load: see waits.py
+        wait(w, lds_accesses=0)
+        _barrier(w, "wavefront", "s.barrier", True)
+    else:
+        _barrier(w, "workgroup", "s.barrier", op in w.lds_only)
 
 
 @RULES.on("subgroup_barrier")

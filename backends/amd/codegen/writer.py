@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ....compiler.evaluate.simulator import LaneProgram
@@ -13,8 +14,8 @@ from ....compiler.llvm.lanes import LaneWriter
 from ....compiler.llvm.registers import Registers, chunks
 from ....compiler.llvm.writer import Typed
 from ...reports import Site
-from ..targets import AmdTarget
-from . import float_writer, instructions, log_writer, thread_writer
+from ..targets import RDNA4, AmdTarget
+from . import float_writer, instructions, log_writer, thread_writer, waits
 from .fences import lds_only_barriers
 
 _APPROXIMATE = {"exp2": "exp2", "log2": "log", "rsqrt": "rsq", "sqrt": "sqrt"}
@@ -39,7 +40,6 @@ class AmdWriter(LaneWriter):
     rules = {**LaneWriter.rules, **thread_writer.RULES, **float_writer.RULES, **instructions.RULES, **log_writer.RULES}
 
     sync_scopes = {"program": "workgroup", "device": "agent"}
-    launch_sizes_shared = True  # knowing the size, LLVM would spend more registers, and overrule `waves_per_eu`
     line_emission = "LineTablesOnly"
 
     def __init__(self, code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> None:
@@ -48,6 +48,7 @@ class AmdWriter(LaneWriter):
         self.extra_parameters: list[Typed] = []
         self.origins: dict[Typed, tuple[Typed, int]] = {}  # a word, and a byte of it
         self.lds_only = lds_only_barriers(code.function)
+        self.loads_directly = any(op.name in waits.DIRECT_LOADS for op in code.function.body.walk())
         self.sites: list[Site] = []  # of `print` and `assert`
 
     def amdgcn(self, returns: str, name: str, *args: Typed | int, pure: bool = True) -> Typed:
@@ -61,6 +62,21 @@ class AmdWriter(LaneWriter):
     def program_id(self, axis: int) -> Typed:
         return self.amdgcn("i32", f"workgroup.id.{'xyz'[axis]}")
 
+    @contextmanager
+    def annotated(self, metadata: str) -> Iterator[None]:
+        """Around instructions that all get this metadata."""
+        outer, self.attachment = self.attachment, self.attachment + metadata
+        yield
+        self.attachment = outer
+
+    def or_zeros(self, pointer: Typed, mask: Typed) -> Typed:
+        """Points masked-off lanes at 16 bytes of zeros in the code object."""
+        # Not a constant, or LLVM could turn the choice of address back into a branch.
+        self.declarations["zeros"] = (
+            "@zeros = internal addrspace(1) externally_initialized constant [16 x i8] zeroinitializer, align 16"
+        )
+        return self.select(mask, pointer, Typed(pointer.type, "@zeros"))
+
     # Hooks.
 
     def header(self, parameters: Sequence[Typed]) -> str:
@@ -68,12 +84,30 @@ class AmdWriter(LaneWriter):
         attributes = (
             f'"amdgpu-flat-work-group-size"="{self.team.size},{self.team.size}" "uniform-work-group-size"="true"'
         )
+        # In IEEE mode, which only RDNA 4 lacks, min and max give NaN for a signalling NaN, and so each of their
+        # operands would be made quiet by an instruction of its own.
+        attributes += ' "amdgpu-ieee"="false"' * (self.target.family is not RDNA4)
         if self.schedule.waves:
             attributes += f' "amdgpu-waves-per-eu"="{self.schedule.waves},{self.schedule.waves}"'
         return f"define protected amdgpu_kernel void @{self.symbol}({listed}) {attributes}"
 
     def footer(self) -> list[str]:
-        return _METADATA
+        return _METADATA + waits.METADATA
+
+    def line(self, instruction: str) -> None:
+        super().line(
+            instruction + waits.BESIDE_DIRECT_LOADS * (self.loads_directly and waits.accesses_lds(instruction))
+        )
+
+    def shared_pointer_at(self, address: Typed) -> Typed:
+        """A kernel's LDS starts at 0, and the launch gives its size. A symbol would cost an addition at each use, and
+        knowing the size, LLVM would spend more registers and overrule `waves_per_eu`."""
+        return self.convert("inttoptr", address, self.shared_pointer)
+
+    def variable(self, type: str) -> Typed:
+        name = self.fresh()
+        self.variables.append(f"  {name} = alloca {type}, addrspace(5)")
+        return Typed("ptr addrspace(5)", name)
 
     def float_operation(self, op: Op, operands: Sequence[Typed], width: int | None) -> Typed:
         if op.result.dtype is t.float32 and op.name in _APPROXIMATE:
@@ -97,13 +131,7 @@ class AmdWriter(LaneWriter):
         """Masked-off lanes read zeros from the code object. A branch would keep loads from being in flight together."""
         if mask.name in ("0", "1") or op.attrs.get("volatile"):
             return super().masked_load(op, pointer, mask, other)
-        # Not a constant, or LLVM could turn the choice of address back into a branch.
-        self.declarations["zeros"] = (
-            "@zeros = internal addrspace(1) externally_initialized constant [16 x i8] zeroinitializer, align 16"
-        )
-        loaded = self.load_vector(
-            self.select(mask, pointer, Typed(pointer.type, "@zeros")), op.result.dtype, len(other)
-        )
+        loaded = self.load_vector(self.or_zeros(pointer, mask), op.result.dtype, len(other))
         zero = self.constant(0, op.result.dtype)
         return [
             value if instead == zero else self.select(mask, value, instead) for value, instead in zip(loaded, other)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import xor
 
 from ....compiler.ir.types import Shape
 from ....compiler.layout.bits import image, log2, powers_below, span
-from ....compiler.layout.shared import Copy, SharedLayout
+from ....compiler.layout.shared import Copy, SharedLayout, in_order
 from ..targets import CDNA4, AmdTarget
 
 _BANK = 4  # bytes
@@ -44,8 +44,8 @@ def _independent(vectors: Iterable[int]) -> list[int]:
     return basis
 
 
-def _spread(bits: Sequence[int], place: dict[int, int], choices: Sequence[int], phases: Sequence[_Served]) -> bool:
-    """Gives each of `bits` a place among `choices` such that no phase has a conflict, if that can be done."""
+def _spread(choices: Mapping[int, Sequence[int]], place: dict[int, int], phases: Sequence[_Served]) -> bool:
+    """Gives some bits each a place among its `choices`, such that no phase has a conflict, if that can be done."""
     tries = itertools.count()
 
     def is_free() -> bool:
@@ -58,32 +58,53 @@ def _spread(bits: Sequence[int], place: dict[int, int], choices: Sequence[int], 
         return True
 
     def extend(left: Sequence[int]) -> bool:
-        for choice in choices if left else ():
+        for choice in choices[left[0]] if left else ():
             place[left[0]] = choice
             if next(tries) < _MOST_TRIES and is_free() and extend(left[1:]):
                 return True
             del place[left[0]]
         return not left
 
-    return extend(bits)
+    return extend(list(choices))
+
+
+def _served(target: AmdTarget, vector: Sequence[int], copy: Copy, reads: bool) -> _Served:
+    itemsize = copy.atom.itemsize
+    in_word = sum(vector[: log2(max(1, _BANK // itemsize))])  # one bank serves these together
+    phase = phase_of(target, reads, itemsize << len(copy.atom.row))
+    steps = _independent(image(copy.addresses, lanes) & ~in_word for lanes in phase.lanes)
+    return phase.row // itemsize, span(steps)
+
+
+def swizzle_rows(
+    target: AmdTarget, shape: Shape, order: Sequence[int], vector: int, movable: Sequence[int], readers: Sequence[Copy]
+) -> SharedLayout:
+    """The layout whose bits count up in `order`, but for a swizzle that frees as many of the readers from conflicts as
+    it can. It flips only the `movable` bits, and never parts the first `vector` bits."""
+    plain = {bit: 1 << position for position, bit in enumerate(order)}
+    for count in range(len(readers), 0, -1):
+        phases = [_served(target, order[:vector], copy, reads=True) for copy in readers[:count]]
+        row = max(row for row, _ in phases)
+        flips = sorted(span(plain[bit] for bit in movable if plain[bit] < row), key=int.bit_count)
+        fixed = {*order[:vector], *(bit for bit in movable if plain[bit] < row)}
+        involved = [bit for bit in order if bit not in fixed and any(bit & s for _, steps in phases for s in steps)]
+        place = {bit: at for bit, at in plain.items() if bit not in involved}
+        if _spread({bit: [plain[bit] ^ flip for flip in flips] for bit in involved}, place, phases):
+            return SharedLayout(shape, tuple(place[bit] for bit in sorted(order)))
+    return in_order(shape, order)
 
 
 def swizzle(
     target: AmdTarget, shape: Shape, vector: Sequence[int], writer: Copy, readers: Sequence[Copy]
 ) -> SharedLayout | None:
     """A layout that keeps the bits of `vector` together, and in which these copies have no conflicts."""
-    itemsize, size = writer.atom.itemsize, math.prod(shape)
-    in_word, phases = sum(vector[: log2(max(1, _BANK // itemsize))]), []  # one bank serves these together
-    for copy in (*readers, writer):
-        phase = phase_of(target, copy is not writer, itemsize << len(copy.atom.row))
-        steps = _independent(image(copy.addresses, lanes) & ~in_word for lanes in phase.lanes)
-        phases.append((phase.row // itemsize, span(steps)))
+    size, phases = math.prod(shape), [_served(target, vector, copy, copy is not writer) for copy in (*readers, writer)]
     row, bits = min(size, max(row for row, _ in phases)), [bit for bit in powers_below(size) if bit not in vector]
     place = {bit: 1 << n for n, bit in enumerate(vector)}
     # A bit whose place in the row is 0 only ever adds a constant to an address, which costs no register.
     choices = sorted(range(0, row, 1 << len(vector)), key=int.bit_count)
     involved = dict.fromkeys(bit for _, steps in phases for step in steps for bit in bits if bit & step)
-    if not _spread(list(involved), place, choices, phases):
+    if not _spread(dict.fromkeys(involved, choices), place, phases):
         return None
     # Bits whose places are independent fill the row; every other bit also moves to another row.
     taken, rest = powers_below(1 << len(vector)), []

@@ -14,7 +14,8 @@ from ....compiler.layout.registers import Layout
 from ....compiler.layout.shared import WIDEST_ACCESS, Copy, SharedLayout, best_copy, swizzled
 from ....compiler.passes.tile_dots import computed_from
 from ..matrix.atoms import AmdHardware
-from .banks import swizzle
+from .banks import swizzle, swizzle_rows
+from .direct import lds_order
 
 Users = Mapping[Value, Sequence[Op]]
 _MOST_RESIDENT_BYTES = 256  # of one lane's registers, for an operand that stays in them through a loop
@@ -109,6 +110,15 @@ def _views(tile: Value, users: Users) -> Iterator[tuple[Value, tuple[int, ...]]]
         work += [(user.result, tuple(view[1][axis] for axis in user.attrs["order"])) for user in permutes]
 
 
+def _all_reads(tile: Value, users: Users) -> list[_Read]:
+    """Also those of its transposes, in terms of the tile's own axes."""
+    reads = []
+    for view, order in _views(tile, users):
+        back = [order.index(axis) for axis in range(len(order))]
+        reads += [read.permuted(back) for user in users[view] for read in _reads(user, view)]
+    return list(dict.fromkeys(reads))
+
+
 def _best_layout(tile: Value, source: Layout, targets: Sequence[_Read], hardware: AmdHardware) -> SharedLayout:
     itemsize = tile.dtype.itemsize
 
@@ -143,12 +153,35 @@ def swizzle_operands(function: Function, hardware: AmdHardware) -> Function:
     for op in function.body.walk():
         if op.name != "convert" or not isinstance(op.result.layout, SharedLayout):
             continue
-        views, targets = list(_views(op.result, users)), []
-        for view, order in views:
-            back = [order.index(axis) for axis in range(len(order))]
-            targets += [read.permuted(back) for user in users[view] for read in _reads(user, view)]
+        views, targets = list(_views(op.result, users)), _all_reads(op.result, users)
         if targets and not any(user.name == "gather" for view, _ in views for user in users[view]):
-            best = _best_layout(op.result, op.operands[0].layout, list(dict.fromkeys(targets)), hardware)
+            best = _best_layout(op.result, op.operands[0].layout, targets, hardware)
             for view, order in views:
                 view.layout = best.permuted(order)
+    return function
+
+
+def _slot_layout(copy: Op, order: Sequence[int], reads: Sequence[_Read], hardware: AmdHardware) -> SharedLayout:
+    shape, itemsize, columns = copy.tile.shape, copy.tile.dtype.itemsize, axis_bits(copy.tile.shape, copy.attrs["axis"])
+    whole = min(len(columns), log2(WIDEST_ACCESS // itemsize))
+    readers = [
+        best_copy("shared.load", r.layout, order[:whole], itemsize, hardware.shared_loads, r.bits) for r in reads
+    ]
+    movable = [bit for bit in columns[whole:] if bit in copy.pointer.layout.lanes]
+    return swizzle_rows(hardware.target, shape, order, whole, movable, readers)
+
+
+@compiler_pass
+def lay_out_rings(function: Function, hardware: AmdHardware) -> Function:
+    """In place. Lays out each slot in the order in which direct loads fill it, with a swizzle for its readers."""
+    users = function.body.users()
+    for wait in (op for op in function.body.walk() if op.name == "ring.wait"):
+        acquires = [op for op in users[wait.operands[0]] if op.name == "ring.acquire"]
+        for tile, *slots in zip(wait.results, *(acquire.results for acquire in acquires)):
+            (copy,) = users[slots[-1]]  # the steady state's
+            if order := lds_order(copy):
+                reads = _all_reads(tile, users) if function.allows("operand-swizzling") else []
+                layout = _slot_layout(copy, order, reads, hardware)
+                for view, axes in (view for each in (tile, *slots) for view in _views(each, users)):
+                    view.layout = layout.permuted(axes)
     return function

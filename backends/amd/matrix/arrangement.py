@@ -12,10 +12,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....compiler.ir import Function, Op, Value, compiler_pass
+from ....compiler.ir.planned import slot_layout
 from ....compiler.layout.bits import powers_below
 from ....compiler.layout.mma import Fragment, MmaAtom, Step, TiledMma, columns, rows
 from ....compiler.layout.shared import WIDEST_ACCESS
 from ....compiler.passes.tile_dots import computed_from
+
+# A transposing read takes four columns a lane. With longer runs, a 16 × 16 instruction would read only half of each 16
+# bytes that a direct load keeps together, and so only half of the banks.
+_TRANSPOSED_RUN = 4
 
 
 def _renumbered(registers: Sequence[int], lanes: Sequence[int], extent: int, run: int) -> dict[int, int]:
@@ -65,6 +70,17 @@ def _run_of_c(dots: Sequence[Op], stores: Sequence[Op], users: Mapping[Value, Se
     return WIDEST_ACCESS // min(sizes, default=dots[0].result.dtype.itemsize)
 
 
+def _feeds_a_dot(dot: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
+    return any(user.name == "dot" and value is user.a for value, user in computed_from(dot.result, users))
+
+
+def _reads_b_transposed_from_a_ring(dot: Op) -> bool:
+    tile, axis = dot.b, len(dot.b.shape) - 1
+    while view := tile.made_by("permute"):
+        tile, axis = view.source, view.attrs["order"][axis]
+    return bool(tile.made_by("ring.wait")) and slot_layout(tile).inner_axis == axis
+
+
 @compiler_pass
 def arrange_dots(function: Function) -> Function:
     """In place. Each dot's atom becomes its arranged form, whose `detail` is the instruction itself."""
@@ -75,6 +91,9 @@ def arrange_dots(function: Function) -> Function:
     stores = [op for op in function.body.walk() if op.name in ("store", "atomic")]
     for dots in alike.values():  # results of one shape tend to be combined, so they get one arrangement
         run = _run_of_c(dots, stores, users)
+        last = [dot for dot in dots if not _feeds_a_dot(dot, users)]
+        is_short = any(_reads_b_transposed_from_a_ring(dot) and dot.attrs["mma"].mma_shape[0] == 16 for dot in last)
         for dot in dots:
-            dot.attrs["mma"] = replace(dot.attrs["mma"], atom=_arranged(dot.attrs["mma"], run))
+            own = min(run, _TRANSPOSED_RUN) if is_short and dot in last else run
+            dot.attrs["mma"] = replace(dot.attrs["mma"], atom=_arranged(dot.attrs["mma"], own))
     return function

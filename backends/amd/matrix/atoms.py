@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.ir import Op, Options
 from ....compiler.ir import types as t
 from ....compiler.ir.microscaling import FORMATS, packing
@@ -20,6 +21,7 @@ from ....compiler.layout.hardware import Hardware
 from ....compiler.layout.mma import Fragment, MmaAtom, columns, rows
 from ....compiler.layout.registers import Team
 from ....compiler.layout.shared import CopyAtom, lane_bits, register_bits
+from ..copies.direct import NARROW, direct_layout
 from ..targets import CDNA2, CDNA3, CDNA4, RDNA3, AmdTarget
 
 # Sixteen lanes give the addresses of a 4 × 16 matrix, four elements each, and each receives one of its columns.
@@ -140,11 +142,18 @@ def matrix_atoms(target: AmdTarget) -> tuple[MmaAtom, ...]:
 
 
 class AmdHardware(Hardware):
-    def __init__(self, target: AmdTarget, options: Options) -> None:
+    rings_only_feed_dots = True
+
+    def __init__(self, target: AmdTarget, options: Options, with_rings: bool = True) -> None:
         super().__init__(Team(target.subgroup_size, options.num_warps))
+        # Older chips load directly too, but only 4 bytes a lane, which takes more instructions than registers do.
+        self.narrowest_async_copy = NARROW if with_rings and "direct_to_lds" in target.capabilities else None
         self.target, self.asked_size = target, options.matrix_instr_nonkdim
         self.rounds_to_bf16 = target.family is CDNA4
         self.shared_loads = (TRANSPOSING_READ,) if target.family is CDNA4 else ()
+
+    def can_copy_asynchronously(self, load: Op, facts: IndexAnalysis) -> bool:
+        return direct_layout(load, facts, self.team) is not None
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:
         """The instruction for the product of B's and A's transposes: see arrangement.py."""

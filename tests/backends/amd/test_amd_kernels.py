@@ -103,7 +103,8 @@ def test_a_matmul_is_wide_prefetched_and_free_of_bank_conflicts(tw_target, order
     assert conflicts.total() == 0 and bool(conflicts) == tw_target.simulated
     assert {"buffer_load_dwordx4", "buffer_load_b128"} & instructions(compiled)
     assert not any("saveexec" in name for name in instructions(compiled))
-    assert compiled.metadata.shared == 2 * tile[2] * (tile[0] + tile[1]) and compiled.n_spills == 0
+    slots = 2 if "direct_to_lds" in tw_target.capabilities else 1
+    assert compiled.metadata.shared == slots * 2 * tile[2] * (tile[0] + tile[1]) and compiled.n_spills == 0
     assert sum("pipelined through 2" in remark.text for remark in compiled.remarks) == 2
 
 

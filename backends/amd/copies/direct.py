@@ -1,0 +1,77 @@
+"""Direct loads: CDNA 4 copies from global memory to LDS without passing through registers.
+
+Each lane says what it reads, but not where that goes: a wave's lanes always write consecutive pieces of LDS. So a slot
+is laid out in the order of the lanes that fill it, and a swizzle is applied to the source instead. A lane then loads
+another part of the row than its layout says, and its address and mask are worked out again for those columns.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from ....compiler.analysis.along import Along, AxisLost, extends, operands_along
+from ....compiler.analysis.index import IndexAnalysis
+from ....compiler.analysis.sources import inputs_first
+from ....compiler.ir import Function, Op, compiler_pass
+from ....compiler.layout.accesses import Access, describe_access
+from ....compiler.layout.bits import axis_bits, log2
+from ....compiler.layout.registers import Layout, Team
+
+WIDE, NARROW = 16, 4  # the bytes that a lane can move; it can also move 12
+_MOST_NARROW = 2  # instructions for one tile. That is enough for scales; a dot's operand is better off in registers
+
+
+def _bytes_each(access: Access, team: Team) -> int | None:
+    total, widest = math.prod(access.shape) * access.itemsize, access.widest * access.itemsize
+    if widest >= WIDE and total >= WIDE * team.subgroup_size:
+        return WIDE
+    is_small = NARROW * team.subgroup_size <= total <= _MOST_NARROW * NARROW * team.size
+    return NARROW if is_small and access.itemsize <= NARROW <= widest else None
+
+
+def column_arithmetic(copy: Op, axis: int) -> list[Along]:
+    """The tiles that a copy's pointers and mask are made of, as far as they extend along the axis, inputs first."""
+    return [tile for tile in inputs_first([(copy.pointer, axis), (copy.mask, axis)], operands_along) if extends(*tile)]
+
+
+def _can_swizzle(copy: Op, axis: int) -> bool:
+    with suppress(AxisLost):
+        column_arithmetic(copy, axis)
+        return True
+    return False
+
+
+def direct_layout(load: Op, facts: IndexAnalysis, team: Team) -> Layout | None:
+    """In which a load can be direct, if it can. Waves for which a small tile has no part repeat another's."""
+    access = describe_access(load, facts)
+    size, shape = _bytes_each(access, team), access.shape
+    if size is None or len(shape) > 2 or not _can_swizzle(load, access.axis):
+        return None
+    if load.attrs.get("layout") not in (None, access.coalesced(team)):  # it is to be transposed in registers
+        return None
+    axes = dict.fromkeys([access.axis, *range(len(shape))])
+    bits = [bit for axis in axes for bit in axis_bits(shape, axis)][log2(size // access.itemsize) :]
+    return team.layout(shape, bits, bits[log2(team.subgroup_size) :])
+
+
+@compiler_pass
+def pin_direct_loads(function: Function, team: Team) -> Function:
+    """In place, before layouts are assigned. Gives each copy into a ring the layout that makes it direct."""
+    facts = IndexAnalysis(function)
+    for op in function.body.walk():
+        if op.name == "ring.async_copy" and (layout := direct_layout(op, facts, team)):
+            op.attrs["layout"] = layout
+    return function
+
+
+def lds_order(copy: Op) -> list[int] | None:
+    """For a copy that has its layout: the bits of an element's index as they would count up in LDS with no swizzle,
+    which is a lane's own vector, the lanes, and then the rest. None if the copy cannot be direct."""
+    layout, axis, width = copy.pointer.layout, copy.attrs["axis"], copy.attrs["width"]
+    if width * copy.other.dtype.itemsize not in (WIDE, NARROW) or 0 in layout.lanes or len(layout.shape) > 2:
+        return None
+    if not (copy.mask.constant is True or copy.other.is_all_zero_bits) or not _can_swizzle(copy, axis):
+        return None
+    vector = axis_bits(layout.shape, axis)[: log2(width)]
+    return [bit for bit in dict.fromkeys([*vector, *layout.threads, *layout.registers]) if bit]
