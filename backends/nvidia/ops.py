@@ -54,7 +54,7 @@ _on_tiles("nv.dot_wait", takes("*tiles", passes_through=int, pending=int), _pass
 _on_tiles("nv.load_to_shared", takes("pointer mask other", ends_group=bool, **ACCESS), lambda op: [op.other.type])
 _on_tiles("nv.landed", takes("*tiles", pending=int))
 
-_on_lanes("nv.mma", takes("a b c", atom=_ATOM), _like_c, Effect.READ)
+_on_lanes("nv.mma", takes("a b c *scales", atom=_ATOM), _like_c, Effect.READ)  # a word of each scale for each one
 _on_lanes("nv.vote", takes("source"), _like_source, Effect.READ)  # whether a bool is true in any lane
 _on_lanes("nv.ldmatrix", takes("addresses", **SHARED_ACCESS, type=Type, transposed=bool), effect=Effect.READ)
 _on_lanes("nv.stmatrix", takes("addresses value mask", **SHARED_ACCESS, transposed=bool))
@@ -110,6 +110,8 @@ _on_lanes("nv.tcgen05_st", takes("mask address value", column=int, split=int))
 # a and b are as for wgmma, except that without `a_high` a is an address in tensor memory, as c and the scales are.
 _INSTRUCTION = {"atom": _ATOM, "descriptor": int, "a_high": int | None, "b_high": int}
 _on_lanes("nv.tcgen05_mma", takes("mask a b c accumulates *scales", **_INSTRUCTION, **TOUCHES))
+# 512 bytes of scales, by a descriptor, to four columns in each quarter of the lanes.
+_on_lanes("nv.tcgen05_cp", takes("mask address source", high=int, **TOUCHES))
 _on_lanes("nv.tcgen05_commit", takes("mask address"))  # arrives on that mbarrier once the thread's dots are done
 
 # Ping-pong: two warpgroups take turns between these, so that one's softmax runs under the other's dots.

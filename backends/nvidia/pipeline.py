@@ -105,7 +105,7 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
         function = function.forked()
         if isinstance(outcome := _with_tensor_memory(function, target, options, most_resident), Lowered):
             return outcome
-        target = replace(target, capabilities=target.capabilities - {"tcgen05", "tma"})
+        target = replace(target, capabilities=target.capabilities - {"tcgen05", "tma", "block_scaling"})
         for dot in filter(_is_dot, function.body.walk()):
             function.remark("dot", f"not tcgen05: {outcome}", dot.location)
     function = _prepared(function, target, options)
@@ -125,7 +125,8 @@ def _is_dot(op: Op) -> bool:
 
 
 def _prepared(function: Function, target: NvidiaTarget, options: Options) -> Function:
-    function = gpu.prepare(function, Team(WARP, options.num_warps))
+    hardware = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
+    function = gpu.prepare(function, hardware.team, hardware)
     unpacked = unpack_by_bit_tricks(function, target)
     return function if unpacked is function else simplify(unpacked)
 
@@ -172,6 +173,10 @@ def _with_tensor_memory(
         return obstacle
     if lowered := _with_producers(tiled, hardware, options, most_resident):
         return replace(lowered, workload=loaded)
+    if any("formats" in op.attrs for op in tiled.body.walk()):
+        function.remark("dot", "scaled operands are decoded first, since the scales do not fit too", function.location)
+        decoding = replace(target, capabilities=target.capabilities - {"block_scaling"})
+        return _with_tensor_memory(function, decoding, options, most_resident)
     function.remarks += [remark for remark in tiled.remarks if remark.topic == "tma"]  # why loads were not fetched
     return "producer warps can fetch no operand in a loop, or the tiles do not fit tensor and shared memory"
 

@@ -68,8 +68,8 @@ TARGETS = {
         _target("sm_86", 99, 80),
         _target("sm_89", 99, 84, "fp8"),
         _target("sm_90a", 227, 84, "fp8", "wgmma", "tma"),
-        _target("sm_100", 227, 88, "fp8", "tcgen05", "tma"),
-        _target("sm_120", 99, 88, "fp8", "tma"),
+        _target("sm_100", 227, 88, "fp8", "tcgen05", "tma", "block_scaling"),
+        _target("sm_120", 99, 88, "fp8", "tma", "block_scaling"),
     )
 }
 

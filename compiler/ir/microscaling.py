@@ -74,7 +74,8 @@ def _dot_scaled(op: Op, a: Array, b: Array, c: Array, a_scale: Array, b_scale: A
 
 # (a * a_scale) @ (b * b_scale) + c. The operands hold the bits of `formats`, and one in "e2m1" has its pairs along its
 # entry of `packed_axes`, which is -1 or -2. Each row of a scale is for a row of A or a column of B. A target may round
-# the scaled elements to `product_dtype`, and with `fast_math` need not take a scale of 255 for NaN.
+# the scaled elements to `product_dtype`, and with `fast_math` need not take a scale of 255 for NaN, nor heed the sign
+# of one in e4m3.
 define(
     "dot_scaled",
     lambda op: scaled_product_type(op, op.attrs["packed_axes"]),

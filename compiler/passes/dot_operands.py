@@ -86,7 +86,13 @@ class _Decomposer(Rewriter):
         if any(value.type.numel.bit_count() > 1 for value in op.operands):
             return None
         dot = Op("dot", self.mapped(op.operands), {"precision": "ieee", "formats": formats}, (), op.location)
-        return dot if self.hardware.scaled_atom(dot) else None
+        if not self.hardware.scaled_atom(dot):
+            return None
+        if op.operand("a_scale").dtype is not uint8 and not op.attrs["fast_math"]:
+            cause = "the matrix units ignore the sign of an e4m3 scale; if none is negative, pass fast_math=True"
+            self.function.remark("dot", f"its operands are decoded first, which is slow: {cause}", op.location)
+            return None
+        return dot
 
     def _transposed(self, tile: Value) -> Value:
         rank = len(tile.shape)

@@ -52,6 +52,7 @@ WITNESSES = [
     ("program-packing", "sm_90a", "sequences.sort_and_cumsum"),
     ("warpgroup-dots", "sm_90a", MATMUL),
     ("tensor-memory", "sm_100", MATMUL),
+    ("scaled-instructions", "sm_100", "products.microscaled"),
     ("asynchronous-dots", "sm_90a", MATMUL),
     ("warp-specialisation", "sm_90a", MATMUL),
     ("tma", "sm_90a", MATMUL),

@@ -9,7 +9,7 @@ from ....compiler.ir.rules import Rules
 from ....compiler.lowering import rings
 from ....compiler.lowering.memory import access_vectors
 from ....compiler.lowering.shared import SharedTile, allocate_tile, shared_addresses
-from ..copies.direct import is_asynchronous
+from ..copies.direct import copy_width, is_asynchronous
 
 if TYPE_CHECKING:
     from .lowering import NvidiaLowering
@@ -19,10 +19,11 @@ RULES = Rules()
 
 
 def _start_copy(ctx: NvidiaLowering, op: Op, tile: SharedTile, pointers: Value, masks: Value) -> None:
-    layout, starts = op.pointer.layout, access_vectors(ctx, op)[0]
+    width = copy_width(op, tile.layout)
+    layout, starts = op.pointer.layout, access_vectors(ctx, op, width)[0]
     addresses, offsets = shared_addresses(ctx, tile, layout.threads, starts)
     heads = [ctx.take(registers, layout.find(starts)) for registers in (pointers, masks)]
-    size, footprint = op.attrs["width"] * tile.dtype.itemsize, ctx.ownership.footprint(op)
+    size, footprint = width * tile.dtype.itemsize, ctx.ownership.footprint(op)
     ctx.emit("nv.cp_async", *heads, addresses, offsets=offsets, size=size, writes=(tile.buffer,), footprint=footprint)
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from ....compiler.ir import Function, Op, Value
 from ....compiler.ir.lanes import Buffer
 from ....compiler.ir.planned import Ring
+from ....compiler.layout.mma import MmaAtom
 from ....compiler.lowering import Lowering
 from ..copies.tensor_maps import TensorMap
 from ..grid.instructions import LOWERING_RULES
 from ..matrix.atoms import NvidiaHardware, uses_wgmma
+from ..matrix.block_scaling import scaled_mma
+from ..schedule.hand_overs import scale_columns
 from ..targets import MMA_WARP
 from . import cp_async_lowering, partition_lowering, tcgen05_lowering, tma_lowering, wgmma_lowering
 
@@ -35,7 +38,7 @@ class NvidiaLowering(Lowering):
         self.cluster = self.partitions.attrs["cluster"] if self.partitions else 1
         self.guards = partition_lowering.RingGuards(function)
         self.maps: list[TensorMap] = []
-        self.tensor_memory = tcgen05_lowering.Allocation()
+        self.tensor_memory = tcgen05_lowering.Allocation(scale_columns(function))
 
     @property
     def in_mma_warp(self) -> bool:
@@ -46,6 +49,9 @@ class NvidiaLowering(Lowering):
         if self.target.architecture >= 90:
             return 1 if op.result.dtype.is_fp64() else 16 // op.result.dtype.itemsize
         return 2 if op.result.dtype.is_fp16() else 1
+
+    def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value, *scales: Value) -> Value:
+        return scaled_mma(self, atom, a, b, c, *scales) if scales else super().multiply(atom, a, b, c)
 
     def vote(self, flag: Value) -> Value:
         return self.op("nv.vote", flag)

@@ -37,14 +37,16 @@ def _as_words(w: NvidiaWriter, registers: Registers, dtype: Type) -> Registers:
 
 
 @RULES.on("nv.mma")
-def write_nv_mma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
+def write_nv_mma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registers, *scales: Registers) -> Registers:
     atom, results = op.attrs["atom"], []
     count = len(c) >> len(atom.c.registers)
-    a, b = _as_words(w, a, atom.dtypes[0]), _as_words(w, b, atom.dtypes[1])
-    for left, right, total in zip(*(chunks(registers, count) for registers in (a, b, c))):
-        d, first = operand_list(0, len(total)), len(total)
+    a, b = _as_words(w, a, op.a.dtype), _as_words(w, b, op.b.dtype)
+    for left, right, total, *words in zip(*(chunks(registers, count) for registers in (a, b, c, *scales))):
+        d, first, inputs = operand_list(0, len(total)), len(total), [*left, *right]
         factors = f"{operand_list(first, len(left))}, {operand_list(first + len(left), len(right))}"
-        results += w.ptx(f"{atom.name} {d}, {factors}, {d};", *left, *right, updated=total)
+        selected = "".join(f", ${first + len(inputs) + n}, {{0, 0}}" for n in range(len(words)))
+        inputs += [word for (word,) in words]
+        results += w.ptx(f"{atom.name} {d}, {factors}, {d}{selected};", *inputs, updated=total)
     return results
 
 

@@ -61,10 +61,9 @@ class RingGuards:
         self.filling: dict[Buffer, Value] = {}  # the full barrier of the slot that each ring's producer holds
         ops = list(function.body.walk())
         # Instructions that read shared memory themselves see what threads have copied only after a proxy fence.
-        copies = [
-            op for op in ops if op.name == "ring.async_copy" and not (op.attrs.get("rare") or op.attrs.get("auxiliary"))
-        ]
-        self.fenced = {ring for ring, _ in _places(copies)}
+        copies = [op for op in ops if op.name == "ring.async_copy" and not op.attrs.get("rare")]
+        scales = _places(copies) & _places(op for op in ops if op.name == "nv.tensor_mma")
+        self.fenced = {ring for ring, _ in scales | _places(op for op in copies if not op.attrs.get("auxiliary"))}
         # And without one, TMA could refill a slot before the threads' own loads from it have their values.
         loaded = _places(op for op in ops if op.name not in _NO_LOADS and not uses_wgmma(op))
         self.loaded_from = {ring for ring, _ in loaded & _places(op for op in ops if op.name == "nv.tma_load")}

@@ -5,9 +5,10 @@ An address in it is `lane << 16 | column`. A program allocates once, for all its
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 from ....compiler.ir import Op, Value
@@ -21,10 +22,10 @@ from ....compiler.layout.registers import Layout
 from ....compiler.layout.shared import SharedLayout
 from ....compiler.layout.tensor_memory import WORD, TensorLayout
 from ....compiler.lowering.shared import write_shared
-from ..matrix.descriptors import ADDRESS_MASK, CHUNK, derive_descriptor
-from ..matrix.tcgen05 import DESCRIPTOR_VERSION, FEWEST_COLUMNS, instruction_descriptor
+from ..matrix.descriptors import ADDRESS_MASK, CHUNK, Descriptor, derive_descriptor
+from ..matrix.tcgen05 import DESCRIPTOR_VERSION, FEWEST_COLUMNS, LANES, SCALE_CHUNK, instruction_descriptor
 from ..schedule.hand_overs import slot_columns
-from ..targets import WARP, WARPGROUP
+from ..targets import SWIZZLE_ROWS, WARP, WARPGROUP
 
 if TYPE_CHECKING:
     from .lowering import NvidiaLowering
@@ -37,8 +38,9 @@ _LONGEST_RUN = 32  # words that one instruction moves; its registers must be nei
 
 @dataclass
 class Allocation:
-    """A program's tensor memory."""
+    """A program's tensor memory: its rings, and then room for one dot's scales."""
 
+    scale_columns: int
     rings: list[Ring] = field(default_factory=list)
     mailbox: Buffer = field(default_factory=lambda: Buffer(WORD, sharing="none"))  # where its address arrives
     base: Value | None = None
@@ -49,7 +51,7 @@ class Allocation:
 
     @property
     def columns(self) -> int:
-        return max(FEWEST_COLUMNS, 1 << (self.first_column(None) - 1).bit_length())
+        return max(FEWEST_COLUMNS, 1 << (self.first_column(None) + self.scale_columns - 1).bit_length())
 
 
 def _in_first_warp(ctx: NvidiaLowering) -> Value:
@@ -138,6 +140,13 @@ def lower_ring_write(ctx: NvidiaLowering, op: Op, values: Value, tile: Value) ->
     ctx.emit("nv.tcgen05_wait", passes_through=0, access="st")
 
 
+def _first_word(ctx: NvidiaLowering, tile: Value, descriptor: Descriptor) -> tuple[Value, int]:
+    """The two words of the descriptor for a tile's start."""
+    address = ctx.and_(ctx.op("nv.shared_address", ctx[tile]), ADDRESS_MASK)
+    low = ctx.add(ctx.shr(address, log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
+    return low, (descriptor.bits | DESCRIPTOR_VERSION) >> 32
+
+
 def _operand(
     ctx: NvidiaLowering, tile: Value, mma: TiledMma, name: str
 ) -> tuple[Callable[[int], Value], int | None, bool]:
@@ -146,10 +155,31 @@ def _operand(
         return lambda start: ctx.add(ctx[tile], _column(tile, start)), None, False
     descriptor = derive_descriptor(tile.layout, mma.atom, name)
     assert descriptor
-    address = ctx.and_(ctx.op("nv.shared_address", ctx[tile]), ADDRESS_MASK)
-    word = ctx.add(ctx.shr(address, log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
-    high = (descriptor.bits | DESCRIPTOR_VERSION) >> 32
+    word, high = _first_word(ctx, tile, descriptor)
     return lambda start: ctx.add(word, descriptor.start(start)), high, descriptor.transposed
+
+
+def _copy_scales(ctx: NvidiaLowering, issuer: Value, tiles: Sequence[Value]) -> list[Value]:
+    """Where each tile of them then starts in tensor memory. The copies follow the dots before, which may still be
+    reading those columns, and the next dots follow the copies."""
+    memory, starts = ctx.tensor_memory, []
+    assert memory.base
+    column = memory.first_column(None)
+    for tile in tiles:
+        starts.append(ctx.add(memory.base, column))
+        unswizzled = Descriptor(tile.layout, 1, CHUNK, 0, SWIZZLE_ROWS * CHUNK, False)
+        word, high = _first_word(ctx, tile, unswizzled)
+        for offset in range(0, tile.type.numel, prod(SCALE_CHUNK)):
+            target, source = ctx.add(starts[-1], offset // LANES), ctx.add(word, offset // CHUNK)
+            ctx.emit("nv.tcgen05_cp", issuer, target, source, high=high, reads=(ctx.buffers[tile],))
+        column += tile.type.numel // LANES
+    return starts
+
+
+def _scale_column(tile: Value, row: int, block: int) -> int:
+    """For a row that starts a chunk."""
+    chunk = tile.layout.offset(row * tile.shape[1] + block) // prod(SCALE_CHUNK)
+    return chunk * prod(SCALE_CHUNK) // LANES
 
 
 @RULES.on("nv.tensor_mma")
@@ -158,11 +188,14 @@ def lower_nv_tensor_mma(ctx: NvidiaLowering, op: Op, *operands: Value) -> None:
     (in_a, a_high, a_transposed), (in_b, b_high, b_transposed) = (_operand(ctx, op.operand(n), mma, n) for n in "ab")
     reads = tuple(ctx.buffers[tile] for tile in (op.a, op.b) if tile in ctx.buffers)
     attrs: dict[str, Any] = {"atom": mma.atom, "a_high": a_high, "b_high": b_high, "reads": reads}
-    (_, n, depth), issuer = mma.workgroup_tile, ctx.op("nv.elect")
+    (_, n, depth), stored_depth, issuer = mma.workgroup_tile, op.a.shape[1], ctx.op("nv.elect")
+    scales = list(zip(op.operands[4:], _copy_scales(ctx, issuer, op.operands[4:])))
     steps = [range(0, whole, step) for whole, step in zip(mma.workgroup_tile, mma.mma_shape)]
     for k, row, column in product(steps[2], *steps[:2]):
         accumulates = ctx.constant(True, int1) if k else ctx[op.operand("accumulates")]
-        d = ctx.add(ctx[op.c], _column(op.c, row * n + column))
-        descriptor = instruction_descriptor(mma.atom, a_transposed, b_transposed)
-        factors = in_a(row * depth + k), in_b(k * n + column)
-        ctx.emit("nv.tcgen05_mma", issuer, *factors, d, accumulates, descriptor=descriptor, **attrs)
+        d, stored = ctx.add(ctx[op.c], _column(op.c, row * n + column)), k * stored_depth // depth
+        factors = in_a(row * stored_depth + stored), in_b(stored * n + column)
+        block = k // mma.atom.block if mma.atom.block else 0
+        columns = [ctx.add(start, _scale_column(tile, at, block)) for (tile, start), at in zip(scales, (row, column))]
+        descriptor = instruction_descriptor(mma.atom, a_transposed, b_transposed, block % WORD)
+        ctx.emit("nv.tcgen05_mma", issuer, *factors, d, accumulates, *columns, descriptor=descriptor, **attrs)

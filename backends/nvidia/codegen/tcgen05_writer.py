@@ -64,14 +64,19 @@ def write_nv_tcgen05_st(w: NvidiaWriter, op: Op, mask: Registers, address: Regis
 
 
 @RULES.on("nv.tcgen05_mma")
-def write_nv_tcgen05_mma(
-    w: NvidiaWriter, op: Op, mask: Registers, a: Registers, b: Registers, c: Registers, accumulates: Registers
-) -> None:
+def write_nv_tcgen05_mma(w: NvidiaWriter, op: Op, mask: Registers, *operands: Registers) -> None:
+    a, b, c, accumulates, *scales = (register for (register,) in operands)
     in_tensor_memory = op.attrs["a_high"] is None
-    left = a[0] if in_tensor_memory else descriptor(w, a[0], op.attrs["a_high"])
-    text = f"@$0 {op.attrs['atom'].name} [$1], {'[$2]' if in_tensor_memory else '$2'}, $3, $4, $5;"
-    right = descriptor(w, b[0], op.attrs["b_high"])
-    w.ptx(text, *mask, *c, left, right, w.int32(op.attrs["descriptor"]), *accumulates)
+    left = a if in_tensor_memory else descriptor(w, a, op.attrs["a_high"])
+    factors = f"{'[$2]' if in_tensor_memory else '$2'}, $3, $4{', [$6], [$7]' * bool(scales)}"
+    right, instruction = descriptor(w, b, op.attrs["b_high"]), w.int32(op.attrs["descriptor"])
+    w.ptx(f"@$0 {op.attrs['atom'].name} [$1], {factors}, $5;", *mask, c, left, right, instruction, accumulates, *scales)
+
+
+@RULES.on("nv.tcgen05_cp")
+def write_nv_tcgen05_cp(w: NvidiaWriter, op: Op, mask: Registers, address: Registers, source: Registers) -> None:
+    text = "@$0 tcgen05.cp.cta_group::1.32x128b.warpx4 [$1], $2;"
+    w.ptx(text, *mask, *address, descriptor(w, source[0], op.attrs["high"]))
 
 
 @RULES.on("nv.tcgen05_commit")

@@ -48,9 +48,9 @@ def _wgmma_operand(ctx: NvidiaLowering, op: Op, operand: str) -> tuple[Callable[
 
 
 @RULES.on("dot")
-def lower_dot(ctx: NvidiaLowering, op: Op, a: Value, b: Value, c: Value) -> Value:
+def lower_dot(ctx: NvidiaLowering, op: Op, a: Value, b: Value, c: Value, *scales: Value) -> Value:
     if not uses_wgmma(op):
-        return dots.lower_dot(ctx, op, a, b, c)
+        return dots.lower_dot(ctx, op, a, b, c, *scales)
     mma: TiledMma = op.attrs["mma"]
     (in_a, a_high, a_transposed), (in_b, b_high, b_transposed) = (_wgmma_operand(ctx, op, name) for name in "ab")
     reads = tuple(ctx.buffers[old] for old in op.operands[:2] if old in ctx.buffers)

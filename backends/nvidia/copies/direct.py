@@ -19,12 +19,17 @@ from ....compiler.schedule.dependences import Dependences
 from ..targets import NARROWEST_ASYNC_COPY
 
 
+def copy_width(access: Op, layout: SharedLayout) -> int:
+    """The elements of a load's vector that are neighbours in this layout too."""
+    vector = axis_bits(access.pointer.shape, access.attrs["axis"])[: log2(access.attrs["width"])]
+    return 1 << max(count for count in range(len(vector) + 1) if layout.adjacent()[:count] == vector[:count])
+
+
 def is_asynchronous(access: Op, layout: SharedLayout) -> bool:
     """Whether cp.async can put the vectors of a load, as it is laid out, into this layout. It fills only with zeros."""
-    (pointer, mask, other), width = access.operands[:3], access.attrs["width"]
-    vector = axis_bits(pointer.shape, access.attrs["axis"])[: log2(width)]
-    is_whole = width * other.dtype.itemsize >= NARROWEST_ASYNC_COPY and layout.adjacent()[: len(vector)] == vector
-    return is_whole and (mask.constant is True or other.is_all_zero_bits)
+    _, mask, other = access.operands[:3]
+    is_wide = copy_width(access, layout) * other.dtype.itemsize >= NARROWEST_ASYNC_COPY
+    return is_wide and (mask.constant is True or other.is_all_zero_bits)
 
 
 class _Copier:

@@ -12,6 +12,7 @@ from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ....compiler.ir.planned import slot_layout
 from ....compiler.ir.types import int64
+from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.layout.shared import WIDEST_ACCESS
 from ..matrix.atoms import NvidiaHardware
 from ..targets import SWIZZLE_ROWS
@@ -25,6 +26,13 @@ class _Tile:
     pitch: Formula
     guard: Value
     nearly_always: bool  # whether the guard fails only on overflows and on pitches of a terabyte
+
+
+def _obstacle_in_slot(tile: Value, axis: int) -> str | None:
+    layout, chunk = slot_layout(tile), axis_bits(tile.shape, axis)[: log2(WIDEST_ACCESS // tile.dtype.itemsize)]
+    if layout.inner_axis != axis:
+        return "the compiler could not tell in advance which axis is contiguous"
+    return None if layout.adjacent()[: len(chunk)] == chunk else "the tensor cores want its rows in pieces"
 
 
 class _TmaRewriter(Builder):
@@ -69,12 +77,8 @@ class _TmaRewriter(Builder):
                 self.use_tma(region, obstacle, name)
             self.block, self.location = block, op.location
             tile = None if op.name != name or op.attrs.get("rare") else obstacle(op) or self.read(op)
-            if (
-                isinstance(tile, _Tile)
-                and name == "ring.async_copy"
-                and tile.axis != slot_layout(op.operands[3]).inner_axis
-            ):
-                tile = "the compiler could not tell in advance which axis is contiguous"
+            if isinstance(tile, _Tile) and name == "ring.async_copy":
+                tile = _obstacle_in_slot(op.tile, tile.axis) or tile
             if isinstance(tile, _Tile):
                 self._emit(op, tile)
             else:

@@ -28,8 +28,9 @@ from ..targets import (
     WIDEST_SWIZZLE,
     NvidiaTarget,
 )
+from .block_scaling import scaled_mma_sync, scaling_of
 from .descriptors import derive_descriptor
-from .tcgen05 import tcgen05_atom, uses_tcgen05
+from .tcgen05 import scaled_tcgen05_atom, tcgen05_atom, uses_tcgen05
 
 PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
 PTX_TYPES |= {t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"}
@@ -151,6 +152,13 @@ class NvidiaHardware(Hardware):
             side_by_side = max(1, groups // (math.prod(batch) * m // WGMMA_ROWS))
             return wgmma(a, b, c, min(self.widest_wgmma, max(8, n // side_by_side)))
         return mma_sync(a, b, c)
+
+    def scaled_atom(self, dot: Op) -> MmaAtom | None:
+        if "block_scaling" not in self.target.capabilities or not (scaling := scaling_of(dot)):
+            return None
+        if "tcgen05" not in self.target.capabilities:
+            return scaled_mma_sync(scaling)
+        return scaled_tcgen05_atom(dot, scaling) if self.team.subgroups >= WARPGROUP else None
 
     def shared_layout(self, shape: Shape, itemsize: int, axis: int) -> SharedLayout:
         return swizzled(shape, itemsize, axis, self.widest_swizzle)

@@ -45,11 +45,16 @@ class Descriptor:
         return self.leading // CHUNK << _LEADING_AT | self.stride // CHUNK << _STRIDE_AT | mode << _MODE_AT
 
 
+def depth_in_bytes(atom: MmaAtom) -> int:
+    """What an instruction takes of each row along K. Where only one operand is packed, it is padded to the other."""
+    return atom.shape[2] * atom.dtypes[0].itemsize // min(atom.packing)
+
+
 def derive_descriptor(layout: SharedLayout, atom: MmaAtom, operand: str) -> Descriptor | None:
     """None if the tensor cores cannot read operand "a" or "b" in this layout."""
-    (m, n, k), itemsize = atom.shape, atom.dtypes[0].itemsize
+    (m, n, _), itemsize = atom.shape, atom.dtypes[0].itemsize
     k_axis, other_axis, other_size = (-1, -2, m) if operand == "a" else (-2, -1, n)
-    along_k = axis_bits(layout.shape, k_axis)[: log2(k)]
+    along_k = axis_bits(layout.shape, k_axis)[: log2(depth_in_bytes(atom) // itemsize)]
     along_other = axis_bits(layout.shape, other_axis)[: log2(other_size)]
     transposed = layout.offset(along_k[0]) != 1
     inner, outer = (along_other, along_k) if transposed else (along_k, along_other)

@@ -6,7 +6,7 @@ One thread issues it. D is in tensor memory, B in shared memory, and A in either
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ....compiler.ir import Op
@@ -15,7 +15,9 @@ from ....compiler.ir.types import DType, Shape
 from ....compiler.layout.bits import axis_bits, powers_below
 from ....compiler.layout.mma import Fragment, MmaAtom, columns, rows
 from ....compiler.layout.registers import Layout, Team
+from ....compiler.layout.shared import SharedLayout, in_order
 from ....compiler.layout.tensor_memory import TensorLayout
+from .block_scaling import Scaling
 
 LANES, COLUMNS, FEWEST_COLUMNS = 128, 512, 32  # of tensor memory, and of an allocation
 HALF_HEIGHT = LANES // 2  # an instruction with so many rows uses 16 lanes of each 32
@@ -35,6 +37,10 @@ _KINDS = {
 # Where the fields of an instruction descriptor start.
 _D_TYPE_AT, _A_TYPE_AT, _B_TYPE_AT, _A_TRANSPOSED_AT, _B_TRANSPOSED_AT, _N_AT, _M_AT = 4, 7, 10, 15, 16, 17, 24
 _FP32 = 1
+# A block-scaled instruction's has no type for D. It says which byte of a column the first scale is, and their format.
+_A_SCALE_BYTE_AT, _B_SCALE_BYTE_AT, _IS_E8M0_AT = 29, 4, 23
+_SCALED_FORMATS, _PACKED_FP4 = {"e4m3": 0, "e5m2": 1, "e2m1": 5}, 1
+SCALE_CHUNK = (LANES, 4)  # the rows and the blocks of scales that one tcgen05.cp moves, into four columns
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Instruction:
 
     kind: str
     types: int  # their bits of the instruction descriptor
+    scaling: Scaling | None = None
 
 
 def _atom(instruction: Instruction, shape: tuple[int, int, int], dtypes: tuple[DType, DType, DType]) -> MmaAtom:
@@ -69,14 +76,39 @@ def tcgen05_atom(dot: Op) -> MmaAtom | None:
     return tcgen05(dot.a.dtype, dot.b.dtype, min(m, LANES), min(n, WIDEST))
 
 
+@cache
+def scaled_tcgen05(scaling: Scaling, n: int) -> MmaAtom:
+    kind = "mxf8f6f4" if not scaling.is_packed else "mxf4" if scaling.block == 32 else "mxf4nvf4"
+    a, b = (_PACKED_FP4 if scaling.is_packed else _SCALED_FORMATS[format] for format in scaling.formats)
+    types = a << _A_TYPE_AT | b << _B_TYPE_AT | (scaling.scale_format == "ue8m0") << _IS_E8M0_AT
+    atom = _atom(Instruction(kind, types, scaling), (LANES, n, scaling.depth), (t.uint8, t.uint8, t.float32))
+    name = f"{atom.name}.block_scale.block{scaling.block}"
+    return replace(atom, name=name, packing=scaling.packing, block=scaling.block)
+
+
+def scaled_tcgen05_atom(dot: Op, scaling: Scaling) -> MmaAtom | None:
+    *batch, m, n = dot.result.shape
+    return None if batch or m < LANES or n < NARROWEST else scaled_tcgen05(scaling, min(n, WIDEST))
+
+
 def uses_tcgen05(op: Op) -> bool:
     return (mma := op.attrs.get("mma")) is not None and mma.atom.op == "nv.tcgen05_mma"
 
 
-def instruction_descriptor(atom: MmaAtom, a_transposed: bool, b_transposed: bool) -> int:
+def instruction_descriptor(atom: MmaAtom, a_transposed: bool, b_transposed: bool, scale_byte: int = 0) -> int:
     m, n, _ = atom.shape
     orders = a_transposed << _A_TRANSPOSED_AT | b_transposed << _B_TRANSPOSED_AT
-    return atom.detail.types | orders | n // 8 << _N_AT | m // 16 << _M_AT
+    scales = scale_byte << _A_SCALE_BYTE_AT | scale_byte << _B_SCALE_BYTE_AT
+    return atom.detail.types | orders | scales | n // 8 << _N_AT | m // 16 << _M_AT
+
+
+def scale_layout(shape: Shape) -> SharedLayout | None:
+    """In shared memory, for scales that make up whole chunks. tcgen05.cp moves each 16 bytes of a chunk to a lane, and
+    the instruction wants row r in lane r mod 32 and column r / 32, with four blocks to the word."""
+    if shape[0] < SCALE_CHUNK[0] or shape[1] < SCALE_CHUNK[1]:
+        return None
+    down, across = axis_bits(shape, 0), axis_bits(shape, 1)
+    return in_order(shape, (*across[:2], *down[5:7], *down[:5], *down[7:], *across[2:]))
 
 
 def matrix_layout(shape: Shape) -> TensorLayout:

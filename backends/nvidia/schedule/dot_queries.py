@@ -10,6 +10,7 @@ from ....compiler.ir.planned import slot_layout
 from ....compiler.layout.registers import Team
 from ....compiler.layout.shared import SharedLayout
 from ..matrix.atoms import uses_wgmma
+from ..matrix.descriptors import depth_in_bytes
 from ..targets import WARP
 
 
@@ -29,7 +30,7 @@ def tile_registers(block: Block, team: Team) -> int:
 def fragment_registers(block: Block) -> int:
     """The most that a thread holds of the operands of mma.sync: two steps along K, of which one is being loaded."""
     tiled = [mma for op in block.walk() if (mma := op.attrs.get("mma")) and mma.atom.b]
-    steps = [sum(mma.subgroup_tile[:2]) * mma.mma_shape[2] * mma.atom.dtypes[0].itemsize for mma in tiled]
+    steps = [sum(mma.subgroup_tile[:2]) * depth_in_bytes(mma.atom) for mma in tiled]
     return 2 * max(steps, default=0) // 4 // WARP
 
 

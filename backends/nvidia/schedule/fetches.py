@@ -13,7 +13,7 @@ from ....compiler.passes.dead_code import needed_for
 from ....compiler.schedule.dependences import Dependences, Overtaken
 from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 from ..matrix.atoms import NvidiaHardware
-from ..matrix.tcgen05 import uses_tcgen05
+from ..matrix.tcgen05 import scale_layout, uses_tcgen05
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +74,16 @@ class _Finder:
             return False
         return copies_asynchronously(op, self.facts, self.hardware) and not self._obstacle(op)
 
+    def _ring_for(self, loads: list[Op]) -> Ring:
+        """Scales land as tcgen05 wants them, where their rows are contiguous."""
+        ring = ring_for(loads, 1, self.facts, self.hardware)
+        layouts = list(ring.layouts)
+        for place, tile in enumerate(load.result for load in loads):
+            is_scale = all(uses_tcgen05(user) and tile not in user.operands[:3] for user in self.users[tile])
+            if self.users[tile] and is_scale and layouts[place].inner_axis == 1:
+                layouts[place] = scale_layout(tile.shape) or layouts[place]
+        return replace(ring, layouts=tuple(layouts))
+
     def _add(self, group: list[Op], block: Block, in_loop: bool, held: Counter[object]) -> None:
         # A slot is filled where its last tile is asked for. If another is needed sooner, then the consumers wait
         # while the producer gets there, so it must meet no other ring on the way.
@@ -83,7 +93,7 @@ class _Finder:
         apart = needed_early and any(op in self.fed and op not in group for top in between for op in top.walk())
         for loads in [[load] for load in group] if apart else [group]:
             # Loops that follow each other use the same rings; a block within another needs its own.
-            ring, auxiliary = ring_for(loads, 1, self.facts, self.hardware), frozenset(loads).difference(self.fed)
+            ring, auxiliary = self._ring_for(loads), frozenset(loads).difference(self.fed)
             kind = (ring.types, ring.layouts, in_loop, len(auxiliary))
             held[kind] += 1
             self.fetches.append(

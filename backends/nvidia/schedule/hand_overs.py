@@ -2,6 +2,7 @@
 
 The tensor cores read a fetched tile where it lands, if they can. Any other operand, such as attention's probabilities
 or weights that are unpacked, the consumers hand over through a ring: A in tensor memory, and B in shared memory.
+All that a block-scaled dot takes goes through shared memory, padded if the instruction reads more than there is.
 
     %p = cast %weights, to=fp16                 %p = cast %weights, to=fp16
     ...                                 →       %handed = nv.hand_over %p, ring=#p
@@ -13,20 +14,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ....compiler.analysis.index import IndexAnalysis
-from ....compiler.ir import Block, Function, Op, Value, compiler_pass
+from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.accesses import describe_access
-from ....compiler.layout.mma import OPERANDS, MmaAtom
+from ....compiler.layout.mma import OPERANDS, SCALES, MmaAtom
 from ....compiler.layout.shared import WIDEST_ACCESS, SharedLayout
 from ..matrix.atoms import NvidiaHardware
 from ..matrix.descriptors import derive_descriptor
-from ..matrix.tcgen05 import COLUMNS, matrix_layout
+from ..matrix.tcgen05 import COLUMNS, LANES, SCALE_CHUNK, matrix_layout, scale_layout
 from ..targets import CONSUMERS, MMA_WARP
 from .fetches import Fetch
 
 _COLUMN_STEP = 8  # at which slots start; no instruction asks for more
+_FP4_RUN = 8  # bytes; beside an fp8 operand, as many bytes of padding follow each such run of fp4 pairs
 
 
 def slot_columns(ring: Ring) -> int:
@@ -35,15 +38,38 @@ def slot_columns(ring: Ring) -> int:
     return -(-columns // _COLUMN_STEP) * _COLUMN_STEP
 
 
+def scale_columns(function: Function) -> int:
+    """Of tensor memory, into which each block-scaled dot first copies its scales. The tensor cores do that in turn."""
+    dots = [
+        op
+        for op in function.body.walk()
+        if op.name in ("nv.tensor_dot", "nv.tensor_mma") and op.attrs["mma"].atom.block
+    ]
+    return max((sum(scale.type.numel for scale in dot.operands[-2:]) // LANES for dot in dots), default=0)
+
+
+def _repeated(b: Builder, tile: Value, axis: int, run: int, times: int) -> Value:
+    """Each `run` of elements along an axis, so many times over."""
+    if times <= 1:
+        return tile
+    before, size, after = tile.shape[:axis], tile.shape[axis], tile.shape[axis + 1 :]
+    runs = b.reshape(tile, (*before, size // run, 1, run, *after))
+    return b.reshape(b.broadcast(runs, (*before, size // run, times, run, *after)), (*before, size * times, *after))
+
+
 def rings_in(block: Block) -> list[Ring]:
     return list(dict.fromkeys(op.attrs["ring"] for op in block.walk() if "ring" in op.attrs))
+
+
+def _fewest_columns(function: Function) -> int:
+    return sum(map(slot_columns, rings_in(function.body))) + scale_columns(function)
 
 
 class _HandOvers:
     def __init__(self, function: Function, fetches: Sequence[Fetch], hardware: NvidiaHardware) -> None:
         self.function, self.hardware, self.facts = function, hardware, IndexAnalysis(function)
         self.slots = {load: layout for fetch in fetches for load, layout in zip(fetch.loads, fetch.ring.layouts)}
-        self.handed: dict[tuple[Value, str], Op] = {}
+        self.handed: dict[tuple[Value, str, str], Value] = {}
 
     def _in_slot(self, tile: Value) -> SharedLayout | None:
         if view := tile.made_by("permute"):
@@ -59,48 +85,73 @@ class _HandOvers:
             tile = op.operands[op.name == "select"]
         return axes.index(describe_access(op, self.facts).axis) if op and op.name == "load" else None
 
-    def _through_shared(self, tile: Value, atom: MmaAtom) -> dict[str, object]:
-        """For B, whose rows are along K unless the tensor cores can read it as it comes."""
-        itemsize, axis = tile.dtype.itemsize, self._loaded_along(tile)
-        layout, attrs = self.hardware.shared_layout(tile.shape, itemsize, 1 if axis is None else axis), {}
-        if not derive_descriptor(layout, atom, "b"):
-            layout = self.hardware.shared_layout(tile.shape, itemsize, 0)
-            if axis == 1:
-                attrs["layout"] = self.hardware.team.transposing(tile.shape, 1, 0, WIDEST_ACCESS // itemsize)
-        return {"ring": Ring((tile.type,), (layout,), 1, True, "shared", CONSUMERS, (MMA_WARP,)), **attrs}
+    def _through_shared(self, tile: Value, padded: Value, name: str, atom: MmaAtom) -> dict[str, Any]:
+        """Its rows are along K, unless the tensor cores can read it as it comes."""
+        along_k, axis = 1 - "ab".index(name), self._loaded_along(tile)
+        shape, itemsize, attrs = padded.shape, tile.dtype.itemsize, {}
+        layout = self.hardware.shared_layout(shape, itemsize, 1 if axis is None else axis)
+        if not derive_descriptor(layout, atom, name):
+            layout = self.hardware.shared_layout(shape, itemsize, along_k)
+            if axis == 1 - along_k and padded is tile:
+                attrs["layout"] = self.hardware.team.transposing(shape, axis, along_k, WIDEST_ACCESS // itemsize)
+        return {"ring": _ring(padded, layout, "shared"), **attrs}
 
-    def _hand_over(self, tile: Value, name: str, dot: Op) -> Op:
-        if name == "b":
-            attrs = self._through_shared(tile, dot.attrs["mma"].atom)
-        else:
-            layout = matrix_layout(tile.shape)
-            attrs = {"ring": Ring((tile.type,), (layout,), 1, True, "tensor", CONSUMERS, (MMA_WARP,))}
-        text = f"the consumer warps hand {name.capitalize()} over to the MMA warp, since it is not read where it lands"
-        self.function.remark("dot", text, dot.location)
-        return Op("nv.hand_over", [tile], attrs, location=dot.location)
+    def _hand_over(self, b: Builder, tile: Value, name: str, atom: MmaAtom) -> Value:
+        scaling = atom.detail.scaling
+        if name in SCALES:
+            for axis, (size, least) in enumerate(zip(tile.shape, SCALE_CHUNK)):
+                tile = _repeated(b, tile, axis, size, least // size)
+            return b.op("nv.hand_over", tile, ring=_ring(tile, scale_layout(tile.shape), "shared"))
+        if name == "a" and not scaling:
+            return b.op("nv.hand_over", tile, ring=_ring(tile, matrix_layout(tile.shape), "tensor"))
+        padded = _repeated(b, tile, 1 - "ab".index(name), _FP4_RUN, 2) if scaling and scaling.is_padded(name) else tile
+        return b.op("nv.hand_over", padded, **self._through_shared(tile, padded, name, atom))
+
+    def _is_read_in_place(self, tile: Value, name: str, atom: MmaAtom) -> bool:
+        if not (slot := self._in_slot(tile)):
+            return False
+        if name in SCALES:
+            return slot == scale_layout(tile.shape)
+        is_padded = atom.detail.scaling and atom.detail.scaling.is_padded(name)
+        return not is_padded and derive_descriptor(slot, atom, name) is not None
+
+    def _connect(self, dot: Op, path: Sequence[tuple[Block, Op]]) -> None:
+        atom = dot.attrs["mma"].atom
+        for position, (name, tile) in enumerate(zip(OPERANDS, dot.operands)):
+            if name == "c" or self._is_read_in_place(tile, name, atom):
+                continue
+            if (key := (tile, name, atom.detail.kind)) not in self.handed:
+                builder = Builder()
+                builder.location = dot.location
+                self.handed[key] = self._hand_over(builder, tile, name, atom)
+                _insert(builder.block.ops, tile, path)
+                what = name.capitalize().replace("_scale", "'s scales")
+                text = (
+                    f"the consumer warps hand {what} over to the MMA warp, which cannot take that straight from a load"
+                )
+                self.function.remark("dot", text, dot.location)
+            dot.operands[position] = self.handed[key]
 
     def visit(self, block: Block, outer: Sequence[tuple[Block, Op]] = ()) -> None:
         """`outer` are the blocks around this one, each with its operation that leads here."""
         for op in list(block.ops):
             for region in op.regions:
                 self.visit(region, [*outer, (block, op)])
-            for position, (name, tile) in enumerate(zip(OPERANDS, op.operands)) if op.name == "nv.tensor_dot" else ():
-                slot = self._in_slot(tile)
-                if name == "c" or name in "ab" and slot and derive_descriptor(slot, op.attrs["mma"].atom, name):
-                    continue
-                if (tile, name) not in self.handed:
-                    self.handed[tile, name] = self._hand_over(tile, name, op)
-                    _insert(self.handed[tile, name], [*outer, (block, op)])
-                op.operands[position] = self.handed[tile, name].result
+            if op.name == "nv.tensor_dot":
+                self._connect(op, [*outer, (block, op)])
 
 
-def _insert(hand_over: Op, path: Sequence[tuple[Block, Op]]) -> None:
+def _ring(tile: Value, layout: object, space: str) -> Ring:
+    return Ring((tile.type,), (layout,), 1, True, space, CONSUMERS, (MMA_WARP,))
+
+
+def _insert(hand_over: Sequence[Op], tile: Value, path: Sequence[tuple[Block, Op]]) -> None:
     """In the tile's own block, so once for a whole loop if it can be. A computed tile goes at once, and frees its
     registers. A fetched one must not be asked for before its first user would ask, or the partitions may deadlock."""
-    tile = hand_over.source
     block, user = next((block, user) for block, user in path if tile in block.args or tile.op in block.ops)
     is_computed = tile.op is not None and tile.op.definition.elementwise
-    block.ops.insert(block.ops.index(tile.op) + 1 if tile.op and is_computed else block.ops.index(user), hand_over)
+    place = block.ops.index(tile.op) + 1 if tile.op and is_computed else block.ops.index(user)
+    block.ops[place:place] = hand_over
 
 
 def _replace_rings(function: Function, replacements: Mapping[Ring, Ring]) -> None:
@@ -133,7 +184,7 @@ def hand_over_operands(function: Function, fetches: Sequence[Fetch], hardware: N
     _share_rings(function)
     users = function.body.users()
     for op in (op for op in function.body.walk() if op.name == "nv.hand_over" and op.attrs["ring"].space == "tensor"):
-        if users[op.result][0].a is op.result and sum(map(slot_columns, rings_in(function.body))) > COLUMNS:
+        if users[op.result][0].a is op.result and _fewest_columns(function) > COLUMNS:
             layout = hardware.shared_layout(op.result.shape, op.result.dtype.itemsize, 1)
             _replace_rings(function, {op.attrs["ring"]: replace(op.attrs["ring"], layouts=(layout,), space="shared")})
 
@@ -144,7 +195,7 @@ def hand_over_stages(function: Function, columns: int, persistent: bool) -> dict
     stages = dict.fromkeys(rings_in(function.body), 1)
     loops = [op for op in function.body.walk() if op.name in ("for", "while")]
     repeated = [op for loop in loops for op in loop.walk()] + [op for op in function.body.walk() if persistent]
-    spare = columns - sum(map(slot_columns, stages))
+    spare = columns - _fewest_columns(function)
     for ring in (op.attrs["ring"] for op in repeated if op.name in ("nv.accumulator_open", "nv.hand_over")):
         if stages[ring] == 1 and not ring.is_lent and slot_columns(ring) <= spare:
             stages[ring], spare = 2, spare - slot_columns(ring)

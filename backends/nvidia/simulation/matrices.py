@@ -6,6 +6,7 @@ a warp's lanes.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -133,6 +134,16 @@ def mma_sync(
         of_a, of_b = (each.repeat(k // each.shape[-1], -1) for each in scales)
         left, right = left * of_a, right * of_b.swapaxes(-1, -2)
     return accumulated((left @ right)[:, *c_places(c.shape[1])], c)
+
+
+def scaled_mma_sync(name: str, a: Array, b: Array, c: Array, *words: Array) -> Array:
+    """The block-scaled instruction of that name, with selectors of 0. `a` and `b` hold bytes, and `words` have one
+    register of scales for each instruction."""
+    ((k, kind, blocks, *formats, scale),) = re.findall(r"k(\d+).*kind::(\w+).*::(\d)X.f32.(\w+).(\w+).f32.(\w+)", name)
+    unpack, bits = (padded_numbers, 8) if kind == "mxf8f6f4" else (packed_numbers, 4)
+    a, b = (unpack(data.view("u1").swapaxes(1, 2), format).swapaxes(1, 2) for data, format in zip((a, b), formats))
+    of_a, of_b = (register_scales(each, side, scale, int(blocks)) for side, each in enumerate(words))
+    return mma_sync(a, b, c, (16, 8, int(k)), bits, (of_a, of_b))
 
 
 def wgmma_rows(a: Array, bits: int) -> Array:

@@ -12,7 +12,7 @@ from ....compiler.evaluate.simulator import Simulator, as_bytes, as_registers
 from ....compiler.ir import ExecutionError, Op
 from ....compiler.ir import types as t
 from ....compiler.ir.numbers import Array, storage
-from .matrices import SHARED_WINDOW, SharedMatrix, mma_sync, numbers, wgmma_rows, wgmma_sum
+from .matrices import SHARED_WINDOW, SharedMatrix, mma_sync, numbers, scaled_mma_sync, wgmma_rows, wgmma_sum
 from .warps import Group, ThreadBlock, Warp
 
 
@@ -60,10 +60,12 @@ class MatrixSimulator(Simulator):
     def do_nv_vote(self, op: Op, flag: Array) -> Array:
         return flag.any(-1, keepdims=True)
 
-    def do_nv_mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
+    def do_nv_mma(self, op: Op, a: Array, b: Array, c: Array, *scales: Array) -> Array:
         shape, (a_type, b_type, _) = op.attrs["atom"].shape, op.attrs["atom"].dtypes
         count = len(c) * 32 // (shape[0] * shape[1])
         a, b, c = (self.full(registers).reshape(count, -1, 32) for registers in (a, b, c))
+        if scales:
+            return scaled_mma_sync(op.attrs["atom"].name, a, b, c, *map(self.full, scales)).reshape(-1, 32)
         return mma_sync(numbers(a, a_type), numbers(b, b_type), c, shape, a_type.bits).reshape(-1, 32)
 
     def _matrix_rows(self, op: Op, addresses: Array, total_bytes: int) -> Array:

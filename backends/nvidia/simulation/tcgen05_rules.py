@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -74,10 +74,19 @@ def do_nv_tcgen05_st(s: HopperSimulator, op: Op, mask: Array, address: Array, va
 @RULES.on("nv.tcgen05_mma")
 def do_nv_tcgen05_mma(s: HopperSimulator, op: Op, mask: Array, *operands: Array) -> None:
     _check_one_lane(s, op, mask)
-    a, b, d, accumulates = (s.uniform(op, operand) for operand in operands)
-    a_high, instruction = op.attrs["a_high"], op.attrs["atom"].detail
+    a, b, d, accumulates, *scales = (s.uniform(op, operand) for operand in operands)
+    a_high, atom = op.attrs["a_high"], op.attrs["atom"]
     a, b = (a_high or 0) << 32 | a % 2**32, op.attrs["b_high"] << 32 | b % 2**32
-    s.core.mma(op, instruction.kind, d, a, b, op.attrs["descriptor"], accumulates, a_in_tensor_memory=not a_high)
+    options: dict[str, Any] = {"scales": tuple(scales), "scale_block": atom.block} if scales else {}
+    s.core.mma(
+        op, atom.detail.kind, d, a, b, op.attrs["descriptor"], accumulates, a_in_tensor_memory=not a_high, **options
+    )
+
+
+@RULES.on("nv.tcgen05_cp")
+def do_nv_tcgen05_cp(s: HopperSimulator, op: Op, mask: Array, address: Array, source: Array) -> None:
+    _check_one_lane(s, op, mask)
+    s.core.copy(op, s.uniform(op, address), op.attrs["high"] << 32 | s.uniform(op, source) % 2**32, "32x128b.warpx4")
 
 
 @RULES.on("nv.tcgen05_commit")
