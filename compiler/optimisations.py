@@ -38,6 +38,8 @@ OPTIMISATIONS = {
     "auxiliary-loads": "fetches a loop's scales and gates through the ring of its dots' operands",
     "register-prefetching": "starts a loop's other loads an iteration early, in registers",
     "reduction-sinking": "combines the threads' shares of a running total once, after the loop",
+    "layout-costs": "weighs a tile's reductions, scans and broadcast operands in its layout, beside its accesses",
+    "reduce-scatter": "shares a reduction's results out among the lanes as they combine them, which saves shuffles",
     "shuffle-conversions": "changes a tile's layout by shuffles, and not through shared memory",
     "barrier-elision": "leaves out the barrier between two accesses in which each address has one thread",
     "register-operands": "keeps a dot's loop-invariant operand in registers",

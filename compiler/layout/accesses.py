@@ -32,6 +32,13 @@ class Access:
     def coalesced(self, team: Team, spare: Sequence[int] = ()) -> Layout:
         return team.coalesced(self.shape, self.axis, self.widest, spare)
 
+    def alternatives(self, team: Team, hardware: Hardware, spare: Sequence[int]) -> list[Layout]:
+        """Layouts that move whole cache lines too, and may suit the tile's other users better: with lanes that cover
+        only one line of each row, or with threads that hold neighbouring rows."""
+        widths = (None, hardware.cache_line // self.itemsize)
+        layouts = [team.coalesced(self.shape, self.axis, self.widest, spare, width) for width in widths]
+        return [*layouts, *(layout.with_runs_beside(self.axis) for layout in layouts)]
+
     def coalesced_near(self, layout: Layout, team: Team, hardware: Hardware) -> Layout:
         """A coalesced layout that keeps every element in its subgroup if it can: converting to it needs no barrier."""
         best, line = (
@@ -92,6 +99,6 @@ def why_narrow(op: Op, access: Access, facts: IndexAnalysis) -> str:
     return f"the mask may change inside a vector; a bound that is a multiple of {full} would not"
 
 
-def conversion_cost(layout: Layout, itemsize: int) -> float:
+def conversion_cost(registers: int, itemsize: int) -> float:
     """In the units of `Access.cost`."""
-    return 16 + layout.count * max(2, itemsize) / 2
+    return 16 + registers * max(2, itemsize) / 2

@@ -3,6 +3,9 @@
 Tiles that must agree form a group. Dots pin their groups, and so does an operation with the attribute `layout`; from
 there, and then from the accesses to memory, layouts spread to neighbouring groups, the largest tiles first. Index
 arithmetic and broadcasts are *free*: they belong to no group, and are built in whichever layouts want them.
+
+A group that nothing pins takes a layout that suits its accesses. Among those it takes the cheapest, counting its
+reductions and scans, and the work and the loads of the smaller groups that would follow it.
 """
 
 from __future__ import annotations
@@ -11,15 +14,18 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..analysis.index import IndexAnalysis
+from ..analysis.running_totals import running_totals
 from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 from ..ir.planned import ROW_ACCESSES, SLOTS
 from ..ir.types import Shape, int1
 from .accesses import Access, conversion_cost, describe_access
+from .costs import COMBINING, combining_cost, work_per_register
 from .hardware import Hardware
 from .mma import SCALES, outer_product_layout
 from .registers import Layout, Team
@@ -31,6 +37,8 @@ _FROM_OPERAND, _FROM_USER, _FROM_MEMORY = range(3)  # between equal sizes, the e
 _LOOP_WEIGHT = 8
 _ADDRESSING = ("add", "sub", "offset", "cast", "and", "lt", "le")  # any chain of these is worth building again
 _DEEPEST_REBUILT = 12  # other operations in a chain
+_MOST_FOLLOWED = 2000  # tiles and operations in one estimate, which keeps compile time linear
+_WORTHWHILE = 0.9  # of the plain layout's cost, since estimates are rough
 
 
 @dataclass(eq=False)
@@ -62,7 +70,11 @@ class LayoutChoice:
         self._queue: list[tuple[int, int, int, _Group, Layout | None]] = []
         self._order = itertools.count()
         self._asked: defaultdict[Value, set[Layout]] = defaultdict(set)
+        self._compares_costs = function.allows("layout-costs")
         self._collect(function.body, hardware.team, 1)
+        users = function.body.users()
+        for loop in [op for op in self._weight if op.name == "for" and function.allows("reduction-sinking")]:
+            self._weight |= dict.fromkeys(running_totals(loop, users).values(), self._weight[loop])
         self._in_flight: dict[Node, Layout] = {}
         self._solve()
         self._in_flight = self._layouts_in_flight()
@@ -148,7 +160,7 @@ class LayoutChoice:
             if "layout" in op.attrs:  # the back end has chosen it
                 self._settle(self._groups[op.results[0] if op.results else op], op.attrs["layout"])
         for dot in dots:
-            if (mma := dot.attrs["mma"]) and mma.atom.a and self._comes_from_shared(dot.operands[0]):
+            if (mma := dot.attrs["mma"]) and mma.atom.a and self._may_be_made_in(mma.layout("a"), dot):
                 self._suggest(dot.operands[0], mma.layout("a"), _FROM_USER)
             for name, scale in zip(SCALES, dot.operands[3:]):
                 if getattr(mma.atom, name):
@@ -182,42 +194,88 @@ class LayoutChoice:
             starts.append((view.result, kept[view].permuted(view.attrs["order"])))
         return kept | {value: layout for start, layout in starts for value in inputs_first([start], onward.__getitem__)}
 
-    def _comes_from_shared(self, value: Value) -> bool:
-        """Whether a value's group reads nothing from global memory, so that any layout suits it."""
-        return value not in self._groups or not any(member in self.accesses for member in self._groups[value].members)
+    def _may_be_made_in(self, layout: Layout, dot: Op) -> bool:
+        """Whether to compute a dot's left operand in the layout that the dot takes. Any layout suits one that reads
+        nothing from global memory, but subgroups that hold copies of it would repeat the work."""
+        if not (group := self._groups.get(dot.operands[0])):
+            return True
+        if any(member in self.accesses for member in group.members):
+            return False
+        if not (self._compares_costs and 0 in layout.subgroups):
+            return True
+        shared_out = self._best_for_memory(group)
+        conversion = self._weight[dot] * conversion_cost(shared_out.count, dot.operands[0].dtype.itemsize)
+        return self._estimate(group, layout) <= self._estimate(group, shared_out) + conversion
 
     def _push(self, group: _Group, layout: Layout | None, priority: int) -> None:
         if group.layout is None:
             heapq.heappush(self._queue, (-math.prod(group.shape), priority, next(self._order), group, layout))
 
-    def _suggest(self, start: Node, first: Layout | None, priority: int) -> None:
+    def _reached(
+        self, start: Node, first: Layout | None, asked: defaultdict[Value, set[Layout]]
+    ) -> Iterator[tuple[_Group, Layout]]:
+        """The groups that a layout for `start` comes to, through free tiles that have not been `asked` for it yet."""
         work = [(start, first)]
         while work:
             node, layout = work.pop()
             if layout is None or isinstance(node, Value) and not node.shape:
                 continue
             if node in self._groups:
-                self._push(self._groups[node], layout, priority)
-            elif isinstance(node, Value) and node in self.free and node.op and layout not in self._asked[node]:
-                self._asked[node].add(layout)
+                yield self._groups[node], layout
+            elif isinstance(node, Value) and node in self.free and node.op and layout not in asked[node]:
+                asked[node].add(layout)
                 work += [(operand, backward(node.op, layout)) for operand in node.op.operands]
 
-    def _settle(self, group: _Group, layout: Layout) -> None:
-        if group.layout is not None:
-            return
-        group.layout = layout
+    def _suggest(self, start: Node, first: Layout | None, priority: int) -> None:
+        for group, layout in self._reached(start, first, self._asked):
+            self._push(group, layout, priority)
+
+    def _implied(self, group: _Group, layout: Layout) -> Iterator[tuple[Node, Layout | None, int]]:
+        """The layouts that one for a group suggests to its neighbours, each with a priority."""
         for member in group.members:
             if isinstance(member, Op):
                 for operand in [_like_result(member)] if member.name in ("dot", "gather") else member.operands:
-                    self._suggest(operand, layout, _FROM_USER)
+                    yield operand, layout, _FROM_USER
                 for result in member.results:
-                    self._suggest(result, forward(member, layout), _FROM_OPERAND)
+                    yield result, forward(member, layout), _FROM_OPERAND
             elif member.op in self._groups and member.op:
-                self._suggest(member.op, backward(member.op, layout), _FROM_USER)
+                yield member.op, backward(member.op, layout), _FROM_USER
+
+    def _settle(self, group: _Group, layout: Layout) -> None:
+        if group.layout is None:
+            group.layout = layout
+            for suggestion in self._implied(group, layout):
+                self._suggest(*suggestion)
+
+    def _estimate(self, start: _Group, first: Layout) -> float:
+        """The cost of a group in a layout, and of the open groups that would follow it."""
+        total, followed, seen, work = 0.0, 0, {start}, [(start, first)]
+        asked: defaultdict[Value, set[Layout]] = defaultdict(set)
+        for group, layout in work:
+            followed += len(group.members) if group is not start else 0
+            if followed + len(asked) > _MOST_FOLLOWED:
+                break
+            ops = (member for member in group.members if isinstance(member, Op) and not member.attrs.get("rare"))
+            total += sum(self._weight[op] * self._cost_of(op, layout, group.team) for op in ops)
+            for node, suggested, _ in self._implied(group, layout):
+                for other, its_layout in self._reached(node, suggested, asked):
+                    if other not in seen and other.layout is None and math.prod(other.shape) <= math.prod(start.shape):
+                        seen.add(other)
+                        work.append((other, its_layout))
+        rebuilt = ((tile.op, layout) for tile, layouts in asked.items() for layout in layouts)
+        dear = ((op, layout) for op, layout in rebuilt if op and op.name not in _ADDRESSING)
+        return total + sum(self._weight[op] * work_per_register(op) * layout.count for op, layout in dear)
+
+    def _cost_of(self, op: Op, layout: Layout, team: Team) -> float:
+        if op in self.accesses:
+            return self._access_cost(self.accesses[op], layout, team)[0]
+        if op.name in COMBINING:
+            return combining_cost(op, layout, self.hardware)
+        return work_per_register(op) * layout.count
 
     def _best_for_memory(self, group: _Group) -> Layout:
         ops = [member for member in group.members if isinstance(member, Op)]
-        combined = [op.attrs["axis"] for op in ops if op.name in ("reduce", "scan", "butterfly")]
+        combined = [op.attrs["axis"] for op in ops if op.name in COMBINING]
         accesses = {op: self.accesses[op] for op in ops if op in self.accesses}
         accesses = {op: access for op, access in accesses.items() if not op.attrs.get("rare")} or accesses
         if not accesses:
@@ -231,11 +289,18 @@ class LayoutChoice:
             return sum(self._weight[op] * self._access_cost(a, layout, group.team)[0] for op, a in accesses.items())
 
         candidates = dict.fromkeys(access.coalesced(group.team, combined) for access in accesses.values())
-        return min(candidates, key=cost)
+        plain = min(candidates, key=cost)
+        if not self._compares_costs or any(op.name in ROW_ACCESSES for op in accesses):
+            return plain
+        for access in dict.fromkeys(accesses.values()):
+            candidates |= dict.fromkeys(access.alternatives(group.team, self.hardware, combined))
+        estimates = {layout: self._estimate(group, layout) for layout in candidates} if len(candidates) > 1 else {}
+        best = min(estimates, key=estimates.__getitem__, default=plain)
+        return best if best != plain and estimates[best] < _WORTHWHILE * estimates[plain] else plain
 
     def _access_cost(self, access: Access, layout: Layout, team: Team) -> tuple[float, Layout]:
         own, kept = access.coalesced_near(layout, team, self.hardware), access.cost(layout, self.hardware)
-        moved = access.cost(own, self.hardware) + conversion_cost(layout, access.itemsize)
+        moved = access.cost(own, self.hardware) + conversion_cost(layout.count, access.itemsize)
         return (moved, own) if moved < kept else (kept, layout)
 
     def access_layout(self, op: Op) -> Layout:

@@ -77,6 +77,14 @@ class Layout:
         kept = [other for other in range(len(self.shape)) if other != axis % len(self.shape)]
         return self.with_axes(tuple(self.shape[other] for other in kept), kept)
 
+    def with_runs_beside(self, axis: int) -> Layout:
+        """The threads share each other axis out as before, but in runs: each takes neighbours."""
+        moved: dict[int, int] = {}
+        for bits in (axis_bits(self.shape, other) for other in range(len(self.shape)) if other != axis):
+            taken = [bit for bit in bits if bit in self.threads]
+            moved.update(zip(taken, bits[len(bits) - len(taken) :]))
+        return self.renamed(self.shape, lambda bit: moved.get(bit, bit))
+
     def __repr__(self) -> str:
         def names(bits: tuple[int, ...]) -> str:
             steps = ([coordinate(self.shape, axis, bit) for axis in range(len(self.shape))] for bit in bits)
@@ -113,13 +121,19 @@ class Team:
         bits = [*across[:2], *axis_bits(shape, other)[log2(down) :], *across[2:], *rest]
         return self.layout(shape, bits, bits[log2(self.subgroup_size) :])
 
-    def coalesced(self, shape: Shape, axis: int, run: int, spare: Sequence[int] = ()) -> Layout:
-        """Each thread holds up to `run` neighbours along `axis`, and the next lane the next ones.
+    def coalesced(
+        self, shape: Shape, axis: int, run: int, spare: Sequence[int] = (), width: int | None = None
+    ) -> Layout:
+        """Each thread holds up to `run` neighbours along `axis`, and the next lane the next ones. With a `width`, the
+        lanes cover only so many elements before they turn to the other axes.
 
         Subgroups divide the axes in `spare` last, which keeps a reduction along those inside a subgroup.
         """
         run = max(1, min(run, math.prod(shape) // self.size))
         order = [axis, *(other for other in reversed(range(len(shape))) if other != axis)]
         bits = [(other, bit) for other in order for bit in axis_bits(shape, other)][log2(min(run, shape[axis])) :]
+        if width:
+            far = axis_bits(shape, axis)[log2(width) :]
+            bits.sort(key=lambda pair: 3 if pair[1] in far else 0 if pair[0] == axis else 1 + (pair[0] in spare))
         rest = sorted(bits[log2(self.subgroup_size) :], key=lambda pair: pair[0] in spare)
         return self.layout(shape, [bit for _, bit in bits], [bit for _, bit in rest])

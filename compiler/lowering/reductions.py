@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import TYPE_CHECKING
 
+from ..analysis.running_totals import is_symmetric
 from ..ir import Block, Op, Value
-from ..ir.elementwise import COMMUTATIVE
 from ..ir.rules import Rules
 from ..ir.types import int1
 from ..layout.bits import axis_bits, powers_below, span
+from ..layout.costs import scatters
 from ..layout.registers import Layout
 from .conversions import converted, exchanged
 
@@ -21,11 +22,6 @@ RULES = Rules()
 
 Values = list[Value]  # one vector of registers for each tile being combined
 _MOST_PARTIALS_PER_THREAD = 4  # with more subgroups than this, lanes share the work of combining them
-
-
-def is_symmetric(combiner: Block) -> bool:
-    ops = combiner.ops
-    return len(ops) == 1 and ops[0].name in COMMUTATIVE and set(ops[0].operands) == set(combiner.args)
 
 
 def combined(ctx: Lowering, combiner: Block, earlier: Values, later: Values) -> Values:
@@ -79,6 +75,15 @@ def _reduce_in_subgroup(ctx: Lowering, combiner: Block, values: Values, layout: 
     return ctx.reduce_lanes(combiner, values, [n for n, bit in enumerate(layout.lanes) if bit in bits])
 
 
+def _scatter(ctx: Lowering, combiner: Block, values: Values, held: Layout, position: int) -> tuple[Values, Layout]:
+    """One step of a butterfly, in which each partner finishes only half of the results, and so sends only half."""
+    is_later, (low, high) = ctx.has_bit(position), _halves(ctx, values, len(held.registers) - 1)
+    kept, sent = _chosen(ctx, is_later, high, low), _chosen(ctx, is_later, low, high)
+    received = [ctx.shuffled("shuffle_xor", value, mask=1 << position) for value in sent]
+    lanes = (*held.lanes[:position], held.registers[-1], *held.lanes[position + 1 :])
+    return with_partner(ctx, combiner, kept, received, is_later), Layout(held.shape, lanes, held.subgroups)
+
+
 @RULES.on("reduce")
 def lower_reduce(ctx: Lowering, op: Op, *operands: Value) -> Values:
     own = reduce_registers(ctx, op.combiner, list(operands), op.source.layout, op.attrs["axis"])
@@ -90,14 +95,21 @@ def lower_reduce(ctx: Lowering, op: Op, *operands: Value) -> Values:
 def reduce_threads(ctx: Lowering, op: Op, values: Values) -> Values:
     """The rest of a reduction, once each thread has combined its own registers."""
     combiner, layout, axis = op.combiner, op.source.layout, op.attrs["axis"]
-    values = _reduce_in_subgroup(ctx, combiner, values, layout, axis)
+    held = rest = layout.without(axis)
+    positions = [n for n, bit in enumerate(layout.lanes) if bit in axis_bits(layout.shape, axis)]
+    if scatters(layout, axis, ctx.hardware) and ctx.function.allows("reduce-scatter"):
+        while positions and held.registers:
+            values, held = _scatter(ctx, combiner, values, held, positions.pop(0))
+    values = ctx.reduce_lanes(combiner, values, positions)
     across = [n for n, bit in enumerate(layout.subgroups) if bit in axis_bits(layout.shape, axis)]
-    if across:
+    if not across and held != rest:
+        values = [converted(ctx, value, held, rest) for value in values]
+    elif across:
         # The subgroups' partial results form a last axis, which a conversion brings into every subgroup.
-        rest, partials = layout.without(axis), 1 << len(across)
-        target = rest.renamed((*rest.shape, partials), lambda bit: bit * partials)
+        partials = 1 << len(across)
+        source, target = (side.renamed((*rest.shape, partials), lambda bit: bit * partials) for side in (held, rest))
         owners = (1 << across.index(n) if n in across else bit for n, bit in enumerate(target.subgroups))
-        source = Layout(target.shape, target.lanes, tuple(owners))
+        source = Layout(target.shape, source.lanes, tuple(owners))
         if partials > _MOST_PARTIALS_PER_THREAD:
             spare = iter(axis_bits(target.shape, -1))
             target = Layout(target.shape, tuple(bit or next(spare, 0) for bit in target.lanes), target.subgroups)
