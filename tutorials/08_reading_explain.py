@@ -12,7 +12,7 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 
-SIZE = 1024  # explaining runs the kernel natively on the CPU, not in the simulator, so real sizes are no burden
+SIZE = 2048  # explaining runs the kernel natively on the CPU, not in the simulator, so real sizes are no burden
 
 
 @tw.jit
