@@ -77,7 +77,7 @@ def write_amd_read_transposed(w: AmdWriter, op: Op, addresses: Registers) -> Reg
     return w.repacked([word for vector in loaded for word in w.elements(vector, "i32", 2)], int32, op.result.dtype)
 
 
-def _resource(w: AmdWriter, base: Registers, size: Registers) -> Typed:
+def buffer_resource(w: AmdWriter, base: Registers, size: Registers) -> Typed:
     flags = _BUFFER_FORMAT | _RDNA_RAW_BOUNDS * w.target.is_rdna
     records = w.convert("zext", size[0], "i64")
     return w.amdgcn(_RESOURCE, "make.buffer.rsrc.p8.p1", base[0], Typed("i16", "0"), records, flags)
@@ -91,7 +91,7 @@ def write_amd_buffer_load(w: AmdWriter, op: Op, base: Registers, size: Registers
     element = w.type(word)
     type = vector_of(element, words if words > 1 else None)
     for offset in offsets:
-        operands = _resource(w, base, size), offset, 0, 0
+        operands = buffer_resource(w, base, size), offset, 0, 0
         loaded = w.amdgcn(type, f"raw.ptr.buffer.load.{mangled(type)}", *operands, pure=False)
         results += w.repacked(w.elements(loaded, element, words), word, dtype)
     return results
@@ -104,7 +104,9 @@ def write_amd_buffer_store(
     dtype = op.value.dtype
     for offset, share in zip(offsets, chunks(values, len(offsets))):
         data = w.vector(w.repacked(share, dtype, w.word_type(dtype, len(share))))
-        w.amdgcn("void", f"raw.ptr.buffer.store.{mangled(data.type)}", data, _resource(w, base, size), offset, 0, 0)
+        w.amdgcn(
+            "void", f"raw.ptr.buffer.store.{mangled(data.type)}", data, buffer_resource(w, base, size), offset, 0, 0
+        )
 
 
 @RULES.on("amd.buffer_load_lds")
@@ -112,7 +114,7 @@ def write_amd_buffer_load_lds(
     w: AmdWriter, op: Op, base: Registers, size: Registers, sources: Registers, address: Registers
 ) -> None:
     for source, target in zip(sources, w.shared_pointers(op, address * len(sources))):
-        operands = _resource(w, base, size), target, op.attrs["size"], source, 0, 0, 0
+        operands = buffer_resource(w, base, size), target, op.attrs["size"], source, 0, 0, 0
         with w.annotated(DIRECT_LOAD):
             w.amdgcn("void", "raw.ptr.buffer.load.lds", *operands)
 
