@@ -37,6 +37,7 @@ OPTIMISATIONS = {
     "software-pipelining": "fetches a loop's tiles some iterations ahead",
     "auxiliary-loads": "fetches a loop's scales and gates through the ring of its dots' operands",
     "register-prefetching": "starts a loop's other loads an iteration early, in registers",
+    "cache-prefetching": "asks the cache for a recurrence's small loads several iterations ahead",
     "reduction-sinking": "combines the threads' shares of a running total once, after the loop",
     "layout-costs": "weighs a tile's reductions, scans and broadcast operands in its layout, beside its accesses",
     "reduce-scatter": "shares a reduction's results out among the lanes as they combine them, which saves shuffles",

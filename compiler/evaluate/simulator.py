@@ -213,6 +213,9 @@ class Simulator(Evaluator):
     def do_global_load(self, op: Op, pointers: Array, masks: Array, other: Array) -> Array:
         return self.memory.load(op, *self._elements(op, pointers, masks, other), other, op.result.dtype)
 
+    def do_global_prefetch(self, op: Op, pointers: Array, masks: Array) -> None:
+        """Caches are not modelled."""
+
     def do_global_store(self, op: Op, pointers: Array, masks: Array, values: Array) -> None:
         self.memory.store(op, *self._elements(op, pointers, masks, values), values, op.value.dtype)
 

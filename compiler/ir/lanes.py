@@ -106,6 +106,7 @@ define(
     effect=Effect.READ,
 )
 define("global.store", declared_types, takes("pointer mask value", **GLOBAL_ACCESS), effect=Effect.WRITE)
+define("global.prefetch", declared_types, takes("pointer mask"), effect=Effect.WRITE)
 # An `atomic`, or with `expected` an `atomic_cas`. Masked-off registers get 0.
 define(
     "global.atomic",

@@ -27,6 +27,8 @@ define(
     "row.indices", lambda op: [int32.with_shape((op.attrs["size"],))], takes("shift", size=int)
 )  # the element in each place
 ROW_ACCESSES = ("row.load", "row.store")
+# Asks for what a later load will read to be brought into the cache. No result can depend on it.
+define("prefetch", declared_types, takes("pointer mask", **ACCESS), effect=Effect.WRITE)
 
 
 @dataclass(frozen=True, eq=False)

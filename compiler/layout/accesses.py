@@ -78,9 +78,8 @@ def describe_access(op: Op, facts: IndexAnalysis) -> Access:
         widest = 1
     if not facts.function.allows("vectorisation"):
         widest = 1
-    return Access(
-        shape, itemsize, axis, known.axes[axis].contiguity, widest, op.name not in ("load", "ring.async_copy")
-    )
+    writes = op.name not in ("load", "ring.async_copy", "prefetch")
+    return Access(shape, itemsize, axis, known.axes[axis].contiguity, widest, writes)
 
 
 def why_narrow(op: Op, access: Access, facts: IndexAnalysis) -> str:

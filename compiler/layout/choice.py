@@ -4,8 +4,8 @@ Tiles that must agree form a group. Dots pin their groups, and so does an operat
 there, and then from the accesses to memory, layouts spread to neighbouring groups, the largest tiles first. Index
 arithmetic and broadcasts are *free*: they belong to no group, and are built in whichever layouts want them.
 
-A group that nothing pins takes a layout that suits its accesses. Among those it takes the cheapest, counting its
-reductions and scans, and the work and the loads of the smaller groups that would follow it.
+A group that nothing pins takes a layout that suits its accesses. If it has reductions or scans, it takes the cheapest
+of those, counting them, and the work and the loads of the smaller groups that would follow it.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _LOOP_WEIGHT = 8
 _ADDRESSING = ("add", "sub", "offset", "cast", "and", "lt", "le")  # any chain of these is worth building again
 _DEEPEST_REBUILT = 12  # other operations in a chain
 _MOST_FOLLOWED = 2000  # tiles and operations in one estimate, which keeps compile time linear
-_WORTHWHILE = 0.9  # of the plain layout's cost, since estimates are rough
+_WORTHWHILE = 0.75  # of the plain layout's cost, since estimates are rough
 
 
 @dataclass(eq=False)
@@ -147,7 +147,7 @@ class LayoutChoice:
                 self._unite([operand, result], result.shape, team)
         elif op.name == "ring.write" or tiles and not all(value in self.shared and not op.results for value in tiles):
             self._unite([op, *tiles, *(results if keeps_layout(op) else ())], tiles[0].shape, team)
-            if op.name in (*ACCESSES, *ROW_ACCESSES, "ring.async_copy"):
+            if op.name in (*ACCESSES, *ROW_ACCESSES, "ring.async_copy", "prefetch"):
                 self.accesses[op] = describe_access(op, self.facts)
         if op.results and op.results[0].shape and not op.attrs.get("passes_through"):
             self._unite(results, op.results[0].shape, team)
@@ -259,7 +259,7 @@ class LayoutChoice:
             total += sum(self._weight[op] * self._cost_of(op, layout, group.team) for op in ops)
             for node, suggested, _ in self._implied(group, layout):
                 for other, its_layout in self._reached(node, suggested, asked):
-                    if other not in seen and other.layout is None and math.prod(other.shape) <= math.prod(start.shape):
+                    if other not in seen and other.layout is None and math.prod(other.shape) < math.prod(start.shape):
                         seen.add(other)
                         work.append((other, its_layout))
         rebuilt = ((tile.op, layout) for tile, layouts in asked.items() for layout in layouts)
@@ -290,7 +290,8 @@ class LayoutChoice:
 
         candidates = dict.fromkeys(access.coalesced(group.team, combined) for access in accesses.values())
         plain = min(candidates, key=cost)
-        if not self._compares_costs or any(op.name in ROW_ACCESSES for op in accesses):
+        # Memory serves long runs a little faster than single lines, so only something to combine can repay those.
+        if not (self._compares_costs and combined) or any(op.name in ROW_ACCESSES for op in accesses):
             return plain
         for access in dict.fromkeys(accesses.values()):
             candidates |= dict.fromkeys(access.alternatives(group.team, self.hardware, combined))

@@ -26,6 +26,7 @@ class Hardware:
     rings_only_feed_dots = False
     rounds_to_bf16 = True  # in one instruction
     has_dear_shuffles = False  # whether one takes as long as several additions, so that selects which save it pay
+    prefetches_to_cache = False  # whether it has `global.prefetch`
     most_registers = 128  # of 32 bits, that a thread can have
     register_file, shared_bytes = 1 << 16, 1 << 16  # that the resident programs of a multiprocessor share
     prefetch_registers = 8  # that a thread may spend on loads that are under way, besides a dot's operands

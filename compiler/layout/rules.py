@@ -22,6 +22,7 @@ _SAME_THROUGHOUT = (
     "print",
     "assert",
     "ring.async_copy",
+    "prefetch",
 )
 
 

@@ -55,6 +55,12 @@ def lower_load(ctx: Lowering, op: Op, pointers: Value, masks: Value, other: Valu
     return ctx.shaped_like(values, op.result)
 
 
+@RULES.on("prefetch")
+def lower_prefetch(ctx: Lowering, op: Op, pointers: Value, masks: Value) -> None:
+    heads = ctx.layout_of(op.pointer).find(access_vectors(ctx, op)[0])
+    ctx.emit("global.prefetch", ctx.take(pointers, heads), ctx.take(masks, heads))
+
+
 def _once(ctx: Lowering, op: Op, masks: Value) -> Value:
     return ctx.and_(masks, ctx.is_original(ctx.layout_of(op.pointer)))
 

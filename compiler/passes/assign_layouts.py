@@ -200,7 +200,8 @@ class _Assigner(Rewriter):
             small = "; a larger tile or fewer warps would give it more"
             cause = own + (small if layouts[0].count == width else ", to suit the tile's users")
         text = f"{_SPOKEN.get(op.name, op.name)} moves {width * access.itemsize} bytes at a time"
-        self.function.remark("access", f"{text}: {cause}" if cause else text, op.location)
+        if op.name != "prefetch":
+            self.function.remark("access", f"{text}: {cause}" if cause else text, op.location)
         return {"axis": access.axis, "width": width}
 
 

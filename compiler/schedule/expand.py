@@ -35,7 +35,9 @@ class _Expander(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.arrived:
             return [self.arrived[op]]
-        return self._expanded(op, self.plans[op]) if op in self.plans else self.copy(op)
+        if op not in self.plans:
+            return self.copy(op)
+        return (self._prefetching if self.plans[op].prefetch_distance else self._expanded)(op, self.plans[op])
 
     def _copy_masked(self, ops: Sequence[Op], exists: Value) -> None:
         for op in ops:
@@ -66,6 +68,9 @@ class _Expander(Rewriter):
                 self.emit("ring.async_copy", *self._masked(load, exists), slot, **load.attrs)
             for load in () if handle else plan.loads:
                 self.location = load.location
+                if plan.prefetch_distance:
+                    self.emit("prefetch", self[load.pointer], self.and_(self[load.mask], exists))
+                    continue
                 tile = self.op("load", *self._masked(load, exists), **load.attrs, ahead=True)
                 following.append(self._in_memory_order(load, tile))
             return following
@@ -78,6 +83,21 @@ class _Expander(Rewriter):
         order, axis = list(range(len(tile.shape))), describe_access(load, self.planner.facts).axis
         order[axis], order[-1] = order[-1], order[axis]
         return self.op("permute", tile, order=tuple(order))
+
+    def _prefetching(self, loop: Op, plan: Plan) -> Sequence[Value]:
+        """The prologue is a loop, so that a short recurrence pays only for the iterations that it has."""
+        trips, *initial = self.mapped(loop.operands)
+
+        def prologue(index: Value, *state: Value) -> list[Value]:
+            return self._start(plan, None, index, state)
+
+        def steady_state(index: Value, *carried: Value) -> list[Value]:
+            following = self._start(plan, None, self.add(index, plan.distance), carried[len(initial) :])
+            return [*self.inline(loop.body, [index, *carried[: len(initial)]]), *following]
+
+        state = self.loop(self.min(trips, plan.distance), plan.addressing.state_in(initial), prologue, rolled=True)
+        self.location = loop.location
+        return self.loop(trips, [*initial, *state], steady_state, **loop.attrs)[: len(initial)]
 
     def _expanded(self, loop: Op, plan: Plan) -> Sequence[Value]:
         operands, ring, is_counted = self.mapped(loop.operands), plan.ring, loop.name == "for"
@@ -154,4 +174,6 @@ def software_pipeline(
         elif in_registers:
             break
     _explain_the_rest(function, planner.verdicts)
+    if hardware.prefetches_to_cache and with_rings and function.allows("cache-prefetching"):
+        return _one_round(function, planner, planner.into_the_cache)
     return function

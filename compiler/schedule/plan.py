@@ -3,6 +3,9 @@
 A dot's operands wait in a ring in shared memory, where the hardware has asynchronous copies, and small tiles that can
 be copied so ride with them. Every other load waits in registers, one iteration ahead, as far as registers last;
 in a loop without dots, tiles that are too large for that get a ring too.
+
+An iteration of a recurrence is over long before memory answers, so its small loads are also prefetched into the cache,
+several iterations ahead. That is legal whatever the loop writes.
 """
 
 from __future__ import annotations
@@ -23,18 +26,23 @@ from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, 
 _MARGIN = 24  # registers by which the estimate of a loop's pressure may fall short
 _MOST_STREAM_STAGES = 3
 _IDLE_SHARE = 0.8  # of shared memory; the rest is for conversions and reductions
+# What a subgroup may have on its way to the cache. With more, a full card's lines would evict each other before use.
+_PREFETCHED_BYTES = 6 << 10
+_NEAREST_PREFETCH, _FURTHEST_PREFETCH = 4, 8  # iterations
+_LONG = ("dot", "for", "while", "ring.wait")  # an iteration with one of these hides the latency by itself
 
 
 @dataclass(frozen=True)
 class Plan:
     loads: list[Op]
     addressing: Addressing
-    ring: Ring | None  # None for registers
+    ring: Ring | None  # None for registers, or for the cache
+    prefetch_distance: int = 0  # if the loads stay where they are, and are only prefetched into the cache
 
     @property
     def distance(self) -> int:
         """How many iterations ahead the loads run."""
-        return self.ring.stages - 1 if self.ring else 1
+        return self.ring.stages - 1 if self.ring else self.prefetch_distance or 1
 
 
 class Planner:
@@ -152,6 +160,28 @@ class Planner:
             else:
                 self.verdicts[load] = f"not pipelined: its tile would hold {needed} more registers than are to spare"
         return self._planned(loop, sorted(loads, key=body.ops.index), None)
+
+    def into_the_cache(self, loop: Op) -> Plan | None:
+        """For innermost loops without dots, and the loads whose addresses cost no more than arithmetic."""
+        body = loop.regions[-1]
+        if loop.name != "for" or loop.attrs.get("over_programs") or loop.attrs.get("rolled"):
+            return None
+        if loop.attrs.get("num_stages", 2) < 2 or any(op.name in _LONG for op in body.walk()):
+            return None
+        loads = [op for op in body.ops if op.name == "load" and not op.attrs.get("volatile")]
+        distance = _PREFETCHED_BYTES * self.hardware.team.subgroups // max(1, bytes_of(loads))
+        trips = loop.operands[0].constant
+        if distance < _NEAREST_PREFETCH or trips is not None and trips <= _NEAREST_PREFETCH:
+            return None
+        loads = [load for load in loads if all(map(_is_arithmetic, Addressing.of(loop, load.operands[:2]).ops))]
+        distance = min(distance, _FURTHEST_PREFETCH)
+        self.verdicts |= dict.fromkeys(loads, f"prefetched into the cache, {distance} iterations ahead")
+        addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
+        return Plan(loads, addressing, None, distance) if loads else None
+
+
+def _is_arithmetic(op: Op) -> bool:
+    return op.name in ("constant", "arange", "broadcast", "reshape", "permute", "hint") or op.definition.elementwise
 
 
 def _has_loads(op: Op) -> bool:

@@ -68,6 +68,8 @@ def _bytes_each(values, addresses):
 
 
 def _global_access(op):
+    if op.name == "global.prefetch":
+        return "prefetch"
     if op.name in ("global.load", "global.store", "global.atomic"):
         return f"{op.name.removeprefix('global.')} {_bytes_each(op.operands[2], op.operands[0])} B"
     if op.name == "amd.buffer_load":

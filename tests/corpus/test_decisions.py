@@ -31,6 +31,7 @@ WITNESSES = [
     ("redundant-loads", "sm_90a", "products.int4_weights"),
     ("auxiliary-loads", "sm_90a", "products.fp8_block_scales"),
     ("register-prefetching", "sm_90a", "sequences.recurrent_attention"),
+    ("cache-prefetching", "sm_90a", "sequences.recurrent_attention"),
     ("row-alignment", "sm_90a", "reductions.softmax_backward_odd_rows"),
     ("modulo-elimination", "sm_90a", "benchmark.wrapped_4096x4096x4096_nt"),
     ("sign-versioning", "sm_90a", "products.tiles_from_a_table"),

@@ -116,3 +116,9 @@ def masked_atomic(w: NvidiaWriter, op: Op, pointer: Typed, mask: Typed, *values:
     text, zeros = f"@${results + 1} {head} [${results}], {sources};", [w.constant(0, word)] * count
     old = w.ptx(text, pointer, mask, *(each for words in operands for each in words), updated=zeros[:results]) or zeros
     return old if word == dtype else w.repacked(old, word, dtype)
+
+
+@RULES.on("global.prefetch")
+def write_global_prefetch(w: NvidiaWriter, op: Op, pointers: Registers, masks: Registers) -> None:
+    for pointer, mask in zip(pointers, masks):
+        w.ptx("@$0 prefetch.global.L2 [$1];", mask, pointer)

@@ -114,7 +114,7 @@ def uses_wgmma(op: Op) -> bool:
 class NvidiaHardware(Hardware):
     shared_loads = _matrix_copies("nv.ldmatrix")
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
-    prefetch_registers, has_dear_shuffles = 32, True
+    prefetch_registers, prefetches_to_cache, has_dear_shuffles = 32, True, True
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from ....compiler.analysis.index import IndexAnalysis
-from ....compiler.ir import Block, Function, Op, Value
+from ....compiler.analysis.index import AffineReader, IndexAnalysis
+from ....compiler.ir import Block, Builder, Function, Op, Value
 from ....compiler.ir.effects import CONTROL_FLOW
 from ....compiler.ir.planned import Ring
 from ....compiler.passes.dead_code import needed_for
@@ -14,6 +14,9 @@ from ....compiler.schedule.dependences import Dependences, Overtaken
 from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 from ..matrix.atoms import NvidiaHardware
 from ..matrix.tcgen05 import scale_layout, uses_tcgen05
+from ..targets import NARROWEST_ASYNC_COPY
+
+_MOST_ONE_BY_ONE = 2048  # elements of an iteration, for each of which a producer's thread would have to wait
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,12 @@ class _Finder:
         )
         return self.dependences.obstacle(load, addressing, self._overtaken_by(load)) or next(filter(None, late), None)
 
+    def goes_one_by_one(self, load: Op) -> bool:
+        """Whether its rows lie so that neither TMA nor cp.async can move them, wherever the tile starts."""
+        itemsize, form = load.result.dtype.itemsize, AffineReader(Builder(), self.facts).form(load.pointer)
+        pitches = [stride for stride in form.strides if stride.constant != 1] if form else []
+        return any(self.facts[pitch].common_divisor * itemsize < NARROWEST_ASYNC_COPY for pitch in pitches)
+
     def _may_be_auxiliary(self, op: Op) -> bool:
         if op.name != "load" or op in self.steering or dots_fed_by(op, self.users):
             return False
@@ -123,9 +132,15 @@ class _Finder:
 
 
 def find_fetches(function: Function, hardware: NvidiaHardware, with_auxiliary_loads: bool) -> list[Fetch]:
-    """Empty if a producer would have no loop to run ahead in."""
+    """Empty if a producer would have no loop to run ahead in, or could not keep up."""
     if not any(map(hardware.is_fed_by_producers, function.body.walk())):
         return []
     finder = _Finder(function, hardware, with_auxiliary_loads)
     finder.visit(function.body, False, Counter())
+    slow = [load for fetch in finder.fetches if fetch.in_loop for load in fetch.loads if finder.goes_one_by_one(load)]
+    needs_producers = any(map(uses_tcgen05, function.body.walk()))
+    if sum(load.result.type.numel for load in slow) > _MOST_ONE_BY_ONE and not needs_producers:
+        reason = "its rows are not aligned, and so all warps are needed to load it an element at a time"
+        function.remark("tma", f"not fetched by the producer warps: {reason}", slow[0].location)
+        return []
     return finder.fetches if any(fetch.in_loop for fetch in finder.fetches) else []
