@@ -39,12 +39,12 @@ def test_a_recurrence_is_right_at_any_length(tw_target, length):
 
 def test_only_what_will_be_loaded_is_prefetched(monkeypatch):
     asked = set()
-    monkeypatch.setattr(HopperSimulator, "do_global_prefetch", lambda _, op, at, live: asked.update(live_ones(at, live)))
 
-    def live_ones(pointers, masks):
+    def prefetch(simulator, op, pointers, masks):
         pointers, masks = torch.broadcast_tensors(torch.tensor(pointers.astype("int64")), torch.tensor(masks))
-        return pointers[masks].tolist()
+        asked.update(pointers[masks].tolist())
 
+    monkeypatch.setattr(HopperSimulator, "do_global_prefetch", prefetch)
     rows, gates = _inputs(11, 48, "cpu")
     with tw.target("sm_90a"):
         smooth[(1,)](rows, gates, 11, 48, 64)
