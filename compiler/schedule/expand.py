@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..ir import Block, Function, Op, Rewriter, Value, compiler_pass
-from ..ir.types import int1
+from ..ir.types import int1, int64
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
 from ..passes.dead_code import remove_dead_code
@@ -87,15 +87,19 @@ class _Expander(Rewriter):
     def _prefetching(self, loop: Op, plan: Plan) -> Sequence[Value]:
         """The prologue is a loop, so that a short recurrence pays only for the iterations that it has."""
         trips, *initial = self.mapped(loop.operands)
+        x, y, z = (self.cast(self.op("num_programs", axis=axis), int64) for axis in range(3))
+        is_worth_it = self.le(self.mul(self.mul(x, y), z), plan.most_programs)
 
         def prologue(index: Value, *state: Value) -> list[Value]:
             return self._start(plan, None, index, state)
 
         def steady_state(index: Value, *carried: Value) -> list[Value]:
-            following = self._start(plan, None, self.add(index, plan.distance), carried[len(initial) :])
+            state, later = list(carried[len(initial) :]), self.add(index, plan.distance)
+            following = self.branch(is_worth_it, lambda: self._start(plan, None, later, state), lambda: state)
             return [*self.inline(loop.body, [index, *carried[: len(initial)]]), *following]
 
-        state = self.loop(self.min(trips, plan.distance), plan.addressing.state_in(initial), prologue, rolled=True)
+        first = self.select(is_worth_it, self.min(trips, plan.distance), 0)
+        state = self.loop(first, plan.addressing.state_in(initial), prologue, rolled=True)
         self.location = loop.location
         return self.loop(trips, [*initial, *state], steady_state, **loop.attrs)[: len(initial)]
 

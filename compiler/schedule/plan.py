@@ -5,7 +5,8 @@ be copied so ride with them. Every other load waits in registers, one iteration 
 in a loop without dots, tiles that are too large for that get a ring too.
 
 An iteration of a recurrence is over long before memory answers, so its small loads are also prefetched into the cache,
-several iterations ahead. That is legal whatever the loop writes.
+several iterations ahead. That is legal whatever the loop writes. It pays only if the grid is too small to keep memory
+busy, which is tested at run time.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, 
 _MARGIN = 24  # registers by which the estimate of a loop's pressure may fall short
 _MOST_STREAM_STAGES = 3
 _IDLE_SHARE = 0.8  # of shared memory; the rest is for conversions and reductions
-# What a subgroup may have on its way to the cache. With more, a full card's lines would evict each other before use.
-_PREFETCHED_BYTES = 6 << 10
+_PREFETCHED_BYTES = 6 << 10  # that a subgroup may have on their way to the cache
+_LATENCY_BOUND = 1 << 20  # bytes that the whole grid loads in one iteration; from 4 MiB, prefetching costs 10% or more
 _NEAREST_PREFETCH, _FURTHEST_PREFETCH = 4, 8  # iterations
 _LONG = ("dot", "for", "while", "ring.wait")  # an iteration with one of these hides the latency by itself
 
@@ -38,6 +39,7 @@ class Plan:
     addressing: Addressing
     ring: Ring | None  # None for registers, or for the cache
     prefetch_distance: int = 0  # if the loads stay where they are, and are only prefetched into the cache
+    most_programs: int = 0  # of a grid that prefetches
 
     @property
     def distance(self) -> int:
@@ -169,15 +171,18 @@ class Planner:
         if loop.attrs.get("num_stages", 2) < 2 or any(op.name in _LONG for op in body.walk()):
             return None
         loads = [op for op in body.ops if op.name == "load" and not op.attrs.get("volatile")]
-        distance = _PREFETCHED_BYTES * self.hardware.team.subgroups // max(1, bytes_of(loads))
+        loaded = max(1, bytes_of(loads))
+        distance = _PREFETCHED_BYTES * self.hardware.team.subgroups // loaded
         trips = loop.operands[0].constant
         if distance < _NEAREST_PREFETCH or trips is not None and trips <= _NEAREST_PREFETCH:
             return None
         loads = [load for load in loads if all(map(_is_arithmetic, Addressing.of(loop, load.operands[:2]).ops))]
         distance = min(distance, _FURTHEST_PREFETCH)
-        self.verdicts |= dict.fromkeys(loads, f"prefetched into the cache, {distance} iterations ahead")
+        most_programs = _LATENCY_BOUND // loaded
+        verdict = f"prefetched into the cache {distance} iterations ahead, in a grid of up to {most_programs} programs"
+        self.verdicts |= dict.fromkeys(loads, verdict)
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
-        return Plan(loads, addressing, None, distance) if loads else None
+        return Plan(loads, addressing, None, distance, most_programs) if loads else None
 
 
 def _is_arithmetic(op: Op) -> bool:

@@ -8,8 +8,8 @@
 
 Each block waits for the earlier kernel before it does anything that could touch global memory, and so every order of
 the stream holds. It lets the next kernel start only after that wait, so that whatever came before this kernel is over
-by then, and only after its last loop: the next kernel's blocks would otherwise crowd onto the multiprocessors that are
-free first, or take the room of a kernel that a spinning loop waits for.
+by then, and only after its last loop, load or dot: the next kernel's blocks would otherwise crowd onto the
+multiprocessors that are free first, or take the room of a kernel that a spinning loop waits for.
 """
 
 from __future__ import annotations
@@ -22,19 +22,20 @@ _SET_UP = (
     *("shared.base", "cell.new", "barrier"),
     *("nv.mbarrier_init", "nv.map_prefetch", "nv.proxy_fence", "nv.cluster_barrier"),
 )
+_SLOW = ("for", "while", "global.load", "nv.mma", "nv.wgmma")
 
 
 def _is_set_up(op: Op) -> bool:
     return op.name in _SET_UP or op.effect is Effect.NONE and not op.regions
 
 
-def _release_after_loops(block: Block, earliest: int) -> None:
-    looping = [n for n, op in enumerate(block.ops) if any(inner.name in ("for", "while") for inner in op.walk())]
-    last = block.ops[looping[-1]] if looping else None
+def _release_near_the_end(block: Block, earliest: int) -> None:
+    slow = [n for n, op in enumerate(block.ops) if any(inner.name in _SLOW for inner in op.walk())]
+    last = block.ops[slow[-1]] if slow else None
     if last and last.name == "partitions":  # one thread speaks for its block, and the producer ends first
-        _release_after_loops(last.regions[PRODUCERS], 0)
+        _release_near_the_end(last.regions[PRODUCERS], 0)
     else:
-        block.ops.insert(looping[-1] + 1 if looping else earliest, Op("nv.grid_release", (), {}))
+        block.ops.insert(slow[-1] + 1 if slow else earliest, Op("nv.grid_release", (), {}))
 
 
 @compiler_pass
@@ -43,4 +44,4 @@ def overlap_launches(lanes: Function) -> None:
     ops = lanes.body.ops
     first = next((n for n, op in enumerate(ops) if not _is_set_up(op)), len(ops))
     ops.insert(first, Op("nv.grid_wait", (), {}))
-    _release_after_loops(lanes.body, first + 1)
+    _release_near_the_end(lanes.body, first + 1)

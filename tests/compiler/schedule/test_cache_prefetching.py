@@ -63,3 +63,14 @@ def total(x, out, length, BLOCK: tl.constexpr):
 def test_large_tiles_are_left_alone():
     compiled = total.compile(torch.empty(16), torch.empty(16), 100, 8192, target="sm_90a")
     assert "prefetch.global" not in compiled.asm["ptx"]
+
+
+def test_a_grid_that_keeps_memory_busy_prefetches_nothing(monkeypatch):
+    asked = []
+    monkeypatch.setattr(HopperSimulator, "do_global_prefetch", lambda *operands: asked.append(operands))
+    monkeypatch.setattr("tilewright.compiler.schedule.plan._LATENCY_BOUND", 2 * 1024)
+    for grid, prefetches in [((2,), True), ((1, 1, 3), False)]:
+        asked.clear()
+        with tw.target("sm_90a"):
+            total[grid](torch.zeros(2 * 256), torch.empty(256), 2, 256)
+        assert bool(asked) == prefetches
