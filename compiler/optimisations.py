@@ -61,7 +61,6 @@ OPTIMISATIONS = {
     "dependent-launch": "starts a kernel while the one before it is ending",
     "longest-first": "starts the programs with the most iterations first",
     "loop-rotation": "moves a loop's last dot into the next iteration, to overlap it with other work",
-    "iteration-pairing": "scales and adds one iteration's product while the next one's dot runs",
     "scale-sinking": "scales a dot's result after its maximum is taken, in the FMA that subtracts it",
     "ping-pong": "makes two warpgroups, or two groups of waves, take turns at the matrix units",
     "register-capping": "asks for fewer registers where that fits one more program on a multiprocessor",

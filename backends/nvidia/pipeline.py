@@ -60,7 +60,6 @@ from .schedule.budget import (
 from .schedule.fetches import Fetch, find_fetches, obstacle_to_an_mma_warp
 from .schedule.hand_overs import hand_over_operands
 from .schedule.held_operands import hold_in_registers, renew_held_operands
-from .schedule.pairing import pair_iterations, read_slots_late
 from .schedule.rotation import drop_ping_pong_around_barriers, rotate_loops
 from .schedule.waits import place_waits
 from .schedule.warp_specialisation import specialise_warps
@@ -278,8 +277,7 @@ def _specialised(
     copiers = WARPGROUP // 2 if mma_warps else WARPGROUP
     function = shape_async_copies(function, copiers * WARP, NARROWEST_ASYNC_COPY)
     function = simplify(elide_masks(function))
-    if not (busy := any(map(is_busy_copy, function.body.walk()))):
-        function = pair_iterations(function, team, room_for_tiles(team, plan.resident))
+    busy = any(map(is_busy_copy, function.body.walk()))
     partitions = function.body.ops[-1]
     partitions.attrs["subgroups"] = (team.subgroups, copiers if busy else 1, *mma_warps)
     partitions.attrs["registers"] = split_registers(function, team, plan.resident, busy)
@@ -293,7 +291,6 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     renew_held_operands(function)
     if hardware.narrowest_async_copy:
         copy_directly(function)
-    read_slots_late(function)
     lowering = NvidiaLowering(function, hardware)
     code = gpu.finish(pair_as_used(lowering.run()), everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)

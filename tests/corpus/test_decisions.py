@@ -64,7 +64,6 @@ WITNESSES = [
     ("sum-splitting", "sm_90a", "reductions.matrix_vector"),
     ("dependent-launch", "sm_90a", MATMUL),
     ("bit-tricks", "sm_90a", "products.int4_weights"),
-    ("iteration-pairing", "sm_90a", "products.fp8_block_scales"),
     ("longest-first", "sm_90a", ATTENTION),
     ("loop-rotation", "sm_90a", ATTENTION),
     ("ping-pong", "sm_90a", ATTENTION),

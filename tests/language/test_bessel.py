@@ -41,8 +41,8 @@ def case(dtype, count):
     x = np.r_[SPECIAL, edges, np.stack(spread, 1).ravel()][:count].astype(dtype)
     with mp.workprec(90):
         exact = [
-            special + [nan if f == mp.bessely and v < 0 else float(f(order, float(v))) for v in x[len(SPECIAL) :]]
-            for f, order, special in REFERENCES.values()
+            special + [nan if name[0] == "y" and v < 0 else float(f(order, float(v))) for v in x[len(SPECIAL) :]]
+            for name, (f, order, special) in REFERENCES.items()
         ]
     return x, np.array(exact)
 

@@ -87,7 +87,7 @@ def block_scaled(a, b, row_scales, column_scales, c, steps, ALTERNATING: tl.cons
 
 
 @pytest.mark.parametrize("alternating", [False, True])
-def test_paired_iterations_keep_their_order_and_their_own_scales(tw_target, alternating):
+def test_each_product_meets_its_own_scales_in_order(tw_target, alternating):
     torch.manual_seed(0)
     (a, b), (rows, columns) = torch.randint(-2, 3, (2, 9, 64, 64)).float(), torch.randint(1, 9, (2, 9, 64)).float()
     terms = a @ b.mT * rows[:, :, None] * columns[:, None, :]
@@ -96,7 +96,6 @@ def test_paired_iterations_keep_their_order_and_their_own_scales(tw_target, alte
     ]
     for steps in (0, 2, 3, 9):
         c = torch.empty(64, 64, device=tw_target.device)
-        compiled = block_scaled[(1,)](*inputs, c, steps, alternating)
+        block_scaled[(1,)](*inputs, c, steps, alternating)
         signs = (-1.0 if alternating else 1.0) ** torch.arange(steps).flip(0)
         assert torch.equal(c.cpu(), (terms[:steps] * signs[:, None, None]).sum(0))
-        assert any("while the one before it is added" in remark.text for remark in compiled.remarks)
