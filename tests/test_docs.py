@@ -35,6 +35,11 @@ def test_the_examples_run(page, examples_of, tmp_path, monkeypatch, capsys):
                 test(place("sm_90a"))
     for shown in re.findall(r"```python\n(?:(?!```).)*```\n\n```text\n(.*?)```", PAGES[page], re.DOTALL):
         assert shown in printed
+    for kernel, stage, listing in re.findall(r"```mlir (\w+) (\w+)\n(.*?)```", PAGES[page], re.DOTALL):
+        lines = iter(names[kernel].asm[stage].splitlines())
+        for quoted in listing.splitlines():
+            pattern = re.sub(r"%\w+", r"%\\S+?", re.escape(quoted.strip())).replace("…", ".*")
+            assert any(re.fullmatch(pattern, line.strip()) for line in lines), quoted
 
 
 @pytest.mark.parametrize("page", PAGES)
