@@ -43,6 +43,7 @@ from ..layout.registers import Team
 from ..layout.shared import WIDEST_ACCESS
 
 _FEWEST_PER_THREAD = 4  # elements; with fewer there is no vector to gain
+_MOST_ROWS = 24  # each takes hundreds of instructions for its ends, and a quarter of a second to compile
 _ORDERLESS = (*ACCESSES, *CONTROL_FLOW, "constant", "arange", "broadcast", "reduce", "anywhere", "hint", "assert")
 
 
@@ -177,7 +178,10 @@ def widen_ragged_rows(function: Function, team: Team) -> Function:
         if (row := _row(reader, op)) and op.pointer.type.numel >= _FEWEST_PER_THREAD * team.size:
             rows[op], access = row, describe_access(op, facts)
             narrow += [op] if access.widest * access.itemsize < WIDEST_ACCESS else []
-    if not narrow:
+    if len(narrow) > _MOST_ROWS:
+        text = f"rows are not aligned for wide accesses, since the kernel has more than {_MOST_ROWS} that would need it"
+        function.remark("access", text, narrow[_MOST_ROWS].location)
+    if not 0 < len(narrow) <= _MOST_ROWS:
         return function
     vector = WIDEST_ACCESS // min(op.pointer.dtype.element_ty.itemsize for op in rows)
     shifts = {op: _misalignment(row.origin, vector, facts) for op, row in rows.items()}

@@ -66,3 +66,17 @@ def test_odd_rows_compile_to_16_byte_accesses():
     types = [torch.bfloat16] * 3 + [torch.float32, torch.int32]
     ptx = weighted_rows.compile(*types, 12345, 12345, 4096, target="sm_90a").asm["ptx"]
     assert "ld.global.v4.b32" in ptx and "st.global.v4.b32" in ptx
+
+
+@tw.jit
+def sum_of_rows(x, out, pitch, n, ROWS: tl.constexpr):
+    i, total = tl.arange(0, 1024), tl.zeros((1024,), tl.float32)
+    for row in tl.static_range(ROWS):
+        total += tl.load(x + row * pitch + i, mask=i < n)
+    tl.store(out + i, total, mask=i < n)
+
+
+def test_a_kernel_with_very_many_rows_stays_small():
+    compiled = sum_of_rows.compile(torch.float32, torch.float32, 777, 777, 25, target="sm_90a")
+    assert "row.load" not in compiled.asm["layouts"]
+    assert any("more than 24" in remark.text for remark in compiled.remarks)
