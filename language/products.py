@@ -63,7 +63,7 @@ def _pieces(x: tensor, narrow: str, count: int) -> list[tensor]:
             piece = cast(x, t.bfloat16)
         else:
             rounded = cast((cast(x, t.int32, bitcast=True) + 0x1000) & -0x2000, t.float32, bitcast=True)
-            piece = where(x == x, rounded, x)
+            piece = rounded if pieces else where(x == x, rounded, x)  # rounding may lose a NaN, which one piece keeps
         pieces.append(piece)
         x = x - cast(piece, t.float32)
     return pieces
