@@ -145,7 +145,7 @@ def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int,
         if not slots:
             return "no shared memory is left to stage it in"
         if not _is_accumulator(store.operands[2], hardware):
-            return "only the results of dots are stored by TMA"
+            return "only the results of dots are stored by TMA, and not once they have been reduced or split"
         if any(
             op.name.startswith("atomic") or may_alias(roots[op.operands[0]], roots[store.operands[0]]) for op in others
         ):
