@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-distributed test-executor test-inductor test-opencl test-libraries test-types test-windows lint fuzz replay bench bench-field clean
+.PHONY: demo test test-all test-distributed test-executor test-inductor test-opencl test-ocloc test-libraries test-types test-windows lint fuzz replay bench bench-field clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -43,6 +43,14 @@ test-opencl: $(VENV)/.installed-dev $(OPENCL)/lib/libintelocl.so
 
 $(OPENCL)/lib/libintelocl.so: | $(VENV)/.installed-dev
 	$(INSTALL) --prefix $(OPENCL) dpctl==0.22.1 intel-opencl-rt==2026.2.1
+
+# Intel's GPU compiler (73 MB, from Debian unstable) builds the SPIR-V for real chips. It needs apt, but no root.
+OCLOC := build/ocloc/ocloc
+test-ocloc: $(VENV)/.installed-dev $(OCLOC)
+	TILEWRIGHT_TEST_OCLOC=$(abspath $(OCLOC)) $(PYTEST) --slow tests/backends/intel/test_machine_code.py $(ARGS)
+
+$(OCLOC): tests/backends/intel/set_up_ocloc
+	$< $(@D)
 
 # What mypy and pyright make of code that uses Tilewright. It needs npm.
 PYRIGHT := build/pyright/node_modules/.bin

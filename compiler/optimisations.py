@@ -70,6 +70,7 @@ OPTIMISATIONS = {
     "register-transposition": "transposes a dot's operand in registers on its way to shared memory",
     "operand-swizzling": "fits the swizzle of a dot's operand to the lanes that write and read it",
     "fence-narrowing": "lets a barrier order shared memory alone, where global memory needs no order",
+    "late-loads": "loads a dot's operands again for each dot, and a block at a time, to save registers",
     "block-copies": "moves a dot's tiles by 2D block loads and stores",
     # The CPU.
     "accumulator-shrinking": "reduces in each iteration, in place of carrying a tile that is reduced afterwards",

@@ -36,6 +36,8 @@ def dpas(a: DType, b: DType, c: DType) -> MmaAtom:
 
 
 class XeHardware(Hardware):
+    panel_width = 32  # each 16-bit element that is gathered from shared memory arrives in a whole register
+
     def mma_atom(self, dot: Op) -> MmaAtom | None:
         a, b, c = (value.dtype for value in dot.operands)
         if a not in _NAMES or b not in _NAMES or a is t.float32 and dot.attrs["precision"] != "tf32":

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
+
 from ...compiler import gpu
 from ...compiler.evaluate.simulator import LaneProgram
-from ...compiler.ir import Function, Options, Target
+from ...compiler.ir import Function, Options, OutOfResources, Target
 from ...compiler.layout.registers import Team
 from ...compiler.passes.assign_layouts import assign_layouts
+from ...compiler.passes.dead_code import remove_dead_code
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .atoms import XeHardware
@@ -15,21 +19,34 @@ from .codegen.lowering import XeLowering
 from .codegen.writer import XeWriter, converts_natively
 from .copies.block_copies import use_block_copies
 from .copies.block_plan import plan_block_copies
-from .targets import SUBGROUP
+from .copies.late_loads import load_for_each_dot, sink_block_reads
+from .targets import SUBGROUP, registers_of_a_lane
 
 _DEFAULT_STAGES = 3
-_LARGE_FILE_SUBGROUPS = 32  # with 256 registers for each subgroup instead of 128, a core holds no more than this
 
 
 def lower(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
+    with suppress(OutOfResources):
+        return _lower(function, target, options)
+    # On the general path, an operand that is loaded again passes through shared memory beside the other.
+    return _lower(replace(function.forked(), disabled=function.disabled | {"late-loads"}), target, options)
+
+
+def _lower(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     hardware = XeHardware(Team(SUBGROUP, options.num_warps))
     function = gpu.choose_atoms(gpu.prepare(function, hardware.team), hardware)
+    if loads_late := function.allows("late-loads"):
+        copies = plan_block_copies(function.forked(), hardware)  # only the second plan leaves remarks
+        function = remove_dead_code(load_for_each_dot(function, copies, hardware.team))
     # Nothing simplifies after this, or it would merge the general path's addresses with the block copies'.
     function = use_block_copies(function, plan_block_copies(function, hardware), options.num_stages or _DEFAULT_STAGES)
     function = assign_layouts(function, hardware)
     lanes = XeLowering(function, hardware).run()
-    return function, gpu.finish(lanes, hardware.team, target, converts_natively)
+    code = gpu.finish(lanes, hardware.team, target, converts_natively)
+    if loads_late:
+        sink_block_reads(code.function)
+    return function, code
 
 
 def _build_options(code: LaneProgram) -> str:
@@ -37,7 +54,7 @@ def _build_options(code: LaneProgram) -> str:
     names, chosen = {op.name for op in code.function.body.walk()}, []
     if names & {"div_rn", "sqrt_rn"}:
         chosen.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    if "xe.dpas" in names and code.team.subgroups <= _LARGE_FILE_SUBGROUPS:
+    if "xe.dpas" in names and registers_of_a_lane(code.team) == 256:
         chosen.append("-cl-intel-256-GRF-per-thread")
     return " ".join(chosen)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...compiler.ir import Target
+from ...compiler.layout.registers import Team
 
 SUBGROUP = 16  # the only size at which DPAS and the 2D block copies are defined on these GPUs
 
@@ -29,6 +30,11 @@ _BATTLEMAGE = {0xE202, 0xE209, 0xE20B, 0xE20C, 0xE20D, 0xE210, 0xE211, 0xE212, 0
 _LUNAR_LAKE = {0x6420, 0x64A0, 0x64B0}
 _PANTHER_LAKE = {*range(0xB080, 0xB088), 0xB08F, 0xB090, 0xB0A0, 0xB0B0}
 _XE_HPC, _XE2 = (12, 60), (20, 0)  # graphics IP versions
+
+
+def registers_of_a_lane(team: Team) -> int:
+    """Of 32 bits, in a kernel with DPAS. With 256 for each instead of 128, a core holds only 32 subgroups."""
+    return 256 if team.subgroups <= 32 else 128
 
 
 def _ip_version(card: Any) -> tuple[int, int]:

@@ -24,6 +24,7 @@ class Hardware:
     # Whether a ring is only for tiles that are copied asynchronously and that dots read as they are, with the small
     # tiles that ride along. A dot's other operands then wait in registers, as they do where there are no such copies.
     rings_only_feed_dots = False
+    panel_width: int | None = None  # the most columns of B that a stepwise dot reads at once
     rounds_to_bf16 = True  # in one instruction
     has_dear_shuffles = False  # whether one takes as long as several additions, so that selects which save it pay
     prefetches_to_cache = False  # whether it has `global.prefetch`

@@ -11,7 +11,7 @@ from functools import cache
 
 from ..ir import Op, Value
 from ..ir.rules import Rules, offer_as_methods
-from ..layout.bits import powers_below, span
+from ..layout.bits import log2, powers_below, span
 from ..layout.mma import TiledMma
 from ..layout.shared import WIDEST_ACCESS, SharedLayout
 from . import dots
@@ -40,6 +40,14 @@ def _reader(ctx: Lowering, op: Op, operand: str, step_bits: int) -> Callable[[Se
     return from_step
 
 
+def _panel_bits(ctx: Lowering, mma: TiledMma) -> int:
+    """The bits of a column's index that tell which panel of a subgroup's B it is in. Panels are read one by one."""
+    across = [bit for bit in mma.layout("c").registers if bit < mma.workgroup_tile[1]]
+    across = [bit for bit in across if bit not in mma.fragment_bits("c")]
+    most = ctx.hardware.panel_width
+    return sum(across[log2(max(1, most // mma.mma_shape[1])) :]) if most and ctx.function.allows("late-loads") else 0
+
+
 @RULES.on("dot")
 def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value, *scales: Value) -> Value:
     mma: TiledMma | None = op.attrs["mma"]
@@ -49,16 +57,26 @@ def lower_dot(ctx: Lowering, op: Op, a: Value, b: Value, c: Value, *scales: Valu
     per_a, per_b = mma.atom.packing
     k_bits = [bit * per_a for bit in powers_below(depth // per_a) if bit not in in_atom]
     step_bits = sum(bit for bit in k_bits if bit * op.a.dtype.itemsize >= WIDEST_ACCESS * per_a)
-    read_a, read_b = _reader(ctx, op, "a", step_bits // per_a), _reader(ctx, op, "b", step_bits // per_b * width)
-    total = dots.fragments(ctx, mma, "c", c, [start for *_, start in mma.instructions(0)])
+    panel_bits = 0 if scales else _panel_bits(ctx, mma)
+    read_a = _reader(ctx, op, "a", step_bits // per_a)
+    read_b = _reader(ctx, op, "b", step_bits // per_b * width | panel_bits)
+    in_c = [start for *_, start in mma.instructions(0)]
+    panels: dict[int, list[int]] = {}  # the numbers of each one's instructions
+    for number, start in enumerate(in_c):
+        panels.setdefault(start & panel_bits, []).append(number)
+    totals = [dots.fragments(ctx, mma, "c", c, [in_c[n] for n in numbers]) for numbers in panels.values()]
     for k in span(k_bits):
-        in_a, in_b, _ = zip(*mma.instructions(k))
         if k == k & step_bits:
             ctx.between_steps()
-        b, a = read_b(in_b), read_a(in_a)
-        total = ctx.multiply(mma.atom, a, b, total, *dots.scale_fragments(ctx, mma, scales, k))
+        instructions = mma.instructions(k)
+        for panel, numbers in enumerate(panels.values()):
+            in_a, in_b, _ = zip(*(instructions[n] for n in numbers))
+            b, a = read_b(in_b), read_a(in_a)
+            totals[panel] = ctx.multiply(mma.atom, a, b, totals[panel], *dots.scale_fragments(ctx, mma, scales, k))
     ctx.between_steps()
-    return dots.from_fragments(ctx, mma, total)
+    each = 1 << len(mma.fragment_bits("c"))
+    order = [number * each + n for numbers in panels.values() for number in numbers for n in range(each)]
+    return dots.from_fragments(ctx, mma, ctx.in_index_order(totals, order))
 
 
 class StepwiseDots(Lowering):

@@ -75,6 +75,7 @@ WITNESSES = [
     ("operand-swizzling", "gfx942", "benchmark.matmul_2048x2048x2048_nn"),
     ("fence-narrowing", "gfx942", MATMUL),
     ("block-copies", "bmg", MATMUL),
+    ("late-loads", "bmg", "attention.latent_decode"),
     ("accumulator-shrinking", "cpu", "reductions.matrix_vector"),
     ("loop-interchange", "cpu", MATMUL),
     ("program-merging", "cpu", "benchmark.add_2p27"),

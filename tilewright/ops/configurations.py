@@ -25,6 +25,7 @@ _PARTIAL_SUM_COST = 1000  # to write one and read it back
 _LAUNCH_COST = 15_000_000  # of the kernel that adds the parts
 _NOT_HIDDEN = 0.3  # the share of the shorter of computing and reading that the longer does not hide
 
+_DPAS_STEP_ELEMENTS = {1: 4096, 2: 1024}  # of attention's keys, forward and backward; more make Intel's compiler spill
 _LONGEST_WHOLE_ROW = 16384  # a longer row does not fit in registers, and is read in chunks
 
 
@@ -152,6 +153,10 @@ def for_attention(machine: Machine, own: int, other: int, head: int, itemsize: i
     """A program keeps `held` tiles of its own rows (1 forward, 2 backward), and streams two of the other length."""
     if not machine.is_gpu:
         return Tiling(_at_most(128, own, 1 if own == 1 else 16), _at_most(64, other, 16))
+    if itemsize == 2 and head <= 128 and "dpas" in machine.target.capabilities:
+        # Each subgroup has 8 rows, and all of a step's tiles pass through its registers. Stages only prefetch.
+        rows, step = _at_most(128, own, 16), _at_most(min(64, _DPAS_STEP_ELEMENTS[held] // head), other, 16)
+        return Tiling(rows, step, 0, max(8, rows // 8), 3)
     rows, step, lanes = 64, 32, 128
     if itemsize == 2 and head <= 128 and "wgmma" in machine.target.capabilities:
         rows, step, lanes = 128, 64 if held > 1 or masked or own < _WGMMA_ROWS else 128, 256

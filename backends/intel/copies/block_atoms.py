@@ -64,6 +64,8 @@ def _table() -> Iterator[BlockAtom]:
 
 
 ATOMS = tuple(_table())
+_STEP_BYTES = 32  # of K, in one DPAS
+_MOST_HELD = 256  # bytes of B in each lane: a quarter of its registers
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,10 @@ def best_block_copy(layout: Layout, axis: int, itemsize: int, stores: bool, pack
     A's would fit them only when all are 16 bits wide. With `packs_rows`, rows should share words, as in DPAS's B."""
     copies = (BlockCopy(atom, layout, axis) for atom in ATOMS if (atom.itemsize, atom.stores) == (itemsize, stores))
 
-    def cost(copy: BlockCopy) -> tuple[bool, int, int]:
-        return ("transform" in copy.atom.name) != packs_rows, len(copy.starts), copy.own_bits.count(None)
+    def cost(copy: BlockCopy) -> tuple[bool, bool, int, int]:
+        # Blocks that serve two steps along K would all have to stay in registers for the second.
+        is_tall = any(row * itemsize >= _STEP_BYTES for row, _ in copy.atom.fragment.registers)
+        lingers = packs_rows and is_tall and layout.count * itemsize > _MOST_HELD
+        return ("transform" in copy.atom.name) != packs_rows, lingers, len(copy.starts), copy.own_bits.count(None)
 
     return min(filter(BlockCopy.fits, copies), key=cost, default=None)

@@ -109,8 +109,9 @@ class _BlockCopier(Rewriter):
             self.emit("xe.tile_prefetch", *surface.operands, size=size)
 
         surfaces, following = self._look(loop, loads, index, state)
-        for load, surface in zip(loads, surfaces):
-            if surface:
+        inside = loop.body.defined()
+        for load, surface in {(*load.operands,): (load, surface) for load, surface in zip(loads, surfaces)}.values():
+            if surface and load.pointer in inside:  # a tile that does not move is in the cache already
                 self.location, shape = load.location, load.result.shape
                 size = shape[1 - surface.axis], shape[surface.axis] * load.result.dtype.itemsize
                 wanted = self.and_(surface.legal, self.lt(index, self[loop.operands[0]]))
