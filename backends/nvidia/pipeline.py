@@ -60,6 +60,7 @@ from .schedule.budget import (
 from .schedule.fetches import Fetch, find_fetches, obstacle_to_an_mma_warp
 from .schedule.hand_overs import hand_over_operands
 from .schedule.held_operands import hold_in_registers, renew_held_operands
+from .schedule.lookahead import start_dots_early
 from .schedule.rotation import drop_ping_pong_around_barriers, rotate_loops
 from .schedule.waits import place_waits
 from .schedule.warp_specialisation import specialise_warps
@@ -257,7 +258,7 @@ def _specialised(
             function.remark("pipeline", text, load.location)
 
     def with_partitions(order: ProgramOrder) -> Function:
-        split = simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups))
+        split = start_dots_early(simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups)))
         split = simplify(software_pipeline(split, hardware, _DEFAULT_STAGES, with_rings=False))
         hold_in_registers(split, team, room_for_tiles(team, plan.resident))
         # Rotation copies a loop's body, so it goes before the passes that put branches in it.

@@ -138,6 +138,7 @@ def _gpu_decisions(build):
         "dots": _tally(map(_dot, _named(blocks, "dot", "nv.tensor_mma"))),
         "overlap": [
             *_tally(f"load through {count} stages" for count in stage_counts),
+            *_flags({"first dots early": any("first dots start early" in text for text in remarks)}),
             *sorted({f"wait leaving {op.attrs['pending']} dots" for op in _named(blocks, "nv.dot_wait")}),
             *_flags({"ping-pong": _named(lanes, "nv.ping_pong_wait", "amd.set_priority")}),
             *_flags({"operands swapped": any("computed transposed" in text for text in remarks)}),

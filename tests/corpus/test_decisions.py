@@ -66,6 +66,7 @@ WITNESSES = [
     ("bit-tricks", "sm_90a", "products.int4_weights"),
     ("longest-first", "sm_90a", ATTENTION),
     ("loop-rotation", "sm_90a", ATTENTION),
+    ("loop-rotation", "sm_100", ATTENTION),
     ("ping-pong", "sm_90a", ATTENTION),
     ("ping-pong", "gfx950", MATMUL),
     ("asynchronous-copies", "gfx950", MATMUL),

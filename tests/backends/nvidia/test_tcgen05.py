@@ -27,6 +27,10 @@ def said_of_dots(compiled):
     return " ".join(remark.text for remark in compiled.remarks if remark.topic == "dot")
 
 
+def starts_dots_early(compiled):
+    return any("first dots start early" in remark.text for remark in compiled.remarks)
+
+
 class Case(NamedTuple):
     dtype: str
     computed: str  # the operand that the consumers hand over, if any
@@ -223,7 +227,38 @@ def attend(device, keys, tile, head, **options):
 def test_attention_keeps_its_probabilities_and_its_output_in_tensor_memory(tw_target, keys, tile, head, options):
     compiled = attend(tw_target.device, keys, tile, head, **options)
     assert re.search(r"tcgen05\.mma\S* \[\S+\], \[", compiled.asm["ptx"]) and "mma.sync" not in compiled.asm["ptx"]
-    assert not compiled.n_spills
+    assert not compiled.n_spills and starts_dots_early(compiled)
+
+
+@tw.jit
+def two_dots(x, out, steps, HOW: tl.constexpr):
+    m, k = tl.arange(0, 128), tl.arange(0, 32)
+    rows, square = m[:, None] * 32 + k[None, :], k[:, None] * 32 + k[None, :]
+    queries, total = tl.load(x + rows), tl.zeros((128, 32), tl.float32)
+    for step in range(steps):
+        keys = tl.load(x + step * 64 + square)
+        weights = tl.dot(queries, keys) % 3
+        values = keys if HOW == "one tile for both" else tl.load(x + step * 96 + square)
+        if HOW == "results feed back":
+            queries = weights.to(tl.float16)
+        total = tl.dot(weights.to(tl.float16), values, total)
+        if HOW == "an inner loop":
+            for inner in range(3):
+                total = tl.dot(queries, tl.load(x + inner * 32 + square), total)
+    tl.store(out + rows, total)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["plain", "one tile for both", "results feed back", "an inner loop"])
+def test_dots_start_early_only_if_they_need_nothing_of_the_iteration_before(tw_target, how):
+    x = integers(128, 32).half()
+    for steps in (0, 5):
+        expected, out = torch.empty(128, 32), torch.empty(128, 32, device=tw_target.device)
+        with tw.target("interpreter"):
+            two_dots[(1,)](x, expected, steps, how)
+        compiled = two_dots[(3,)](x.to(out.device), out, steps, how, num_stages=2)
+        assert torch.equal(out.cpu(), expected)
+    assert "tcgen05.mma" in compiled.asm["ptx"] and starts_dots_early(compiled) == (how == "plain")
 
 
 @pytest.mark.slow
