@@ -55,6 +55,7 @@ OPTIMISATIONS = {
     "warp-specialisation": "gives the fetching of tiles to producer warps",
     "tma": "moves tiles with the tensor memory accelerator",
     "multicast": "pairs programs in a cluster, which fetches a tile that both want once",
+    "paired-dots": "shares a program with tall dots between two multiprocessors, which each load half of the operands",
     "persistent-programs": "runs many programs in one resident workgroup",
     "program-packing": "runs several tiny programs in one workgroup, a subgroup each",
     "sum-splitting": "shares a long sum among several multiprocessors, where the grid leaves most of them idle",

@@ -81,6 +81,10 @@ _RESIDENT = Template("""\
     if (!status) status = cuOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel->function, $threads, $shared);
     kernel->resident = (int64_t)(each > 1 ? each : 1) * multiprocessors;
 """)
+_HALVED_GRID = Template("""\
+    blocks = grid[0] * grid[1] * grid[2] * $cluster; /* each program has a whole cluster */
+    if (blocks > INT32_MAX) blocks = INT32_MAX;
+""")
 _PERSISTENT_GRID = Template("""\
     /* Waves of as many whole clusters as the card holds at once share out the caller's grid. */
     int32_t programs[3] = {(int32_t)grid[0], (int32_t)grid[1], (int32_t)grid[2]};
@@ -88,7 +92,7 @@ _PERSISTENT_GRID = Template("""\
     if (blocks > INT32_MAX) return INVALID_VALUE;
     double waves = (double)blocks * $loaded / $bytes_per_wave;
     int64_t most = kernel->resident * (waves < 1 ? 1 : waves < INT32_MAX ? (int64_t)waves : INT32_MAX);
-    config.grid[0] = (unsigned)((blocks < most ? blocks : most) / $cluster * $cluster);
+$halving    config.grid[0] = (unsigned)((blocks < most ? blocks : most) / $cluster * $cluster);
     config.grid[1] = config.grid[2] = 1;
     for (int n = 0; n < 3; n++) passed[$count + n] = &programs[n];
 """)
@@ -189,7 +193,9 @@ def c_launcher(artifact: Artifact) -> CLauncher:
     packing = _PACKED_GRID.substitute(figures, most=figures["threads"] // WARP, plenty=PLENTY_OF_BLOCKS) * is_packed
     arguments = [f"(double)*({c_type(type)} *)arguments[{n}]" for n, type in enumerate(types)]
     loaded = workload_source(() if metadata.get("cooperative") else metadata.get("workload", ()), arguments)
-    persisting = _PERSISTENT_GRID.substitute(figures, loaded=loaded, bytes_per_wave=BYTES_PER_WAVE) * is_persistent
+    halving = _HALVED_GRID.substitute(figures) * bool(metadata.get("halved"))
+    waves = {"loaded": loaded, "bytes_per_wave": BYTES_PER_WAVE}
+    persisting = _PERSISTENT_GRID.substitute(figures | waves, halving=halving) * is_persistent
     kinds = {"cooperative": "COOPERATIVE", "dependent": "PROGRAMMATIC_STREAM_SERIALIZATION"}  # never both
     attribute = "".join(_ATTRIBUTE.substitute(name=name) for kind, name in kinds.items() if metadata.get(kind))
     is_split = bool(metadata.get("split"))

@@ -164,7 +164,8 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
         fields += [("i", axis) for axis in "xyz"]
         shaping = f"if (programs := x * y * z) > {shapes.MOST_PERSISTENT_PROGRAMS}: refuse(programs)"
         waves = "1" if kind[0] else f"max(programs * {loaded} // {shapes.BYTES_PER_WAVE}, 1)"
-        grid = f"min(programs + {cluster - 1}, resident * {waves}) & -{cluster}, 1, 1"
+        blocks = f"programs * {cluster}" if metadata.get("halved") else f"programs + {cluster - 1}"
+        grid = f"min({blocks}, resident * {waves}) & -{cluster}, 1, 1"
     if metadata.get("split"):
         names["attributes"] = {shares: _attributes(*kind, shares)[:2] for shares in (1, *shapes.SHARES)}
         shaping = f"shares = shares_for(x * y * z, {loaded})"

@@ -100,8 +100,9 @@ _on_tiles("nv.tensor_mma", takes("a b c accumulates *scales", mma=_MMA))
 _on_tiles("nv.tensor_memory_end", takes())
 
 _on_lanes("nv.elect", takes(), lambda op: [int1], Effect.READ)  # true in one lane, and always the same one
-_on_lanes("nv.tcgen05_alloc", takes("mask mailbox", **TOUCHES, columns=int))  # the address arrives in shared memory
-_on_lanes("nv.tcgen05_dealloc", takes("mask address", **TOUCHES, columns=int))
+_EXTENT = {"columns": int, "blocks": int}  # the second is the kernel's `cta_group`
+_on_lanes("nv.tcgen05_alloc", takes("mask mailbox", **TOUCHES, **_EXTENT))  # the address arrives in shared memory
+_on_lanes("nv.tcgen05_dealloc", takes("mask address", **TOUCHES, **_EXTENT))
 _on_lanes("nv.tcgen05_fence", takes(side=("before", "after")))  # a synchronisation of threads
 _on_lanes("nv.tcgen05_wait", takes("*registers", passes_through=int, access=("ld", "st")), _passed_through)
 # From `column` on, in each thread's own lane; or with a `split`, in 16 lanes, where the upper threads start so far on.
@@ -112,7 +113,8 @@ _INSTRUCTION = {"atom": _ATOM, "descriptor": int, "a_high": int | None, "b_high"
 _on_lanes("nv.tcgen05_mma", takes("mask a b c accumulates *scales", **_INSTRUCTION, **TOUCHES))
 # 512 bytes of scales, by a descriptor, to four columns in each quarter of the lanes.
 _on_lanes("nv.tcgen05_cp", takes("mask address source", high=int, **TOUCHES))
-_on_lanes("nv.tcgen05_commit", takes("mask address"))  # arrives on that mbarrier once the thread's dots are done
+# Arrives on that mbarrier, in each block of a pair, once the thread's dots are done.
+_on_lanes("nv.tcgen05_commit", takes("mask address", blocks=int))
 
 # Ping-pong: two warpgroups take turns between these, so that one's softmax runs under the other's dots.
 _on_both("nv.ping_pong_begin", takes())

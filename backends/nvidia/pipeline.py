@@ -38,13 +38,14 @@ from .copies.direct import copy_directly
 from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
 from .grid.dependent_launch import overlap_launches
+from .grid.halves import halve_programs
 from .grid.shapes import FEW_PROGRAMS, LEAST_SHARE
 from .grid.split_sums import find_long_sum, split_sums
 from .matrix.atoms import NvidiaHardware
 from .matrix.dequantisation import unpack_by_bit_tricks
 from .matrix.operand_swap import swap_operands
 from .matrix.register_pairs import pair_as_used
-from .matrix.tcgen05 import uses_tcgen05
+from .matrix.tcgen05 import COLUMNS, blocks_per_dot, uses_tcgen05
 from .ptx_versions import lowest_version
 from .schedule.accumulators import place_accumulators
 from .schedule.budget import (
@@ -85,6 +86,7 @@ class Lowered:
     workload: Workload = ()
     has_long_sum: bool = False  # one that could be split
     split: bool = False  # whether a cluster of blocks runs each program
+    halved: bool = False  # whether each program has both blocks of a persistent cluster
 
 
 def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
@@ -166,6 +168,8 @@ def _with_tensor_memory(
         return "no dot is in a loop"
     prepared = _prepared(function, target, options)
     loaded = workload(prepared)
+    if lowered := _in_pairs(prepared, target, options):
+        return replace(lowered, workload=loaded)
     tiled, hardware = _with_atoms(prepared, target, options)
     if not any(map(uses_tcgen05, tiled.body.walk())):
         return "it needs 4 warps, a result of at least 64x16 in fp32, and fp16, bf16, tf32 or fp8 operands"
@@ -181,6 +185,18 @@ def _with_tensor_memory(
     return "producer warps can fetch no operand in a loop, or the tiles do not fit tensor and shared memory"
 
 
+def _in_pairs(function: Function, target: NvidiaTarget, options: Options) -> Lowered | None:
+    may_pair = function.allows("paired-dots") and not options.launch_cooperative_grid and options.num_warps >= WARPGROUP
+    if not may_pair or not (halved := halve_programs(function)) or not ProgramOrder(function).persistent:
+        return None
+    halved.remark("grid", "two blocks share each program, and do its dots together", function.location)
+    tiled, hardware = _with_atoms(halved, target, options)
+    if not all(map(uses_tcgen05, filter(_is_dot, tiled.body.walk()))) or obstacle_to_an_mma_warp(tiled):
+        return None
+    lowered = _with_producers(tiled, hardware, options, most_resident=1)
+    return lowered and replace(lowered, halved=True)
+
+
 def _with_producers(
     function: Function, hardware: NvidiaHardware, options: Options, most_resident: int
 ) -> Lowered | None:
@@ -191,6 +207,8 @@ def _with_producers(
         if fetches and has_mma_warp:
             place_accumulators(attempt)
             hand_over_operands(attempt, fetches, hardware)
+            if blocks_per_dot(attempt) > 1 and any(op.name == "nv.hand_over" for op in attempt.body.walk()):
+                return None
         if fetches and (lowered := _best_that_fits(attempt, hardware, options, fetches, most_resident)):
             return lowered
         if not any(fetch.auxiliary for fetch in fetches):
@@ -218,7 +236,7 @@ def _deepest_that_fits(function: Function, hardware: NvidiaHardware, stages: int
 def _best_that_fits(
     function: Function, hardware: NvidiaHardware, options: Options, fetches: list[Fetch], most_resident: int
 ) -> Lowered | None:
-    order, limit = ProgramOrder(function), hardware.target.shared_memory_limit
+    order, limit = ProgramOrder(function, together=blocks_per_dot(function)), hardware.target.shared_memory_limit
     asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
     stages, other_buffers = max(asked, default=options.num_stages), 0  # whose size only lowering can tell
     for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
@@ -297,9 +315,11 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     drop_ping_pong_around_barriers(code.function)
     merge_proxy_fences(code.function)
     if lowering.tensor_memory.rings:
-        least = shared_to_keep_out_others(lowering.tensor_memory.columns, target.shared_memory_limit)
+        # A pair needs the same columns in two multiprocessors, which it is sure of only if it has them to itself.
+        columns = lowering.tensor_memory.columns if lowering.blocks_per_dot == 1 else COLUMNS
+        least = shared_to_keep_out_others(columns, target.shared_memory_limit)
         code = replace(code, shared_bytes=max(code.shared_bytes, least))
-    return Lowered(function, code, lowering.maps, persistent, lowering.cluster)
+    return Lowered(function, code, lowering.maps, persistent, lowering.cluster * lowering.blocks_per_dot)
 
 
 def build(function: Function, target: NvidiaTarget, options: Options) -> tuple[Lowered, Artifact]:
@@ -354,6 +374,7 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
         "dependent": lowered.dependent,
         "cooperative": options.launch_cooperative_grid,
         "split": lowered.split,
+        "halved": lowered.halved,
         "workload": lowered.workload,
         "split_when": [FEW_PROGRAMS, 2 * LEAST_SHARE] if lowered.has_long_sum and lowered.workload else None,
         "tensor_maps": [asdict(description) for description in lowered.maps],

@@ -172,7 +172,7 @@ def _infer_dot(op: Op) -> list[Type]:
     require(len(op.operands) == 3, op, "scales need `formats`")
     a, b, c = (value.shape for value in op.operands)
     require(len(a) == len(b) == len(c) >= 2 and a[:-2] == b[:-2] == c[:-2], op, "batch axes must agree")
-    require(a[-1] == b[-2] and c[-2:] == (a[-2], b[-1]), op, "mismatched shapes")
+    require(a[-1] == b[-2] and c[-2:] == (a[-2], b[-1] * op.attrs.get("b_parts", 1)), op, "mismatched shapes")
     return [op.operands[2].type]
 
 
@@ -191,6 +191,7 @@ _PLANNED_DOT = {
     "asynchronous": optional(bool),  # it only starts, and a back end's own operation waits for it
     # It is a `dot_scaled` that the target has an instruction for: A's and B's scales follow C, and pairs lie along K.
     "formats": optional(tuple[str, ...]),
+    "b_parts": optional(int),  # so many workgroups do it together, each with a share of B's columns and its own A and C
 }
 # a @ b + c, summed in any order in at least c's precision. With `precision` "tf32" rather than "ieee", a target may
 # drop the low 13 bits of fp32 operands. With `imprecise_terms`, it may instead add c and that many products at a time

@@ -44,9 +44,10 @@ class ProgramOrder:
     over a share of them, and the real grid arrives in three more arguments. Otherwise the hardware deals them out, and
     is given the longest first."""
 
-    def __init__(self, function: Function, in_step: int = 1) -> None:
-        """Each `in_step` persistent workgroups run equally many iterations, if need be with an unreal program."""
-        self.in_step = in_step
+    def __init__(self, function: Function, in_step: int = 1, together: int = 1) -> None:
+        """Each `in_step` persistent workgroups run equally many iterations, if need be with an unreal program.
+        Or each `together` of them run the same programs."""
+        self.in_step, self.together = in_step, together
         self.most_programs = function.most_programs
         ops, users = list(function.body.walk()), function.body.users()
         independent = not any(may_talk(op, users) for op in ops)
@@ -80,6 +81,8 @@ class ProgramOrder:
             backwards = [b.max(b.sub(b.sub(size, 1), number), 0) for number, size in zip(ids, sizes)]
             return run([pair[flip] for *pair, flip in zip(ids, backwards, self.reversed)], sizes, real)
         (x, y, z), first, step = self.extra_arguments, own("program_id", 0), own("num_programs", 0)
+        if self.together > 1:
+            first, step = b.quot(first, self.together), b.max(b.quot(step, self.together), 1)
         last = b.sub(b.mul(b.mul(x, y), z), 1)
 
         def iteration(index: Value) -> None:

@@ -87,20 +87,24 @@ class _AsyncCopies(Builder):
         """Rebuilds tiles for the `count` indices from `start` along an axis."""
         done: dict[Along, Value] = {}
         for value, axis in inputs_first(tiles, operands_along):
-            op, shape = value.op, (*value.shape[:axis], count, *value.shape[axis + 1 :])
-            if op is None or not extends(value, axis):
-                part = value
-            elif op.name == "constant":
-                part = self.constant(value.constant, value.type.with_shape(shape))
-            elif op.name == "arange":
-                part = self.add(self.op("arange", size=count), start)
-            else:
-                attrs = op.attrs | {"shape": shape} if "shape" in op.attrs else dict(op.attrs)
-                if op.name == "hint":  # a promise about the start of a run is not one about a place inside it
-                    attrs["values"] = tuple(min(n, count) if at == axis else n for at, n in enumerate(attrs["values"]))
-                part = self.op(op.name, *(done[operand] for operand in operands_along((value, axis))), **attrs)
-            done[value, axis] = part
+            operands = [done[operand] for operand in operands_along((value, axis))]
+            maker = value.op if extends(value, axis) else None
+            done[value, axis] = part_of(self, maker, operands, axis, start, count) if maker else value
         return [done[tile] for tile in tiles]
+
+
+def part_of(b: Builder, op: Op, operands: Sequence[Value], axis: int, start: Value, count: int) -> Value:
+    """Index arithmetic for the `count` indices from `start` along an axis, from those parts of its operands."""
+    value = op.result
+    shape = (*value.shape[:axis], count, *value.shape[axis + 1 :])
+    if op.name == "constant":
+        return b.constant(value.constant, value.type.with_shape(shape))
+    if op.name == "arange":
+        return b.add(b.op("arange", size=count), start)
+    attrs = op.attrs | {"shape": shape} if "shape" in op.attrs else dict(op.attrs)
+    if op.name == "hint":  # a promise about the start of a run is not one about a place inside it
+        attrs["values"] = tuple(min(n, count) if at == axis else n for at, n in enumerate(attrs["values"]))
+    return b.op(op.name, *operands, **attrs)
 
 
 def _part_shape(shape: Shape, inner_axis: int, most: int) -> Shape:

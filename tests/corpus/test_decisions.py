@@ -55,6 +55,7 @@ WITNESSES = [
     ("program-packing", "sm_90a", "sequences.sort_and_cumsum"),
     ("warpgroup-dots", "sm_90a", MATMUL),
     ("tensor-memory", "sm_100", MATMUL),
+    ("paired-dots", "sm_100", "products.tall_tiles"),
     ("scaled-instructions", "sm_100", "products.microscaled"),
     ("asynchronous-dots", "sm_90a", MATMUL),
     ("warp-specialisation", "sm_90a", MATMUL),

@@ -146,12 +146,13 @@ def _narrow_product(s: Setting, dtype: torch.dtype) -> Problem:
     return Problem((m, n, k), (a, b), ops.matmul, lambda a, b: a.float() @ b.float(), is_comparable=False)
 
 
-def _gathered_product(s: Setting) -> Problem:
+def _gathered_product(s: Setting, tile: tuple[int, int] = (128, 128)) -> Problem:
     def ours(a: Tensor, rows: Tensor, b: Tensor) -> Tensor:
-        kernels.gathered_product[n // 128, n // 128](a, rows, b, c := torch.empty_like(a), n, n, 128, 32, num_warps=8)
+        grid = n // tile[0], n // tile[1]
+        kernels.gathered_product[grid](a, rows, b, c := torch.empty_like(a), n, n, *tile, 32, num_warps=8)
         return c
 
-    n = s.size(128, 512, 4096)
+    n = s.size(tile[0], 512, 4096)
     rows = s.whole(n, dtype=torch.int32, low=0, high=n - 1)
     arguments = s.whole(n, n, dtype=s.half), rows, s.whole(n, n, dtype=s.half)
     return Problem((n, n, n), arguments, ours, lambda a, rows, b: a[rows] @ b)
@@ -206,6 +207,7 @@ CHECKS: dict[str, Callable[[Setting], Problem]] = {
     "matmul, int8": partial(_narrow_product, dtype=torch.int8),
     "matmul, fp8": partial(_narrow_product, dtype=torch.float8_e4m3fn),
     "matmul, gathered": _gathered_product,
+    "matmul, tall tiles": partial(_gathered_product, tile=(256, 64)),  # which a pair of blocks may share
     "dot_scaled, fp8": partial(_scaled_product, format="e4m3"),
     "dot_scaled, fp4": partial(_scaled_product, format="e2m1"),
     "attention": partial(_attention, with_gradients=False),

@@ -28,10 +28,10 @@ def scaled_product(a, a_scales, b, b_scales, c, N, K, FORMAT: tl.constexpr, BLOC
 
 @jit
 @no_type_check
-def gathered_product(a, rows, b, c, N, K, BLOCK: tl.constexpr, DEPTH: tl.constexpr):
+def gathered_product(a, rows, b, c, N, K, BM: tl.constexpr, BN: tl.constexpr, DEPTH: tl.constexpr):
     """`a[rows] @ b`, as in a mixture of experts."""
-    m, n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    chosen, total = tl.load(rows + m), tl.zeros((BLOCK, BLOCK), tl.float32)
+    m, n = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
+    chosen, total = tl.load(rows + m), tl.zeros((BM, BN), tl.float32)
     for start in range(0, K, DEPTH):
         k = start + tl.arange(0, DEPTH)
         total += tl.dot(tl.load(a + chosen[:, None] * K + k[None, :]), tl.load(b + k[:, None] * N + n[None, :]))

@@ -11,6 +11,7 @@ from ..copies.tensor_maps import TensorMap
 from ..grid.instructions import LOWERING_RULES
 from ..matrix.atoms import NvidiaHardware, uses_wgmma
 from ..matrix.block_scaling import scaled_mma
+from ..matrix.tcgen05 import blocks_per_dot
 from ..schedule.hand_overs import scale_columns
 from ..targets import MMA_WARP
 from . import cp_async_lowering, partition_lowering, tcgen05_lowering, tma_lowering, wgmma_lowering
@@ -35,7 +36,9 @@ class NvidiaLowering(Lowering):
         self.has_wgmma = any(map(uses_wgmma, function.body.walk()))
         self.being_read: tuple[Buffer, ...] = ()  # by dots that have not been waited for
         self.partitions = next((op for op in function.body.ops if op.name == "partitions"), None)
-        self.cluster = self.partitions.attrs["cluster"] if self.partitions else 1
+        self.blocks_per_dot = blocks_per_dot(function)
+        # The programs that share their copies, by multicast.
+        self.cluster = self.partitions.attrs["cluster"] // self.blocks_per_dot if self.partitions else 1
         self.guards = partition_lowering.RingGuards(function)
         self.maps: list[TensorMap] = []
         self.tensor_memory = tcgen05_lowering.Allocation(scale_columns(function))

@@ -3,11 +3,15 @@
 Each slot of a ring between partitions has two mbarriers. One lane of each producer warp arrives on *full*, which also
 waits for the copies' bytes; one lane of each consumer warp arrives on *empty*. The MMA warp, on either side,
 arrives by tcgen05.commit, which takes effect once its dots are done.
+
+Where a pair of blocks does each dot together, only the leader's MMA warp issues it, and its commits arrive in both. The
+other's MMA warp tells the leader when its own half of a slot is full, and its consumers give accumulators back there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ....compiler.ir import Function, Op, Value
@@ -19,10 +23,10 @@ from ....compiler.lowering.memory import loaded
 from ....compiler.lowering.rings import advance, slot_tiles
 from ....compiler.lowering.shared import write_shared
 from ..matrix.atoms import uses_wgmma
-from ..targets import PRODUCERS
+from ..targets import MMA_WARP, PRODUCERS
 from . import cp_async_lowering, tcgen05_lowering
 from .cp_async_lowering import copy_asynchronously
-from .tcgen05_lowering import slot_address
+from .tcgen05_lowering import is_leader, issuer, slot_address
 
 if TYPE_CHECKING:
     from .lowering import NvidiaLowering
@@ -78,6 +82,10 @@ def mbarrier(ctx: NvidiaLowering, ring: Ring, slot: Value | int, empty: bool) ->
     return ctx.add(ctx.guards.mbarriers[ring][1], ctx.mul(index, MBARRIER_BYTES))
 
 
+def _is_relayed(ctx: NvidiaLowering, ring: Ring) -> bool:
+    return ctx.blocks_per_dot > 1 and MMA_WARP in ring.read_by
+
+
 @RULES.on("ring.new")
 def lower_ring_new(ctx: NvidiaLowering, op: Op) -> Value:
     ring = op.attrs["ring"]
@@ -86,9 +94,14 @@ def lower_ring_new(ctx: NvidiaLowering, op: Op) -> Value:
         ctx.guards.mbarriers[ring] = buffer, ctx.op("shared.base", buffer=buffer)
         subgroups = ctx.partitions.attrs["subgroups"]
         readers = sum(subgroups[partition] for partition in ring.read_by)
-        for empty, count in ((True, readers * ctx.cluster), (False, subgroups[ring.filled_by])):
+        readers *= ctx.blocks_per_dot if ring.filled_by == MMA_WARP else ctx.cluster
+        for empty, count in ((True, readers), (False, subgroups[ring.filled_by])):
             for slot in range(ring.stages):
-                ctx.emit("nv.mbarrier_init", ctx.eq(ctx.thread(), 0), mbarrier(ctx, ring, slot, empty), count=count)
+                first, address = ctx.eq(ctx.thread(), 0), mbarrier(ctx, ring, slot, empty)
+                if _is_relayed(ctx, ring) and not empty:
+                    ctx.emit("nv.mbarrier_init", ctx.and_(first, is_leader(ctx)), address, count=count + 1)
+                    first = ctx.and_(first, ctx.logical_not(is_leader(ctx)))
+                ctx.emit("nv.mbarrier_init", first, address, count=count)
     if ring.space == "shared":
         return rings.lower_ring_new(ctx, op)
     cursors = {name: ctx.op("cell.new", ctx.constant(0)) for name in ("acquire", "commit", "wait", "release")}
@@ -102,6 +115,8 @@ def lower_partitions(ctx: NvidiaLowering, op: Op) -> None:
     # By a warp that has no mbarriers to set up.
     ctx.emit("nv.map_prefetch", ctx.eq(ctx.thread(), ctx.team.subgroup_size))
     ctx.emit("nv.proxy_fence")
+    if ctx.blocks_per_dot > 1:
+        ctx.emit("nv.cluster_barrier")
     if ctx.tensor_memory.rings:
         tcgen05_lowering.allocate(ctx)
     else:
@@ -129,7 +144,7 @@ def _finish_with(ctx: NvidiaLowering, ring: Ring) -> None:
 
 def _arrive(ctx: NvidiaLowering, address: Value) -> None:
     if ctx.in_mma_warp:
-        ctx.emit("nv.tcgen05_commit", ctx.op("nv.elect"), address)
+        ctx.emit("nv.tcgen05_commit", issuer(ctx), address, blocks=ctx.blocks_per_dot)
     else:
         ctx.emit("nv.mbarrier_arrive", first_lane(ctx), address)
 
@@ -146,7 +161,11 @@ def lower_ring_acquire(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Val
         return rings.lower_ring_acquire(ctx, op, base)
     slot, parity = advance(ctx, ring, "acquire")
     # A new mbarrier counts the phase before its first as over, so slots start empty unless they are lent.
-    _wait(ctx, ring, slot, True, parity if ring.is_lent else ctx.xor(parity, 1))
+    wait = partial(_wait, ctx, ring, slot, True, parity if ring.is_lent else ctx.xor(parity, 1))
+    if ctx.in_mma_warp:
+        ctx.branch(is_leader(ctx), wait)
+    else:
+        wait()
     if ring in ctx.guards.loaded_from and ctx.cluster == 1:
         ctx.emit("nv.proxy_fence")
     ctx.guards.filling[ctx.rings[ring].buffer] = mbarrier(ctx, ring, slot, empty=False)
@@ -201,6 +220,9 @@ def lower_ring_wait(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Value]
     _wait(ctx, ring, slot, False, parity)
     if ring in ctx.guards.fenced and (ctx.has_wgmma or ctx.in_mma_warp):
         ctx.emit("nv.proxy_fence")
+    if ctx.in_mma_warp and _is_relayed(ctx, ring):
+        relay = ctx.and_(ctx.op("nv.elect"), ctx.logical_not(is_leader(ctx)))
+        ctx.emit("nv.mbarrier_arrive_at", relay, mbarrier(ctx, ring, slot, empty=False), ctx.constant(0))
     return _tiles(ctx, op, base, slot)
 
 
@@ -211,8 +233,10 @@ def lower_ring_release(ctx: NvidiaLowering, op: Op, base: Value) -> None:
         ctx.emit("nv.proxy_fence")
     _finish_with(ctx, ring)
     empty = mbarrier(ctx, ring, advance(ctx, ring, "release")[0], empty=True)
-    if ctx.cluster == 1:
+    if ctx.cluster > 1:
+        lane = ctx.lane()
+        ctx.emit("nv.mbarrier_arrive_at", ctx.lt(lane, ctx.cluster), empty, ctx.and_(lane, ctx.cluster - 1))
+    elif ctx.blocks_per_dot > 1 and ring.filled_by == MMA_WARP:
+        ctx.emit("nv.mbarrier_arrive_at", first_lane(ctx), empty, ctx.constant(0))
+    else:
         _arrive(ctx, empty)
-        return
-    lane = ctx.lane()
-    ctx.emit("nv.mbarrier_arrive_at", ctx.lt(lane, ctx.cluster), empty, ctx.and_(lane, ctx.cluster - 1))

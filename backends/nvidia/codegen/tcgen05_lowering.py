@@ -58,29 +58,43 @@ def _in_first_warp(ctx: NvidiaLowering) -> Value:
     return ctx.eq(ctx.op("subgroup_id"), 0)
 
 
+def _extent(ctx: NvidiaLowering) -> dict[str, Any]:
+    return {"columns": ctx.tensor_memory.columns, "blocks": ctx.blocks_per_dot}
+
+
+def is_leader(ctx: NvidiaLowering) -> Value:
+    """Whether this is the block that issues the dots: in a pair, the first."""
+    return ctx.eq(ctx.op("nv.cluster_place", what="rank"), 0) if ctx.blocks_per_dot > 1 else ctx.constant(True, int1)
+
+
+def issuer(ctx: NvidiaLowering) -> Value:
+    return ctx.and_(ctx.op("nv.elect"), is_leader(ctx))
+
+
 def allocate(ctx: NvidiaLowering) -> None:
     """Has the barrier that the program starts with."""
     memory = ctx.tensor_memory
     mailbox = ctx.op("shared.base", buffer=memory.mailbox)
-    ctx.emit("nv.tcgen05_alloc", _in_first_warp(ctx), mailbox, columns=memory.columns, writes=(memory.mailbox,))
+    ctx.emit("nv.tcgen05_alloc", _in_first_warp(ctx), mailbox, **_extent(ctx), writes=(memory.mailbox,))
     _barrier(ctx)
     attrs = {"offsets": (0,), "type": int32.with_shape((1,)), "reads": (memory.mailbox,)}
     memory.base = ctx.op("take", ctx.op("shared.load", ctx.broadcast(mailbox, (1,)), **attrs), indices=0)
 
 
-def _barrier(ctx: NvidiaLowering) -> None:
+def _barrier(ctx: NvidiaLowering, name: str = "barrier") -> None:
     ctx.emit("nv.tcgen05_fence", side="before")
-    ctx.emit("barrier")
+    ctx.emit(name)
     ctx.emit("nv.tcgen05_fence", side="after")
 
 
 @RULES.on("nv.tensor_memory_end")
 def lower_nv_tensor_memory_end(ctx: NvidiaLowering, op: Op) -> None:
-    """The consumers have read every dot's result, so after their barrier nothing uses it any more."""
+    """The consumers have read every dot's result, so after their barrier nothing uses it any more. A pair frees it
+    together, and neither block may end while the other's arrivals are on their way to it."""
     memory = ctx.tensor_memory
     assert memory.base
-    _barrier(ctx)
-    ctx.emit("nv.tcgen05_dealloc", _in_first_warp(ctx), memory.base, columns=memory.columns, reads=(memory.mailbox,))
+    _barrier(ctx, "barrier" if ctx.blocks_per_dot == 1 else "nv.cluster_meet")
+    ctx.emit("nv.tcgen05_dealloc", _in_first_warp(ctx), memory.base, **_extent(ctx), reads=(memory.mailbox,))
 
 
 def slot_address(ctx: NvidiaLowering, ring: Ring, slot: Value) -> Value:
@@ -159,7 +173,7 @@ def _operand(
     return lambda start: ctx.add(word, descriptor.start(start)), high, descriptor.transposed
 
 
-def _copy_scales(ctx: NvidiaLowering, issuer: Value, tiles: Sequence[Value]) -> list[Value]:
+def _copy_scales(ctx: NvidiaLowering, lane: Value, tiles: Sequence[Value]) -> list[Value]:
     """Where each tile of them then starts in tensor memory. The copies follow the dots before, which may still be
     reading those columns, and the next dots follow the copies."""
     memory, starts = ctx.tensor_memory, []
@@ -171,7 +185,7 @@ def _copy_scales(ctx: NvidiaLowering, issuer: Value, tiles: Sequence[Value]) -> 
         word, high = _first_word(ctx, tile, unswizzled)
         for offset in range(0, tile.type.numel, prod(SCALE_CHUNK)):
             target, source = ctx.add(starts[-1], offset // LANES), ctx.add(word, offset // CHUNK)
-            ctx.emit("nv.tcgen05_cp", issuer, target, source, high=high, reads=(ctx.buffers[tile],))
+            ctx.emit("nv.tcgen05_cp", lane, target, source, high=high, reads=(ctx.buffers[tile],))
         column += tile.type.numel // LANES
     return starts
 
@@ -188,14 +202,14 @@ def lower_nv_tensor_mma(ctx: NvidiaLowering, op: Op, *operands: Value) -> None:
     (in_a, a_high, a_transposed), (in_b, b_high, b_transposed) = (_operand(ctx, op.operand(n), mma, n) for n in "ab")
     reads = tuple(ctx.buffers[tile] for tile in (op.a, op.b) if tile in ctx.buffers)
     attrs: dict[str, Any] = {"atom": mma.atom, "a_high": a_high, "b_high": b_high, "reads": reads}
-    (_, n, depth), stored_depth, issuer = mma.workgroup_tile, op.a.shape[1], ctx.op("nv.elect")
-    scales = list(zip(op.operands[4:], _copy_scales(ctx, issuer, op.operands[4:])))
+    (_, n, depth), stored_depth, lane = mma.workgroup_tile, op.a.shape[1], issuer(ctx)
+    scales = list(zip(op.operands[4:], _copy_scales(ctx, lane, op.operands[4:])))
     steps = [range(0, whole, step) for whole, step in zip(mma.workgroup_tile, mma.mma_shape)]
     for k, row, column in product(steps[2], *steps[:2]):
         accumulates = ctx.constant(True, int1) if k else ctx[op.operand("accumulates")]
         d, stored = ctx.add(ctx[op.c], _column(op.c, row * n + column)), k * stored_depth // depth
-        factors = in_a(row * stored_depth + stored), in_b(stored * n + column)
+        factors = in_a(row * stored_depth + stored), in_b(stored * op.b.shape[1] + column)
         block = k // mma.atom.block if mma.atom.block else 0
         columns = [ctx.add(start, _scale_column(tile, at, block)) for (tile, start), at in zip(scales, (row, column))]
         descriptor = instruction_descriptor(mma.atom, a_transposed, b_transposed, block % WORD)
-        ctx.emit("nv.tcgen05_mma", issuer, *factors, d, accumulates, *columns, descriptor=descriptor, **attrs)
+        ctx.emit("nv.tcgen05_mma", lane, *factors, d, accumulates, *columns, descriptor=descriptor, **attrs)

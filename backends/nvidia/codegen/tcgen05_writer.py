@@ -8,6 +8,7 @@ from ....compiler.ir import Op
 from ....compiler.ir import types as t
 from ....compiler.ir.rules import Rules
 from ....compiler.llvm.registers import Registers
+from ....compiler.llvm.writer import Typed
 from .matrix_writer import descriptor, passing, write_nv_shared_address
 from .ptx import operand_list
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 
+def _group(op: Op) -> str:
+    return f"cta_group::{op.attrs['blocks']}"
+
+
 @RULES.on("nv.elect")
 def write_nv_elect(w: NvidiaWriter, op: Op) -> Registers:
     return w.ptx("elect.sync _|$0, -1;", outputs=["i1"])
@@ -24,14 +29,14 @@ def write_nv_elect(w: NvidiaWriter, op: Op) -> Registers:
 
 @RULES.on("nv.tcgen05_alloc")
 def write_nv_tcgen05_alloc(w: NvidiaWriter, op: Op, mask: Registers, mailbox: Registers) -> None:
-    text = f"@$0 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$1], {op.attrs['columns']};"
+    text = f"@$0 tcgen05.alloc.{_group(op)}.sync.aligned.shared::cta.b32 [$1], {op.attrs['columns']};"
     w.ptx(text, *mask, *write_nv_shared_address(w, op, mailbox))
-    w.ptx("@$0 tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;", *mask)
+    w.ptx(f"@$0 tcgen05.relinquish_alloc_permit.{_group(op)}.sync.aligned;", *mask)
 
 
 @RULES.on("nv.tcgen05_dealloc")
 def write_nv_tcgen05_dealloc(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
-    w.ptx(f"@$0 tcgen05.dealloc.cta_group::1.sync.aligned.b32 $1, {op.attrs['columns']};", *mask, *address)
+    w.ptx(f"@$0 tcgen05.dealloc.{_group(op)}.sync.aligned.b32 $1, {op.attrs['columns']};", *mask, *address)
 
 
 @RULES.on("nv.tcgen05_fence")
@@ -81,5 +86,11 @@ def write_nv_tcgen05_cp(w: NvidiaWriter, op: Op, mask: Registers, address: Regis
 
 @RULES.on("nv.tcgen05_commit")
 def write_nv_tcgen05_commit(w: NvidiaWriter, op: Op, mask: Registers, address: Registers) -> None:
-    text = "@$0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$1];"
-    w.ptx(text, *mask, *write_nv_shared_address(w, op, address))
+    name, own = (
+        f"tcgen05.commit.{_group(op)}.mbarrier::arrive::one.shared::cluster",
+        write_nv_shared_address(w, op, address),
+    )
+    if op.attrs["blocks"] == 1:
+        w.ptx(f"@$0 {name}.b64 [$1];", *mask, *own)
+    else:
+        w.ptx(f"@$0 {name}.multicast::cluster.b64 [$1], $2;", *mask, *own, Typed("i16", "3"))

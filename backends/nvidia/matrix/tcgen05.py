@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ....compiler.ir import Op
+from ....compiler.ir import Function, Op
 from ....compiler.ir import types as t
 from ....compiler.ir.types import DType, Shape
 from ....compiler.layout.bits import axis_bits, powers_below
@@ -22,6 +22,7 @@ from .block_scaling import Scaling
 LANES, COLUMNS, FEWEST_COLUMNS = 128, 512, 32  # of tensor memory, and of an allocation
 HALF_HEIGHT = LANES // 2  # an instruction with so many rows uses 16 lanes of each 32
 NARROWEST, WIDEST = 16, 256  # N; narrower ones exist, but would leave some of 16 warps no column to read
+PAIR = 2  # blocks whose tensor cores can do one instruction together
 DEPTH_BYTES = 32  # along K
 DESCRIPTOR_VERSION = 1 << 46  # otherwise a matrix descriptor is wgmma's
 _HALF_RUN = 16  # elements; few enough that both halves of a warp have part of each box that TMA stores
@@ -50,22 +51,23 @@ class Instruction:
     kind: str
     types: int  # their bits of the instruction descriptor
     scaling: Scaling | None = None
+    blocks: int = 1  # its `cta_group`; the atom's shape is one block's share of D
 
 
 def _atom(instruction: Instruction, shape: tuple[int, int, int], dtypes: tuple[DType, DType, DType]) -> MmaAtom:
     m, n, _ = shape
     down = rows(*powers_below(m))
     lanes = (*down[:-2], (0, 0))[:5]
-    name = f"tcgen05.mma.cta_group::1.kind::{instruction.kind}"
+    name = f"tcgen05.mma.cta_group::{instruction.blocks}.kind::{instruction.kind}"
     in_c = Fragment(columns(*powers_below(n)), lanes, down[-2:])
     return MmaAtom(name, "nv.tcgen05_mma", shape, dtypes, None, None, in_c, instruction)
 
 
 @cache
-def tcgen05(a: DType, b: DType, m: int, n: int) -> MmaAtom:
+def tcgen05(a: DType, b: DType, m: int, n: int, blocks: int = 1) -> MmaAtom:
     (kind, a_code), (_, b_code) = _KINDS[a], _KINDS[b]
     types = _FP32 << _D_TYPE_AT | a_code << _A_TYPE_AT | b_code << _B_TYPE_AT
-    return _atom(Instruction(kind, types), (m, n, DEPTH_BYTES // a.itemsize), (a, b, t.float32))
+    return _atom(Instruction(kind, types, blocks=blocks), (m, n, DEPTH_BYTES // a.itemsize), (a, b, t.float32))
 
 
 def tcgen05_atom(dot: Op) -> MmaAtom | None:
@@ -73,7 +75,14 @@ def tcgen05_atom(dot: Op) -> MmaAtom | None:
     *batch, m, n = dot.result.shape
     if batch or m < HALF_HEIGHT or n < NARROWEST or dot.a.dtype not in _KINDS or dot.c.dtype is not t.float32:
         return None
-    return tcgen05(dot.a.dtype, dot.b.dtype, min(m, LANES), min(n, WIDEST))
+    return tcgen05(dot.a.dtype, dot.b.dtype, min(m, LANES), min(n, WIDEST), dot.attrs.get("b_parts", 1))
+
+
+def suits_a_pair(dot: Op) -> bool:
+    """Whether each of two blocks would fill its lanes, and have half of one instruction's B."""
+    m, n = dot.result.shape[-2:]
+    is_plain = "formats" not in dot.attrs and tcgen05_atom(dot) is not None
+    return is_plain and m >= PAIR * LANES and PAIR * NARROWEST <= n <= WIDEST
 
 
 @cache
@@ -95,11 +104,16 @@ def uses_tcgen05(op: Op) -> bool:
     return (mma := op.attrs.get("mma")) is not None and mma.atom.op == "nv.tcgen05_mma"
 
 
+def blocks_per_dot(function: Function) -> int:
+    """All of a kernel's tcgen05 instructions must agree."""
+    return max((op.attrs["mma"].atom.detail.blocks for op in filter(uses_tcgen05, function.body.walk())), default=1)
+
+
 def instruction_descriptor(atom: MmaAtom, a_transposed: bool, b_transposed: bool, scale_byte: int = 0) -> int:
     m, n, _ = atom.shape
     orders = a_transposed << _A_TRANSPOSED_AT | b_transposed << _B_TRANSPOSED_AT
     scales = scale_byte << _A_SCALE_BYTE_AT | scale_byte << _B_SCALE_BYTE_AT
-    return atom.detail.types | orders | scales | n // 8 << _N_AT | m // 16 << _M_AT
+    return atom.detail.types | orders | scales | n // 8 << _N_AT | m * atom.detail.blocks // 16 << _M_AT
 
 
 def scale_layout(shape: Shape) -> SharedLayout | None:

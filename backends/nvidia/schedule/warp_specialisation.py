@@ -215,5 +215,6 @@ def specialise_warps(
     if not any(ring.filled_by == MMA_WARP for ring in handles):
         partitions.pop()
     regions = [kind(function, own, order, rings).build(handles, Team(WARP, size)) for kind, own, size in partitions]
-    top.emit("partitions", regions=regions, subgroups=tuple(size for *_, size in partitions), cluster=order.in_step)
+    subgroups, cluster = tuple(size for *_, size in partitions), order.in_step * order.together
+    top.emit("partitions", regions=regions, subgroups=subgroups, cluster=cluster)
     return replace(function, parameters=[*function.parameters, *order.extra_parameters], body=top.block)

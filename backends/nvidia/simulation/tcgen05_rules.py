@@ -24,9 +24,10 @@ def _shape(op: Op) -> str:
     return "16x32bx2" if op.attrs["split"] else "32x32b"
 
 
-def _check_one_lane(s: HopperSimulator, op: Op, mask: Array) -> None:
-    if s.full(mask).sum() != 1:
+def _is_issued(s: HopperSimulator, op: Op, mask: Array) -> bool:
+    if s.full(mask).sum() > 1:
         raise ExecutionError(f"{op.name} must be issued by one lane", op.location)
+    return bool(mask.any())
 
 
 @RULES.on("nv.elect")
@@ -37,14 +38,14 @@ def do_nv_elect(s: HopperSimulator, op: Op) -> Array:
 @RULES.on("nv.tcgen05_alloc")
 def do_nv_tcgen05_alloc(s: HopperSimulator, op: Op, mask: Array, mailbox: Array) -> None:
     if s.uniform(op, mask):
-        s.core.alloc(op, s.uniform(op, mailbox), op.attrs["columns"])
-        s.core.relinquish(op)
+        s.core.alloc(op, s.uniform(op, mailbox), op.attrs["columns"], op.attrs["blocks"])
+        s.core.relinquish(op, op.attrs["blocks"])
 
 
 @RULES.on("nv.tcgen05_dealloc")
 def do_nv_tcgen05_dealloc(s: HopperSimulator, op: Op, mask: Array, address: Array) -> None:
     if s.uniform(op, mask):
-        s.core.dealloc(op, s.uniform(op, address), op.attrs["columns"])
+        s.core.dealloc(op, s.uniform(op, address), op.attrs["columns"], op.attrs["blocks"])
 
 
 @RULES.on("nv.tcgen05_fence")
@@ -73,23 +74,26 @@ def do_nv_tcgen05_st(s: HopperSimulator, op: Op, mask: Array, address: Array, va
 
 @RULES.on("nv.tcgen05_mma")
 def do_nv_tcgen05_mma(s: HopperSimulator, op: Op, mask: Array, *operands: Array) -> None:
-    _check_one_lane(s, op, mask)
+    if not _is_issued(s, op, mask):
+        return
     a, b, d, accumulates, *scales = (s.uniform(op, operand) for operand in operands)
     a_high, atom = op.attrs["a_high"], op.attrs["atom"]
     a, b = (a_high or 0) << 32 | a % 2**32, op.attrs["b_high"] << 32 | b % 2**32
     options: dict[str, Any] = {"scales": tuple(scales), "scale_block": atom.block} if scales else {}
-    s.core.mma(
-        op, atom.detail.kind, d, a, b, op.attrs["descriptor"], accumulates, a_in_tensor_memory=not a_high, **options
-    )
+    options |= {"a_in_tensor_memory": not a_high, "cta_group": atom.detail.blocks}
+    s.core.mma(op, atom.detail.kind, d, a, b, op.attrs["descriptor"], accumulates, **options)
 
 
 @RULES.on("nv.tcgen05_cp")
 def do_nv_tcgen05_cp(s: HopperSimulator, op: Op, mask: Array, address: Array, source: Array) -> None:
-    _check_one_lane(s, op, mask)
+    if not _is_issued(s, op, mask):
+        return
     s.core.copy(op, s.uniform(op, address), op.attrs["high"] << 32 | s.uniform(op, source) % 2**32, "32x128b.warpx4")
 
 
 @RULES.on("nv.tcgen05_commit")
 def do_nv_tcgen05_commit(s: HopperSimulator, op: Op, mask: Array, address: Array) -> None:
-    _check_one_lane(s, op, mask)
-    s.core.commit(op, [s.warp.block.mbarrier(op, s.uniform(op, address))])
+    if not _is_issued(s, op, mask):
+        return
+    blocks = [s.warp.block] if op.attrs["blocks"] == 1 else s.warp.block.cluster.values()
+    s.core.commit(op, [block.mbarrier(op, s.uniform(op, address)) for block in blocks], op.attrs["blocks"])

@@ -241,6 +241,19 @@ def case_tiles_from_a_table(t):
 
 
 @tw.jit
+def tall_tiles(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    tl.store(c + m[:, None] * N + n[None, :], rows_times_rows(a, b, m, n, m < M, K, 0, K, BK), (m < M)[:, None])
+
+
+def case_tall_tiles(t):
+    m, n, k = t.size((4096, 4096, 4096), (256, 128, 128))
+    a, b, c = t.normal(m, k), t.normal(n, k), t.zeros(m, n)
+    call = launch(tall_tiles, (m // 256, n // 128), a, b, c, m, n, k, **TILES | {"BM": 256, "BK": 32})
+    return call.gives(c, by=lambda: [a @ b.T])
+
+
+@tw.jit
 def microscaled(a, a_scales, b, b_scales, c, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     """MXFP8 activations times MXFP4 weights."""
     m, n = tile_indices(BM, BN)

@@ -234,6 +234,22 @@ def test_cudas_driver_gets_the_clusters_of_a_split_sum(tmp_path):
         assert re.findall(f"{cluster}(.*)", printed) == [f"{count} 1 1"] * (count > 1)
 
 
+@pytest.mark.slow
+def test_cudas_driver_gets_two_blocks_for_each_program_that_a_pair_shares(tmp_path):
+    matmul.compile(*[torch.float16] * 3, 16, 16, 16, 256, 64, 32, target="sm_100").export_c(tmp_path / "exported")
+    blocks = {(1, 1): 2, (3, 5): 30, (9, 9): 132}
+    launch = "matmul_launch(&kernel, NULL, {}, {}, 1, (void *)16, (void *)32, (void *)48, 16, 16, 16)"
+    program = f"""
+        #include "matmul.h"
+        const int argument_sizes[] = {{0}};
+        int main(void) {{
+            matmul_kernel kernel;
+            return matmul_load(&kernel) || {" || ".join(launch.format(*grid) for grid in blocks)};
+        }}"""
+    printed = run_program(tmp_path, program, HERE / "stand_in_cuda.c").decode()
+    assert list(map(int, re.findall(r"launch (\d+) 1 1 ", printed))) == list(blocks.values())
+
+
 def test_a_pitch_is_the_same_in_c_as_in_python(tmp_path):
     chosen, numbers = random.Random(0), {"a0": -(2**31) + 48, "a1": 2**40 + 16}
 
