@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ..ir import Block, Function, Op, Rewriter, Stage, Value, compiler_pass
@@ -40,7 +41,20 @@ class _Assigner(Rewriter):
         self.versions: dict[tuple[Value, AnyLayout], Value] = {}
         self.plans: dict[Op, tuple[list[AnyLayout], list[AnyLayout]]] = {}
         self.yielded: dict[Block, list[AnyLayout]] = {}
+        self.team = hardware.team  # of the partition that is being planned or built
+        self.teams = {
+            region: replace(hardware.team, subgroups=subgroups)
+            for op in function.body.ops
+            if op.name == "partitions"
+            for region, subgroups in zip(op.regions, op.attrs["subgroups"])
+        }
         self._plan(function.body)
+
+    @contextmanager
+    def _team_of(self, block: Block) -> Iterator[None]:
+        outer, self.team = self.team, self.teams.get(block, self.team)
+        yield
+        self.team = outer
 
     def home(self, value: Value) -> AnyLayout:
         return self.choice[value] if self.choice.is_placed(value) else self.choice.shared.get(value)
@@ -64,7 +78,8 @@ class _Assigner(Rewriter):
                 for n, region in enumerate(op.regions):
                     self.yielded[region] = [None] if op.name == "while" and n == 0 else self.plans[op][1]
                     self._want(region.yields, self.yielded[region], op)
-                    self._plan(region)
+                    with self._team_of(region):
+                        self._plan(region)
 
     def _in_registers(self, value: Value, layout: AnyLayout) -> Layout:
         """`layout` itself, or a good one from which to write it or into which to read it."""
@@ -72,7 +87,7 @@ class _Assigner(Rewriter):
             return layout
         assert layout
         axis = layout.inner_axis % len(value.shape)
-        return self.hardware.team.coalesced(value.shape, axis, WIDEST_ACCESS // value.dtype.itemsize)
+        return self.team.coalesced(value.shape, axis, WIDEST_ACCESS // value.dtype.itemsize)
 
     def _layouts(self, op: Op) -> tuple[list[AnyLayout], list[AnyLayout]]:
         """Those that an operation takes its operands in, and gives its results in."""
@@ -144,7 +159,7 @@ class _Assigner(Rewriter):
             old, new = (side.inner_axis % len(value.shape) for side in (value.layout, layout))
             between = self._in_registers(value, value.layout)
             if old != new:
-                between = self.hardware.team.transposing(value.shape, old, new, WIDEST_ACCESS // value.dtype.itemsize)
+                between = self.team.transposing(value.shape, old, new, WIDEST_ACCESS // value.dtype.itemsize)
             value = self._convert(value, between, user)
         reason = _why_converted(value, layout, user)
         if user.location and self.location and user.location.user.line != self.location.user.line:
@@ -166,7 +181,8 @@ class _Assigner(Rewriter):
             self.copy_ops(block.ops)
             return self.get(block.yields, self.yielded.get(block, ()))
 
-        return self.region([arg.type for arg in block.args], build)
+        with self._team_of(block):
+            return self.region([arg.type for arg in block.args], build)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op not in self.plans:

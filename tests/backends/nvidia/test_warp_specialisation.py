@@ -153,3 +153,21 @@ def test_producers_feed_mma_sync_too(tw_target, rows):
     ptx = matmul[2, 2](*operands, out, *out.shape, 208, rows, 64, 64, disable=disable).asm["ptx"]
     assert torch.equal(out.cpu(), a.float() @ b.float().T)
     assert "mma.sync" in ptx and "cp.async.bulk.tensor" in ptx and "wgmma" not in ptx
+
+
+@tw.jit
+def through_a_table(a, b, out, steps):
+    m, k = tl.arange(0, 128), tl.arange(0, 32)
+    rows, total = tl.gather(tl.arange(0, 1024) % 128, m * 7 + 127, 0), tl.zeros((128, 32), tl.float32)
+    for t in range(steps):
+        total += tl.dot(tl.load(a + rows[:, None] * 512 + t * 32 + k[None, :]), tl.load(tile(b, t, 32, 32)))
+    tl.store(out + m[:, None] * 32 + k[None, :], total)
+
+
+def test_a_producer_with_fewer_warps_than_the_consumers_fills_its_own_tables(tw_target):
+    a, b = torch.randint(-2, 3, (2, 128, 512), generator=torch.Generator().manual_seed(0)).half()
+    out = torch.empty(128, 32, device=tw_target.device)
+    compiled = through_a_table[(1,)](a.to(out.device), b.to(out.device), out, 2, num_warps=8)
+    rows = (torch.arange(128) * 7 + 127) % 128
+    expected = sum(a[rows, 32 * t : 32 * t + 32].float() @ b[t : t + 32, :32].float() for t in range(2))
+    assert "mbarrier" in compiled.asm["ptx"] and torch.equal(out.cpu(), expected)
