@@ -2,13 +2,15 @@
 
 The first iteration is peeled off as a prologue, and the last dot of all is the epilogue. Two warpgroups also play
 ping-pong: they take turns to start their dots, so that one's softmax runs under the other's dots.
+
+The last dot's result then comes an iteration late, so only the loop may take it, and the first dots must not read it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....compiler.ir import Function, Op, Rewriter, Value, compiler_pass
+from ....compiler.ir import Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.layout.registers import Team
 from ....compiler.schedule.operands import readers_of
 from ..matrix.atoms import uses_wgmma
@@ -37,6 +39,9 @@ class _LoopRotator(Rewriter):
         slot = slot_of(last.operands[1])
         if users[last.result] != [loop] or slot not in body.ops or slot_of(last.operands[0]):
             return []
+        total = body.args[1 + body.yields.index(last.result)]
+        if any(total in op.operands for op in leading_dots(body)):
+            return []
         if any(readers_of(tile, users) != [last] for tile in slot.results):
             return []
         if registers_of([last.operands[0], *(dot.result for dot in dots)], self.team) > self.most_registers:
@@ -52,25 +57,23 @@ class _LoopRotator(Rewriter):
         last, leading = next(inner for inner in trailing if inner.name == "dot"), leading_dots(body)
         rest = [inner for inner in body.ops if inner not in trailing and inner not in leading]
         (a, _, c), totals = last.operands, [n for n, value in enumerate(body.yields) if value is last.result]
-        # What overwrites the running dot's operands must come after it ends, so it goes last.
-        late = [
-            inner
-            for inner in rest
-            if inner in (a.op, c.op) and self.users[inner.results[0]] == [last] and len(inner.results) == 1
-        ]
+        # What overwrites the running dot's operands must come after it ends, so it goes last, if it may move.
+        movable = [inner for inner in rest if inner.effect is Effect.NONE and len(inner.results) == 1]
+        late = [inner for inner in movable if inner in (a.op, c.op) and self.users[inner.result] == [last]]
         rest = [*(inner for inner in rest if inner not in late), *sorted(late, key=lambda inner: inner is a.op)]
         plays_ping_pong = self.team.subgroups == 2 * WARPGROUP and self.function.allows("ping-pong")
         self.plays_ping_pong |= plays_ping_pong
 
         def finish(carried: Sequence[Value]) -> list[Value]:
             """Do the previous iteration's last dot. `carried` has its C in place of its result, and its A last."""
-            *state, self.mapping[a] = carried
-            self.mapping[c] = state[totals[0]]
-            self.copy_ops(trailing)
-            return [self[last.result] if n in totals else value for n, value in enumerate(state)]
+            with self.own_mapping():  # A or C may be a result of the first dots, which this iteration has too
+                *state, self.mapping[a] = carried
+                self.mapping[c] = state[totals[0]]
+                self.copy_ops(trailing)
+                return [self[last.result] if n in totals else value for n, value in enumerate(state)]
 
         def iteration(index: Value, *carried: Value) -> list[Value]:
-            first, outer = len(carried) == len(initial), self.mapping
+            first = len(carried) == len(initial)
             with self.own_mapping():
                 self.mapping.update(zip(body.args, [index, *carried]))
                 self.copy_ops(inner for inner in leading if inner.name != "dot")
@@ -79,7 +82,6 @@ class _LoopRotator(Rewriter):
                 self.copy_ops(inner for inner in leading if inner.name == "dot")
                 if not first:
                     state = finish(carried)
-                    self.mapping |= {value: outer[value] for value in (a, c) if value in outer}
                     self.mapping.update(zip(body.args[1:], state))
                     if plays_ping_pong:
                         self.emit("nv.ping_pong_pass")
@@ -88,12 +90,8 @@ class _LoopRotator(Rewriter):
 
         def run() -> list[Value]:
             started = iteration(self.constant(0, iterations.type), *initial)
-            with self.own_mapping():
-                return finish(
-                    self.loop(
-                        self.sub(iterations, 1), started, lambda index, *rest: iteration(self.add(index, 1), *rest)
-                    )
-                )
+            others = self.sub(iterations, 1)
+            return finish(self.loop(others, started, lambda index, *rest: iteration(self.add(index, 1), *rest)))
 
         return self.branch(self.lt(0, iterations), run, lambda: initial)
 

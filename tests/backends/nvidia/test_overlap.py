@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
+import tilewright.language as tl
 from tests.backends.nvidia.kernels import attention
 
 pytestmark = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
@@ -45,3 +46,38 @@ def test_any_number_of_iterations_and_any_scale(tw_target, warps, causal):
 @pytest.mark.parametrize("warps", [4, 8])
 def test_many_programs_take_turns(tw_target, warps):
     check(tw_target.device, 5 * 16 * warps, 200, 0.2, warps, causal=False)
+
+
+@tw.jit
+def two_dots(q, k, v, kept, out, n, HOW: tl.constexpr):
+    """Loops shaped like attention's, in which the second dot takes or gives something that attention's does not."""
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    queries = tl.load(q + tile)
+    total = queries
+    for i in range(n):
+        keys, values = tl.load(k + i * 4096 + tile).T, tl.load(v + i * 4096 + tile).T
+        scores = tl.dot(total if HOW == "fed back" else queries, keys)
+        if HOW == "chained":
+            total = tl.dot(scores, values, total)
+        elif HOW == "added":
+            total = tl.dot(tl.clamp(total, -1, 1), values, scores)
+        elif HOW == "fed back":
+            total = tl.dot(tl.clamp(scores, -1, 1), values)
+        else:
+            earlier = tl.load(kept + tile)
+            tl.store(kept + tile, scores)
+            total = tl.dot(earlier, values, total)
+    tl.store(out + tile, total)
+
+
+@pytest.mark.parametrize("how", ["chained", "fed back", "overwritten", pytest.param("added", marks=pytest.mark.slow)])
+def test_each_dot_of_a_rotated_loop_gets_the_operands_of_its_own_iteration(tw_target, how):
+    tiles = torch.randint(-1, 2, (8, 64, 64), generator=torch.Generator().manual_seed(0)).float().to(tw_target.device)
+    q, kept, k, v, out = tiles[0], tiles[1], tiles[2:5], tiles[5:], torch.empty_like(tiles[0])
+    two_dots[(1,)](q, k, v, kept.clone(), out, 3, how)
+    total = q
+    for keys, values in zip(k.mT, v.mT):
+        scores = (total if how == "fed back" else q) @ keys
+        weights = {"chained": scores, "added": total.clamp(-1, 1), "fed back": scores.clamp(-1, 1)}.get(how, kept)
+        total, kept = weights @ values + {"added": scores, "fed back": 0}.get(how, total), scores
+    assert torch.equal(out, total)
