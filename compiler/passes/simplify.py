@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 from ..analysis.sources import inputs_first, is_uniform, sources
@@ -151,9 +152,14 @@ class _BlockSimplifier(Simplifier):
                 dot = self[product].made_by("dot")
                 is_precise = dot is not None and "imprecise_terms" not in dot.attrs  # or it would round the addend
                 if dot and is_precise and dot.operands[2].constant == 0 and len(self.users[product]) == 1:
-                    if self.depth[dot.result] == len(self.scopes) - 1 and not _is_bias(self[addend]):
+                    if self._may_move_here(dot) and not _is_bias(self[addend]):
                         return [self.op("dot", dot.a, dot.b, self[addend], *dot.operands[3:], **dot.attrs)]
         return super().visit(op)
+
+    def _may_move_here(self, dot: Op) -> bool:
+        """Not into a region, nor past an operation on a ring, which may give up the slot that the dot reads."""
+        passed = takewhile(lambda op: op is not dot, reversed(self.block.ops))
+        return self.depth[dot.result] == len(self.scopes) - 1 and not any("ring" in op.attrs for op in passed)
 
     def _negated(self, mask: Value) -> Value | None:
         """`not mask`, if comparisons turned around can say it."""

@@ -81,3 +81,21 @@ def test_each_dot_of_a_rotated_loop_gets_the_operands_of_its_own_iteration(tw_ta
         weights = {"chained": scores, "added": total.clamp(-1, 1), "fed back": scores.clamp(-1, 1)}.get(how, kept)
         total, kept = weights @ values + {"added": scores, "fed back": 0}.get(how, total), scores
     assert torch.equal(out, total)
+
+
+@tw.jit
+def alternating_sum(a, b, out, n):
+    """Its mask is found to be true only after the slots' releases are placed, and the sum then meets the dot."""
+    columns = tl.arange(0, 64)[None, :]
+    tile, total = tl.arange(0, 64)[:, None] * 64 + columns, tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        product = tl.dot(tl.load(a + i * 4096 + tile), tl.load(b + i * 4096 + tile))
+        total = -total + tl.where(columns < 64, product, 0.0)
+    tl.store(out + tile, total)
+
+
+def test_a_dot_stays_ahead_of_the_release_of_its_slot(tw_target):
+    a, b = torch.randint(-3, 4, (2, 8, 64, 64), generator=torch.Generator().manual_seed(0)).to(tw_target.device).half()
+    out, products = torch.empty(64, 64, device=a.device), a.float() @ b.float()
+    alternating_sum[(1,)](a, b, out, 8, num_stages=2)
+    assert torch.equal(out, (products[1::2] - products[::2]).sum(0))
