@@ -37,6 +37,7 @@ from .copies.clusters import CLUSTER, paired_producer, pairing_pays
 from .copies.direct import copy_directly
 from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
+from .grid.assembly import with_assembly_respected
 from .grid.dependent_launch import overlap_launches
 from .grid.halves import halve_programs
 from .grid.shapes import FEW_PROGRAMS, LEAST_SHARE
@@ -90,6 +91,7 @@ class Lowered:
 
 
 def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
+    function = with_assembly_respected(function)
     lowered = _with_its_grid(function, target, options, most_resident)
     may_overlap = options.launch_pdl and not options.launch_cooperative_grid and function.allows("dependent-launch")
     if may_overlap and target.architecture >= 90:

@@ -10,6 +10,8 @@ Each block waits for the earlier kernel before it does anything that could touch
 the stream holds. It lets the next kernel start only after that wait, so that whatever came before this kernel is over
 by then, and only after its last loop, load or dot: the next kernel's blocks would otherwise crowd onto the
 multiprocessors that are free first, or take the room of a kernel that a spinning loop waits for.
+
+It assumes that no load can be moved above the wait. Ours are never the non-coherent kind; see assembly.py for a user's.
 """
 
 from __future__ import annotations

@@ -97,3 +97,25 @@ def test_a_persistent_grid_of_any_number_of_waves(tw_target):
     for n in (0, 1, programs // 2, programs - 1):
         columns = a[:, 64 * n : 64 * n + 64].double()
         assert torch.equal(c[n].double(), columns.T @ columns)
+
+
+@tw.jit
+def with_assembly(a, c, K, TEXT: tl.constexpr, PURE: tl.constexpr):
+    tile, total = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :], tl.zeros((64, 64), tl.float32)
+    for start in range(K):
+        total += tl.dot(tl.load(a + start * 4096 + tile), tl.load(a + start * 4096 + tile))
+    tl.store(c + tl.inline_asm_elementwise(TEXT, "=r,l", [a], tl.int32, PURE, 1) * 4096 + tile, total)
+
+
+@pytest.mark.parametrize(
+    "text, pure, persistent, dependent",
+    [
+        pytest.param("cvt.u32.u64 $0, $1;", True, True, True, marks=pytest.mark.slow),
+        ("mov.u32 $0, %ctaid.x;", True, False, True),
+        pytest.param("ld.global.b32 $0, [$1];", True, True, False, marks=pytest.mark.slow),
+        pytest.param("ld.global.nc.b32 $0, [$1];", False, False, False, marks=pytest.mark.slow),
+    ],
+)
+def test_assembly_that_could_tell_how_it_is_launched_is_launched_plainly(text, pure, persistent, dependent):
+    metadata = with_assembly.compile(torch.half, torch.float, 64, text, pure, target="sm_90a").metadata
+    assert (metadata.persistent, metadata.dependent) == (persistent, dependent)
