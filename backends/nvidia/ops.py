@@ -87,6 +87,8 @@ _on_tiles(
 # Around all of a partition's TMA stores: each warp gets `slots` boxes of `size` bytes to stage them in.
 _on_tiles("nv.staging_begin", takes(slots=int, size=int))
 _on_tiles("nv.staging_end", takes())
+_on_tiles("nv.stores_landed", takes())  # waits for the TMA stores so far of all the partition's warps
+_on_both("nv.global_proxy_fence", takes())  # puts this thread's stores to global memory before later ones by TMA
 
 # tcgen05, before the kernel is split into partitions: see accumulators.py and hand_overs.py. The bools say whether
 # an accumulator holds anything yet.

@@ -147,6 +147,8 @@ def initialisation_fence(d):
 
 @rule("fence.proxy.async")
 def proxy_fence(d):
+    if d.take("global"):  # which is sequentially consistent here
+        return lambda warp, lanes: None
     d.allow(*SHARED_SPACES)
     return lambda warp, lanes: warp.proxy_fence()
 

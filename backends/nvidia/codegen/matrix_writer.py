@@ -93,6 +93,11 @@ def write_nv_proxy_fence(w: NvidiaWriter, op: Op) -> None:
     w.ptx("fence.proxy.async.shared::cta;")
 
 
+@RULES.on("nv.global_proxy_fence")
+def write_nv_global_proxy_fence(w: NvidiaWriter, op: Op) -> None:
+    w.ptx("fence.proxy.async.global;")
+
+
 def passing(w: NvidiaWriter, op: Op, text: str, operands: tuple[Registers, ...]) -> Registers | list[Registers]:
     words = w.packed(op.operands, operands)
     results = w.unpacked(op.results, w.ptx(text, updated=words))

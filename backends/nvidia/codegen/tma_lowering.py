@@ -121,6 +121,12 @@ def lower_nv_staging_end(ctx: NvidiaLowering, op: Op) -> None:
     ctx.emit("nv.bulk_wait", pending=0, complete=False, reads=(ctx.staging.buffer,))
 
 
+@RULES.on("nv.stores_landed")
+def lower_nv_stores_landed(ctx: NvidiaLowering, op: Op) -> None:
+    ctx.emit("nv.bulk_wait", pending=0, complete=True)
+    ctx.emit("barrier")
+
+
 @RULES.on("nv.tma_store")
 def lower_nv_tma_store(ctx: NvidiaLowering, op: Op, values: Value, *where: Value) -> None:
     """Each warp stages and stores its own boxes, so that no warp waits for another."""
@@ -141,7 +147,7 @@ def lower_nv_tma_store(ctx: NvidiaLowering, op: Op, values: Value, *where: Value
         is_set = ctx.bit_of(warp, position)
         corner = [ctx.add(at, ctx.mul(is_set, coordinate(shape, n, bit))) for at, n in zip(corner, (axis, 1 - axis))]
         sender = sender if bit else ctx.and_(sender, ctx.eq(is_set, 0))
-    # In a loop, an earlier store to the same place must have landed.
+    # An earlier store, of this program or the one before, may still be reading the staging area.
     ctx.emit("nv.bulk_wait", pending=0, complete=True)
     footprint = Footprint("write", ctx.ownership.roots[op.operand("origin")])
     for count, index in enumerate(span(bit for bit in layout.registers if bit not in offsets)):

@@ -35,10 +35,16 @@ def _obstacle_in_slot(tile: Value, axis: int) -> str | None:
     return None if layout.adjacent()[: len(chunk)] == chunk else "the tensor cores want its rows in pieces"
 
 
+def _own_loops(block: Block) -> list[Op]:
+    """Those of one program."""
+    return [op for op in block.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
+
+
 class _TmaRewriter(Builder):
     def __init__(self, function: Function) -> None:
         super().__init__()
         self.function, self.facts = function, IndexAnalysis(function)
+        self.repeated = {op for loop in _own_loops(function.body) for op in loop.walk()}
 
     def read(self, op: Op) -> _Tile | str:
         """An access as TMA sees it, or why it cannot."""
@@ -93,6 +99,8 @@ class _TmaRewriter(Builder):
         return "TMA" if tile.nearly_always else "TMA for the tiles that a test at run time finds regular"
 
     def _emit(self, op: Op, tile: _Tile) -> None:
+        may_overwrite = op.name == "store" and op in self.repeated
+
         def by_tma() -> None:
             shape = op.operands[0].shape
             attrs = {"axis": tile.axis, "pitch": tile.pitch, "sizes": (shape[tile.axis], shape[1 - tile.axis])}
@@ -105,7 +113,11 @@ class _TmaRewriter(Builder):
             if tile.nearly_always:
                 op.attrs = op.attrs | {"rare": True, "at_once": True}
             self.append(op)
+            if may_overwrite:
+                self.emit("nv.global_proxy_fence")
 
+        if may_overwrite:  # whichever way this iteration stores, those before it must have landed, from every warp
+            self.emit("nv.stores_landed")
         self.branch(tile.guard, by_tma, as_written)
 
 
@@ -134,8 +146,7 @@ def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int,
     roots, ops = AliasAnalysis(function), list(function.body.walk())
     consumer = next(op for op in ops if op.name == "partitions").regions[0]
     accesses = [op for op in consumer.walk() if op.name in ACCESSES]
-    loops = [op for op in consumer.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
-    bodies = [set(loop.walk()) for loop in loops]
+    bodies = [set(loop.walk()) for loop in _own_loops(consumer)]
 
     def obstacle(store: Op) -> str | None:
         repeated = {op for body in bodies if store in body for op in body}

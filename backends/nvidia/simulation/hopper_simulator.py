@@ -139,5 +139,8 @@ class HopperSimulator(MatrixSimulator):
             self.warp.bulk_store(op, *self._box(op, address, coordinates))
         self.warp.bulk_commit()
 
+    def do_nv_global_proxy_fence(self, op: Op) -> None:
+        """A thread's simulated stores to global memory land at once, so there is nothing for it to order."""
+
     def do_nv_bulk_wait(self, op: Op) -> None:
         self.warp.bulk_wait(op.attrs["pending"], op.attrs["complete"])

@@ -381,3 +381,18 @@ def test_a_store_lands_before_the_next_iteration_reads_it_through_another_argume
     compiled = accumulate_in_memory[(1,)](x, total, total, 3)
     assert torch.equal(total, x.float().sum(0))
     assert_refused(compiled, "tl.store", "must stay in order with it")
+
+
+@tw.jit
+def overwrite(x, out, iterations):
+    """Rows of 64 columns go by TMA, and those of 63 by the threads."""
+    tile = tl.arange(0, T)[:, None] * T + tl.arange(0, T)[None, :]
+    for t in range(iterations):
+        product = tl.dot(tl.load(x + t * T * T + tile), identity(tl.bfloat16))
+        tl.store(out + tile, product, tl.arange(0, T)[None, :] < T - t % 2)
+
+
+def test_the_last_store_to_a_place_wins_whichever_way_each_goes(tw_target):
+    x, out = integers(4, 64, 64, device=tw_target.device), torch.zeros(64, 64, device=tw_target.device)
+    assert_uses_tma(overwrite[(1,)](x, out, 4), "tl.store")
+    assert torch.equal(out, torch.cat([x[3, :, :63], x[2, :, 63:]], 1).float())
