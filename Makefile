@@ -8,7 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses $(or $(WORKERS),2) --dist worksteal
 # An NVIDIA card is driven through cuda-bindings, an AMD card through hip-python.
 DRIVERS := $(if $(shell command -v nvidia-smi),nvidia,$(if $(wildcard /dev/kfd),amd))
 
-.PHONY: demo test test-all test-distributed test-executor test-inductor test-opencl test-ocloc test-libraries test-types test-windows lint fuzz replay bench bench-field clean
+.PHONY: demo test test-all test-distributed test-executor test-inductor test-opencl test-ocloc test-libraries test-types test-windows lint fuzz replay bench bench-field bench-static clean
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/demo.py
@@ -118,6 +118,10 @@ $(FIELD)/libraries: benchmarks/field/requirements.txt $(wildcard benchmarks/fiel
 	MAMBA_SKIP_CUDA_BUILD=TRUE $(RUN) pip download --quiet --no-deps --no-build-isolation --dest $(FIELD)/archives -r $<
 	rm -rf $@
 	$(RUN) benchmarks.field.unpack $(FIELD)/archives $@
+
+# Machine code beside Triton's, for cards that need not be there.
+bench-static: $(VENV)/.installed-dev $(TRITON)/.installed
+	$(RUN) benchmarks.static --triton $(TRITON) $(ARGS)
 
 clean:
 	rm -rf $(VENV) build *.egg-info .mypy_cache .pytest_cache .ruff_cache

@@ -24,11 +24,12 @@ def _nvdisasm() -> str:
     raise FileNotFoundError("nvdisasm is not on the PATH: pip install nvidia-cuda-nvdisasm")
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, only_code: bool = True) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.run([_nvdisasm(), "-c", file.name], capture_output=True, text=True, check=True).stdout
+        command = [_nvdisasm(), *["-c"] * only_code, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _counts(opcodes: Sequence[str]) -> str:
@@ -40,8 +41,8 @@ def _counts(opcodes: Sequence[str]) -> str:
     return " ".join(f"{name}:{count}" for name, count in Counter(map(short, opcodes)).most_common())
 
 
-def loops(listing: str) -> Iterator[str]:
-    """A line for the whole kernel, and one for each loop with those inside it, indented by its depth."""
+def opcodes_and_loops(listing: str) -> tuple[list[str], list[tuple[int, int]]]:
+    """A loop is the place of its first instruction, and the place after its last."""
     opcodes, labels, ends = [], {}, {}
     for text in listing.splitlines():
         if label := _LABEL.match(text):
@@ -53,8 +54,13 @@ def loops(listing: str) -> Iterator[str]:
             back = re.search(r"\.L_x_\d+", found[3])
             if found[2].startswith("BRA") and back and back[0] in labels and not is_retry:
                 ends[labels[back[0]]] = len(opcodes)
+    return opcodes, sorted((first, end) for first, end in ends.items() if end - first >= SHORTEST_LOOP)
+
+
+def loops(listing: str) -> Iterator[str]:
+    """A line for the whole kernel, and one for each loop with those inside it, indented by its depth."""
+    opcodes, spans = opcodes_and_loops(listing)
     yield f"all {len(opcodes)}: {_counts(opcodes)}"
-    spans = sorted((first, end) for first, end in ends.items() if end - first >= SHORTEST_LOOP)
     for first, end in spans:
         depth = sum(outer_first <= first and end <= outer_end for outer_first, outer_end in spans)
         yield f"{'  ' * depth}loop at {16 * first:04x}, {end - first}: {_counts(opcodes[first:end])}"
