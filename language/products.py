@@ -57,7 +57,7 @@ def _imprecise_product(a: tensor, b: tensor, acc: tensor, most: int) -> tensor:
 
 def _pieces(x: tensor, narrow: str, count: int) -> list[tensor]:
     """Narrow numbers, largest first, that add up to nearly `x`."""
-    pieces = []
+    pieces: list[tensor] = []
     for _ in range(count):
         if narrow == "bf16":
             piece = cast(x, t.bfloat16)

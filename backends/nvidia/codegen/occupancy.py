@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ....compiler.evaluate.simulator import LaneProgram
 from ..targets import REGISTER_FILE, NvidiaTarget
-from .assembler import Assembled, assemble
+from .assembler import Assembled, Rejected, assemble
 
 _ENOUGH_RESIDENT, _ENOUGH_THREADS = 3, 768
 _NEAR_MISS = 12  # registers that ptxas can usually save without spilling
@@ -29,6 +29,9 @@ def with_one_more_resident(
     if not is_worth_a_try or cap < _FEWEST_REGISTERS or wanted * code.shared_bytes > target.shared_memory_limit:
         return ptx, assembled
     capped = ptx.replace("\n.reqntid", f"\n.maxnreg {cap}\n.reqntid", 1)
-    leaner = assemble(capped, target)
+    try:
+        leaner = assemble(capped, target)
+    except Rejected:  # a wgmma cannot spill its own operands
+        return ptx, assembled
     is_harmless = leaner.figures(symbol)["n_spills"] <= _HARMLESS_SPILLS and leaner.warnings() == assembled.warnings()
     return (capped, leaner) if is_harmless else (ptx, assembled)

@@ -114,6 +114,11 @@ def test_every_pair_of_choices(tw_target, case, monkeypatch, tmp_path):
     check(case, tw_target.device, monkeypatch, tmp_path)
 
 
+@on_hopper
+def test_a_register_cap_that_one_instruction_does_not_fit_is_dropped(tw_target, monkeypatch, tmp_path):
+    check(Case("s8", "shared", "t", "n", 32, 256, "two_warpgroups"), tw_target.device, monkeypatch, tmp_path)
+
+
 @pytest.mark.slow
 @on_hopper
 @pytest.mark.parametrize("case", CASES, ids=str)
