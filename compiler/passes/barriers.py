@@ -1,4 +1,8 @@
-"""Puts a barrier between any two accesses of lane IR that different threads could otherwise make out of order."""
+"""Puts a barrier between any two accesses of lane IR that different threads could otherwise make out of order.
+
+It assumes that each access names what it touches, and that all subgroups take the same arm of a branch that has
+accesses, unless it is marked `divergent`.
+"""
 
 from __future__ import annotations
 

@@ -5,6 +5,8 @@
         else: go_on(i)                       for i in range(n - 1): go_on(i + 1)
 
 Only an innermost loop without dots is peeled, so the code at most doubles, and no ring loses its first iteration.
+
+It assumes that the loop's variable never comes back to its start: a range does not wrap, and a step of 0 runs nothing.
 """
 
 from __future__ import annotations

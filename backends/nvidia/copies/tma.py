@@ -1,4 +1,8 @@
-"""Turns the asynchronous copies and the stores of affine tiles into TMA, and records why when one cannot be."""
+"""Turns the asynchronous copies and the stores of affine tiles into TMA, and records why when one cannot be.
+
+What it assumes of a tile (that it is affine, aligned and does not wrap) is proven, or tested at run time beside a plain
+access. A TMA store lands late, so its memory may have no later access but the same store's next iteration, which waits.
+"""
 
 from __future__ import annotations
 

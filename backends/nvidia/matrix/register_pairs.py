@@ -4,6 +4,8 @@ Two neighbours in a vector share a register and an instruction. Where the user w
 transposed tile does, each register would have to be put together again. So the selection moves in front of the work:
 
     take(mul(a, b), order)   →   mul(take(a, order), take(b, order))
+
+It assumes nothing, since each element goes through the same operations wherever it sits.
 """
 
 from __future__ import annotations

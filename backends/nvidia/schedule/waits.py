@@ -1,4 +1,7 @@
-"""Keeps the tensor cores busy: starts each wgmma early, and waits for it as late as its users allow."""
+"""Keeps the tensor cores busy: starts each wgmma early, and waits for it as late as its users allow.
+
+It assumes that a slot's release comes after every dot that reads the slot, and holds the release back until they end.
+"""
 
 from __future__ import annotations
 
