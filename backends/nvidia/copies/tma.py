@@ -125,6 +125,12 @@ class _TmaRewriter(Builder):
         self.branch(tile.guard, by_tma, as_written)
 
 
+def obstacle_to_tma(function: Function, load: Op) -> str:
+    """For a load that will get no producer."""
+    tile = _TmaRewriter(function).read(load)
+    return tile if isinstance(tile, str) else "its rows may not be aligned"
+
+
 @compiler_pass
 def use_tma_for_loads(function: Function) -> None:
     _TmaRewriter(function).use_tma(function.body, lambda op: None, "ring.async_copy")

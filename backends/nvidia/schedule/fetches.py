@@ -12,6 +12,7 @@ from ....compiler.ir.planned import Ring
 from ....compiler.passes.dead_code import needed_for
 from ....compiler.schedule.dependences import Dependences, Overtaken
 from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
+from ..copies.tma import obstacle_to_tma
 from ..matrix.atoms import NvidiaHardware
 from ..matrix.tcgen05 import scale_layout, uses_tcgen05
 from ..targets import NARROWEST_ASYNC_COPY
@@ -140,7 +141,8 @@ def find_fetches(function: Function, hardware: NvidiaHardware, with_auxiliary_lo
     slow = [load for fetch in finder.fetches if fetch.in_loop for load in fetch.loads if finder.goes_one_by_one(load)]
     needs_producers = any(map(uses_tcgen05, function.body.walk()))
     if sum(load.result.type.numel for load in slow) > _MOST_ONE_BY_ONE and not needs_producers:
-        reason = "its rows are not aligned, and so all warps are needed to load it an element at a time"
-        function.remark("tma", f"not fetched by the producer warps: {reason}", slow[0].location)
+        for load in slow:
+            function.remark("tma", f"not TMA: {obstacle_to_tma(function, load)}", load.location)
+            function.remark("pipeline", "all warps load it, since it moves an element at a time", load.location)
         return []
     return finder.fetches if any(fetch.in_loop for fetch in finder.fetches) else []

@@ -148,4 +148,5 @@ def test_every_shape_of_block(tw_target, dtype):
     torch.manual_seed(0)
     for tile in itertools.product((8, 16, 32), (16, 32, 64), (32, 64)):
         shapes = [(30, 100), (100, 60), (30, 60), (30, 60)]
-        check(*(matrix(tw_target.device, *shape, dtype) for shape in shapes), tile, num_warps=1)
+        a, *others = (matrix(tw_target.device, *shape, dtype) for shape in shapes)
+        check(a.clamp_(-1, 1), *others, tile, num_warps=1)  # a result beyond 127 has no defined int8

@@ -58,6 +58,10 @@ def test_every_target_assembles_a_matmul_on_its_tensor_cores(target, dtype):
     compiled = matmul.compile(dtype, dtype, RESULTS[dtype], 256, 256, 256, 64, 32, 32, target=target)
     assert_clean(compiled)
     widened = dtype.is_floating_point and dtype.itemsize == 1 and target in ("sm_80", "sm_86")
+    if target == "sm_100" and dtype.is_floating_point and dtype is not torch.float64:
+        kind = {1: "f8f6f4", 2: "f16", 4: "tf32"}[dtype.itemsize]
+        assert re.search(rf"tcgen05\.mma\S*\.kind::{kind}\b", compiled.asm["ptx"])
+        return
     family = "wgmma.mma_async" if target == "sm_90a" and dtype is not torch.float64 else "mma.sync"
     assert re.search(rf"{family}\S*\.{'f16' if widened else PTX_NAMES[dtype]}\b", compiled.asm["ptx"])
 

@@ -197,6 +197,7 @@ def test_rows_that_coincide_or_overlap(matrix, pitch):
         ("masked", (512, -1), None, "stride of 1"),
         ("masked", (512, 0), None, "stride of 1"),
         ("masked", (512, 2), None, "stride of 1"),
+        ("masked", (202, 1), None, "multiple of 16 bytes"),
         ("masked", (203, 1), None, "multiple of 16 bytes"),
         ("pitch", (512, 1), [512], "not known at launch"),
         ("gathered", (512, 1), [n * 37 % 128 for n in range(128)], "gathered rows"),
@@ -207,7 +208,9 @@ def test_rows_that_coincide_or_overlap(matrix, pitch):
 def test_a_tile_that_does_not_qualify_says_why_and_is_still_right(matrix, how, strides, table, reason):
     compiled = check_copy(how, matrix, (100, 136), strides=strides, table=table)
     assert_refused(compiled, "fetched =", reason)
-    assert any(remark.topic == "pipeline" and "producer" in remark.text for remark in compiled.remarks)
+    # Producers take whatever cp.async can move. What may be misaligned even for that is loaded by all the warps.
+    loaders = "all warps" if strides in ((512, -1), (203, 1)) or how == "pitch" else "producer"
+    assert any(remark.topic == "pipeline" and loaders in remark.text for remark in compiled.remarks)
 
 
 def test_one_stage_turns_tma_off(matrix):
