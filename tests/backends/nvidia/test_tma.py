@@ -368,7 +368,8 @@ def test_clusters_share_tiles_whose_rows_start_inside_a_sector(tw_target, orders
         expected[:m, :n] = a.double() @ b.double()
         compiled = matmul[grid](a, b, c, m, n, 200, *a.stride(), *b.stride(), n + 8, 128, 256, num_warps=8)
         assert torch.equal(c, expected), (m, n)
-        assert compiled.metadata.cluster == 2 and "multicast::cluster" in compiled.asm["ptx"]
+        is_shared = orders == "nt"  # in the other orders a tile is wider than it is tall, and pairing would not pay
+        assert compiled.metadata.cluster == 1 + is_shared and ("multicast::cluster" in compiled.asm["ptx"]) == is_shared
 
 
 @tw.jit
