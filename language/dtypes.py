@@ -32,6 +32,8 @@ def get_int_dtype(bitwidth: int, signed: bool) -> t.DType:
 
 def str_to_ty(name: str, c: Any = None) -> t.Type:
     """The type that a signature spells `i32`, `u8`, `fp16` or `*bf16`."""
+    if not isinstance(name, str):
+        raise TypeError('str_to_ty takes the name of a type, such as "i32" or "*bf16"')
     if name.startswith("*"):
         return t.PointerType(str_to_ty(name[1:].removeprefix("k")), const=name.startswith("*k"))
     if name[1:].isdigit() and name[0] in "iu":

@@ -20,6 +20,8 @@ class tensor:
     __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to us
 
     def __init__(self, handle: Value, type: Type | None = None) -> None:
+        if not isinstance(handle, Value):
+            raise TypeError("tl.tensor is the type of a kernel's values: make one with tl.full, tl.arange or tl.load")
         self.handle = handle
 
     @property
