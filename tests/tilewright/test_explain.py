@@ -88,7 +88,7 @@ def test_a_script_with_large_tensors_is_explained_for_any_target(tw_target, scri
 def test_the_dot_its_loads_and_its_resources(tw_target):
     if tw_target.subgroup_size == 1:
         pytest.skip("it has no matrix instructions")
-    explanation = tw.explain(product, torch.half, torch.half, torch.float, 256, 257, target=tw_target.name)
+    explanation = tw.explain(product, torch.half, torch.half, torch.float, 256, 258, target=tw_target.name)
     text, metadata = str(explanation), explanation.kernels[0].compiled.metadata
     dot = notes_under(text, "tl.dot(")
     assert metadata.mma_atom in dot and "workgroup tile 64x64x64" in dot

@@ -32,10 +32,11 @@ def centred_transpose(x, out, iterations, SIZE: tl.constexpr):
 
 
 def product_case(stages, centred, stored=torch.float16):
-    a, b, c = torch.randint(-3, 4, (320, 192)).half(), torch.randint(-3, 4, (192, 64)).to(stored), torch.empty(320, 64)
+    k = 256 if centred else 192  # so that a copy for an iteration past the end goes to the slot that is reused
+    a, b, c = torch.randint(-3, 4, (320, k)).half(), torch.randint(-3, 4, (k, 64)).to(stored), torch.empty(320, 64)
     tiles = (a.float() @ b.float()).reshape(5, 64, 64)
     expected = (tiles - centred * tiles.amax((1, 2), keepdim=True)).reshape(320, 64)
-    return lambda: product[(5,)](a, b, c, 192, 64, centred, num_stages=stages), c, expected
+    return lambda: product[(5,)](a, b, c, k, 64, centred, num_stages=stages), c, expected
 
 
 def transpose_case():

@@ -67,11 +67,13 @@ def test_every_load_in_a_loop_says_how_it_is_fetched():
     assert remarks(recurrence, torch.float32, torch.float32, torch.float32, 4) == [
         "loaded once, before its loop",
         "pipelined through 2 stages, in registers",
+        "prefetched into the cache 8 iterations ahead, in a grid of up to 2048 programs",
     ]
     x = torch.zeros(5, 128)
     with tw.target("sm_90a"):
         found = [remark.text for remark in recurrence[(1,)](x, x, x, 4).remarks if remark.topic == "pipeline"]
-    assert len(found) == 2 and all("writes the same memory" in text for text in found)
+    assert len(found) == 4 and all("writes the same memory" in text for text in found[:2])
+    assert all("into the cache" in text for text in found[2:])
 
 
 def test_a_hoisted_load_reads_nothing_if_its_loop_never_runs(tw_target):
