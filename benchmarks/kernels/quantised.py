@@ -16,7 +16,8 @@ def indices(M, N, BM: tl.constexpr, BN: tl.constexpr):
 @tw.jit
 def block_scales(a, b, c, a_scales, b_scales, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     """fp8. Each row of A has a scale for every 128 along K, and B one for each block of 128 by 128."""
-    (m, n), k = indices(M, N, BM, BN), tl.arange(0, BK)
+    m, n = indices(M, N, BM, BN)
+    k = tl.arange(0, BK)
     a += (m % M)[:, None] * K + k[None, :]
     b += (n % N)[None, :] * K + k[:, None]
     a_scales += m % M * (K // 128)

@@ -190,6 +190,10 @@ def _attention(s: Setting, with_gradients: bool) -> Problem:
 
     shape = s.size((1, 1, 160, 64), (1, 8, 512, 64), (4, 16, 2048, 64))
     arguments = [s.normal(*shape) for _ in range(3 + with_gradients)]
+    if with_gradients:
+        # A query with a handful of keys has a gradient that nearly cancels, and the mere rounding of the result to
+        # 16 bits then moves it by several times the tolerance.
+        arguments[-1][:, :, :16] = 0
     ours, theirs = through(ops.scaled_dot_product_attention), through(F.scaled_dot_product_attention)
     return Problem(shape, arguments, ours, theirs, _TOLERANCES[s.half])
 
