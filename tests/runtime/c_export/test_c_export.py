@@ -213,21 +213,26 @@ def test_cudas_driver_gets_tensor_maps_and_the_persistent_grid(tmp_path, m, n):
     ]
 
 
-def test_cudas_driver_gets_the_clusters_of_a_split_sum(tmp_path):
-    api = pytest.importorskip("cuda.bindings.driver")
-    compiled = matmul.compile(*[torch.float16] * 3, 16, 16, 16, 64, 64, 64, target="sm_90a", split_sums=True)
-    compiled.export_c(tmp_path / "exported")
-    # A program loads 256 bytes for each of K, and the stand-in has room for 120 blocks in clusters.
-    shares = {(3, 5, 8192): 8, (4, 4, 8192): 4, (3, 5, 4096): 4, (3, 5, 16): 2, (6, 10, 8192): 2, (61, 1, 8192): 1}
+def launch_matmuls(tmp_path, cases):
+    """What the stand-in driver prints for launches of the exported matmul. A case is a grid's x and y, and K."""
     launch = "matmul_launch(&kernel, NULL, {}, {}, 1, (void *)16, (void *)32, (void *)48, 16, 16, {})"
     program = f"""
         #include "matmul.h"
         const int argument_sizes[] = {{0}};
         int main(void) {{
             matmul_kernel kernel;
-            return matmul_load(&kernel) || {" || ".join(launch.format(*case) for case in shares)};
+            return matmul_load(&kernel) || {" || ".join(launch.format(*case) for case in cases)};
         }}"""
-    launches = run_program(tmp_path, program, HERE / "stand_in_cuda.c").decode().split("launch ")[1:]
+    return run_program(tmp_path, program, HERE / "stand_in_cuda.c").decode()
+
+
+def test_cudas_driver_gets_the_clusters_of_a_split_sum(tmp_path):
+    api = pytest.importorskip("cuda.bindings.driver")
+    compiled = matmul.compile(*[torch.float16] * 3, 16, 16, 16, 64, 64, 64, target="sm_90a", split_sums=True)
+    compiled.export_c(tmp_path / "exported")
+    # A program loads 256 bytes for each of K, and the stand-in has room for 120 blocks in clusters.
+    shares = {(3, 5, 8192): 8, (4, 4, 8192): 4, (3, 5, 4096): 4, (3, 5, 16): 2, (6, 10, 8192): 2, (61, 1, 8192): 1}
+    launches = launch_matmuls(tmp_path, shares).split("launch ")[1:]
     cluster = f"attribute {api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:d} "
     for printed, ((x, y, _), count) in zip(launches, shares.items(), strict=True):
         assert printed.startswith(f"{x * count} {y} 1 ")
@@ -238,15 +243,7 @@ def test_cudas_driver_gets_the_clusters_of_a_split_sum(tmp_path):
 def test_cudas_driver_gets_two_blocks_for_each_program_that_a_pair_shares(tmp_path):
     matmul.compile(*[torch.float16] * 3, 16, 16, 16, 256, 64, 32, target="sm_100").export_c(tmp_path / "exported")
     blocks = {(1, 1): 2, (3, 5): 30, (9, 9): 132}
-    launch = "matmul_launch(&kernel, NULL, {}, {}, 1, (void *)16, (void *)32, (void *)48, 16, 16, 16)"
-    program = f"""
-        #include "matmul.h"
-        const int argument_sizes[] = {{0}};
-        int main(void) {{
-            matmul_kernel kernel;
-            return matmul_load(&kernel) || {" || ".join(launch.format(*grid) for grid in blocks)};
-        }}"""
-    printed = run_program(tmp_path, program, HERE / "stand_in_cuda.c").decode()
+    printed = launch_matmuls(tmp_path, [(*grid, 16) for grid in blocks])
     assert list(map(int, re.findall(r"launch (\d+) 1 1 ", printed))) == list(blocks.values())
 
 
