@@ -46,7 +46,7 @@ from .matrix.atoms import NvidiaHardware
 from .matrix.dequantisation import unpack_by_bit_tricks
 from .matrix.operand_swap import swap_operands
 from .matrix.register_pairs import pair_as_used
-from .matrix.tcgen05 import COLUMNS, blocks_per_dot, uses_tcgen05
+from .matrix.tcgen05 import COLUMNS, blocks_per_dot, has_tcgen05_dots, uses_tcgen05
 from .ptx_versions import lowest_version
 from .schedule.accumulators import place_accumulators
 from .schedule.budget import (
@@ -173,7 +173,7 @@ def _with_tensor_memory(
     if lowered := _in_pairs(prepared, target, options):
         return replace(lowered, workload=loaded)
     tiled, hardware = _with_atoms(prepared, target, options)
-    if not any(map(uses_tcgen05, tiled.body.walk())):
+    if not has_tcgen05_dots(tiled):
         return "it needs 4 warps, a result of at least 64x16 in fp32, and fp16, bf16, tf32 or fp8 operands"
     if obstacle := obstacle_to_an_mma_warp(tiled):
         return obstacle
@@ -202,7 +202,7 @@ def _in_pairs(function: Function, target: NvidiaTarget, options: Options) -> Low
 def _with_producers(
     function: Function, hardware: NvidiaHardware, options: Options, most_resident: int
 ) -> Lowered | None:
-    has_mma_warp = any(map(uses_tcgen05, function.body.walk()))
+    has_mma_warp = has_tcgen05_dots(function)
     for with_auxiliary_loads in (True, False) if _may_specialise(function, options) else ():
         attempt = Rewriter(function).run() if has_mma_warp else function
         fetches = find_fetches(attempt, hardware, with_auxiliary_loads)

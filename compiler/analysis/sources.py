@@ -40,10 +40,14 @@ def sources(values: Iterable[Value], through: Callable[[Op], object]) -> list[Op
     return inputs_first(makers(values), lambda op: makers(op.operands))
 
 
+def is_arithmetic(op: Op) -> bool:
+    """Whether each element of its result follows from one element of each operand, or from its own index."""
+    return op.definition.elementwise or op.name in ("constant", "arange", *SHAPE_CHANGES)
+
+
 def is_index_arithmetic(op: Op) -> bool:
     """Whether it makes a tile that can be built again anywhere, in whole or in part, from its operands alone."""
-    plain = op.definition.elementwise or op.name in ("constant", "arange", *SHAPE_CHANGES)
-    return plain and bool(op.result.shape)
+    return is_arithmetic(op) and bool(op.result.shape)
 
 
 def is_uniform(tile: Value) -> bool:

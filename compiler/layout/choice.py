@@ -72,9 +72,8 @@ class LayoutChoice:
         self._asked: defaultdict[Value, set[Layout]] = defaultdict(set)
         self._compares_costs = function.allows("layout-costs")
         self._collect(function.body, hardware.team, 1)
-        users = function.body.users()
-        for loop in [op for op in self._weight if op.name == "for" and function.allows("reduction-sinking")]:
-            self._weight |= dict.fromkeys(running_totals(loop, users).values(), self._weight[loop])
+        if function.allows("reduction-sinking"):
+            self._weigh_running_totals(function)
         self._in_flight: dict[Node, Layout] = {}
         self._solve()
         self._in_flight = self._layouts_in_flight()
@@ -123,6 +122,13 @@ class LayoutChoice:
                 self.free.add(op.result)
             else:
                 self._collect_placed(op, tiles, team)
+
+    def _weigh_running_totals(self, function: Function) -> None:
+        """Their threads combine only once, after the loop."""
+        loops = [op for op in self._weight if op.name == "for"]
+        users = function.body.users() if loops else {}
+        for loop in loops:
+            self._weight |= dict.fromkeys(running_totals(loop, users).values(), self._weight[loop])
 
     def _is_cheap(self, op: Op, tiles: list[Value]) -> bool:
         """Whether to rematerialise it in each layout that wants it. A hash is dearer than a conversion."""
@@ -295,9 +301,11 @@ class LayoutChoice:
             return plain
         for access in dict.fromkeys(accesses.values()):
             candidates |= dict.fromkeys(access.alternatives(group.team, self.hardware, combined))
-        estimates = {layout: self._estimate(group, layout) for layout in candidates} if len(candidates) > 1 else {}
-        best = min(estimates, key=estimates.__getitem__, default=plain)
-        return best if best != plain and estimates[best] < _WORTHWHILE * estimates[plain] else plain
+        if len(candidates) == 1:
+            return plain
+        estimates = {layout: self._estimate(group, layout) for layout in candidates}
+        best = min(estimates, key=estimates.__getitem__)
+        return best if estimates[best] < _WORTHWHILE * estimates[plain] else plain
 
     def _access_cost(self, access: Access, layout: Layout, team: Team) -> tuple[float, Layout]:
         own, kept = access.coalesced_near(layout, team, self.hardware), access.cost(layout, self.hardware)

@@ -19,21 +19,15 @@ def work_per_register(op: Op) -> float:
     return _ARITHMETIC if op.definition.elementwise else 0
 
 
-def _bits_along(layout: Layout, axis: int) -> tuple[int, int]:
-    """How many bits of the lane's number, and of the subgroup's, stand for a place along an axis."""
-    along = axis_bits(layout.shape, axis)
-    return sum(bit in along for bit in layout.lanes), sum(bit in along for bit in layout.subgroups)
-
-
 def scatters(layout: Layout, axis: int, hardware: Hardware) -> bool:
     """Whether lanes should share out a reduction's results as they combine them. The results must then be gathered
     again, unless they pass through shared memory anyway."""
-    lanes, subgroups = _bits_along(layout, axis)
+    lanes, subgroups = map(len, layout.along(axis))
     return hardware.has_dear_shuffles and layout.without(axis).count >= 4 and lanes >= (1 if subgroups else 3)
 
 
 def _reduction_cost(layout: Layout, axis: int, hardware: Hardware) -> float:
-    (lanes, subgroups), results = _bits_along(layout, axis), layout.without(axis).count
+    (lanes, subgroups), results = map(len, layout.along(axis)), layout.without(axis).count
     steps = min(lanes, 2.5) if scatters(layout, axis, hardware) else lanes
     return results * steps * _SHUFFLE + bool(subgroups) * _exchange_cost(results * min(1 << subgroups, 4))
 

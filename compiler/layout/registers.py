@@ -55,6 +55,12 @@ class Layout:
         bits = axis_bits(self.shape, axis)
         return 1 << next((n for n, bit in enumerate(bits) if bit in self.threads), len(bits))
 
+    def along(self, axis: int) -> tuple[list[int], list[int]]:
+        """The bits of the lane's number, and of the subgroup's, that stand for a place along an axis, by position."""
+        bits = axis_bits(self.shape, axis)
+        lanes, subgroups = ([n for n, bit in enumerate(side) if bit in bits] for side in (self.lanes, self.subgroups))
+        return lanes, subgroups
+
     def renamed(self, shape: Shape, rename: Callable[[int], int]) -> Layout:
         return Layout(shape, tuple(map(rename, self.lanes)), tuple(map(rename, self.subgroups)))
 

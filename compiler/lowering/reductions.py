@@ -70,11 +70,6 @@ def reduce_registers(ctx: Lowering, combiner: Block, values: Values, layout: Lay
     return values
 
 
-def _reduce_in_subgroup(ctx: Lowering, combiner: Block, values: Values, layout: Layout, axis: int) -> Values:
-    bits = axis_bits(layout.shape, axis)
-    return ctx.reduce_lanes(combiner, values, [n for n, bit in enumerate(layout.lanes) if bit in bits])
-
-
 def _scatter(ctx: Lowering, combiner: Block, values: Values, held: Layout, position: int) -> tuple[Values, Layout]:
     """One step of a butterfly, in which each partner finishes only half of the results, and so sends only half."""
     is_later, (low, high) = ctx.has_bit(position), _halves(ctx, values, len(held.registers) - 1)
@@ -96,12 +91,11 @@ def reduce_threads(ctx: Lowering, op: Op, values: Values) -> Values:
     """The rest of a reduction, once each thread has combined its own registers."""
     combiner, layout, axis = op.combiner, op.source.layout, op.attrs["axis"]
     held = rest = layout.without(axis)
-    positions = [n for n, bit in enumerate(layout.lanes) if bit in axis_bits(layout.shape, axis)]
+    positions, across = layout.along(axis)
     if scatters(layout, axis, ctx.hardware) and ctx.function.allows("reduce-scatter"):
         while positions and held.registers:
             values, held = _scatter(ctx, combiner, values, held, positions.pop(0))
     values = ctx.reduce_lanes(combiner, values, positions)
-    across = [n for n, bit in enumerate(layout.subgroups) if bit in axis_bits(layout.shape, axis)]
     if not across and held != rest:
         values = [converted(ctx, value, held, rest) for value in values]
     elif across:
@@ -114,7 +108,7 @@ def reduce_threads(ctx: Lowering, op: Op, values: Values) -> Values:
             spare = iter(axis_bits(target.shape, -1))
             target = Layout(target.shape, tuple(bit or next(spare, 0) for bit in target.lanes), target.subgroups)
         gathered = [converted(ctx, value, source, target) for value in values]
-        values = _reduce_in_subgroup(ctx, combiner, reduce_registers(ctx, combiner, gathered, target, -1), target, -1)
+        values = ctx.reduce_lanes(combiner, reduce_registers(ctx, combiner, gathered, target, -1), target.along(-1)[0])
     return [ctx.shaped_like(value, result) for value, result in zip(values, op.results)]
 
 

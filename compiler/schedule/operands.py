@@ -31,15 +31,19 @@ def readers_of(tile: Value, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
     return [op for user in users[tile] for op in (readers_of(user.result, users) if user.name == "permute" else [user])]
 
 
+def fills_with_zeros(load: Op) -> bool:
+    """Whether a load, or a copy into a ring, gives zeros for whatever it masks off."""
+    _, mask, other = load.operands[:3]
+    return mask.constant is True or other.is_all_zero_bits
+
+
 def copies_asynchronously(load: Op, facts: IndexAnalysis, hardware: Hardware) -> bool:
     """Whether its tile can go to shared memory without passing through registers. Such copies fill only with zeros."""
-    _, mask, other = load.operands
     if hardware.narrowest_async_copy is None or not load.result.shape or load.result.dtype.is_ptr():
         return False
     access = describe_access(load, facts)
-    zero_filled = mask.constant is True or other.is_all_zero_bits
     is_wide = access.widest * access.itemsize >= hardware.narrowest_async_copy
-    return zero_filled and is_wide and hardware.can_copy_asynchronously(load, facts)
+    return fills_with_zeros(load) and is_wide and hardware.can_copy_asynchronously(load, facts)
 
 
 def bytes_of(loads: Sequence[Op]) -> int:

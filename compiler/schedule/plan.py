@@ -16,7 +16,7 @@ from functools import cached_property
 
 from ..analysis.cost import BESIDE_TILES, RegisterPressure
 from ..analysis.index import IndexAnalysis
-from ..analysis.sources import is_index_arithmetic, sources
+from ..analysis.sources import is_arithmetic, is_index_arithmetic, sources
 from ..ir import Function, Op
 from ..ir.planned import Ring
 from ..layout.hardware import Hardware
@@ -176,17 +176,13 @@ class Planner:
         trips = loop.operands[0].constant
         if distance < _NEAREST_PREFETCH or trips is not None and trips <= _NEAREST_PREFETCH:
             return None
-        loads = [load for load in loads if all(map(_is_arithmetic, Addressing.of(loop, load.operands[:2]).ops))]
+        loads = [load for load in loads if all(map(is_arithmetic, Addressing.of(loop, load.operands[:2]).ops))]
         distance = min(distance, _FURTHEST_PREFETCH)
         most_programs = _LATENCY_BOUND // loaded
         verdict = f"prefetched into the cache {distance} iterations ahead, in a grid of up to {most_programs} programs"
         self.verdicts |= dict.fromkeys(loads, verdict)
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
         return Plan(loads, addressing, None, distance, most_programs) if loads else None
-
-
-def _is_arithmetic(op: Op) -> bool:
-    return op.name in ("constant", "arange", "broadcast", "reshape", "permute", "hint") or op.definition.elementwise
 
 
 def _has_loads(op: Op) -> bool:

@@ -17,6 +17,7 @@ from ....compiler.ir import Function, Op, compiler_pass
 from ....compiler.layout.accesses import Access, describe_access
 from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.layout.registers import Layout, Team
+from ....compiler.schedule.operands import fills_with_zeros
 
 WIDE, NARROW = 16, 4  # the bytes that a lane can move; it can also move 12
 _MOST_NARROW = 2  # instructions for one tile. That is enough for scales; a dot's operand is better off in registers
@@ -71,7 +72,7 @@ def lds_order(copy: Op) -> list[int] | None:
     layout, axis, width = copy.pointer.layout, copy.attrs["axis"], copy.attrs["width"]
     if width * copy.other.dtype.itemsize not in (WIDE, NARROW) or 0 in layout.lanes or len(layout.shape) > 2:
         return None
-    if not (copy.mask.constant is True or copy.other.is_all_zero_bits) or not _can_swizzle(copy, axis):
+    if not fills_with_zeros(copy) or not _can_swizzle(copy, axis):
         return None
     vector = axis_bits(layout.shape, axis)[: log2(width)]
     return [bit for bit in dict.fromkeys([*vector, *layout.threads, *layout.registers]) if bit]

@@ -16,6 +16,7 @@ from ....compiler.ir import Block, Function, Op, Value, compiler_pass
 from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.layout.shared import SharedLayout
 from ....compiler.schedule.dependences import Dependences
+from ....compiler.schedule.operands import fills_with_zeros
 from ..targets import NARROWEST_ASYNC_COPY
 
 
@@ -27,9 +28,8 @@ def copy_width(access: Op, layout: SharedLayout) -> int:
 
 def is_asynchronous(access: Op, layout: SharedLayout) -> bool:
     """Whether cp.async can put the vectors of a load, as it is laid out, into this layout. It fills only with zeros."""
-    _, mask, other = access.operands[:3]
-    is_wide = copy_width(access, layout) * other.dtype.itemsize >= NARROWEST_ASYNC_COPY
-    return is_wide and (mask.constant is True or other.is_all_zero_bits)
+    is_wide = copy_width(access, layout) * access.other.dtype.itemsize >= NARROWEST_ASYNC_COPY
+    return is_wide and fills_with_zeros(access)
 
 
 class _Copier:

@@ -104,6 +104,10 @@ def uses_tcgen05(op: Op) -> bool:
     return (mma := op.attrs.get("mma")) is not None and mma.atom.op == "nv.tcgen05_mma"
 
 
+def has_tcgen05_dots(function: Function) -> bool:
+    return any(map(uses_tcgen05, function.body.walk()))
+
+
 def blocks_per_dot(function: Function) -> int:
     """All of a kernel's tcgen05 instructions must agree."""
     return max((op.attrs["mma"].atom.detail.blocks for op in filter(uses_tcgen05, function.body.walk())), default=1)

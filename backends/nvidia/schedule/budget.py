@@ -12,7 +12,7 @@ from ....compiler.layout.registers import Team
 from ....compiler.lowering.rings import slot_sizes
 from ....compiler.passes.program_order import deals_out_tiles
 from ..matrix.atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
-from ..matrix.tcgen05 import COLUMNS, uses_tcgen05
+from ..matrix.tcgen05 import COLUMNS, has_tcgen05_dots
 from ..targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
 from .dot_queries import fragment_registers, tile_registers
 from .fetches import Fetch
@@ -92,7 +92,7 @@ class SharedPlan:
 
 def staging_slot(function: Function) -> int:
     """In bytes: a warp's rows of an accumulator, as wide as the widest swizzle."""
-    return (WARP if any(map(uses_tcgen05, function.body.walk())) else WGMMA_ROWS // WARPGROUP) * WIDEST_SWIZZLE
+    return (WARP if has_tcgen05_dots(function) else WGMMA_ROWS // WARPGROUP) * WIDEST_SWIZZLE
 
 
 def shared_to_keep_out_others(columns: int, limit: int) -> int:

@@ -14,7 +14,7 @@ from ....compiler.schedule.dependences import Dependences, Overtaken
 from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 from ..copies.tma import obstacle_to_tma
 from ..matrix.atoms import NvidiaHardware
-from ..matrix.tcgen05 import scale_layout, uses_tcgen05
+from ..matrix.tcgen05 import has_tcgen05_dots, scale_layout, uses_tcgen05
 from ..targets import NARROWEST_ASYNC_COPY
 
 _MOST_ONE_BY_ONE = 2048  # elements of an iteration, for each of which a producer's thread would have to wait
@@ -139,8 +139,7 @@ def find_fetches(function: Function, hardware: NvidiaHardware, with_auxiliary_lo
     finder = _Finder(function, hardware, with_auxiliary_loads)
     finder.visit(function.body, False, Counter())
     slow = [load for fetch in finder.fetches if fetch.in_loop for load in fetch.loads if finder.goes_one_by_one(load)]
-    needs_producers = any(map(uses_tcgen05, function.body.walk()))
-    if sum(load.result.type.numel for load in slow) > _MOST_ONE_BY_ONE and not needs_producers:
+    if sum(load.result.type.numel for load in slow) > _MOST_ONE_BY_ONE and not has_tcgen05_dots(function):
         for load in slow:
             function.remark("tma", f"not TMA: {obstacle_to_tma(function, load)}", load.location)
             function.remark("pipeline", "all warps load it, since it moves an element at a time", load.location)
