@@ -63,6 +63,9 @@ class Tensors:
     def size(self, real, small):
         return small if self.small else real
 
+    def for_benchmarks(self):
+        return Inputs("cpu", multiprocessors=132, blank=True)
+
     def _made(self, shape, dtype, values):
         return values().to(self.device, dtype) if self.small else torch.empty(shape, dtype=dtype)
 
@@ -103,15 +106,15 @@ def _from_benchmark(given):
     return Launch(kernel, given.grid, tuple(map(argument, given.args)), dict(given.meta))
 
 
-def _benchmark_launches(row, config):
+def _benchmark_launches(row, config, tensors):
     allowed = torch.backends.cuda.matmul.allow_tf32  # which building a row may set
-    launches = row.build(Inputs("cpu", multiprocessors=132, blank=True)).launches(config)
+    launches = row.build(tensors.for_benchmarks()).launches(config)
     torch.backends.cuda.matmul.allow_tf32 = allowed
     return launches
 
 
 def _benchmark_launch(row, config, number, tensors):
-    return _from_benchmark(_benchmark_launches(row, config)[number])
+    return _from_benchmark(_benchmark_launches(row, config, tensors)[number])
 
 
 @cache
@@ -122,7 +125,7 @@ def benchmark_cases(every_config=False):
     # First configurations come first, so that they have the same names with the others as without.
     for rank in range(max(len(row.configs) for row in rows) if every_config else 1):
         for row in (row for row in rows if rank < len(row.configs)):
-            launches = _benchmark_launches(row, row.configs[rank])
+            launches = _benchmark_launches(row, row.configs[rank], Tensors())
             for number, given in enumerate(launches):
                 if (specialisation := _from_benchmark(given).specialisation()) not in seen:
                     seen.add(specialisation)
