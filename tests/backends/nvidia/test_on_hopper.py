@@ -26,10 +26,19 @@ pytestmark = [
 SCHEDULES = {"sm_75": ["mma.sync.aligned.m16n8k8"], "sm_120": ["mma.sync", "cp.async.bulk.tensor", "setmaxnreg"]}
 
 
+def _widened_first(found):
+    operation, narrow, (result, *factors, term) = found[1], found[2], found[3].split(", ")
+    conversions = "".join(f"cvt.f32.{narrow} wide{n}, {factor}; " for n, factor in enumerate(factors))
+    operands = ", ".join([result, *(f"wide{n}" for n in range(len(factors))), term])
+    return f"{{ .reg .f32 wide<2>; {conversions}{operation}.f32 {operands}; }}"
+
+
 def for_hopper(ptx):
-    """A maximum of three becomes two of two. PTX 8.6 brought the form of TMA's loads that sm_120 uses."""
+    """LLVM uses two short forms that Hopper lacks: a maximum of three, and fp32 arithmetic on a 16-bit operand. PTX 8.6
+    brought the form of TMA's loads that sm_120 uses."""
     of_three = r"\b((?:max|min)\S*\.f32)\s+(%\w+), ([^,;]+), ([^,;]+), ([^,;]+);"
     ptx = re.sub(of_three, r"{ .reg .f32 two; \1 two, \3, \4; \1 \2, two, \5; }", ptx)
+    ptx = re.sub(r"\b((?:add|sub|fma)\S*)\.f32\.(b?f16)\s+([^;]+);", _widened_first, ptx)
     return re.sub(r"\.version 8\.8\s+\.target sm_120f", ".version 8.6\n.target sm_90a", ptx)
 
 
