@@ -74,24 +74,39 @@ def run(case, target, device="cpu", binary=True):
     return {name: _widened(tensor) for name, tensor in memory.items()}
 
 
+def _answers(case, buffer, expected):
+    """What a buffer may hold: values and bounds, of which each element must fit one."""
+    if buffer.name not in case.references:
+        yield expected[buffer.name], None
+        return
+    inputs = {b.name: expected[b.name][b.origin :] for b in case.buffers}
+    may_fuse = "fma-contraction" not in case.options.get("disable", ())
+    for values, errors in case.references[buffer.name](inputs, may_fuse):
+        wanted, bounds = expected[buffer.name].copy(), np.zeros(buffer.size)
+        result = slice(buffer.origin, buffer.origin + values.size)
+        wanted[result], bounds[result] = values.ravel(), errors.ravel()
+        yield wanted, bounds
+
+
+def _fits(found, wanted, bounds):
+    is_same = (found == wanted) | np.isnan(found) & np.isnan(wanted)
+    return is_same if bounds is None else is_same | np.isfinite(wanted) & (abs(found - wanted) <= bounds)
+
+
 def _difference(case, got, expected):
     for buffer in case.buffers:
         if buffer.same_as:
             continue
-        found, wanted, bounds = got[buffer.name], expected[buffer.name].copy(), np.zeros(buffer.size)
-        if buffer.name in case.references:
-            inputs = {b.name: expected[b.name][b.origin :] for b in case.buffers}
-            values, errors = case.references[buffer.name](inputs)
-            result = slice(buffer.origin, buffer.origin + values.size)
-            wanted[result], bounds[result] = values.ravel(), errors.ravel()
-        is_same = (found == wanted) | np.isnan(found) & np.isnan(wanted)
-        is_near = (bounds > 0) & (abs(found - wanted) <= bounds) | np.isinf(bounds)
-        if (wrong := np.flatnonzero(~(is_same | is_near))).size:
+        found, answers = got[buffer.name], list(_answers(case, buffer, expected))
+        if (wrong := np.flatnonzero(~np.any([_fits(found, *answer) for answer in answers], axis=0))).size:
             first = wrong[:6]
-            within = f" within {bounds[first].tolist()}" * (buffer.name in case.references)
+            allowed = " or ".join(
+                f"{wanted[first].tolist()}" + ("" if bounds is None else f" within {bounds[first].tolist()}")
+                for wanted, bounds in answers
+            )
             return (
                 f"{wrong.size} of {found.size} elements of {buffer.name}: at {(first - buffer.origin).tolist()} "
-                f"are {found[first].tolist()}, not {wanted[first].tolist()}{within}"
+                f"are {found[first].tolist()}, not {allowed}"
             )
     return None
 

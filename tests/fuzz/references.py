@@ -1,7 +1,7 @@
 """What the inexact kernels compute, in NumPy and fp64, and how far rounding can take a right answer from it.
 
-A reference is called with the launch's inputs, and gives values and bounds. Where a value is NaN or infinite the result
-must be the same. An infinite bound says that the order of a sum decides whether it overflows, and allows anything.
+A reference is called with the launch's inputs and whether products may be fused into sums. It gives a list of answers,
+each of values and bounds, and every element must fit one of them. Only NaN fits NaN, and only an infinity fits itself.
 """
 
 from dataclasses import dataclass
@@ -44,31 +44,54 @@ class _RunningTotal:
 
 @dataclass(frozen=True)
 class GatedSum(_RunningTotal):
+    """`total = total * gate + sum(tile)`. A product that overflows is infinite if it is rounded and finite if it is
+    fused, so added to the opposite infinity it gives NaN or that infinity. Each iteration may go either way.
+
+    An outcome is a value, and the sum of its terms' sizes, which bounds its error.
+    """
+
     gates: str | bool
 
-    def __call__(self, inputs):
-        tiles, total = self.tiles(inputs), np.full(self.shape[0], self.first)
-        magnitude, is_open = abs(total), np.zeros(len(total), bool)
-        exponents = _matrix(inputs[self.gates], len(total), len(tiles)).T if self.gates else [0.0] * len(tiles)
-        for tile, gate in zip(tiles, map(self.power, exponents)):
-            error = magnitude * self.relative_error
-            may_overflow, must_overflow = (magnitude + error) * gate > _LARGEST, (abs(total) - error) * gate > _LARGEST
-            is_open |= np.isfinite(total) & may_overflow & ~must_overflow
-            total = _in_fp32_range(total * gate) + tile.sum(1)
-            magnitude = magnitude * gate + abs(tile).sum(1)
-        return total, np.where(is_open, np.inf, np.where(np.isfinite(total), magnitude * self.relative_error, 0))
+    def _rounded(self, value, magnitude):
+        if not np.isfinite(value):
+            return [(value, 0.0)]
+        error = magnitude * self.relative_error
+        overflows = [(sign * np.inf, 0.0) for sign in (1, -1) if sign * value + error > _LARGEST]
+        return [(value, magnitude)] * bool(abs(value) - error <= _LARGEST) + overflows
+
+    def _scaled(self, value, magnitude, gate):
+        if not np.isinf(gate):
+            return [(value * gate, magnitude * gate)]
+        error = magnitude * self.relative_error  # terms that cancel leave the sign open
+        return [(end * gate, 0.0) for end in (value - error, value + error, *[0.0] * bool(abs(value) <= error))]
+
+    def _outcomes(self, tiles, gates, may_fuse):
+        totals = [(self.first, abs(self.first))]
+        for tile, gate in zip(tiles, gates):
+            exact = [product for total in totals for product in self._scaled(*total, gate)]
+            products = [rounded for product in exact for rounded in self._rounded(*product)] + exact * may_fuse
+            sums = [(value + tile.sum(), magnitude + abs(tile).sum()) for value, magnitude in products]
+            totals = list({repr(total): total for exact in sums for total in self._rounded(*exact)}.values())
+        return totals
+
+    def __call__(self, inputs, may_fuse):
+        tiles, shape = self.tiles(inputs), (self.shape[0], -(-self.shape[1] // self.block))
+        gates = self.power(_matrix(inputs[self.gates], *shape) if self.gates else np.zeros(shape))
+        rows = [self._outcomes([tile[row] for tile in tiles], gates[row], may_fuse) for row in range(shape[0])]
+        answers = [np.array([row[n % len(row)] for row in rows]).T for n in range(max(map(len, rows)))]
+        return [(values, magnitudes * self.relative_error) for values, magnitudes in answers]
 
 
 @dataclass(frozen=True)
 class OnlineSoftmax(_RunningTotal):
     top: float
 
-    def __call__(self, inputs):
+    def __call__(self, inputs, may_fuse):
         total, top = np.full(self.shape[0], self.first), np.full(self.shape[0], float(np.float32(self.top)))
         for tile in self.tiles(inputs):
             new_top = np.fmax(top, np.fmax.reduce(tile, 1))
             total, top = total * self.power(top - new_top) + self.power(tile - new_top[:, None]).sum(1), new_top
-        return total, np.nan_to_num(total * self.relative_error)
+        return [(total, np.nan_to_num(total * self.relative_error))]
 
 
 @dataclass(frozen=True)
@@ -82,7 +105,7 @@ class Attention:
     causal: bool
     dtype: str
 
-    def __call__(self, inputs):
+    def __call__(self, inputs, may_fuse):
         rows, length, head = self.sizes
         q, scale = _matrix(inputs[self.queries], rows, head), float(np.float32(self.scale)) * _LOG_OF_BASE[self.exp]
         k, v = (_matrix(inputs[name], length, head) for name in (self.keys, self.values))
@@ -95,7 +118,7 @@ class Attention:
         most, least = np.exp(np.minimum(scores + 2 * slack, 0)), np.exp(scores - 2 * slack)
         moved = np.einsum("ij,ijd->id", most - least, abs(v[None] - out[:, None]))
         narrowed = {"float16": 2.0**-10, "bfloat16": 2.0**-7}[self.dtype] * (most @ abs(v))
-        return out, moved + narrowed + length * _ROUNDING * abs(v).max()
+        return [(out, moved + narrowed + length * _ROUNDING * abs(v).max())]
 
 
 @dataclass(frozen=True)
@@ -105,9 +128,9 @@ class Product:
     sizes: tuple
     imprecise_terms: int  # how many products in a row may be added with fewer bits than fp32 has
 
-    def __call__(self, inputs):
+    def __call__(self, inputs, may_fuse):
         rows, columns, depth = self.sizes
         a, b = _matrix(inputs[self.a], rows, depth), _matrix(inputs[self.b], columns, depth)
         out, magnitude = np.einsum("ik,jk->ij", a, b), np.einsum("ik,jk->ij", abs(a), abs(b))
         relative = depth * _ROUNDING + self.imprecise_terms * _FP8_SUM_ROUNDING
-        return out, np.where(np.isfinite(out), magnitude * relative, 0)
+        return [(out, np.where(np.isfinite(out), magnitude * relative, 0))]

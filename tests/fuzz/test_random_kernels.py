@@ -3,11 +3,14 @@
 import runpy
 from dataclasses import replace
 from functools import partial
+from math import inf
 
+import numpy as np
 import pytest
 
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
+from tests.fuzz.references import GatedSum
 from tests.fuzz.script import script
 from tests.fuzz.shrink import shrink
 from tests.fuzz.switches import blame, some_of_them
@@ -75,6 +78,26 @@ def test_an_inexact_result_is_held_to_its_reference_and_not_to_the_interpreter(k
     for factor in ("1.5", 'float("nan")'):
         wrong = replace(case, body=f"{case.body[:-1]} * {factor})")
         assert judge(wrong, "interpreter", run(wrong, "interpreter")).kind == "differs"
+
+
+@pytest.mark.parametrize(
+    ("exponents", "terms", "unfused", "only_fused"),
+    [
+        ((60, 60), (1, -inf), {"nan"}, {"-inf"}),  # the product overflows only if it is rounded
+        ((60, 60), (1, inf), {"inf"}, set()),
+        ((60, 60), (1, 1), {"inf"}, set()),
+        ((0, 200), (1, -inf), {"nan"}, set()),  # the gate itself is infinite
+        ((60, 60, -200), (1, 1, 1), {"nan"}, set()),  # a fused sum is rounded too
+        ((0, 200), (-5, 1), {"inf", "-inf", "nan"}, set()),  # 5 - 5 may have rounded to either side of 0
+        ((0, 0), (1, 2), {"8.0"}, set()),
+    ],
+)
+def test_a_gated_sum_may_be_just_what_rounding_and_fusing_give(exponents, terms, unfused, only_fused):
+    reference = GatedSum("x", (1, len(terms)), 1, "exp", 5.0, "gates")
+    inputs = {"x": np.array(terms, float), "gates": np.array(exponents, float)}
+    with np.errstate(all="ignore"):
+        for may_fuse, allowed in ((False, unfused), (True, unfused | only_fused)):
+            assert {str(values[0]) for values, _ in reference(inputs, may_fuse)} == allowed
 
 
 def test_a_failure_is_traced_to_the_optimisations_that_it_depends_on():
