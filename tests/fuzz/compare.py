@@ -7,14 +7,18 @@ import tempfile
 import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import tilewright as tw
+from tilewright.backends.nvidia.grid.shapes import LEAST_SHARE
 
 from ..backends.amd.counters import check_waits
 from .data import filled
+
+FAILURES = ("differs", "error", "crash")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Verdict:
 
     @property
     def failed(self):
-        return self.kind in ("differs", "error", "crash")
+        return self.kind in FAILURES
 
 
 def _memory(case):
@@ -67,6 +71,9 @@ def run(case, target, device="cpu", binary=True):
             stack.enter_context(tw.target(target))
         if not native and not binary:
             stack.enter_context(tw.runtime.hooks.intercept(_without_binary))
+        if not native and not binary and sum(tensor.nbytes for tensor in memory.values()) < LEAST_SHARE:
+            # A launch builds the binary only to ask it whether to split a sum, and none here is long enough.
+            stack.enter_context(patch("tilewright.runtime.jit.split_rule", return_value=None))
         arguments = [tensors.get(name, value) for name, value in case.arguments]
         compiled = module.kernel[case.grid](*arguments, **case.options)
         if binary and target.startswith("gfx9"):

@@ -35,7 +35,6 @@ KINDS = {
     "softmax": inexact.softmax_attention,
     "long": inexact.long_product,
 }
-# Its length is a prime, so that every target of a sweep's own rotation meets every kind.
 _ROTATION = (
     "general matmul stream general attention in-place general matmul total general "
     "stream matmul general softmax stream matmul general total long"

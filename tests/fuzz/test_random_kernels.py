@@ -1,18 +1,22 @@
 """A few random kernels on every target, and the fuzzer's own tools."""
 
 import runpy
+from collections import Counter
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from math import inf
 
 import numpy as np
 import pytest
 
+from tests.fuzz.__main__ import main
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
 from tests.fuzz.references import GatedSum
 from tests.fuzz.script import script
 from tests.fuzz.shrink import shrink
+from tests.fuzz.sweep import dealt
 from tests.fuzz.switches import blame, some_of_them
 from tests.fuzz.workers import Worker
 
@@ -130,3 +134,20 @@ def test_a_sweep_outlives_its_worker():
     assert worker.judge(case, "interpreter").kind == "agrees"
     worker.process.kill()
     assert worker.judge(case, "interpreter").kind == "crash"
+
+
+def test_targets_are_dealt_by_their_weights():
+    turns = list(islice(dealt({"cpu": 200, "sm_90a": 600, "bmg": 200}), 1000))
+    assert Counter(target for (target,) in turns) == {"cpu": 200, "sm_90a": 600, "bmg": 200}
+    assert {target for (target,) in turns[:5]} == {"cpu", "sm_90a", "bmg"}  # a sweep that stops early is fair too
+
+
+def test_a_sweep_stops_at_its_time_limit_and_says_what_it_left(capsys):
+    assert main(["--seeds", "5:9", "--targets", "cpu", "--seconds", "0.2"]) == 0  # a worker takes longer to start
+    summary = capsys.readouterr().out.splitlines()
+    assert summary[1:4] == ["cpu: 1 unfinished (5)", "not started in time: 3 seeds, from 6", "skipped seeds: 5"]
+
+
+def test_a_sweep_goes_on_after_a_hang_and_names_the_seeds(capsys):
+    assert main(["--seeds", "5:7", "--rotate", "cpu", "--timeout", "0", "--brief"]) == 1
+    assert capsys.readouterr().out.endswith("cpu: 2 crash (5,6)\nskipped seeds: none\nfailing seeds: 5,6\n")

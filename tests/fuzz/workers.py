@@ -1,14 +1,24 @@
 """Judges cases in another process, so that a crash or a hang costs one case and not the sweep."""
 
+import gc
+import math
 import multiprocessing
+import time
 from dataclasses import replace
 
 from .compare import Verdict, judge, run
 
-_CASES_PER_PROCESS = 500  # compiled kernels are never unloaded
+_CASES_PER_PROCESS = 2000  # compiled kernels are never unloaded
+_OBJECTS_PER_COLLECTION = 200_000  # with Python's 700, collecting takes a seventh of the time
+
+
+class OutOfTime(Exception):
+    """The sweep's deadline came before the verdict."""
 
 
 def _serve(connection, binary):
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     known = None, None
     while True:
         case, target = connection.recv()
@@ -22,19 +32,27 @@ def _serve(connection, binary):
 
 
 class Worker:
-    def __init__(self, timeout, binary=True):
-        self.timeout, self.binary, self.process = timeout, binary, None
+    def __init__(self, timeout, binary=True, deadline=math.inf):
+        self.timeout, self.binary, self.deadline, self.process = timeout, binary, deadline, None
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process, self.served = context.Process(target=_serve, args=(theirs, self.binary), daemon=True), 0
+        self.process.start()
+        theirs.close()
 
     def judge(self, case, target):
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise OutOfTime
         if self.process is None:
-            context = multiprocessing.get_context("spawn")
-            self.connection, theirs = context.Pipe()
-            self.process, self.served = context.Process(target=_serve, args=(theirs, self.binary), daemon=True), 0
-            self.process.start()
-            theirs.close()
+            self._start()
         try:
             self.connection.send((case, target))
-            answered = self.connection.poll(self.timeout)
+            answered = self.connection.poll(min(self.timeout, left))
+            if not answered and left < self.timeout:
+                self.close()
+                raise OutOfTime
             verdict = self.connection.recv() if answered else Verdict("crash", f"no answer in {self.timeout} s")
         except (EOFError, ConnectionError):
             self.process.join()
@@ -49,4 +67,5 @@ class Worker:
         if self.process is not None:
             self.process.kill()
             self.process.join()
+            self.connection.close()
             self.process = None
