@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from string import Template
 
-from ...compiler.analysis.workload import workload_source
+from ...compiler.cost.workload import workload_source
 from ..c_launchers import CLauncher, c_array, c_string, c_type
 from ..interface import Artifact
 from .copies.tensor_maps import ALIGNMENT, LARGEST_PITCH, MAP_BYTES, OPERATORS, Formula, TensorMap

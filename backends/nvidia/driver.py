@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...compiler.analysis.workload import workload_source
+from ...compiler.cost.workload import workload_source
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
 from ..bindings import checked, importing

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from ...compiler import gpu
-from ...compiler.analysis.workload import Workload, workload
+from ...compiler.cost.workload import Workload, workload
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import CompilationError, Function, InvalidIR, Op, Options, OutOfResources, Rewriter
 from ...compiler.layout.registers import Team
@@ -26,6 +26,7 @@ from ...compiler.schedule.expand import software_pipeline
 from ...compiler.schedule.packing import is_tiny, pack_programs
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
+from .chips import chip_of
 from .codegen import assembler  # noqa: F401 (importing ops defines them)
 from .codegen.fences import merge_proxy_fences
 from .codegen.float_writer import converts_natively
@@ -102,7 +103,7 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
 
 
 def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:
-    may_pack = options.num_warps * WARP <= gpu.MOST_THREADS and is_tiny(function, WARP)
+    may_pack = options.num_warps * WARP <= gpu.MOST_THREADS and is_tiny(function, WARP, chip_of(target))
     if may_pack and (lowered := _packed(function, target, options)):
         return lowered
     if "tcgen05" in target.capabilities:
@@ -238,10 +239,10 @@ def _deepest_that_fits(function: Function, hardware: NvidiaHardware, stages: int
 def _best_that_fits(
     function: Function, hardware: NvidiaHardware, options: Options, fetches: list[Fetch], most_resident: int
 ) -> Lowered | None:
-    order, limit = ProgramOrder(function, together=blocks_per_dot(function)), hardware.target.shared_memory_limit
+    order = ProgramOrder(function, together=blocks_per_dot(function))
     asked = [op.attrs["num_stages"] for op in function.body.walk() if op.attrs.get("num_stages", 0) > 1]
     stages, other_buffers = max(asked, default=options.num_stages), 0  # whose size only lowering can tell
-    for plan in shared_plans(function, fetches, hardware.team, limit, stages, order.persistent):
+    for plan in shared_plans(function, fetches, hardware, stages, order.persistent):
         if plan.resident > most_resident or plan.size + other_buffers > plan.limit + _PADDING:
             continue
         try:
@@ -280,9 +281,9 @@ def _specialised(
     def with_partitions(order: ProgramOrder) -> Function:
         split = start_dots_early(simplify(specialise_warps(function, fetches, plan.stages, order, team.subgroups)))
         split = simplify(software_pipeline(split, hardware, _DEFAULT_STAGES, with_rings=False))
-        hold_in_registers(split, team, room_for_tiles(team, plan.resident))
+        hold_in_registers(split, team, room_for_tiles(hardware, plan.resident))
         # Rotation copies a loop's body, so it goes before the passes that put branches in it.
-        split = simplify(rotate_loops(split, team, room_for_tiles(team, plan.resident)))
+        split = simplify(rotate_loops(split, team, room_for_tiles(hardware, plan.resident)))
         split_async_copies_by_sign(split)
         use_tma_for_loads(split)
         return remove_dead_code(split)
@@ -301,7 +302,7 @@ def _specialised(
     busy = any(map(is_busy_copy, function.body.walk()))
     partitions = function.body.ops[-1]
     partitions.attrs["subgroups"] = (team.subgroups, copiers if busy else 1, *mma_warps)
-    partitions.attrs["registers"] = split_registers(function, team, plan.resident, busy)
+    partitions.attrs["registers"] = split_registers(function, hardware, plan.resident, busy)
     return _finished(function, hardware, Team(WARP, team.subgroups + WARPGROUP), order.persistent)
 
 
@@ -319,7 +320,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     if lowering.tensor_memory.rings:
         # A pair needs the same columns in two multiprocessors, which it is sure of only if it has them to itself.
         columns = lowering.tensor_memory.columns if lowering.blocks_per_dot == 1 else COLUMNS
-        least = shared_to_keep_out_others(columns, target.shared_memory_limit)
+        least = shared_to_keep_out_others(columns, hardware.chip)
         code = replace(code, shared_bytes=max(code.shared_bytes, least))
     return Lowered(function, code, lowering.maps, persistent, lowering.cluster * lowering.blocks_per_dot)
 
@@ -371,6 +372,7 @@ def _assembled(function: Function, lowered: Lowered, target: NvidiaTarget, optio
     metadata = {
         **gpu.metadata(replace(planned, parameters=function.parameters), code, writer.symbol),
         "persistent": lowered.persistent,
+        "resident": lowered.resident,
         "cluster": lowered.cluster,
         "packed": lowered.packed,
         "dependent": lowered.dependent,

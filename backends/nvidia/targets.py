@@ -8,7 +8,6 @@ from ...compiler.ir import Target
 
 AMPERE = 80  # the architecture that brought cp.async, bf16, tf32, and conversions of two floats at once
 WARP = 32
-REGISTER_FILE = 65536  # on a multiprocessor
 WARPGROUP = 4  # warps that issue a wgmma together
 CONSUMERS, PRODUCERS, MMA_WARP = range(3)  # a specialised kernel's partitions; only tcgen05 needs the last
 SECTOR = 32  # bytes that the caches move as one

@@ -51,17 +51,17 @@ class Access:
         bits = [bit for bit in order if bit and bit not in (*layout.subgroups, *line[: log2(self.width(best))])]
         return team.layout(self.shape, bits, layout.subgroups)
 
-    def cost(self, layout: Layout, hardware: Hardware) -> float:
-        """Roughly the cycles that each subgroup spends: a few per instruction, and more per sector that it touches."""
+    def sectors(self, layout: Layout, sector: int) -> int:
+        """That one instruction of a subgroup touches. One that it writes only in part counts twice."""
         width = together = self.width(layout)
         for bit in axis_bits(self.shape, self.axis)[log2(width) : log2(self.contiguity)]:
             if bit not in layout.lanes:
                 break
             together *= 2
         pieces = (1 << sum(map(bool, layout.lanes))) * width // together
-        sectors = pieces * max(1, together * self.itemsize // hardware.sector)
-        partial = self.writes and together * self.itemsize < hardware.sector
-        return layout.count / width * (2 + sectors * (2 if partial else 1) / 4)
+        sectors = pieces * max(1, together * self.itemsize // sector)
+        partial = self.writes and together * self.itemsize < sector
+        return sectors * (2 if partial else 1)
 
 
 def describe_access(op: Op, facts: IndexAnalysis) -> Access:
@@ -96,8 +96,3 @@ def why_narrow(op: Op, access: Access, facts: IndexAnalysis) -> str:
     if op.name.startswith("atomic"):
         return "this atomic works on one element at a time"
     return f"the mask may change inside a vector; a bound that is a multiple of {full} would not"
-
-
-def conversion_cost(registers: int, itemsize: int) -> float:
-    """In the units of `Access.cost`."""
-    return 16 + registers * max(2, itemsize) / 2

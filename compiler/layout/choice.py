@@ -20,12 +20,12 @@ from dataclasses import dataclass, field
 from ..analysis.index import IndexAnalysis
 from ..analysis.running_totals import running_totals
 from ..analysis.sources import inputs_first
+from ..cost.tiles import COMBINING, access_cost, combining_cost, conversion_cost, elementwise_cost
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 from ..ir.planned import ROW_ACCESSES, SLOTS
 from ..ir.types import Shape, int1
-from .accesses import Access, conversion_cost, describe_access
-from .costs import COMBINING, combining_cost, work_per_register
+from .accesses import Access, describe_access
 from .hardware import Hardware
 from .mma import SCALES, outer_product_layout
 from .registers import Layout, Team
@@ -60,7 +60,7 @@ def _like_result(op: Op) -> Value:
 
 class LayoutChoice:
     def __init__(self, function: Function, hardware: Hardware) -> None:
-        self.hardware, self.facts = hardware, IndexAnalysis(function)
+        self.hardware, self.chip, self.facts = hardware, hardware.chip, IndexAnalysis(function)
         self.free: set[Value] = set()
         self.shared: dict[Value, SharedLayout] = {}
         self.accesses: dict[Op, Access] = {}
@@ -210,7 +210,7 @@ class LayoutChoice:
         if not (self._compares_costs and 0 in layout.subgroups):
             return True
         shared_out = self._best_for_memory(group)
-        conversion = self._weight[dot] * conversion_cost(shared_out.count, dot.operands[0].dtype.itemsize)
+        conversion = self._weight[dot] * conversion_cost(shared_out.count, dot.a.dtype.itemsize, self.chip)
         return self._estimate(group, layout) <= self._estimate(group, shared_out) + conversion
 
     def _push(self, group: _Group, layout: Layout | None, priority: int) -> None:
@@ -270,14 +270,14 @@ class LayoutChoice:
                         work.append((other, its_layout))
         rebuilt = ((tile.op, layout) for tile, layouts in asked.items() for layout in layouts)
         dear = ((op, layout) for op, layout in rebuilt if op and op.name not in _ADDRESSING)
-        return total + sum(self._weight[op] * work_per_register(op) * layout.count for op, layout in dear)
+        return total + sum(self._weight[op] * elementwise_cost(op, layout, self.chip) for op, layout in dear)
 
     def _cost_of(self, op: Op, layout: Layout, team: Team) -> float:
         if op in self.accesses:
             return self._access_cost(self.accesses[op], layout, team)[0]
         if op.name in COMBINING:
-            return combining_cost(op, layout, self.hardware)
-        return work_per_register(op) * layout.count
+            return combining_cost(op, layout, self.chip)
+        return elementwise_cost(op, layout, self.chip)
 
     def _best_for_memory(self, group: _Group) -> Layout:
         ops = [member for member in group.members if isinstance(member, Op)]
@@ -308,8 +308,8 @@ class LayoutChoice:
         return best if estimates[best] < _WORTHWHILE * estimates[plain] else plain
 
     def _access_cost(self, access: Access, layout: Layout, team: Team) -> tuple[float, Layout]:
-        own, kept = access.coalesced_near(layout, team, self.hardware), access.cost(layout, self.hardware)
-        moved = access.cost(own, self.hardware) + conversion_cost(layout.count, access.itemsize)
+        own, kept = access.coalesced_near(layout, team, self.hardware), access_cost(access, layout, self.hardware)
+        moved = access_cost(access, own, self.hardware) + conversion_cost(layout.count, access.itemsize, self.chip)
         return (moved, own) if moved < kept else (kept, layout)
 
     def access_layout(self, op: Op) -> Layout:

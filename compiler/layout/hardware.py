@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..analysis.index import IndexAnalysis
+from ..cost.chip import Chip
 from ..ir import Op
 from ..ir.types import Shape
 from .mma import MmaAtom, TiledMma
@@ -11,6 +12,7 @@ from .shared import BANK_ROW, CopyAtom, SharedLayout, swizzled
 
 
 class Hardware:
+    chip = Chip()  # its capacities and rates, for the cost model
     # The defaults are the most common values, in bytes. A wrong one of the first three costs only speed.
     bank_row = BANK_ROW  # what all the banks of shared memory serve at a time
     cache_line = 128  # what the lanes of one access to global memory should cover together
@@ -26,10 +28,8 @@ class Hardware:
     rings_only_feed_dots = False
     panel_width: int | None = None  # the most columns of B that a stepwise dot reads at once
     rounds_to_bf16 = True  # in one instruction
-    has_dear_shuffles = False  # whether one takes as long as several additions, so that selects which save it pay
     prefetches_to_cache = False  # whether it has `global.prefetch`
-    most_registers = 128  # of 32 bits, that a thread can have
-    register_file, shared_bytes = 1 << 16, 1 << 16  # that the resident programs of a multiprocessor share
+    most_registers = 128  # of 32 bits, that a thread of this kernel may have
     prefetch_registers = 8  # that a thread may spend on loads that are under way, besides a dot's operands
 
     def __init__(self, team: Team) -> None:

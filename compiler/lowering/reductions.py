@@ -7,11 +7,11 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from ..analysis.running_totals import is_symmetric
+from ..cost.tiles import scatters
 from ..ir import Block, Op, Value
 from ..ir.rules import Rules
 from ..ir.types import int1
 from ..layout.bits import axis_bits, powers_below, span
-from ..layout.costs import scatters
 from ..layout.registers import Layout
 from .conversions import converted, exchanged
 
@@ -92,7 +92,7 @@ def reduce_threads(ctx: Lowering, op: Op, values: Values) -> Values:
     combiner, layout, axis = op.combiner, op.source.layout, op.attrs["axis"]
     held = rest = layout.without(axis)
     positions, across = layout.along(axis)
-    if scatters(layout, axis, ctx.hardware) and ctx.function.allows("reduce-scatter"):
+    if scatters(layout, axis, ctx.hardware.chip) and ctx.function.allows("reduce-scatter"):
         while positions and held.registers:
             values, held = _scatter(ctx, combiner, values, held, positions.pop(0))
     values = ctx.reduce_lanes(combiner, values, positions)

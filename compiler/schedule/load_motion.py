@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from ..analysis.cost import registers_of
+from ..cost.registers import registers_of
 from ..ir import Block, Function, Op, Rewriter, Value, compiler_pass
 from ..layout.registers import Team
 from .addressing import Addressing

@@ -11,26 +11,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..analysis.cost import bytes_moved
+from ..cost.chip import Chip
+from ..cost.workload import bytes_moved
 from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
 from ..ir.types import int32
 from ..layout.registers import Team
 
 MOST_PACKED = 8
-_MOST_BYTES = 2048  # that one program moves; with more, memory is the limit anyway
 _MOST_PER_LANE = 16  # elements of one tile
 _MOST_SHARED = 4096  # bytes, for each program
 _LEFT_ALONE = ("for", "while", "dot", "dot_scaled", "print", "assert", "inline_asm")
 
 
-def is_tiny(function: Function, subgroup_size: int) -> bool:
+def is_tiny(function: Function, subgroup_size: int, chip: Chip) -> bool:
     """For the front end's block IR."""
     ops = list(function.body.walk())
     largest = max((value.type.numel for op in ops for value in op.results), default=0)
     if largest > _MOST_PER_LANE * subgroup_size or any(op.name in _LEFT_ALONE for op in ops):
         return False
-    return function.allows("program-packing") and bytes_moved(function.body) <= _MOST_BYTES
+    return function.allows("program-packing") and bytes_moved(function.body) <= chip.bytes_per_start
 
 
 class _Packer(Rewriter):

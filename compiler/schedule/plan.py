@@ -14,9 +14,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..analysis.cost import BESIDE_TILES, RegisterPressure
 from ..analysis.index import IndexAnalysis
 from ..analysis.sources import is_arithmetic, is_index_arithmetic, sources
+from ..cost.registers import BESIDE_TILES, RegisterPressure
+from ..cost.residency import idle_shared
 from ..ir import Function, Op
 from ..ir.planned import Ring
 from ..layout.hardware import Hardware
@@ -24,11 +25,8 @@ from .addressing import Addressing
 from .dependences import Dependences
 from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 
-_MARGIN = 24  # registers by which the estimate of a loop's pressure may fall short
 _MOST_STREAM_STAGES = 3
-_IDLE_SHARE = 0.8  # of shared memory; the rest is for conversions and reductions
 _PREFETCHED_BYTES = 6 << 10  # that a subgroup may have on their way to the cache
-_LATENCY_BOUND = 1 << 20  # bytes that the whole grid loads in one iteration; from 4 MiB, prefetching costs 10% or more
 _NEAREST_PREFETCH, _FURTHEST_PREFETCH = 4, 8  # iterations
 _LONG = ("dot", "for", "while", "ring.wait")  # an iteration with one of these hides the latency by itself
 
@@ -63,7 +61,7 @@ class Planner:
     def _spare_registers(self, loop: Op) -> int:
         """How many more a thread may hold through an iteration, for loads that are under way."""
         under_way = sum(self.pressure.in_flight(op) for op in loop.regions[-1].ops if op.attrs.get("ahead"))
-        left = self.hardware.most_registers - _MARGIN - BESIDE_TILES - self.pressure.in_loop[loop]
+        left = self.pressure.spare(loop, self.hardware.most_registers)
         return max(0, min(left, self.hardware.prefetch_registers - under_way))
 
     def _stages_of(self, loop: Op) -> int:
@@ -121,10 +119,8 @@ class Planner:
         if not loads or asked <= 2 and sum(map(self.pressure.in_flight, loads)) <= self._spare_registers(loop):
             return None
         registers = min(self.pressure.peak + BESIDE_TILES, self.hardware.most_registers)
-        resident = max(1, self.hardware.register_file // (registers * self.hardware.team.size))
-        affordable = min(
-            _MOST_STREAM_STAGES, int(_IDLE_SHARE * self.hardware.shared_bytes) // resident // bytes_of(loads)
-        )
+        room = idle_shared(self.hardware.chip, self.hardware.team, registers)
+        affordable = min(_MOST_STREAM_STAGES, room // bytes_of(loads))
         stages = min(asked or affordable, self.most_stages)
         return self._planned(loop, loads, ring_for(loads, stages, self.facts, self.hardware)) if stages > 1 else None
 
@@ -178,7 +174,7 @@ class Planner:
             return None
         loads = [load for load in loads if all(map(is_arithmetic, Addressing.of(loop, load.operands[:2]).ops))]
         distance = min(distance, _FURTHEST_PREFETCH)
-        most_programs = _LATENCY_BOUND // loaded
+        most_programs = self.hardware.chip.bytes_in_flight // 2 // loaded  # a larger grid nearly keeps memory busy
         verdict = f"prefetched into the cache {distance} iterations ahead, in a grid of up to {most_programs} programs"
         self.verdicts |= dict.fromkeys(loads, verdict)
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...compiler.analysis.workload import Workload, bytes_loaded, workload_source
+from ...compiler.cost.workload import Workload, bytes_loaded, workload_source
 from ...compiler.evaluate.evaluator import Grid
 from ..build import Build
 from ..bundles import loaded, recording

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....compiler.analysis.cost import BESIDE_TILES, registers_of
+from ....compiler.cost.registers import BESIDE_TILES, registers_of
 from ....compiler.ir import Block, Builder, Effect, Function, Op, Value, compiler_pass
 from ....compiler.layout.registers import Team
 from .waits import DIRECT_LOADS

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
-from ....compiler.analysis.cost import registers_of
+from ....compiler.cost.registers import registers_of
 from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.layout.registers import Team
 from ..targets import registers_of_a_lane

@@ -9,6 +9,7 @@ import math
 import re
 from functools import cache
 
+from ....compiler.cost.residency import registers_for
 from ....compiler.ir import Op
 from ....compiler.ir import types as t
 from ....compiler.ir.types import DType, Shape
@@ -17,10 +18,10 @@ from ....compiler.layout.hardware import Hardware
 from ....compiler.layout.mma import Fragment, MmaAtom, TiledMma, columns, rows
 from ....compiler.layout.registers import Team
 from ....compiler.layout.shared import CopyAtom, SharedLayout, lane_bits, register_bits, swizzled
+from ..chips import chip_of
 from ..targets import (
     AMPERE,
     NARROWEST_ASYNC_COPY,
-    REGISTER_FILE,
     SECTOR,
     TILE_ALIGNMENT,
     WARP,
@@ -114,14 +115,14 @@ def uses_wgmma(op: Op) -> bool:
 class NvidiaHardware(Hardware):
     shared_loads = _matrix_copies("nv.ldmatrix")
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
-    prefetch_registers, prefetches_to_cache, has_dear_shuffles = 32, True, True
+    prefetch_registers, prefetches_to_cache = 32, True
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)
-        registers = min(most_registers or 255, REGISTER_FILE // (team.size + WARPGROUP * WARP))
-        self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(registers))
-        self.target, self.most_registers = target, min(most_registers or 255, REGISTER_FILE // team.size)
-        self.register_file, self.shared_bytes = REGISTER_FILE, target.shared_memory_limit
+        self.target, self.chip, most = target, chip_of(target), most_registers or 255
+        self.most_registers = min(most, registers_for(self.chip, team, 1))
+        beside_a_producer = min(most, registers_for(self.chip, Team(WARP, team.subgroups + WARPGROUP), 1))
+        self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(beside_a_producer))
         self.narrowest_async_copy = NARROWEST_ASYNC_COPY if target.architecture >= AMPERE else None
         self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
 

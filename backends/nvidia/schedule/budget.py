@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from ....compiler.analysis.cost import RegisterPressure
+from ....compiler.cost.chip import Chip
+from ....compiler.cost.registers import BESIDE_TILES, RegisterPressure
+from ....compiler.cost.residency import registers_for, rounded_registers, shared_for
 from ....compiler.ir import Function
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import Team
 from ....compiler.lowering.rings import slot_sizes
 from ....compiler.passes.program_order import deals_out_tiles
-from ..matrix.atoms import WGMMA_ROWS, uses_wgmma, widest_wgmma
+from ..matrix.atoms import WGMMA_ROWS, NvidiaHardware, uses_wgmma, widest_wgmma
 from ..matrix.tcgen05 import COLUMNS, has_tcgen05_dots
-from ..targets import REGISTER_FILE, TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
+from ..targets import TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
 from .dot_queries import fragment_registers, tile_registers
 from .fetches import Fetch
 from .hand_overs import hand_over_stages
 
-_MOST_REGISTERS, _REGISTER_STEP = 240, 8
-_RESERVED_SHARED = 1024  # the system's share of each resident program's shared memory
+_MOST_REGISTERS = 240
 _SMALL_BUFFERS = 1024  # left for mbarriers and reductions
 MOST_RESIDENT = 3
 _SHALLOW, _DEEP = 3, 6  # stages
 # Registers for a producer that only starts TMA, at the least and with room to spare, and one that computes addresses.
 _LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
-_BESIDE_TILES = 32  # registers that a consumer needs for all but its dots' tiles
 _SPILLING = 220  # registers of tiles at once, from which libraries' kernels were seen to spill
 _CROWDED = 176  # registers of dots' results per thread, from which a kernel would spill
 
@@ -53,32 +54,32 @@ class RegisterSplit:
     producer: int
 
 
-def _rounded(count: int) -> int:
-    return count // _REGISTER_STEP * _REGISTER_STEP
+def _at_launch(hardware: NvidiaHardware, resident: int) -> int:
+    """The registers of every thread, the producers' included, before any have moved."""
+    return registers_for(hardware.chip, Team(WARP, hardware.team.subgroups + WARPGROUP), resident)
 
 
-def _at_launch(team: Team, resident: int) -> int:
-    return _rounded(REGISTER_FILE // (resident * (team.size + WARPGROUP * WARP)))
-
-
-def room_for_tiles(team: Team, resident: int) -> int:
+def room_for_tiles(hardware: NvidiaHardware, resident: int) -> int:
     """The registers that a consumer can give to its dots' tiles."""
-    groups = team.subgroups // WARPGROUP
-    most = _rounded((_at_launch(team, resident) * (groups + 1) - _LEANEST_PRODUCER) // groups)
-    return min(_MOST_REGISTERS, most) - _BESIDE_TILES
+    groups = hardware.team.subgroups // WARPGROUP
+    most = (_at_launch(hardware, resident) * (groups + 1) - _LEANEST_PRODUCER) // groups
+    return min(_MOST_REGISTERS, rounded_registers(hardware.chip, most)) - BESIDE_TILES
 
 
-def split_registers(function: Function, team: Team, resident: int, busy_producer: bool) -> RegisterSplit | None:
+def split_registers(
+    function: Function, hardware: NvidiaHardware, resident: int, busy_producer: bool
+) -> RegisterSplit | None:
     """None if there is nothing to gain from moving registers."""
-    groups, at_launch = team.subgroups // WARPGROUP, _at_launch(team, resident)
+    team, rounded = hardware.team, partial(rounded_registers, hardware.chip)
+    groups, at_launch = team.subgroups // WARPGROUP, _at_launch(hardware, resident)
     total = at_launch * (groups + 1)
-    spare = _rounded(total - groups * (tile_registers(function.body, team) + 2 * _BESIDE_TILES))
+    spare = rounded(total - groups * (tile_registers(function.body, team) + 2 * BESIDE_TILES))
     wanted = _BUSY_PRODUCER if busy_producer else _LEAN_PRODUCER
     producer = min(at_launch, max(_LEAN_PRODUCER + 16 if busy_producer else _LEANEST_PRODUCER, min(spare, wanted)))
-    consumer = min(_MOST_REGISTERS, _rounded((total - producer) // groups))
+    consumer = min(_MOST_REGISTERS, rounded((total - producer) // groups))
     if consumer <= at_launch:
         return None
-    return RegisterSplit(at_launch, consumer, min(at_launch, _rounded(total - groups * consumer)))
+    return RegisterSplit(at_launch, consumer, min(at_launch, rounded(total - groups * consumer)))
 
 
 @dataclass(frozen=True)
@@ -95,16 +96,17 @@ def staging_slot(function: Function) -> int:
     return (WARP if has_tcgen05_dots(function) else WGMMA_ROWS // WARPGROUP) * WIDEST_SWIZZLE
 
 
-def shared_to_keep_out_others(columns: int, limit: int) -> int:
+def shared_to_keep_out_others(columns: int, chip: Chip) -> int:
     """The bytes of shared memory with which no more programs share a multiprocessor than its tensor memory has room
     for. Another would start and then wait for its columns, so a grid that is meant to run all at once might never."""
-    return (limit + _RESERVED_SHARED) // (COLUMNS // columns + 1) - _RESERVED_SHARED + 1
+    return shared_for(chip, COLUMNS // columns + 1) + 1
 
 
 def shared_plans(
-    function: Function, fetches: Sequence[Fetch], team: Team, limit: int, stages: int | None, persistent: bool
+    function: Function, fetches: Sequence[Fetch], hardware: NvidiaHardware, stages: int | None, persistent: bool
 ) -> Iterator[SharedPlan]:
     """From the best to the most frugal, for the caller to try until its other buffers fit too."""
+    team = hardware.team
     looped = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if fetch.in_loop}
     once = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if not fetch.in_loop}
     per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * staging_slot(function)
@@ -115,14 +117,14 @@ def shared_plans(
     widest = max((op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op)), default=0)
     needed = tile_registers(function.body, team) + (0 if widest else fragment_registers(function.body))
     for resident in (1,) if deals_out_tiles(function) and not computes else range(MOST_RESIDENT, 0, -1):
-        crowded = needed > room_for_tiles(team, resident)
-        if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(team, resident))):
+        crowded = needed > room_for_tiles(hardware, resident)
+        if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(hardware, resident))):
             continue
         # Tensor memory is allocated in powers of two.
         handed = hand_over_stages(function, COLUMNS >> (resident - 1).bit_length(), persistent)
         if handed is None:
             continue
-        share = (limit + _RESERVED_SHARED) // resident - _RESERVED_SHARED
+        share = shared_for(hardware.chip, resident)
         room = share - _SMALL_BUFFERS - fixed
         shallowest = 2 if resident == 1 or computes else min(deepest, max(_SHALLOW, (stages or 0) - 1))
         for depth in range(min(deepest, (room - slot) // per_stage), shallowest - 1, -1):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ....compiler.analysis.workload import bytes_loaded
+from ....compiler.cost.workload import bytes_loaded
 from ....compiler.evaluate.evaluator import Grid
 from ....compiler.evaluate.memory import Memory
 from ....compiler.evaluate.scheduler import Thread, Wait

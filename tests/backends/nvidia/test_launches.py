@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.compiler.analysis.workload import bytes_loaded
+from tilewright.compiler.cost.workload import bytes_loaded
 
 on_hopper = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
 

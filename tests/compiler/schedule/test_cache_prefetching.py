@@ -68,7 +68,7 @@ def test_large_tiles_are_left_alone():
 def test_a_grid_that_keeps_memory_busy_prefetches_nothing(monkeypatch):
     asked = []
     monkeypatch.setattr(HopperSimulator, "do_global_prefetch", lambda *operands: asked.append(operands))
-    monkeypatch.setattr("tilewright.compiler.schedule.plan._LATENCY_BOUND", 2 * 1024)
+    monkeypatch.setattr("tilewright.compiler.cost.chip.Chip.bytes_in_flight", 4 * 1024)
     for grid, prefetches in [((2,), True), ((1, 1, 3), False)]:
         asked.clear()
         with tw.target("sm_90a"):

@@ -1,15 +1,16 @@
-"""The cost model: what a choice would take in registers and bytes, estimated before tiles have layouts."""
+"""The registers that a thread holds tiles in, from liveness, estimated before tiles have layouts."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
-from ..ir.effects import ACCESSES, CONTROL_FLOW
-from .sources import inputs_first
+from ..ir.effects import CONTROL_FLOW
 
 REGISTER_BYTES = 4
 BESIDE_TILES = 32  # registers for addresses, counters and temporaries
+_MARGIN = 24  # registers by which the estimate of a loop's pressure may fall short
 _VIEWS = ("broadcast", "reshape", "permute", "hint")
 # Between these, a code generator can work through a tile an element at a time. At them, it holds whole tiles.
 _GATHERING = ("dot", "reduce", "scan")
@@ -18,16 +19,6 @@ _GATHERING = ("dot", "reduce", "scan")
 def registers_of(values: Iterable[Value], threads: int) -> int:
     """Those that each thread needs for tiles that are shared out evenly."""
     return sum(max(1, value.type.numel * value.dtype.itemsize // REGISTER_BYTES // threads) for value in values)
-
-
-def bytes_moved(block: Block) -> int:
-    """To and from global memory, by one pass through it with no element masked off."""
-    total = 0
-    for op in block.ops:
-        if op.name in ACCESSES:
-            total += op.operands[-1].type.numel * op.operands[-1].dtype.itemsize
-        total += max(map(bytes_moved, op.regions), default=0)
-    return total
 
 
 class RegisterPressure:
@@ -73,6 +64,10 @@ class RegisterPressure:
                 fresh = results if op.name == "dot" and op.operands[2] not in live else set()
                 peak = max(peak, registers_of(live | outside | fresh, self.threads))
         return max(peak, registers_of(live | outside, self.threads))
+
+    def spare(self, loop: Op, most_registers: int) -> int:
+        """How many more a thread could hold through an iteration, and be sure not to spill."""
+        return most_registers - _MARGIN - BESIDE_TILES - self.in_loop[loop]
 
     def in_flight(self, load: Op) -> int:
         """The registers of a load that is under way. A vector that is spread over a larger tile is loaded in that

@@ -1,6 +1,6 @@
-"""Estimates how many bytes one program loads in its loops, as a polynomial in the kernel's arguments.
+"""The bytes that one program moves: in one pass, or in all its loops as a polynomial in the kernel's arguments.
 
-A launch evaluates it to shape its grid. Every shape gives right results, so the estimate may be as wrong as it likes.
+A launch evaluates that to shape its grid. Every shape gives right results, so the estimate may be as wrong as it likes.
 """
 
 from __future__ import annotations
@@ -10,13 +10,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Value
-from .sources import inputs_first
+from ..ir.effects import ACCESSES
 
 _Polynomial = dict[tuple[int, ...], float]  # from the places of the arguments that are multiplied, to a factor
 Workload = Sequence[Sequence[int]]  # its terms, each a factor and then places of arguments
 _MOST_TERMS, _HIGHEST_DEGREE = 4, 3
 _UNCHANGED = ("cast", "hint", "bounded")
+
+
+def bytes_moved(block: Block) -> int:
+    """To and from global memory, by one pass through it with no element masked off."""
+    total = 0
+    for op in block.ops:
+        if op.name in ACCESSES:
+            total += op.operands[-1].type.numel * op.operands[-1].dtype.itemsize
+        total += max(map(bytes_moved, op.regions), default=0)
+    return total
 
 
 def _sum(left: _Polynomial, right: _Polynomial, sign: int = 1) -> _Polynomial:

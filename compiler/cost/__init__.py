@@ -1,0 +1,5 @@
+"""The cost model: what a choice would take of a GPU. Its figures all come from the back end's `Chip`.
+
+Before there is code, the passes ask `registers.py` what tiles hold, `residency.py` how many programs then fit a
+multiprocessor, `tiles.py` what an operation costs in a layout, and `workload.py` how many bytes a program moves.
+"""

@@ -1,0 +1,71 @@
+"""What an operation on a tile costs in a layout, in cycles of a multiprocessor for each subgroup."""
+
+from __future__ import annotations
+
+from ..ir import Op
+from ..layout.accesses import Access
+from ..layout.bits import axis_bits
+from ..layout.hardware import Hardware
+from ..layout.registers import Layout
+from .chip import Chip, Pipe, pipe_of
+
+COMBINING = ("reduce", "scan", "butterfly")
+_WORD = 4  # bytes; a subgroup that moves one for each lane fills a row of the banks
+
+
+def elementwise_cost(op: Op, layout: Layout, chip: Chip) -> float:
+    """Nothing for any other operation. Threads that hold copies repeat the work, so they each have more of it."""
+    return layout.count * chip.cycles[pipe_of(op)] if op.definition.elementwise else 0
+
+
+def access_cost(access: Access, layout: Layout, hardware: Hardware) -> float:
+    cycles, sectors = hardware.chip.cycles, access.sectors(layout, hardware.sector)
+    return layout.count / access.width(layout) * (cycles[Pipe.ACCESS] + sectors * cycles[Pipe.SECTOR])
+
+
+def conversion_cost(registers: int, itemsize: int, chip: Chip) -> float:
+    """Through shared memory: a barrier and a write, then a barrier and a read."""
+    return 2 * (chip.cycles[Pipe.BARRIER] + registers * max(2, itemsize) / _WORD * chip.cycles[Pipe.SHARED])
+
+
+def scatters(layout: Layout, axis: int, chip: Chip) -> bool:
+    """Whether lanes should share out a reduction's results as they combine them. The results must then be gathered
+    again, unless they pass through shared memory anyway."""
+    lanes, subgroups = map(len, layout.along(axis))
+    return chip.has_dear_shuffles and layout.without(axis).count >= 4 and lanes >= (1 if subgroups else 3)
+
+
+def _step_cost(chip: Chip) -> float:
+    """Of fetching another lane's register and combining it."""
+    return chip.cycles[Pipe.SHUFFLE] + chip.cycles[Pipe.ARITHMETIC]
+
+
+def _reduction_cost(layout: Layout, axis: int, chip: Chip) -> float:
+    (lanes, subgroups), results = map(len, layout.along(axis)), layout.without(axis).count
+    steps = min(lanes, 2.5) if scatters(layout, axis, chip) else lanes
+    exchange = conversion_cost(results * min(1 << subgroups, 4), _WORD, chip) if subgroups else 0
+    return results * steps * _step_cost(chip) + exchange
+
+
+def _scan_cost(layout: Layout, axis: int, chip: Chip) -> float:
+    total, totals = 0.0, layout.count
+    for bit in axis_bits(layout.shape, axis):
+        if bit in layout.registers:
+            totals //= 2
+        elif bit in layout.lanes:
+            total += totals * (_step_cost(chip) + 2 * chip.cycles[Pipe.ARITHMETIC])
+        else:
+            total += conversion_cost(totals, _WORD, chip)
+    return total
+
+
+def combining_cost(op: Op, layout: Layout, chip: Chip) -> float:
+    """Of what crosses between threads in an operation of `COMBINING`."""
+    axis, tiles = op.attrs["axis"], len(op.operands)
+    if op.name == "reduce":
+        return tiles * _reduction_cost(layout, axis, chip)
+    if op.name == "scan":
+        return tiles * _scan_cost(layout, axis, chip)
+    crossed = {bit for n, bit in enumerate(axis_bits(layout.shape, axis)) if op.attrs["mask"] >> n & 1}
+    shuffles = layout.count * _step_cost(chip) if crossed & set(layout.lanes) else 0
+    return shuffles + (conversion_cost(layout.count, _WORD, chip) if crossed & set(layout.subgroups) else 0)
