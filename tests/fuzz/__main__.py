@@ -11,29 +11,12 @@ python -m tests.fuzz --seeds 17 --targets sm_90a --shrink                       
 import argparse
 import os
 import sys
-import tempfile
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 from .generate import KINDS, generate
-from .sweep import Sweep
-
-
-def _seeds(text):
-    spans = [[int(number) for number in part.split(":")] for part in text.split(",")]
-    return [seed for span in spans for seed in (range(*span) if len(span) > 1 else span)]
-
-
-def _weights(text):
-    parts = [part.partition("=") for part in text.split(",")]
-    if not all(weight.isdigit() and int(weight) for _, has_weight, weight in parts if has_weight):
-        raise argparse.ArgumentTypeError("a weight is a positive whole number, as in cpu=2,sm_90a=3,bmg")
-    weights = Counter()
-    for target, _, weight in parts:
-        weights[target] += int(weight or 1)
-    return weights
+from .sweep import Sweep, seeds_from, weights_from
 
 
 def _parser():
@@ -41,11 +24,11 @@ def _parser():
         "python -m tests.fuzz", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     names = partial(str.split, sep=",")
-    parser.add_argument("--seeds", type=_seeds, default="0:100", help="such as 0:100 or 3,17")
+    parser.add_argument("--seeds", type=seeds_from, default="0:100", help="such as 0:100 or 3,17")
     parser.add_argument("--targets", type=names, default=[], help="each runs every kernel; also `cuda` and `triton`")
     parser.add_argument(
         "--rotate",
-        type=_weights,
+        type=weights_from,
         default={},
         help="one of these runs each kernel; `sm_90a=3` gives a weight or a count",
     )
@@ -75,10 +58,8 @@ def main(arguments=None):
     if not options.targets and not options.rotate:
         _parser().error("name some --targets")
     sweep = Sweep(options)
-    with tempfile.TemporaryDirectory() as cache:
-        settings = {"TILEWRIGHT_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        with patch.dict(os.environ, settings, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1"):
-            sweep.run()
+    with patch.dict(os.environ, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1"):
+        sweep.run()
     print(sweep.summary())
     return 1 if sweep.failures else 0
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import tilewright as tw
+from tilewright.backends.cpu.memory import non_temporal_stores
 from tilewright.backends.nvidia.grid.shapes import LEAST_SHARE
 
 from ..backends.amd.counters import check_waits
@@ -60,7 +61,7 @@ def run(case, target, device="cpu", binary=True):
     device = "cuda" if native else device
     memory = {name: tensor.to(device) for name, tensor in _memory(case).items()}
     tensors = {buffer.name: memory[buffer.same_as or buffer.name][buffer.skew :] for buffer in case.buffers}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="kernel-") as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "case.py")
         path.write_text(case.source("triton" if target == "triton" else "tilewright"))
         spec = importlib.util.spec_from_file_location("case", path)
@@ -74,6 +75,8 @@ def run(case, target, device="cpu", binary=True):
         if not native and not binary and sum(tensor.nbytes for tensor in memory.values()) < LEAST_SHARE:
             # A launch builds the binary only to ask it whether to split a sum, and none here is long enough.
             stack.enter_context(patch("tilewright.runtime.jit.split_rule", return_value=None))
+        if target == "cpu" and case.seed % 3 == 0:  # no random kernel's output is as large as the cache
+            stack.enter_context(patch.object(non_temporal_stores, "_TOO_LARGE_TO_CACHE", 1))
         arguments = [tensors.get(name, value) for name, value in case.arguments]
         compiled = module.kernel[case.grid](*arguments, **case.options)
         if binary and target.startswith("gfx9"):

@@ -2,19 +2,40 @@
 
 from functools import partial
 
-from . import accesses, elementwise, expressions, inexact, products, statements
-from .choices import Choices
-from .kernel import Kernel
+from .kernels import (
+    accesses,
+    chains,
+    elementwise,
+    expressions,
+    inexact,
+    products,
+    quantised,
+    recurrences,
+    rows,
+    statements,
+)
+from .kernels.choices import Choices
+from .kernels.kernel import Kernel
+
+
+def _any_statements(k, sizes, count):
+    k.sizes = tuple(k.pick(*sizes) for _ in range(3))
+    statements.body(k, count)
+    if not any(getattr(value, "written", False) for _, value in k.arguments):
+        accesses.store(k, expressions.some(k))
 
 
 def _general(k):
     k.start(k.pick((1,), (1,), (2,), (3,), (2, 2)))
     sizes = [16, 16, 32, 32, 64, 64, 128, 256, 1024, 8, 4, 2, 1]
     sizes += [3, 5, 24, 48, 80, 96, 100] * (k.chance(35) and not k.portable)
-    k.sizes = tuple(k.pick(*sizes) for _ in range(3))
-    statements.body(k, 8)
-    if not any(getattr(value, "written", False) for _, value in k.arguments):
-        accesses.store(k, expressions.some(k))
+    _any_statements(k, sizes, 8)
+
+
+def _tiny(k):
+    """Many programs with so little to do that they may share a workgroup, or even a subgroup."""
+    k.start(k.pick((5,), (9,), (16,), (21,), (7, 2)))
+    _any_statements(k, [8, 16, 4, 2, 32, 1, *[3, 12] * (not k.portable)], 3)
 
 
 def _in_place(k):
@@ -29,6 +50,14 @@ KINDS = {
     "matmul": products.matmul,
     "attention": products.attention,
     "tall": partial(products.matmul, tall=True),
+    "large": partial(products.matmul, large=True),
+    "chain": chains.chain,
+    "quantised": quantised.packed_weights,
+    "scaled": quantised.microscaled,
+    "tiny": _tiny,
+    "rows": rows.rows,
+    "crowded": partial(rows.rows, crowded=True),
+    "recurrence": recurrences.recurrence,
     "in-place": _in_place,
     "stream": elementwise.stream,
     "total": inexact.running_total,
@@ -37,7 +66,8 @@ KINDS = {
 }
 _ROTATION = (
     "general matmul stream general attention in-place general matmul total general "
-    "stream matmul general softmax stream matmul general total long"
+    "stream matmul general softmax rows matmul chain total long rows "
+    "recurrence quantised tiny chain large rows scaled recurrence general"
 ).split()
 
 

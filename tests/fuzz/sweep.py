@@ -1,9 +1,10 @@
 """Shares seeds out among targets and workers, reports each failure, and keeps the score."""
 
+import argparse
 import math
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
@@ -17,6 +18,21 @@ from .shrink import shrink
 from .workers import OutOfTime, Worker
 
 _SOME_OFF = " with some off"
+
+
+def seeds_from(text):
+    spans = [[int(number) for number in part.split(":")] for part in text.split(",")]
+    return [seed for span in spans for seed in (range(*span) if len(span) > 1 else span)]
+
+
+def weights_from(text):
+    parts = [part.partition("=") for part in text.split(",")]
+    if not all(weight.isdigit() and int(weight) for _, has_weight, weight in parts if has_weight):
+        raise argparse.ArgumentTypeError("a weight is a positive whole number, as in cpu=2,sm_90a=3,bmg")
+    weights = Counter()
+    for target, _, weight in parts:
+        weights[target] += int(weight or 1)
+    return weights
 
 
 def dealt(weights):

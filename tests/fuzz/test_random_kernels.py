@@ -13,7 +13,7 @@ import pytest
 from tests.fuzz.__main__ import main
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
-from tests.fuzz.references import GatedSum
+from tests.fuzz.kernels.references import GatedSum
 from tests.fuzz.script import script
 from tests.fuzz.shrink import shrink
 from tests.fuzz.sweep import dealt

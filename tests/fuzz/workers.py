@@ -3,6 +3,8 @@
 import gc
 import math
 import multiprocessing
+import os
+import tempfile
 import time
 from dataclasses import replace
 
@@ -16,7 +18,10 @@ class OutOfTime(Exception):
     """The sweep's deadline came before the verdict."""
 
 
-def _serve(connection, binary):
+def _serve(connection, binary, prepare, cache):
+    os.environ.update(TILEWRIGHT_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
+    if prepare:
+        prepare()
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     known = None, None
@@ -32,13 +37,18 @@ def _serve(connection, binary):
 
 
 class Worker:
-    def __init__(self, timeout, binary=True, deadline=math.inf):
-        self.timeout, self.binary, self.deadline, self.process = timeout, binary, deadline, None
+    """Each of its processes first calls `prepare`, and has a cache of its own."""
+
+    def __init__(self, timeout, binary=True, deadline=math.inf, prepare=None):
+        self.timeout, self.binary, self.deadline, self.prepare = timeout, binary, deadline, prepare
+        self.process = None
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self.process, self.served = context.Process(target=_serve, args=(theirs, self.binary), daemon=True), 0
+        self.cache, self.served = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), 0
+        arguments = theirs, self.binary, self.prepare, self.cache.name
+        self.process = context.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
 
@@ -68,4 +78,5 @@ class Worker:
             self.process.kill()
             self.process.join()
             self.connection.close()
+            self.cache.cleanup()
             self.process = None

@@ -201,10 +201,10 @@ def dot_dtype(k):
     return k.pick(*["float16"] * 6, *["bfloat16"] * 3, "float32", "float32", "int8", "float8e4nv", "float8e5")
 
 
-def product(k, a, b, acc=None):
-    """The text of a dot of tiles of one type."""
+def product(k, a, b, acc=None, total=None):
+    """The text of a dot of tiles of one type. `total` is the type of the result, if that is not the usual one."""
     precision = k.pick("", ', input_precision="ieee"', ', input_precision="tf32"') if a.dtype == "float32" else ""
-    out_dtype = ", out_dtype=tl.int32" * (a.dtype == "int8")
+    out_dtype = ", out_dtype=tl.int32" * (a.dtype == "int8") + ", out_dtype=tl.float16" * (total == "float16")
     return f"tl.dot({a}, {b}{f', {acc}' * bool(acc)}{precision}{out_dtype})"
 
 
@@ -219,8 +219,9 @@ def dot(k):
     factors = [tamed(x, 4) for x in (a, operand(k, other, "float16" if "float8" in dtype else dtype))]
     a, b = (cast(x, dtype) for x in (factors[::-1] if swap else factors))
     total = "int32" if dtype == "int8" else "float32"
+    total = "float16" if k.chance(30) and dtype == "float16" and left[-1] <= 64 else total
     acc = tamed(operand(k, shape, total), 1000) if k.chance(40) else None
-    k.let(Tile(product(k, a, b, acc), shape, total, 16 * left[-1] + 1000 * bool(acc)))
+    k.let(Tile(product(k, a, b, acc, total), shape, total, 16 * left[-1] + 1000 * bool(acc)))
 
 
 def overwrite(k):

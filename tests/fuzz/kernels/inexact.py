@@ -55,8 +55,8 @@ def softmax_attention(k):
     k.start((k.pick(1, 1, 2),))
     count, (length, size) = rows * k.grid[0], _length(k, block, k.pick(2, 3, 1))
     masking, causal = k.pick("chosen", "chosen", "added", None if length % block == 0 else "chosen"), k.chance(35)
-    # With no mask between them, the scaling and the subtraction are a multiply-add, which may be fused.
-    huge = (3.0003e8, 1.7e10, 3.0003e4, 7.7e6, -3.3e9, 1.1e20) if masking else ()
+    # With no mask between them, Triton fuses the scaling and the subtraction, and huge scores give NaN.
+    huge = (3.0003e8, 1.7e10, 3.0003e4, 7.7e6, -3.3e9, 1.1e20) if masking or not k.portable else ()
     scale = k.pick(0.125, 1.3, -0.3, 1e-30, 0.0, *huge)
     contents = {"values": (-2, 2), "data": k.pick("whole", "real")}
     q, keys = _matrix(k, dtype, count, head, **contents), _matrix(k, dtype, length, head, **contents)

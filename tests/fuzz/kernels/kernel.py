@@ -1,6 +1,7 @@
 """A kernel being written: its lines, its arguments, and a bound on every value, which keeps all results exact."""
 
 import math
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -33,6 +34,10 @@ def compose(a, b, c, d):
 
 def is_float(dtype):
     return "float" in dtype
+
+
+def itemsize(dtype):
+    return int(re.search(r"\d+", dtype)[0]) // 8
 
 
 @dataclass(frozen=True)
@@ -141,7 +146,7 @@ class Kernel:
         self.scratch, self.references = [], {}
         self.has_holes = self.chance(20) and not portable  # infinities and NaN among the floats that it reads
         self.is_tidy = self.chance(45)  # its tensors are aligned, as the fastest paths need
-        self.focus = self.pick(None, None, "masks", "masks", "order", "overlap", "strides")
+        self.focus = self.pick(None, None, "masks", "masks", "order", "overlap", "strides", "pitches")
 
     def leans(self, focus, percent):
         """A chance that is high in a kernel with this focus. Most faults take several unusual things of one sort."""

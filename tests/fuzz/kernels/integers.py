@@ -51,6 +51,14 @@ def shuffled(k, size):
     return f"tl.reshape({turned}, ({size},))"
 
 
+def looked_up(k, size):
+    """Each of 0 to `size - 1` once, by operations for which threads must exchange what they hold."""
+    line, copies = f"tl.arange(0, {size})", k.pick(8, 16, 4, 1)
+    places = f"{size - 1} - {line} + {line} % {copies} * {size}"
+    gathered = f"tl.gather(tl.arange(0, {size * copies}) % {size}, {places}, 0)"
+    return k.pick(gathered, gathered, gathered, f"(tl.cumsum({line} * 0 + 1, 0) - 1)")
+
+
 def _source(k, size, start, kind):
     """A text and its type: positions from `start`, in some spelling, or what memory holds there."""
     line = f"tl.arange(0, {size})"

@@ -19,6 +19,22 @@ def _condition(k):
         return f"{index} % 2 == 0" if kind == "parity" else f"{index} {k.pick('>', '==', '<')} {k.between(0, 2)}"
 
 
+def some_iterations(k, iteration, count):
+    """A condition that holds in some of a loop's `count` iterations, which are numbered from 0."""
+    with k.choices.scope():
+        kind = k.pick("but one", "parity", "table", "table", "argument", "program")
+        if kind == "table":
+            return f"tl.load({k.buffer('int32', 0, count, values=(0, 2)).name} + {iteration}) != 0"
+        if kind == "argument":
+            return f"{k.argument(k.pick(2, 2, 0))} > 0"
+        tests = {
+            "but one": f"!= {k.pick(1, 0, count - 1)}",
+            "parity": f"% 2 == {k.pick(0, 1)}",
+            "program": "<= pid + 1",
+        }
+        return f"{iteration} {tests[kind]}"
+
+
 def _declare(k):
     """Variables for a loop or a branch to change."""
     for _ in range(2):
@@ -81,9 +97,10 @@ def _loop_header(k):
     stop = start + iterations * step - k.between(0, abs(step) - 1) * (1 if step > 0 else -1)
     end = k.number(stop, 25) + (f" - pid % 3 * {step}" if k.chance(30) else "")
     stride = step if k.portable and step < 0 else k.number(step)
-    stages = f", num_stages={k.between(1, 4)}" if kind == "tl.range" else ""
+    settings = f", num_stages={k.between(1, 4)}" * k.chance(70) + f", loop_unroll_factor={k.pick(2, 3)}" * k.chance(40)
+    settings *= kind == "tl.range"
     index = Index(counter, *sorted((start, start + iterations * step)))
-    return f"for {counter} in {kind}({k.number(start)}, {end}, {stride}{stages}):", None, index, iterations
+    return f"for {counter} in {kind}({k.number(start)}, {end}, {stride}{settings}):", None, index, iterations
 
 
 def _loop(k):
