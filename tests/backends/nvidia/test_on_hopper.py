@@ -74,9 +74,11 @@ def test_a_check_of_the_self_test_matches_pytorch(guest, check):
         assert all(instruction in launched[0] for instruction in SCHEDULES[name])
 
 
-@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", ["general", "matmul", "attention", "tall"])
-def test_a_random_kernel(guest, kind, seed):
-    case, _ = generate(seed, kind=kind)
-    verdict = judge(case, guest[0], run(case, "interpreter"), device="cuda")
-    assert not verdict.failed, f"{verdict.detail}\n{case}"
+def test_random_kernels(guest, kind):
+    """Some are too big for Turing's shared memory."""
+    for seed in range(5):
+        case, _ = generate(seed, kind=kind)
+        verdict = judge(case, guest[0], run(case, "interpreter"), device="cuda")
+        assert not verdict.failed, f"{verdict.detail}\n{case}"
+    assert len(guest[1]) >= 3
