@@ -11,7 +11,7 @@ from ...compiler.ir.effects import ACCESS, TOUCHES
 from ...compiler.ir.lanes import SHARED_ACCESS
 from ...compiler.ir.numbers import Array, storage
 from ...compiler.ir.planned import Ring
-from ...compiler.ir.schema import InstanceOf, Integers, Schema
+from ...compiler.ir.schema import InstanceOf, Integers, Schema, optional
 from ...compiler.ir.stages import FROM_SCHEDULED
 from ...compiler.ir.types import DType, Type, int1, int32, int64
 
@@ -54,7 +54,8 @@ _on_tiles("nv.dot_wait", takes("*tiles", passes_through=int, pending=int), _pass
 _on_tiles("nv.load_to_shared", takes("pointer mask other", ends_group=bool, **ACCESS), lambda op: [op.other.type])
 _on_tiles("nv.landed", takes("*tiles", pending=int))
 
-_on_lanes("nv.mma", takes("a b c *scales", atom=_ATOM), _like_c, Effect.READ)  # a word of each scale for each one
+# A scaled instruction has a word of A's scales and one of B's. `scale_bytes` says where they start: all A's, then B's.
+_on_lanes("nv.mma", takes("a b c *scales", atom=_ATOM, scale_bytes=optional(Integers)), _like_c, Effect.READ)
 _on_lanes("nv.vote", takes("source"), _like_source, Effect.READ)  # whether a bool is true in any lane
 _on_lanes("nv.ldmatrix", takes("addresses", **SHARED_ACCESS, type=Type, transposed=bool), effect=Effect.READ)
 _on_lanes("nv.stmatrix", takes("addresses value mask", **SHARED_ACCESS, transposed=bool))

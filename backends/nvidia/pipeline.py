@@ -28,7 +28,7 @@ from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .chips import chip_of
 from .codegen import assembler  # noqa: F401 (importing ops defines them)
-from .codegen.fences import merge_proxy_fences
+from .codegen.fences import merge_copy_arrivals, merge_proxy_fences
 from .codegen.float_writer import converts_natively
 from .codegen.lowering import NvidiaLowering
 from .codegen.occupancy import with_one_more_resident
@@ -317,6 +317,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     code = gpu.finish(pair_as_used(lowering.run()), everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
     merge_proxy_fences(code.function)
+    merge_copy_arrivals(code.function)
     if lowering.tensor_memory.rings:
         # A pair needs the same columns in two multiprocessors, which it is sure of only if it has them to itself.
         columns = lowering.tensor_memory.columns if lowering.blocks_per_dot == 1 else COLUMNS

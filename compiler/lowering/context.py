@@ -78,6 +78,10 @@ class Lowering(Simplifier):
         """Combine across the lanes that differ in these bits of their number. All of them get the result."""
         return reductions.reduce_lanes(self, combiner, values, positions)
 
+    def takes_three(self, op: Op) -> bool:
+        """Whether one instruction does this operation on three registers."""
+        return False
+
     def vote(self, flag: Value) -> Value:
         """Whether a bool is true in any lane of the subgroup."""
         return reductions.vote(self, flag)

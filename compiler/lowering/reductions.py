@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 from ..analysis.running_totals import is_symmetric
@@ -63,9 +63,21 @@ def reduce_lanes(ctx: Lowering, combiner: Block, values: Values, positions: Sequ
     return values
 
 
+def _in_threes(ctx: Lowering, combiner: Block, values: Values, steps: Sequence[int]) -> Values:
+    """Combines the registers that are `steps` apart. In a binary tree, only every other pair would find a third."""
+    firsts = [n for n in range(values[0].type.numel) if not n & steps[-1]]
+    parts = [_picked(ctx, values, [first + step for first in firsts]) for step in steps]
+    while len(parts) > 1:
+        parts = [*parts[3:], reduce(partial(combined, ctx, combiner), parts[:3])]
+    return parts[0]
+
+
 def reduce_registers(ctx: Lowering, combiner: Block, values: Values, layout: Layout, axis: int) -> Values:
     bits = axis_bits(layout.shape, axis)
-    for position in reversed([n for n, bit in enumerate(layout.registers) if bit in bits]):
+    positions = [n for n, bit in enumerate(layout.registers) if bit in bits]
+    if is_symmetric(combiner) and ctx.takes_three(combiner.ops[0]):
+        return _in_threes(ctx, combiner, values, span(1 << position for position in positions))
+    for position in reversed(positions):
         values = combined(ctx, combiner, *_halves(ctx, values, position))
     return values
 

@@ -8,6 +8,7 @@ from ....compiler.ir import CompilationError, Op
 from ....compiler.ir.rules import Rules
 from ....compiler.ir.types import Type, int32
 from ....compiler.layout.mma import MmaAtom
+from ....compiler.llvm import memory
 from ....compiler.llvm.registers import Registers, chunks
 from ....compiler.llvm.writer import Typed, mangled, vector_of
 from .waits import DIRECT_LOAD, wait
@@ -22,6 +23,7 @@ _RESOURCE = "ptr addrspace(8)"
 # The last word of a buffer's descriptor: 32-bit data, and on RDNA the mode that checks the offset against the size.
 _BUFFER_FORMAT, _RDNA_RAW_BOUNDS = 7 << 12 | 4 << 15, 1 << 24 | 3 << 28
 _ALL_BUT_GLOBAL_ACCESSES = 0x78F  # what may cross a `sched.barrier`: arithmetic, MFMA and accesses to LDS
+_SHORT_OFFSETS = 256  # that ds_write2 has for each of its two places, in units of what it writes there
 _ALL_ROWS = _ALL_BANKS = 0xF
 _SAME_PLACES = 0x76543210, 0xFEDCBA98  # for each lane of a row, four bits that name its source
 
@@ -142,6 +144,28 @@ def write_amd_set_priority(w: AmdWriter, op: Op) -> None:
     w.amdgcn("void", "sched.barrier", 0)
     w.amdgcn("void", "s.setprio", Typed("i16", str(op.attrs["level"])))
     w.amdgcn("void", "sched.barrier", 0)
+
+
+@RULES.on("shared.store")
+def write_shared_store(w: AmdWriter, op: Op, addresses: Registers, values: Registers, mask: Registers) -> None:
+    """One instruction writes two words, or two pairs, if it can reach both from one register with its short offsets.
+    So stores that share a register come together, and LLVM must not move the buffer's place into their offsets."""
+    shares, offsets = chunks(values, len(addresses)), op.attrs.get("offsets") or [0] * len(addresses)
+    size = len(shares[0]) * op.value.dtype.itemsize
+    if size not in (4, 8) or len(addresses) == 1:
+        return memory.write_shared_store(w, op, addresses, values, mask)
+    near: dict[tuple[Typed, int], list[tuple[int, Registers]]] = {}
+    for address, offset, share in zip(addresses, offsets, shares):
+        window, within = divmod(offset, _SHORT_OFFSETS * size)
+        near.setdefault((address, window * _SHORT_OFFSETS * size), []).append((within, share))
+
+    def store() -> None:
+        for (address, window), stores in near.items():
+            (base,) = write_amd_opaque(w, op, [w.binary("add", address, window)])
+            for within, share in stores:
+                w.store_vector(w.shared_pointer_at(w.binary("add", base, within)), share, op.value.dtype)
+
+    w.only_when(mask[0], store)
 
 
 @RULES.on("amd.opaque")

@@ -43,6 +43,9 @@ class AmdLowering(Lowering):
         """Where a chip has no instruction for a pair, LLVM loops over compare-and-swap, as it would for each half."""
         return 2 if op.result.dtype.bits == 16 and self.function.allows("packed-atomics") else 1
 
+    def takes_three(self, op: Op) -> bool:
+        return op.name in ("min", "max") and op.result.dtype.bits == 32
+
     def between_steps(self) -> None:
         self.emit("amd.step")
 

@@ -41,10 +41,11 @@ def write_nv_mma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registe
     atom, results = op.attrs["atom"], []
     count = len(c) >> len(atom.c.registers)
     a, b = _as_words(w, a, op.a.dtype), _as_words(w, b, op.b.dtype)
-    for left, right, total, *words in zip(*(chunks(registers, count) for registers in (a, b, c, *scales))):
+    for at, (left, right, total, *words) in enumerate(zip(*(chunks(each, count) for each in (a, b, c, *scales)))):
         d, first, inputs = operand_list(0, len(total)), len(total), [*left, *right]
         factors = f"{operand_list(first, len(left))}, {operand_list(first + len(left), len(right))}"
-        selected = "".join(f", ${first + len(inputs) + n}, {{0, 0}}" for n in range(len(words)))
+        bytes_at = op.attrs.get("scale_bytes", ())[at::count]
+        selected = "".join(f", ${first + len(inputs) + n}, {{{byte}, 0}}" for n, byte in enumerate(bytes_at))
         inputs += [word for (word,) in words]
         results += w.ptx(f"{atom.name} {d}, {factors}, {d}{selected};", *inputs, updated=total)
     return results

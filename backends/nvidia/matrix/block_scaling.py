@@ -56,8 +56,8 @@ def scaling_of(dot: Op) -> Scaling | None:
 
 @cache
 def scaled_mma_sync(scaling: Scaling) -> MmaAtom:
-    """Its `detail` is the scaling. Selectors are all 0, so the first two lanes of each four hold A's scales, and the
-    first B's."""
+    """Its `detail` is the scaling. The selectors of threads are 0, so the first two lanes of each four hold A's
+    scales, and the first B's."""
     of_a, of_b = (2 if scaling.is_padded(name) else 4 for name in "ab")  # stored bytes that make up a register
     groups, nobody, blocks = rows(1, 2, 4), ((0, 0),), scaling.depth // scaling.block
     in_a = Fragment(columns(*powers_below(of_a)) + rows(8) + columns(4 * of_a), columns(of_a, 2 * of_a) + groups)
@@ -80,15 +80,23 @@ def _a_byte_each(b: Builder, pairs: Value) -> Value:
     return b.op("take", *halves, indices=tuple(n + half * max(4, count) for n in range(count) for half in (0, 1)))
 
 
-def _a_word_each(b: Builder, scales: Value, blocks: int) -> Value:
-    """Of instructions, which read only the first `blocks` bytes."""
+def _a_word_each(b: Builder, scales: Value, blocks: int) -> tuple[Value, list[int]]:
+    """Of instructions, and the byte of it at which each one's `blocks` scales start. Steps along K whose scales were
+    loaded together thus share a register."""
+    source, places = scales, list(range(scales.type.numel))
+    if (taken := scales.made_by("take")) and len(taken.operands) == 1 and taken.source.type.numel % 4 == 0:
+        source, places = taken.source, list(taken.attrs["indices"])
+    firsts = places[::blocks]
+    if source is not scales and places == [first // blocks * blocks + n for first in firsts for n in range(blocks)]:
+        words = b.op("take", b.op("repack", source, to=t.int32), indices=tuple(first // 4 for first in firsts))
+        return words, [first % 4 for first in firsts]
     indices = (first + byte % blocks for first in range(0, scales.type.numel, blocks) for byte in range(4))
-    return b.op("repack", b.op("take", scales, indices=tuple(indices)), to=t.int32)
+    return b.op("repack", b.op("take", scales, indices=tuple(indices)), to=t.int32), [0] * len(firsts)
 
 
 def scaled_mma(b: Builder, atom: MmaAtom, left: Value, right: Value, total: Value, *scales: Value) -> Value:
     """Lane IR for one step along K, from the fragments as they are stored."""
     scaling: Scaling = atom.detail
     factors = [_a_byte_each(b, value) if scaling.is_padded(name) else value for name, value in zip("ab", (left, right))]
-    words = [_a_word_each(b, each, scaling.depth // scaling.block) for each in scales]
-    return b.op(atom.op, *factors, total, *words, atom=atom)
+    words, (in_a, in_b) = zip(*(_a_word_each(b, each, scaling.depth // scaling.block) for each in scales))
+    return b.op(atom.op, *factors, total, *words, atom=atom, scale_bytes=(*in_a, *in_b))

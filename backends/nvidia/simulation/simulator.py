@@ -65,7 +65,9 @@ class MatrixSimulator(Simulator):
         count = len(c) * 32 // (shape[0] * shape[1])
         a, b, c = (self.full(registers).reshape(count, -1, 32) for registers in (a, b, c))
         if scales:
-            return scaled_mma_sync(op.attrs["atom"].name, a, b, c, *map(self.full, scales)).reshape(-1, 32)
+            shifts = 8 * self.attribute(op, "scale_bytes").reshape(2, count, 1).astype("u4")
+            words = (self.full(each).view("u4") >> shift for each, shift in zip(scales, shifts))
+            return scaled_mma_sync(op.attrs["atom"].name, a, b, c, *words).reshape(-1, 32)
         return mma_sync(numbers(a, a_type), numbers(b, b_type), c, shape, a_type.bits).reshape(-1, 32)
 
     def _matrix_rows(self, op: Op, addresses: Array, total_bytes: int) -> Array:

@@ -264,3 +264,20 @@ def test_pairs_of_halves_are_added_by_one_atomic(tw_target, dtype, n, packed):
     assert torch.equal(total, torch.where(live, before + x, before)) and torch.equal(old[:n], before[:n])
     assert ("atomic_pk_add" in code, "atomic_cmpswap" in code) == (packed, not packed)
     assert dtype != torch.bfloat16 or packed == ("packed_atomics" in tw_target.capabilities)
+
+
+@tw.jit
+def row_extremes(x, highest, lowest):
+    rows = tl.arange(0, 4)
+    values = tl.load(x + rows[:, None] * 2048 + tl.arange(0, 2048))
+    tl.store(highest + rows, tl.max(values, 1))
+    tl.store(lowest + rows, tl.min(values, 1))
+
+
+@pytest.mark.parametrize("tw_target", ["gfx1201"], indirect=True)
+def test_a_thread_takes_the_extremes_of_its_registers_three_at_a_time(tw_target):
+    x = torch.randn(4, 2048, generator=torch.Generator().manual_seed(0))
+    x[1, ::3] = torch.nan
+    assembly = row_extremes[(1,)](x, highest := torch.empty(4), lowest := torch.empty(4), num_warps=1).asm["amdgcn"]
+    assert torch.equal(highest, x.nan_to_num(-9).amax(1)) and torch.equal(lowest, x.nan_to_num(9).amin(1))
+    assert assembly.count("v_max3_num_f32") >= 4 * 30 and assembly.count("v_min3_num_f32") >= 4 * 30

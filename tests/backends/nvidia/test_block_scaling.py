@@ -205,3 +205,13 @@ def test_other_products_are_decoded(tw_target, case, options, instruction):
 )
 def test_sm_120_scales_without_producer_warps_too(tw_target, case, options):
     assert is_scaled_by_the_instruction(multiply(tw_target.device, case, **options))
+
+
+@slow
+@pytest.mark.parametrize("tw_target", ["sm_120"], indirect=True)
+@pytest.mark.parametrize("format, selectors", [("e4m3", "0123"), ("e2m1", "02")])
+def test_steps_along_k_pick_their_scales_out_of_one_register(tw_target, format, selectors):
+    """And the copies of both tiles of scales arrive as one."""
+    ptx = multiply(tw_target.device, Case(format, format), (128, 128, 512)).asm["ptx"]
+    assert set(re.findall(r"\{(\d), 0\}, %\w+, \{\1, 0\};", ptx)) == set(selectors)
+    assert ptx.count("cp.async.mbarrier.arrive") == 1 < ptx.count("cp.async.ca")
