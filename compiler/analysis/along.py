@@ -1,4 +1,9 @@
-"""Follows one axis of a tile: back to what the tile is made from, and on to the stores that it reaches."""
+"""Follows one axis of a tile: back to what the tile is made from, and on to the stores that it reaches.
+
+This follows positions, in tiles of any type, and says nothing of the numbers at them. It finds the masks and indices
+that a pass then asks the index analysis about. So it assumes nothing: an operation that might move an element to
+another position along the axis loses it.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,8 @@ from dataclasses import dataclass
 
 from ..ir import Op, Value
 from ..ir.effects import carried_groups
-from .sources import SHAPE_CHANGES, is_index_arithmetic
+from .index.views import is_view, result_axes, source_axis
+from .sources import inputs_first, is_index_arithmetic
 
 Along = tuple[Value, int]  # a tile, and one of its axes
 
@@ -20,19 +26,6 @@ def extends(value: Value, axis: int) -> bool:
     return bool(value.shape) and value.shape[axis] > 1
 
 
-def _axis_pairs(op: Op) -> list[tuple[int, int]]:
-    """For a change of shape: each long axis of the operand, with the axis of the result that it becomes."""
-    old, new = op.operands[0].shape, op.result.shape
-    old_axes, new_axes = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (old, new))
-    if op.name == "permute":
-        return [(axis, op.attrs["order"].index(axis)) for axis in old_axes]
-    if op.name != "reshape":
-        return [(axis, axis) for axis in old_axes]
-    if [old[axis] for axis in old_axes] != [new[axis] for axis in new_axes]:
-        raise AxisLost
-    return list(zip(old_axes, new_axes))
-
-
 def operands_along(tile: Along) -> list[Along]:
     """What a tile of index arithmetic is made from, each with the axis that becomes this one. Nothing, if the tile
     does not extend along the axis."""
@@ -42,17 +35,30 @@ def operands_along(tile: Along) -> list[Along]:
     op = value.op
     if op is None or not is_index_arithmetic(op):
         raise AxisLost
-    if op.name in ("reshape", "permute"):
-        axis = next(old for old, new in _axis_pairs(op) if new == axis)
-    return [(operand, axis) for operand in op.operands]
+    if op.name not in ("reshape", "permute"):
+        return [(operand, axis) for operand in op.operands]
+    if not is_view(op) or (inner := source_axis(op, axis)) is None:
+        raise AxisLost
+    return [(op.source, inner)]
+
+
+def conjuncts(mask: Along) -> list[Along]:
+    """A mask and the masks that it is the `and` or a view of, as far as they extend along the axis; it comes last. At
+    a position where any is false, so is the mask."""
+
+    def parts(tile: Along) -> list[Along]:
+        op = tile[0].op
+        return operands_along(tile) if op and (op.name == "and" or is_view(op)) else []
+
+    return [tile for tile in inputs_first([mask], parts) if extends(*tile)]
 
 
 def _results_along(op: Op, value: Value, axis: int) -> Iterator[Along]:
     rank = len(value.shape)
     if op.definition.elementwise:
         yield op.result, axis
-    elif op.name in SHAPE_CHANGES and extends(value, axis):
-        yield op.result, dict(_axis_pairs(op))[axis]
+    elif is_view(op) and (outer := result_axes(op)[axis]) is not None:
+        yield op.result, outer
     elif op.name == "reduce" and op.attrs["axis"] != axis:
         yield from ((result, axis - (op.attrs["axis"] < axis)) for result in op.results)
     elif op.name == "dot" and value in op.operands[3:]:  # a scale has a row for each of C's rows, or of its columns

@@ -4,6 +4,9 @@ A remainder takes its dividend's sign, so its runs break where the dividend is n
 grouped order of programs never is, but the analysis cannot tell. So two passes build the access twice, under a test.
 async_copies.py doubles one copy, whose tile is in shared memory either way. wrapped_indices.py doubles the whole loop,
 since a tile in registers has one layout in both arms of a branch, and the wide load needs its own.
+
+Nothing is assumed. The test is the index analysis's own conditions that the dividend does not wrap, with the sign of
+its origin. What is left here is only which remainders are worth a test, and what takes their place.
 """
 
 from __future__ import annotations

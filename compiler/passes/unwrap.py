@@ -29,10 +29,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..analysis.along import Along, AxisLost, extends, operands_along, reach_of
+from ..analysis.along import Along, AxisLost, conjuncts, extends, operands_along, reach_of
 from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.index.addresses import ValueNumbering
-from ..analysis.sources import SHAPE_CHANGES, inputs_first
+from ..analysis.sources import inputs_first
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.types import Type, int64
 from ..schedule.operands import dots_fed_by
@@ -87,12 +87,8 @@ class _Unwrapper(Rewriter):
 
     def _bounds_of(self, mask: Along) -> Iterator[_Bound]:
         """Those outside which a mask is false."""
-
-        def parts(tile: Along) -> list[Along]:
-            return operands_along(tile) if tile[0].made_by("and", *SHAPE_CHANGES) else []
-
-        for value, axis in inputs_first([mask], parts):
-            test = value.made_by("lt") if extends(value, axis) else None
+        for value, axis in conjuncts(mask):
+            test = value.made_by("lt")
             if test and (bound := self._bound(test.left, test.right, axis)):
                 yield bound
 

@@ -1,5 +1,9 @@
 """Builds twice a loop whose addresses have the form `(start + arange) % size`, so that it loads whole vectors when
-`start` is not negative (see signs.py)."""
+`start` is not negative (see signs.py).
+
+It walks back from the loads only to find the remainders, and to build their addresses a second time. Every fact comes
+from the index analysis, and where the test fails the loop runs as it was written.
+"""
 
 from __future__ import annotations
 

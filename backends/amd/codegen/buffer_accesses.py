@@ -32,7 +32,10 @@ def compact_root(ctx: AmdLowering, op: Op) -> Value | None:
 
 
 def _terms(ctx: AmdLowering, pointer: Value, root: Value, indices: list[int]) -> tuple[list[Value], list[Value]]:
-    """Scalars and vectors that add up to the bytes from `root` to some of a vector of pointers, modulo 2**32."""
+    """Scalars and vectors that add up to the bytes from `root` to some of a vector of pointers, modulo 2**32.
+
+    It only regroups a sum in lane IR, which is exact modulo 2**32 for any numbers. So it needs no fact from the index
+    analysis, and serves gathered addresses too, which have no affine form."""
     scalars: list[Value] = []
     vectors: list[Value] = []
 

@@ -1,1 +1,1 @@
-"""What code generation asks of block IR: how indices step, which tiles are stored, and where loops may stop."""
+"""What code generation asks of block IR: which tiles are stored, where loops may stop, and what to prefetch."""

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from ....compiler.analysis.along import Along, AxisLost, reach_of
-from ....compiler.analysis.index import AffineReader, IndexAnalysis
+from ....compiler.analysis.index import AffineReader, Steps
 from ....compiler.ir import Block, Builder, Function, Op, Value
-from .steps import Steps
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,8 @@ def _zero_filled(value: Value, axis: int) -> Along:
 
 
 class _Finder:
-    def __init__(self, function: Function) -> None:
-        self.function, self.facts = function, IndexAnalysis(function)
-        self.users, self.steps = function.body.users(), Steps(function)
+    def __init__(self, function: Function, steps: Steps) -> None:
+        self.function, self.steps, self.facts, self.users = function, steps, steps.facts, function.body.users()
         self.block_of = dict.fromkeys(function.body.ops, function.body)
         self.owner: dict[Block, Op] = {}
         for op in function.body.walk():
@@ -135,10 +133,10 @@ class _Finder:
             return None
 
 
-def find_extents(function: Function) -> dict[Op, Extents]:
+def find_extents(function: Function, steps: Steps) -> dict[Op, Extents]:
     """It adds the scalars to the function in place. Nothing uses them, so no pass may follow."""
     dots = [op for op in function.body.walk() if op.name == "dot"]
-    finder = _Finder(function)
+    finder = _Finder(function, steps)
     return {
         dot: Extents(finder.extent(dot, -2), finder.extent(dot, -1), finder.extent(dot, None), finder.destination(dot))
         for dot in dots

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ....compiler.analysis.index.views import result_axes
 from ....compiler.ir import Op
 from ....compiler.ir.types import Shape
 from ....compiler.llvm.writer import Typed
@@ -29,30 +30,6 @@ class At:
 def row_axis(shape: Shape) -> int:
     """The axis that vectors run along: the last that has more than one element."""
     return max((axis for axis, size in enumerate(shape) if size > 1), default=len(shape) - 1)
-
-
-def _long_axes(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size > 1]
-
-
-def is_view(op: Op) -> bool:
-    """Whether each axis of the operand is an axis of the result, so that no index arithmetic is needed."""
-    if op.name != "reshape":
-        return op.name in ("broadcast", "permute")
-    old, new = op.operands[0].shape, op.result.shape
-    return [size for size in old if size > 1] == [size for size in new if size > 1]
-
-
-def result_axes(view: Op) -> list[int | None]:
-    """For each axis of a view's operand, the axis of the result that walks it. None for one of size 1."""
-    shape = view.operands[0].shape
-    if view.name == "reshape":
-        pairs = dict(zip(_long_axes(shape), _long_axes(view.result.shape)))
-    else:
-        pairs = {
-            axis: view.attrs["order"].index(axis) if view.name == "permute" else axis for axis in _long_axes(shape)
-        }
-    return [pairs.get(axis) for axis in range(len(shape))]
 
 
 def through(view: Op, at: At) -> At:

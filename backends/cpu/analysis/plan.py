@@ -10,10 +10,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from ....compiler.analysis.index import Steps
+from ....compiler.analysis.index.views import is_view
 from ....compiler.ir import Block, Effect, Function, Op, Value
 from ....compiler.ir.effects import CONTROL_FLOW
-from .indexing import is_view, row_axis
-from .steps import Steps
+from .indexing import row_axis
 from .streams import find_streams
 
 # The cost of one element, in simple instructions.
@@ -47,8 +48,8 @@ def has_formula(op: Op) -> bool:
 
 
 class Plan:
-    def __init__(self, function: Function) -> None:
-        self.function, self.steps = function, Steps(function)
+    def __init__(self, function: Function, steps: Steps) -> None:
+        self.function, self.steps = function, steps
         self.streams = find_streams(function, self.steps)
         self.stored: set[Value] = set()
         self.readers: defaultdict[Value, set[Reader]] = defaultdict(set)

@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ....compiler.analysis.alias import AliasAnalysis, Roots
+from ....compiler.analysis.index import Steps
 from ....compiler.ir import Block, Function, Op, Value
 from .indexing import row_axis
-from .steps import Steps
 
 # The processor itself keeps ahead of shorter rows that follow one another, and longer ones would push one another out
 # of the cache.

@@ -13,14 +13,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ....compiler.analysis.along import Along
-from ....compiler.analysis.index import AffineReader, IndexAnalysis
-from ....compiler.analysis.sources import inputs_first
+from ....compiler.analysis.along import conjuncts
+from ....compiler.analysis.index import AffineReader, Steps
+from ....compiler.analysis.index.views import is_view, source_axis
 from ....compiler.ir import Block, Builder, Function, Op, Value
 from .combiners import plain_combiner
-from .indexing import is_view, result_axes, row_axis
+from .indexing import row_axis
 from .plan import Plan, Reader, has_formula
-from .steps import Steps
 
 _SHORTEST_ROW = 4  # vectors
 
@@ -32,34 +31,21 @@ class Bound:
     end: Value  # from which it is known to be false. The two differ only where an index wraps or is clamped.
 
 
-def _parts(mask: Along) -> list[Along]:
-    value, axis = mask
-    if not value.op:
-        return []
-    if is_view(value.op):
-        axes = result_axes(value.op)
-        return [(value.op.operands[0], axes.index(axis))] if axis in axes else []
-    return [(operand, axis) for operand in value.op.operands] if value.op.name == "and" else []
-
-
 def is_only(mask: Value, bound: Bound) -> bool:
     """Whether a mask is the bound's comparison, in another shape at most."""
-    tile: Along = mask, row_axis(mask.shape)
-    while tile[0].op and is_view(tile[0].op) and (inner := _parts(tile)):
-        (tile,) = inner
-    return tile[0] is bound.comparison
+    parts = [part for part, _ in conjuncts((mask, row_axis(mask.shape)))] if mask.dtype.is_bool() else []
+    return bound.comparison in parts and not any(part.made_by("and") for part in parts)
 
 
-def find_bounds(function: Function) -> dict[Value, Bound]:
+def find_bounds(function: Function, steps: Steps) -> dict[Value, Bound]:
     """By their comparisons. It adds the counts to the function in place. Nothing uses them, so no pass may follow."""
-    steps, ops, bounds = Steps(function), list(function.body.walk()), {}
-    facts = IndexAnalysis(function)
+    ops, bounds = list(function.body.walk()), {}
 
     def counting(op: Op) -> list[Op]:
         if op.name not in ("lt", "le") or op.result not in steps.without_data:
             return []
         axis = row_axis(op.result.shape)
-        size, reader = op.result.shape[axis], AffineReader(b := Builder(), facts)
+        size, reader = op.result.shape[axis], AffineReader(b := Builder(), steps.facts)
         box = reader.box(op.result) if op.result.type.numel == size else None
         if box is None or not box.alive.constant or box.counts[axis].constant is not None:
             return []
@@ -89,15 +75,14 @@ class _Trimmer:
         """Those beyond which a mask is false."""
         if not mask.shape or not mask.dtype.is_bool():
             return []
-        parts = inputs_first([(mask, row_axis(mask.shape))], _parts)
-        return [self.bounds[value] for value, axis in parts if value in self.bounds and value.shape[axis] > 1]
+        return [self.bounds[part] for part, _ in conjuncts((mask, row_axis(mask.shape))) if part in self.bounds]
 
     def _is_level(self, value: Value, bound: Bound) -> bool:
         return value in self.level or bound in self.level_beyond.get(value, ())
 
     def _classify(self, op: Op) -> None:
         result, operands = op.result, op.operands
-        is_spread = is_view(op) and row_axis(result.shape) not in result_axes(op)
+        is_spread = is_view(op) and source_axis(op, row_axis(result.shape)) is None
         if is_spread or op.name == "constant" or op.definition.elementwise and self.level.issuperset(operands):
             self.level.add(result)
             return

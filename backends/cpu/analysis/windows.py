@@ -11,9 +11,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ....compiler.analysis.index import AffineReader, IndexAnalysis
+from ....compiler.analysis.index import AffineReader, Steps
 from ....compiler.ir import Block, Builder, Effect, Function, Op, Value
-from .steps import Steps
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ def _reads_in_place(user: Op, value: Value, users: dict[Value, list[Op]]) -> boo
     )
 
 
-def _window(load: Op, block: Block, users: dict[Value, list[Op]], steps: Steps, facts: IndexAnalysis) -> Window | None:
+def _window(load: Op, block: Block, users: dict[Value, list[Op]], steps: Steps) -> Window | None:
     (pointer, mask, _), value = load.operands, load.result
     if len(value.shape) != 2 or 1 in value.shape or load.effect is Effect.WRITE or len(users[value]) != 1:
         return None
@@ -42,7 +41,7 @@ def _window(load: Op, block: Block, users: dict[Value, list[Op]], steps: Steps, 
         return None
     if any(op.effect is Effect.WRITE for op in block.ops[position : block.ops.index(user)]):
         return None
-    reader = AffineReader(b := Builder(), facts)
+    reader = AffineReader(b := Builder(), steps.facts)
     form, everywhere = reader.form(pointer), reader.everywhere(mask)
     if form is None or everywhere is None:
         return None
@@ -51,11 +50,11 @@ def _window(load: Op, block: Block, users: dict[Value, list[Op]], steps: Steps, 
     return Window(whole, form.origin, form.strides[0])
 
 
-def find_windows(function: Function) -> dict[Op, Window]:
+def find_windows(function: Function, steps: Steps) -> dict[Op, Window]:
     """It adds the scalars to the function in place. Nothing uses them, so no pass may follow."""
-    users, steps, facts = function.body.users(), Steps(function), IndexAnalysis(function)
+    users = function.body.users()
     blocks = [function.body, *(region for op in function.body.walk() for region in op.regions)]
     loads = [
         (op, block) for block in blocks for op in block.ops if op.name == "load" and function.allows("copy-elision")
     ]
-    return {op: window for op, block in loads if (window := _window(op, block, users, steps, facts))}
+    return {op: window for op, block in loads if (window := _window(op, block, users, steps))}

@@ -5,6 +5,9 @@ such as rows that were read from memory, it measures. Masks are ignored.
 
 It assumes nothing of the numbers. Sums and products are followed modulo the size of their type, and a tile that may
 wrap where the numbers themselves matter is taken to hold any number.
+
+The index analysis cannot serve here. Its intervals hold for all launches at once, and so tell no two pointers apart.
+Its affine forms fail for gathered rows and for `i // N` and `i % N`, and know nothing of a merged row's length.
 """
 
 from __future__ import annotations
@@ -13,12 +16,13 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
 
+from ....compiler.analysis.index.affine import is_index_type
+from ....compiler.analysis.index.views import is_view
 from ....compiler.analysis.sources import is_uniform
 from ....compiler.ir import Op, Value
 from ....compiler.ir.types import DType, int64
 from ....compiler.llvm.writer import Typed, mangled, vector_of
-from ..analysis.indexing import At, is_view
-from ..analysis.steps import is_plain_signed
+from ..analysis.indexing import At
 from .elements import Elements
 from .sweep import Sweep
 from .writer import TRUE, ZERO, VectorWriter, i32, i64
@@ -153,7 +157,7 @@ class _Bounds:
             return self._rolled(hull(w, *self._interval(op.operands[1]), *self._interval(op.operands[2])))
         if op.name == "cast" and value.dtype.bits == 64 and op.operands[0].dtype.is_int():
             return self._widened(op.operands[0])
-        return self._arithmetic(op) if is_plain_signed(value) else None
+        return self._arithmetic(op) if is_index_type(value.dtype) else None
 
     def _arithmetic(self, op: Op) -> _Arc | None:
         w, name = self.w, op.name

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from ....compiler.analysis.index.views import is_view
 from ....compiler.ir import Op, Value
 from ....compiler.ir.types import float32, int1
 from ....compiler.llvm.writer import Typed
-from ..analysis.indexing import At, is_view, row_axis, through
+from ..analysis.indexing import At, row_axis, through
 from ..analysis.plan import Plan
 from ..host import CACHE_LINE
 from ..memory.prefetch import Prefetcher

@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from ....compiler.analysis.index import IndexAnalysis, Steps
+from ....compiler.analysis.index.views import is_view
 from ....compiler.ir import Block, CompilationError, Function, Op, Value
 from ....compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ....compiler.ir.types import Shape, int64
 from ....compiler.llvm.writer import Typed
 from ...reports import describe
 from ..analysis.extents import find_extents
-from ..analysis.indexing import At, is_view
+from ..analysis.indexing import At
 from ..analysis.plan import Plan, has_formula
 from ..analysis.trimming import Bound, find_bounds, find_trims
 from ..analysis.windows import Window, find_windows
@@ -39,10 +41,11 @@ Home = Buffer | Variable  # of a value that control flow carries
 
 class ProgramWriter:
     def __init__(self, w: VectorWriter, function: Function, merge: Merge) -> None:
-        self.extents = find_extents(function)
+        steps = Steps(IndexAnalysis(function))  # what follows adds scalars and moves tiles, but changes no index
+        self.extents = find_extents(function, steps)
         keep_operands(function)
-        self.windows, bounds = find_windows(function), find_bounds(function)
-        self.w, self.function, self.plan = w, function, Plan(function)
+        self.windows, bounds = find_windows(function, steps), find_bounds(function, steps)
+        self.w, self.function, self.plan = w, function, Plan(function, steps)
         self.trims = find_trims(function, self.plan, bounds, w.lanes)
         self.elements = Elements(w, self.plan, merge)
         self.scalars, self.buffers, self.scratch = self.elements.scalars, self.elements.buffers, self.elements.scratch

@@ -1,20 +1,20 @@
-"""Works out at run time how many elements, from a position in a row, keep to the steps that steps.py found.
+"""Works out at run time how many elements, from a position in a row, keep to their steps.
 
-It reads each operand's first element as the kernel computes it, wrapped, and ends the stretch before the operand would
-wrap again. The arithmetic here is in 64 bits, and cannot overflow: a step is below 2^31, and a row is shorter than
-2^31.
+The index analysis (index/steps.py) says which steps are limited, and what must not wrap. This writes the tests. It
+reads each such value's first element as the kernel computes it, wrapped, and ends the stretch before it would wrap
+again. The arithmetic here is in 64 bits, and cannot overflow: a step is below 2^31, and a row is shorter than 2^31.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from ....compiler.analysis.index.views import is_view
 from ....compiler.ir import Op, Value
 from ....compiler.ir.elementwise import COMPARISONS
 from ....compiler.ir.types import int64
 from ....compiler.llvm.writer import Typed
-from ..analysis.indexing import At, is_view, through
-from ..analysis.steps import is_plain_signed, widens_signed
+from ..analysis.indexing import At, through
 from .elements import Elements
 from .writer import ZERO, i64
 
@@ -38,6 +38,7 @@ class Runs:
         self._seen.add((value, at))
         for operand in op.operands:
             yield from self._limits(operand, through(op, at) if is_view(op) else at)
+        yield from (self._until_overflow(doubtful, at) for doubtful in step.must_not_wrap)
         if not is_view(op) and any(self._amount(operand, at) for operand in op.operands):
             yield from self._own_limits(op, at)
 
@@ -51,10 +52,7 @@ class Runs:
 
     def _own_limits(self, op: Op, at: At) -> Iterator[Typed]:
         w, name, left, right = self.w, op.name, op.operands[0], op.operands[-1]
-        if name in ("offset", "cast"):
-            if self._amount(right, at) and (not is_plain_signed(right) or widens_signed(op)):
-                yield self._until_overflow(right, at)
-        elif name == "mul":
+        if name == "mul":
             factor = right if self._amount(left, at) else left
             if factor.constant is None:
                 yield w.select(w.test("eq", self._first(factor, at), 1), _FAR, ZERO)
@@ -67,9 +65,7 @@ class Runs:
             remainder = result if name == "rem" else w.binary("sub", dividend, w.binary("mul", result, divisor))
             usual = w.all_of([w.test("sge", dividend, 0), w.test("sgt", divisor, 0)])
             yield w.select(usual, w.binary("sub", divisor, remainder), ZERO)
-            yield self._until_overflow(left, at)
         elif name in COMPARISONS or name in ("min", "max"):
-            yield from (self._until_overflow(value, at) for value in op.operands if self._amount(value, at))
             yield self._until_crossing(name, left, right, at)
             if name in ("min", "max"):
                 moving = left if self._amount(left, at) else right

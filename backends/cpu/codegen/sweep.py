@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+from ....compiler.analysis.index.views import is_view
 from ....compiler.ir import Op, Value
 from ....compiler.ir.types import Shape, int1
 from ....compiler.llvm.writer import Typed
-from ..analysis.indexing import At, is_view, row_axis, through
+from ..analysis.indexing import At, row_axis, through
 from ..analysis.plan import own_cost
 from ..analysis.streams import itemsize
 from ..analysis.trimming import Bound, is_only

@@ -4,9 +4,11 @@ That is possible where column `c` of the next program is, in every respect, colu
 *drift* is how much the first exceeds the second. It is 1 for the program's number and `-size` for an `arange` of
 columns, so it is 0 for `program_id * size + arange`, and for anything computed from that.
 
-Drifts hold modulo the size of a type. Where a value with a drift is compared, widened or added to a pointer, it must
-not wrap in any of the programs, nor in the longer row: that is proven, or tested before each run. Programs are
-unordered, so it is assumed that none writes what another reads or writes.
+A drift is a step (index/steps.py) in that direction, and follows the same rules. It holds modulo the size of a type.
+Where a value with a drift is compared, widened or added to a pointer, it must not wrap in any of the programs, nor in
+the longer row: its interval proves that, or its affine form is tested before each run. Programs are unordered, so it is
+assumed that none writes what another reads or writes. A kernel with an atomic, a volatile load or a print is not
+merged.
 """
 
 from __future__ import annotations
@@ -15,13 +17,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ....compiler.analysis.index import AffineReader, IndexAnalysis
+from ....compiler.analysis.index.affine import is_index_type
+from ....compiler.analysis.index.intervals import Interval
+from ....compiler.analysis.index.steps import linear_step, read_in_full
+from ....compiler.analysis.index.views import is_view, source_axis
 from ....compiler.analysis.sources import sources
 from ....compiler.ir import Block, Function, Op, Rewriter, Value
 from ....compiler.ir.elementwise import COMPARISONS
 from ....compiler.ir.types import Shape
-from ..analysis.indexing import is_view, result_axes, row_axis
-from ..analysis.ranges import Ranges
-from ..analysis.steps import is_plain_signed
+from ..analysis.indexing import row_axis
 
 # In elements. One row needs only to outweigh the work of starting it, but several should each be a long stream.
 _ONE_ROW, _EACH_ROW = 2048, 8192
@@ -45,47 +50,41 @@ class _Unmergeable(Exception):
 
 
 def _operand_uses(op: Op, axis: int | None) -> list[Use]:
-    if not is_view(op):
-        return [(value, axis) for value in op.operands]
-    axes = result_axes(op)
-    return [(op.operands[0], axes.index(axis) if axis is not None and axis in axes else None)]
+    return [(value, source_axis(op, axis) if is_view(op) else axis) for value in op.operands]
 
 
 def _drift(op: Op, drifts: Sequence[int]) -> int:
     if not any(drifts):
         return 0
-    if not all(value.dtype.is_ptr() or is_plain_signed(value) for value in op.operands):
+    if not all(is_index_type(value.dtype) for value in op.operands):
         raise _Unmergeable
-    if is_view(op) or op.name in ("add", "offset") or op.name == "cast" and is_plain_signed(op.result):
-        return sum(drifts)
-    if op.name == "sub":
-        return drifts[0] - drifts[1]
-    if op.name == "mul" and (factors := [value.constant for value in op.operands if value.constant is not None]):
-        return sum(drifts) * factors[0]
-    if op.name in COMPARISONS and drifts[0] == drifts[1] and not op.operands[0].dtype.is_ptr():
+    if op.name in COMPARISONS and drifts[0] == drifts[1]:
         return 0
-    raise _Unmergeable
-
-
-def _sees_wrapping(op: Op, operand: Value) -> bool:
-    """Whether it needs the operand's drift to hold of the number itself, and not just modulo the size of its type."""
-    return op.name in COMPARISONS or op.name in ("cast", "offset") and operand.dtype.bits < op.result.dtype.bits
+    drift = linear_step(op, drifts)
+    if drift is None or not is_index_type(op.result.dtype):
+        raise _Unmergeable
+    return drift
 
 
 class _Merger(Rewriter):
     """One `arange` may serve as both rows and columns, so a value is built once for each of its uses."""
 
-    def __init__(self, function: Function, merge: Merge, columns: int) -> None:
-        super().__init__(function)
+    def __init__(self, facts: IndexAnalysis, merge: Merge, columns: int) -> None:
+        super().__init__(facts.function)
         self.merge, self.columns = merge, columns
         self.axes: defaultdict[Value, dict[int | None, None]] = defaultdict(dict)
-        for op in reversed(function.body.ops):
+        for op in reversed(self.function.body.ops):
             for axis in self._axes_of(op):
                 for value, inner in _operand_uses(op, axis):
                     self.axes[value][inner] = None
         self.built: dict[Use, Value] = {}
         self.drifts: dict[Use, int] = {}
-        self.ranges = Ranges(self)
+        self.facts, self.reader = facts, AffineReader(self, facts)
+
+    def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        for new, old in zip(args, block.args):
+            self.facts.inherit(new, old)
+        return super().inline(block, args)
 
     def _axes_of(self, op: Op) -> list[int | None]:
         return list(self.axes[op.result]) if op.results else [self.columns]
@@ -104,14 +103,16 @@ class _Merger(Rewriter):
 
     def _forbid_wrapping(self, value: Value, drift: int) -> None:
         """Programs run singly unless a new value stays within its type when each one's drift is added to it."""
-        reach, dtype = drift * (self.merge.most - 1), value.dtype
-        if abs(reach) > dtype.get_int_max_value() or not (found := self.ranges.of(value)):
+        reach, limits = drift * (self.merge.most - 1), Interval.of_type(value.dtype)
+        if limits.contains(self.facts[value].interval.plus(Interval.around(0, reach))):
+            return
+        if abs(reach) > limits.high or not (form := self.reader.exact(value)):
             raise _Unmergeable
         if drift > 0:
-            fits = self.le(found.high, dtype.get_int_max_value() - reach)
+            fits = self.le(self.reader.extreme(form, value.shape, "max"), limits.high - reach)
         else:
-            fits = self.le(dtype.get_int_min_value() - reach, found.low)
-        self._limit(self.select(self.and_(found.holds, fits), self.merge.most, 1))
+            fits = self.le(limits.low - reach, self.reader.extreme(form, value.shape, "min"))
+        self._limit(self.select(self.reader.all_of([*form.conditions, fits]), self.merge.most, 1))
 
     def _limit_first(self, body: Block) -> None:
         """Moves the limit ahead of every tile, whose rows it cuts."""
@@ -137,8 +138,8 @@ class _Merger(Rewriter):
             drift = int(op.name == "rem")
         else:
             drift = _drift(op, drifts)
-            for value, own in zip(operands, drifts):
-                if own and _sees_wrapping(op, value):
+            for old, value, own in zip(op.operands, operands, drifts):
+                if own and old in read_in_full(op):
                     self._forbid_wrapping(value, own)
         if op.name == "program_id":
             drift = int(attrs["axis"] == self.merge.axis)
@@ -179,8 +180,9 @@ def merge_programs(function: Function) -> tuple[Function, Merge]:
     is_distinct = all(size * most not in value.shape for op in ops for value in op.results)
     if most < 2 or size < 2 or size & size - 1 or not is_distinct or not function.allows("program-merging"):
         return function, Merge()
+    facts = IndexAnalysis(function)
     for axis in sorted({op.attrs["axis"] for op in ops if op.name == "program_id"}):
-        merger = _Merger(function, Merge(axis, size, most), columns)
+        merger = _Merger(facts, Merge(axis, size, most), columns)
         try:
             return merger.run(), merger.merge
         except _Unmergeable:

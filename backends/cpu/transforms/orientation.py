@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ....compiler.analysis.index import IndexAnalysis
+from ....compiler.analysis.index.steps import Step, Steps
 from ....compiler.ir import Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.ir.types import Type, float32
 from ....compiler.passes.narrow_floats import is_narrow
 from ..analysis.indexing import row_axis
-from ..analysis.steps import Step, Steps
 
 
 class _Plainer(Rewriter):
@@ -41,7 +42,7 @@ def drop_hints(function: Function) -> Function:
 class _Orienter(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.steps = Steps(function)
+        self.steps = Steps(IndexAnalysis(function))
 
     def _contiguous_axis(self, pointer: Value) -> int:
         def merit(axis: int) -> tuple[bool, bool]:

@@ -7,11 +7,14 @@ is not used in a live access. The checker reports a kernel that does so.
     facts.py      `IndexAnalysis`: for each value its interval (intervals.py) and its runs along each axis (runs.py)
     affine.py     a tile as `origin + Σ index × stride`
     masks.py      a mask as a count of live elements along each axis
+    steps.py      how a tile steps along one row, where the whole of it is not affine
+    views.py      which axis becomes which, through a change of shape
     addresses.py  whether a tile's addresses all differ, and whether two tiles have the same
     grid.py       how many programs a kernel can have before its own arithmetic on their numbers wraps
 """
 
 from .facts import IndexAnalysis
 from .masks import AffineReader
+from .steps import Steps
 
-__all__ = ["AffineReader", "IndexAnalysis"]
+__all__ = ["AffineReader", "IndexAnalysis", "Steps"]

@@ -17,6 +17,7 @@ from ...ir.types import Shape, Type, int1, int64
 from ..sources import SHAPE_CHANGES, is_index_arithmetic, sources
 from .facts import IndexAnalysis
 from .intervals import TRUE, Interval
+from .views import is_view, source_axis
 
 # Within these, the extremes of a tile of 2**20 int64 elements can be computed in 64 bits.
 _LARGEST_ORIGIN, _LARGEST_STRIDE = 1 << 62, 1 << 40
@@ -47,15 +48,10 @@ def is_index_type(dtype: Type) -> bool:
 
 def moved_per_axis(op: Op, per_axis: tuple[Value, ...], new_axis: Value) -> tuple[Value, ...] | None:
     """Carry one item per axis through a change of shape, or None if it splits or merges axes."""
-    old, new = op.operands[0].shape, op.result.shape
-    if op.name == "permute":
-        return tuple(per_axis[axis] for axis in op.attrs["order"])
-    if op.name != "reshape":
-        return tuple(per_axis[n] if old and old[n] == size else new_axis for n, size in enumerate(new))
-    if [size for size in old if size > 1] != [size for size in new if size > 1]:
+    if not is_view(op):
         return None
-    remaining = (item for item, size in zip(per_axis, old) if size > 1)
-    return tuple(next(remaining) if size > 1 else new_axis for size in new)
+    origins = (source_axis(op, axis) for axis in range(len(op.result.shape)))
+    return tuple(new_axis if axis is None else per_axis[axis] for axis in origins)
 
 
 class FormReader:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ...ir import Op, Value
 from .intervals import Interval
+from .views import is_view
 
 ANY = 1 << 30  # the divisor of zero
 
@@ -80,7 +81,7 @@ def moved_axes(op: Op, source: Facts) -> Sequence[Axis]:
         kept = [old and old[n] == size for n, size in enumerate(new)]
         return [source.axes[n] if kept[n] else Axis(1, common, size) for n, size in enumerate(run_limits(op.result))]
     long_axes = [axis for axis, size in zip(source.axes, old) if size > 1]
-    if [size for size in old if size > 1] == [size for size in new if size > 1]:
+    if is_view(op):
         remaining = iter(long_axes)
         return [next(remaining) if size > 1 else Axis(divisor=common) for size in new or (1,)]
     size, last = run_limits(op.result)[-1], source.axes[-1]

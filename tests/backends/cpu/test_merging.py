@@ -22,6 +22,9 @@ def line(x, out, n, HOW: tl.constexpr):
     if HOW == "moved pointers":
         x, out = x + program.to(tl.int64) * 32, out + program * 32
         tl.store(out + j, tl.load(x + j, j < n - program * 32) + 1, j < n - program * 32)
+    elif HOW == "shifted":
+        i = (program << 5) + j
+        tl.store(out + i, tl.load(x + i, i < n) + i, i < n)
     elif HOW == "unmasked":
         tl.store(out + i, tl.load(x + i) * tl.num_programs(0))
     elif HOW == "rows":
@@ -40,7 +43,7 @@ def line(x, out, n, HOW: tl.constexpr):
 
 
 @pytest.mark.parametrize(
-    "how", ["moved pointers", "unmasked", "rows", "own number", "own column", "gaps", "two stores"]
+    "how", ["moved pointers", "shifted", "unmasked", "rows", "own number", "own column", "gaps", "two stores"]
 )
 def test_one_axis(how):
     memory = torch.randint(-99, 99, (16000,), dtype=torch.int32)

@@ -128,3 +128,32 @@ def test_a_product_skips_nothing_that_a_wrapped_mask_lets_in():
         out, live = torch.zeros(32, 32), lanes(32) + n < TOP - 7
         product[(1,)](a, b, out, n)
         assert torch.equal(out, (a * live) @ b * live[:, None]), n
+
+
+@tw.jit(do_not_specialize=["n"])
+def narrowed(x, n, HOW: tl.constexpr):
+    j = tl.arange(0, 256)
+    at = (j.to(tl.int64) * (1 << 30) + n).to(tl.int32) if HOW == "int64" else (j.to(tl.uint32) << 30).to(tl.int32)
+    tl.store(x + at, tl.load(x + at, at == 0) + 1, at == 0)
+
+
+@pytest.mark.parametrize("how", ["int64", "uint32"])
+def test_offsets_that_repeat_once_they_are_narrowed_are_all_read_first(how):
+    x = torch.zeros(1)
+    narrowed[(1,)](x, 0, how)
+    assert x == 1
+
+
+@tw.jit(do_not_specialize=["n"])
+def across_the_sign(x, out, n, VIA: tl.constexpr):
+    j = tl.arange(0, 256)
+    at = (j.to(VIA) + n.to(VIA)).to(tl.int32)
+    tl.store(out + j, tl.load(x + (1 << 31) + at, at < 0, -1))
+
+
+@pytest.mark.parametrize("via", [tl.int64, tl.uint32, tl.uint64], ids=str)
+def test_an_offset_may_wrap_as_it_is_narrowed(via):
+    x, out = lanes(256), lanes(256)
+    for dead in (0, 3, 100):
+        across_the_sign[(1,)](x, out, TOP + 1 - dead if dead else -TOP - 1, via)
+        assert torch.equal(out, (x - dead).clamp(min=-1)), dead
