@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from ....compiler.analysis.index.views import untransposed
 from ....compiler.ir import Function, Op, Value, compiler_pass
 from ....compiler.ir.planned import slot_layout
 from ....compiler.layout.bits import powers_below
@@ -75,10 +76,8 @@ def _feeds_a_dot(dot: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
 
 
 def _reads_b_transposed_from_a_ring(dot: Op) -> bool:
-    tile, axis = dot.b, len(dot.b.shape) - 1
-    while view := tile.made_by("permute"):
-        tile, axis = view.source, view.attrs["order"][axis]
-    return bool(tile.made_by("ring.wait")) and slot_layout(tile).inner_axis == axis
+    tile, order = untransposed(dot.b)
+    return bool(tile.made_by("ring.wait")) and slot_layout(tile).inner_axis == order[-1]
 
 
 @compiler_pass

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
+from ....compiler.analysis.index.views import untransposed
+from ....compiler.analysis.sources import sources
 from ....compiler.cost.registers import registers_of
 from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.layout.registers import Team
@@ -30,11 +32,8 @@ def _may_write(op: Op) -> bool:
 
 def _path_from_load(operand: Value) -> list[Op]:
     """A load and the transposes that make a dot's operand of it, or nothing."""
-    path = []
-    while view := operand.made_by("permute"):
-        path.append(view)
-        operand = view.source
-    return [load, *reversed(path)] if (load := operand.made_by("load")) else []
+    load = untransposed(operand)[0].made_by("load")
+    return [load, *sources([operand], lambda op: op.name == "permute")] if load else []
 
 
 class _Reloader(Rewriter):

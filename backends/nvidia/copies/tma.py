@@ -45,9 +45,9 @@ def _own_loops(block: Block) -> list[Op]:
 
 
 class _TmaRewriter(Builder):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, facts: IndexAnalysis | None = None) -> None:
         super().__init__()
-        self.function, self.facts = function, IndexAnalysis(function)
+        self.function, self.facts = function, facts or IndexAnalysis(function)
         self.repeated = {op for loop in _own_loops(function.body) for op in loop.walk()}
 
     def read(self, op: Op) -> _Tile | str:
@@ -125,9 +125,9 @@ class _TmaRewriter(Builder):
         self.branch(tile.guard, by_tma, as_written)
 
 
-def obstacle_to_tma(function: Function, load: Op) -> str:
+def obstacle_to_tma(facts: IndexAnalysis, load: Op) -> str:
     """For a load that will get no producer."""
-    tile = _TmaRewriter(function).read(load)
+    tile = _TmaRewriter(facts.function, facts).read(load)
     return tile if isinstance(tile, str) else "its rows may not be aligned"
 
 

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 
 from ....compiler.analysis.alias import AliasAnalysis, may_alias
 from ....compiler.analysis.along import Along, AxisLost, extends, operands_along
+from ....compiler.analysis.index.views import untransposed
 from ....compiler.analysis.sources import inputs_first
 from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.ir.effects import carried_groups
@@ -116,7 +117,7 @@ class _Halver(Rewriter):
 
 
 def _is_loaded(tile: Value) -> bool:
-    return _is_loaded(view.source) if (view := tile.made_by("permute")) else tile.made_by("load") is not None
+    return untransposed(tile)[0].made_by("load") is not None
 
 
 def _unordered_stores(function: Function) -> list[Op]:

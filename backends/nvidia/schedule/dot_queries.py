@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from ....compiler.analysis.index.views import untransposed
 from ....compiler.ir import Block, Op, Value
 from ....compiler.ir.planned import slot_layout
 from ....compiler.layout.registers import Team
@@ -36,15 +37,13 @@ def fragment_registers(block: Block) -> int:
 
 def slot_of(tile: Value) -> Op | None:
     """The `ring.wait` that a dot's operand comes straight from."""
-    return slot_of(tile.op.operands[0]) if tile.op and tile.op.name == "permute" else tile.made_by("ring.wait")
+    return untransposed(tile)[0].made_by("ring.wait")
 
 
 def layout_in_slot(tile: Value) -> SharedLayout | None:
-    if view := tile.made_by("permute"):
-        layout = layout_in_slot(view.operands[0])
-        return layout and layout.permuted(view.attrs["order"])
-    slot = tile.made_by("ring.wait")
-    return slot_layout(tile) if slot and slot.attrs["ring"].between_partitions else None
+    source, order = untransposed(tile)
+    slot = source.made_by("ring.wait")
+    return slot_layout(source).permuted(order) if slot and slot.attrs["ring"].between_partitions else None
 
 
 def is_busy(op: Op) -> bool:

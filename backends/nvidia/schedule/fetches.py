@@ -141,7 +141,7 @@ def find_fetches(function: Function, hardware: NvidiaHardware, with_auxiliary_lo
     slow = [load for fetch in finder.fetches if fetch.in_loop for load in fetch.loads if finder.goes_one_by_one(load)]
     if sum(load.result.type.numel for load in slow) > _MOST_ONE_BY_ONE and not has_tcgen05_dots(function):
         for load in slow:
-            function.remark("tma", f"not TMA: {obstacle_to_tma(function, load)}", load.location)
+            function.remark("tma", f"not TMA: {obstacle_to_tma(finder.facts, load)}", load.location)
             function.remark("pipeline", "all warps load it, since it moves an element at a time", load.location)
         return []
     return finder.fetches if any(fetch.in_loop for fetch in finder.fetches) else []

@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import Any
 
 from ....compiler.analysis.index import IndexAnalysis
+from ....compiler.analysis.index.views import untransposed
 from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.accesses import describe_access
@@ -72,10 +73,9 @@ class _HandOvers:
         self.handed: dict[tuple[Value, str, str], Value] = {}
 
     def _in_slot(self, tile: Value) -> SharedLayout | None:
-        if view := tile.made_by("permute"):
-            layout = self._in_slot(view.source)
-            return layout and layout.permuted(view.attrs["order"])
-        return self.slots.get(tile.op) if tile.op else None
+        source, order = untransposed(tile)
+        layout = self.slots.get(source.op) if source.op else None
+        return layout and layout.permuted(order)
 
     def _loaded_along(self, tile: Value) -> int | None:
         """The contiguous axis of the load that a tile is computed from, element by element."""
