@@ -46,7 +46,7 @@ class NvidiaBackend(Backend):
         return 2**31 - 1, 65535, 65535
 
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
-        from .pipeline import build
+        from .variants import build
 
         return build(function, TARGETS[target.name], options)[1]
 
@@ -70,15 +70,15 @@ class NvidiaBackend(Backend):
             _launch_kernel()
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
-        from .pipeline import build
         from .simulation.simulator import MatrixSimulator
+        from .variants import build
 
         lowered, _ = build(function, TARGETS[target.name], options)
         return Stages.of_gpu(function, lowered.planned, lowered.code, simulator=MatrixSimulator)
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
-        from .pipeline import lower
         from .simulation.launches import simulation
+        from .variants import lower
 
         return simulation(lower(function, TARGETS[target.name], options))
 

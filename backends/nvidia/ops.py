@@ -91,13 +91,12 @@ _on_tiles("nv.staging_end", takes())
 _on_tiles("nv.stores_landed", takes())  # waits for the TMA stores so far of all the partition's warps
 _on_both("nv.global_proxy_fence", takes())  # puts this thread's stores to global memory before later ones by TMA
 
-# tcgen05, before the kernel is split into partitions: see accumulators.py and hand_overs.py. The bools say whether
-# an accumulator holds anything yet.
+# tcgen05, before the kernel is split into partitions: see accumulators.py. The bools say whether an accumulator
+# holds anything yet.
 _on_tiles("nv.accumulator_open", takes("*first", ring=Ring), lambda op: [int1])
 _on_tiles("nv.tensor_dot", takes("a b c *scales", ring=Ring, mma=_MMA), lambda op: [int1])
 _on_tiles("nv.accumulator_close", takes(ring=Ring))
 _on_tiles("nv.accumulator_read", takes("filled", ring=Ring), lambda op: op.attrs["ring"].types)
-_on_tiles("nv.hand_over", takes("source", ring=Ring, layout=ACCESS["layout"]), _like_source)
 # And after: a dot on slots' tiles, in the MMA warp; and the consumers' last operation, which frees tensor memory.
 _on_tiles("nv.tensor_mma", takes("a b c accumulates *scales", mma=_MMA))
 _on_tiles("nv.tensor_memory_end", takes())

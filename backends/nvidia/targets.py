@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...compiler.ir import Target
+from ...compiler.ir import Target, planned
 
 AMPERE = 80  # the architecture that brought cp.async, bf16, tf32, and conversions of two floats at once
 WARP = 32
 WARPGROUP = 4  # warps that issue a wgmma together
-CONSUMERS, PRODUCERS, MMA_WARP = range(3)  # a specialised kernel's partitions; only tcgen05 needs the last
+CONSUMERS, PRODUCERS, MMA_WARP = planned.CONSUMERS, planned.PRODUCERS, 2  # partitions; only tcgen05 needs the last
 SECTOR = 32  # bytes that the caches move as one
 NARROWEST_ASYNC_COPY = 4  # bytes, of cp.async
 # The PTX ISA manual, "Swizzling Modes": the widest has rows of 128 bytes, and each repeats after 8 rows. TMA and wgmma

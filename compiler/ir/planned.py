@@ -31,6 +31,10 @@ ROW_ACCESSES = ("row.load", "row.store")
 define("prefetch", declared_types, takes("pointer mask", **ACCESS), effect=Effect.WRITE)
 
 
+# The first two partitions of a specialised kernel. A back end may add more, for units that one subgroup drives.
+CONSUMERS, PRODUCERS = range(2)
+
+
 @dataclass(frozen=True, eq=False)
 class Ring:
     """A queue with `stages` slots, each of which holds one tile of each of `types`."""
@@ -40,8 +44,8 @@ class Ring:
     stages: int
     between_partitions: bool = False  # whether the producer and the consumer are different threads
     space: str = "shared"  # the memory that it is in: "shared", or "tensor" for a matrix unit's own
-    filled_by: int = 1  # between partitions: the number of the one that acquires and commits
-    read_by: tuple[int, ...] = (0,)  # and of those that wait and release
+    filled_by: int = PRODUCERS  # between partitions: the number of the one that acquires and commits
+    read_by: tuple[int, ...] = (CONSUMERS,)  # and of those that wait and release
     is_lent: bool = False  # whether its slots start with the readers, which put a first value in each and release it
 
     def __repr__(self) -> str:
@@ -88,6 +92,13 @@ define(
     "ring.drain", declared_types, takes("base", ring=Ring), effect=Effect.WRITE
 )  # lets copies that nobody will wait for land
 
+# Before a kernel is split into partitions: a tile that the ring's readers get from the partition that computes it.
+define(
+    "ring.hand_over",
+    lambda op: [op.source.type],
+    takes("source", ring=Ring, layout=ACCESS["layout"]),
+    effect=Effect.WRITE,
+)
 # Warp specialisation. Runs its regions, the partitions, at the same time, each on its own threads: `subgroups[n]` of
 # them, after those of the regions before. The regions share no tile, and a barrier in one concerns only its own
 # threads. It is in both dialects.

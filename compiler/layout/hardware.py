@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..analysis.index import IndexAnalysis
 from ..cost.chip import Chip
-from ..ir import Op
+from ..ir import Op, Value
+from ..ir.planned import CONSUMERS
 from ..ir.types import Shape
 from .mma import MmaAtom, TiledMma
 from .registers import Team
@@ -56,3 +59,17 @@ class Hardware:
         """Whether a dot can take its operand "a" or "b" from shared memory in this layout. It must say yes to
         `shared_layout` along K."""
         return True
+
+    # The units that work beside the threads, for the loop scheduler.
+
+    def is_fed_by_producers(self, op: Op) -> bool:
+        """Whether it is a dot whose operands are worth a partition that fetches them."""
+        return False
+
+    def partition_of(self, op: Op) -> int:
+        """Which partition does an operation, in a kernel that has producers."""
+        return CONSUMERS
+
+    def fetched_layout(self, tile: Value, users: Sequence[Op], usual: SharedLayout) -> SharedLayout:
+        """How a tile that producers fetch lies in its slot."""
+        return usual

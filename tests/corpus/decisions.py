@@ -16,7 +16,7 @@ from tilewright.backends.amd.codegen.waits import DIRECT_LOADS
 from tilewright.backends.cpu import pipeline as cpu
 from tilewright.backends.cpu.host import Processor
 from tilewright.backends.cpu.runtime.order import choose_order
-from tilewright.backends.nvidia import pipeline as nvidia
+from tilewright.backends.nvidia import variants as nvidia
 from tilewright.compiler.layout.shared import SharedLayout
 from tilewright.compiler.layout.tensor_memory import TensorLayout
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tilewright.backends.nvidia import pipeline as nvidia
+from tilewright.backends.nvidia import variants as nvidia
 from tilewright.compiler.ir import Stage, to_text, verify
 from tilewright.compiler.parser import parse
 

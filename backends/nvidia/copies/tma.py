@@ -6,7 +6,7 @@ access. A TMA store lands late, so its memory may have no later access but the s
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ....compiler.analysis.alias import AliasAnalysis, may_alias
@@ -19,8 +19,10 @@ from ....compiler.ir.types import int64
 from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.layout.shared import WIDEST_ACCESS
 from ..matrix.atoms import NvidiaHardware
-from ..targets import SWIZZLE_ROWS
+from ..targets import NARROWEST_ASYNC_COPY, SWIZZLE_ROWS
 from .tensor_maps import ALIGNMENT, LARGEST_PITCH, Formula, formula_for
+
+_MOST_ONE_BY_ONE = 2048  # elements of an iteration, for each of which a producer's thread would have to wait
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ def _own_loops(block: Block) -> list[Op]:
 
 
 class _TmaRewriter(Builder):
-    def __init__(self, function: Function, facts: IndexAnalysis | None = None) -> None:
+    def __init__(self, function: Function) -> None:
         super().__init__()
-        self.function, self.facts = function, facts or IndexAnalysis(function)
+        self.function, self.facts = function, IndexAnalysis(function)
         self.repeated = {op for loop in _own_loops(function.body) for op in loop.walk()}
 
     def read(self, op: Op) -> _Tile | str:
@@ -125,10 +127,23 @@ class _TmaRewriter(Builder):
         self.branch(tile.guard, by_tma, as_written)
 
 
-def obstacle_to_tma(facts: IndexAnalysis, load: Op) -> str:
-    """For a load that will get no producer."""
-    tile = _TmaRewriter(facts.function, facts).read(load)
-    return tile if isinstance(tile, str) else "its rows may not be aligned"
+def producers_keep_up(function: Function, loads: Sequence[Op]) -> bool:
+    """Not if the rows of many of a loop's loads lie so that neither TMA nor cp.async can move them."""
+    rewriter = _TmaRewriter(function)
+
+    def goes_one_by_one(load: Op) -> bool:
+        form, itemsize = AffineReader(Builder(), rewriter.facts).form(load.pointer), load.result.dtype.itemsize
+        pitches = [stride for stride in form.strides if stride.constant != 1] if form else []
+        return any(rewriter.facts[pitch].common_divisor * itemsize < NARROWEST_ASYNC_COPY for pitch in pitches)
+
+    slow = list(filter(goes_one_by_one, loads))
+    if sum(load.result.type.numel for load in slow) <= _MOST_ONE_BY_ONE:
+        return True
+    for load in slow:
+        cause = tile if isinstance(tile := rewriter.read(load), str) else "its rows may not be aligned"
+        function.remark("tma", f"not TMA: {cause}", load.location)
+        function.remark("pipeline", "all warps load it, since it moves an element at a time", load.location)
+    return False
 
 
 @compiler_pass

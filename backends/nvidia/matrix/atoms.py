@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from functools import cache
 
 from ....compiler.cost.residency import registers_for
-from ....compiler.ir import Op
+from ....compiler.ir import Op, Value
 from ....compiler.ir import types as t
 from ....compiler.ir.types import DType, Shape
 from ....compiler.layout.bits import log2, powers_below
@@ -21,6 +22,8 @@ from ....compiler.layout.shared import CopyAtom, SharedLayout, lane_bits, regist
 from ..chips import chip_of
 from ..targets import (
     AMPERE,
+    CONSUMERS,
+    MMA_WARP,
     NARROWEST_ASYNC_COPY,
     SECTOR,
     TILE_ALIGNMENT,
@@ -31,7 +34,7 @@ from ..targets import (
 )
 from .block_scaling import scaled_mma_sync, scaling_of
 from .descriptors import derive_descriptor
-from .tcgen05 import scaled_tcgen05_atom, tcgen05_atom, uses_tcgen05
+from .tcgen05 import scale_layout, scaled_tcgen05_atom, tcgen05_atom, uses_tcgen05
 
 PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
 PTX_TYPES |= {t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"}
@@ -136,6 +139,14 @@ class NvidiaHardware(Hardware):
         if op.attrs.get("mma") is None or not self.has_producers:
             return False
         return uses_wgmma(op) or uses_tcgen05(op) or not self.target.capabilities & {"wgmma", "tcgen05"}
+
+    def partition_of(self, op: Op) -> int:
+        return MMA_WARP if uses_tcgen05(op) else CONSUMERS
+
+    def fetched_layout(self, tile: Value, users: Sequence[Op], usual: SharedLayout) -> SharedLayout:
+        """Scales land as tcgen05 wants them, where their rows are contiguous."""
+        is_scale = users and all(uses_tcgen05(user) and tile not in user.operands[:3] for user in users)
+        return (scale_layout(tile.shape) if is_scale and usual.inner_axis == 1 else None) or usual
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:
         a, b, c = (value.dtype for value in dot.operands)

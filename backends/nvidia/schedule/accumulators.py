@@ -16,14 +16,19 @@ softmax, and is only then read, scaled and put back.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir.effects import carried_groups
 from ....compiler.ir.planned import Ring
+from ....compiler.ir.rules import Rules
 from ....compiler.ir.types import int1
-from ..matrix.tcgen05 import matrix_layout, uses_tcgen05
+from ....compiler.layout.registers import Layout
+from ....compiler.schedule.partition import Partition
+from ..matrix.tcgen05 import matrix_layout, register_layout, uses_tcgen05
 from ..targets import CONSUMERS, MMA_WARP
+
+SHARES = Rules()  # what each partition does for these operations
 
 
 class _Chains:
@@ -140,3 +145,59 @@ class _Placer(Builder):
 def place_accumulators(function: Function) -> None:
     """In place. Each accumulator gets a ring of its own, with one stage."""
     _Placer(function.body, _Chains(function)).rewrite()
+
+
+def _in_registers(partition: Partition, ring: Ring) -> Layout:
+    return register_layout(ring.layouts[0], ring.types[0].scalar, partition.hardware.team)
+
+
+@SHARES.on("nv.accumulator_open")
+def _open(partition: Partition, op: Op, *first: Value) -> Sequence[Value]:
+    ring = op.attrs["ring"]
+    if partition.number == MMA_WARP:
+        partition.on_ring("ring.acquire", ring)
+        return [partition.constant(ring.is_lent, int1)]
+    if partition.number == CONSUMERS and ring.is_lent:
+        slot = partition.on_ring("ring.held", ring)
+        partition.emit("ring.write", *first, *slot, layout=_in_registers(partition, ring))
+        partition.on_ring("ring.release", ring)
+    return ()
+
+
+@SHARES.on("nv.tensor_dot")
+def _dot(partition: Partition, op: Op, a: Value, b: Value, filled: Value, *scales: Value) -> Sequence[Value]:
+    """The MMA warp never waits for a dot: it runs ahead as far as it has operands and accumulators."""
+    if partition.number == MMA_WARP:
+        (c,) = partition.on_ring("ring.held", op.attrs["ring"])
+        partition.emit("nv.tensor_mma", a, b, c, filled, *scales, mma=op.attrs["mma"])
+    return [partition.constant(True, int1)]
+
+
+@SHARES.on("nv.accumulator_close")
+def _close(partition: Partition, op: Op) -> None:
+    if partition.number == MMA_WARP:
+        partition.on_ring("ring.commit", op.attrs["ring"])
+
+
+@SHARES.on("nv.accumulator_read")
+def _read(partition: Partition, op: Op, filled: Value) -> Sequence[Value]:
+    """After a loop that never ran, a slot that did not start with a value holds nothing."""
+    if partition.number != CONSUMERS:
+        return ()
+    ring = op.attrs["ring"]
+    (slot,) = partition.on_ring("ring.wait", ring)
+    result = partition.branch(
+        partition.or_(filled, ring.is_lent),
+        lambda: [partition.op("ring.read", slot, layout=_in_registers(partition, ring))],
+        lambda: partition.stand_ins(op),
+    )
+    if not ring.is_lent:
+        partition.on_ring("ring.release", ring)
+    return result
+
+
+@compiler_pass
+def free_tensor_memory(function: Function) -> None:
+    """In place, in a specialised kernel that has an MMA warp: the consumers end with `nv.tensor_memory_end`."""
+    if len(partitions := function.body.ops[-1].regions) > MMA_WARP:
+        partitions[CONSUMERS].ops.append(Op("nv.tensor_memory_end", (), {}))

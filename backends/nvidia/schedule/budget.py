@@ -14,11 +14,11 @@ from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import Team
 from ....compiler.lowering.rings import slot_sizes
 from ....compiler.passes.program_order import deals_out_tiles
+from ....compiler.schedule.fetches import Fetch
 from ..matrix.atoms import WGMMA_ROWS, NvidiaHardware, uses_wgmma, widest_wgmma
 from ..matrix.tcgen05 import COLUMNS, has_tcgen05_dots
 from ..targets import TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
 from .dot_queries import fragment_registers, tile_registers
-from .fetches import Fetch
 from .hand_overs import hand_over_stages
 
 _MOST_REGISTERS = 240

@@ -5,7 +5,7 @@ or weights that are unpacked, the consumers hand over through a ring: A in tenso
 All that a block-scaled dot takes goes through shared memory, padded if the instruction reads more than there is.
 
     %p = cast %weights, to=fp16                 %p = cast %weights, to=fp16
-    ...                                 →       %handed = nv.hand_over %p, ring=#p
+    ...                                 →       %handed = ring.hand_over %p, ring=#p
     %d = nv.tensor_dot %p, %v, %c               ...
                                                 %d = nv.tensor_dot %handed, %v, %c
 """
@@ -23,11 +23,11 @@ from ....compiler.ir.planned import Ring
 from ....compiler.layout.accesses import describe_access
 from ....compiler.layout.mma import OPERANDS, SCALES, MmaAtom
 from ....compiler.layout.shared import WIDEST_ACCESS, SharedLayout
+from ....compiler.schedule.fetches import Fetch
 from ..matrix.atoms import NvidiaHardware
 from ..matrix.descriptors import derive_descriptor
-from ..matrix.tcgen05 import COLUMNS, LANES, SCALE_CHUNK, matrix_layout, scale_layout
+from ..matrix.tcgen05 import COLUMNS, LANES, SCALE_CHUNK, matrix_layout, register_layout, scale_layout
 from ..targets import CONSUMERS, MMA_WARP
-from .fetches import Fetch
 
 _COLUMN_STEP = 8  # at which slots start; no instruction asks for more
 _FP4_RUN = 8  # bytes; beside an fp8 operand, as many bytes of padding follow each such run of fp4 pairs
@@ -101,11 +101,13 @@ class _HandOvers:
         if name in SCALES:
             for axis, (size, least) in enumerate(zip(tile.shape, SCALE_CHUNK)):
                 tile = _repeated(b, tile, axis, size, least // size)
-            return b.op("nv.hand_over", tile, ring=_ring(tile, scale_layout(tile.shape), "shared"))
+            return b.op("ring.hand_over", tile, ring=_ring(tile, scale_layout(tile.shape), "shared"))
         if name == "a" and not scaling:
-            return b.op("nv.hand_over", tile, ring=_ring(tile, matrix_layout(tile.shape), "tensor"))
+            layout = matrix_layout(tile.shape)
+            own = register_layout(layout, tile.dtype, self.hardware.team)
+            return b.op("ring.hand_over", tile, ring=_ring(tile, layout, "tensor"), layout=own)
         padded = _repeated(b, tile, 1 - "ab".index(name), _FP4_RUN, 2) if scaling and scaling.is_padded(name) else tile
-        return b.op("nv.hand_over", padded, **self._through_shared(tile, padded, name, atom))
+        return b.op("ring.hand_over", padded, **self._through_shared(tile, padded, name, atom))
 
     def _is_read_in_place(self, tile: Value, name: str, atom: MmaAtom) -> bool:
         if not (slot := self._in_slot(tile)):
@@ -164,7 +166,7 @@ def _share_rings(function: Function) -> None:
     order, users = {op: n for n, op in enumerate(function.body.walk())}, function.body.users()
     ends = {op.attrs["ring"]: position for op, position in order.items() if "ring" in op.attrs}
     for block in (function.body, *(region for op in order for region in op.regions)):
-        for hand_over in (op for op in block.ops if op.name == "nv.hand_over"):
+        for hand_over in (op for op in block.ops if op.name == "ring.hand_over"):
             last = next(op for op in reversed(block.ops) if not set(op.walk()).isdisjoint(users[hand_over.result]))
             ends[hand_over.attrs["ring"]] = max(order[op] for op in last.walk())
     starts = {op.attrs["ring"]: order[op] for op in reversed(order) if "ring" in op.attrs}
@@ -183,10 +185,13 @@ def hand_over_operands(function: Function, fetches: Sequence[Fetch], hardware: N
     _HandOvers(function, fetches, hardware).visit(function.body)
     _share_rings(function)
     users = function.body.users()
-    for op in (op for op in function.body.walk() if op.name == "nv.hand_over" and op.attrs["ring"].space == "tensor"):
+    handed = [op for op in function.body.walk() if op.name == "ring.hand_over" and op.attrs["ring"].space == "tensor"]
+    for op in (op for op in handed if op.attrs["ring"].space == "tensor"):
         if users[op.result][0].a is op.result and _fewest_columns(function) > COLUMNS:
             layout = hardware.shared_layout(op.result.shape, op.result.dtype.itemsize, 1)
             _replace_rings(function, {op.attrs["ring"]: replace(op.attrs["ring"], layouts=(layout,), space="shared")})
+    for op in (op for op in handed if op.attrs["ring"].space == "shared"):
+        del op.attrs["layout"]
 
 
 def hand_over_stages(function: Function, columns: int, persistent: bool) -> dict[Ring, int] | None:
@@ -196,7 +201,7 @@ def hand_over_stages(function: Function, columns: int, persistent: bool) -> dict
     loops = [op for op in function.body.walk() if op.name in ("for", "while")]
     repeated = [op for loop in loops for op in loop.walk()] + [op for op in function.body.walk() if persistent]
     spare = columns - _fewest_columns(function)
-    for ring in (op.attrs["ring"] for op in repeated if op.name in ("nv.accumulator_open", "nv.hand_over")):
+    for ring in (op.attrs["ring"] for op in repeated if op.name in ("nv.accumulator_open", "ring.hand_over")):
         if stages[ring] == 1 and not ring.is_lent and slot_columns(ring) <= spare:
             stages[ring], spare = 2, spare - slot_columns(ring)
     return stages if spare >= 0 else None

@@ -5,7 +5,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.backends.nvidia import pipeline
+from tilewright.backends.nvidia import variants
 
 from ...compiler.evaluate.test_synchronisation import is_missed
 
@@ -92,8 +92,8 @@ def test_only_a_loop_that_does_nothing_but_add_is_split(tw_target, fault):
 
 
 def test_the_simulator_misses_each_meeting_of_the_cluster(tw_target, monkeypatch):
-    lowered, lower = [], pipeline.lower
-    monkeypatch.setattr(pipeline, "lower", lambda *args: lowered.append(lower(*args)) or lowered[-1])
+    lowered, lower = [], variants.lower
+    monkeypatch.setattr(variants, "lower", lambda *args: lowered.append(lower(*args)) or lowered[-1])
 
     def launch():
         multiply(32, 128, "cpu", split_sums=True)

@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.backends.nvidia import pipeline
+from tilewright.backends.nvidia import variants
 
 
 @tw.jit
@@ -85,8 +85,8 @@ def is_missed(op, launch):
 def test_no_barrier_fence_or_wait_can_be_deleted(target, case, settings, monkeypatch):
     torch.manual_seed(0)
     launch, result, expected = case(*settings)
-    lowered, lower = [], pipeline.lower
-    monkeypatch.setattr(pipeline, "lower", lambda *args: lowered.append(lower(*args)) or lowered[-1])
+    lowered, lower = [], variants.lower
+    monkeypatch.setattr(variants, "lower", lambda *args: lowered.append(lower(*args)) or lowered[-1])
     with tw.target(target):
         launch()
         assert torch.equal(result, expected)

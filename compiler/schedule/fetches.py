@@ -1,49 +1,37 @@
-"""Picks the loads that a producer warp does for the others, and groups them into rings."""
+"""Picks the loads that a partition of producers does for the others, and groups them into rings.
+
+Loads of one block share a slot if they feed the same dots. So a matmul has one ring, and attention one each for its
+queries, keys and values.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from ....compiler.analysis.index import AffineReader, IndexAnalysis
-from ....compiler.ir import Block, Builder, Function, Op, Value
-from ....compiler.ir.effects import CONTROL_FLOW
-from ....compiler.ir.planned import Ring
-from ....compiler.passes.dead_code import needed_for
-from ....compiler.schedule.dependences import Dependences, Overtaken
-from ....compiler.schedule.operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
-from ..copies.tma import obstacle_to_tma
-from ..matrix.atoms import NvidiaHardware
-from ..matrix.tcgen05 import has_tcgen05_dots, scale_layout, uses_tcgen05
-from ..targets import NARROWEST_ASYNC_COPY
-
-_MOST_ONE_BY_ONE = 2048  # elements of an iteration, for each of which a producer's thread would have to wait
+from ..analysis.index import IndexAnalysis
+from ..ir import Block, Function, Op, Value
+from ..ir.effects import CONTROL_FLOW
+from ..ir.planned import Ring
+from ..layout.hardware import Hardware
+from ..passes.dead_code import needed_for
+from .dependences import Dependences, Overtaken
+from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 
 
 @dataclass(frozen=True, eq=False)
 class Fetch:
-    """Loads of one block that share a slot."""
+    """Loads of one block that share a slot; or one `ring.hand_over`."""
 
     loads: tuple[Op, ...]
     ring: Ring  # with one stage, until the plan deepens it
     in_loop: bool
     # Auxiliary loads feed no dot: scales or a bias, for which the consumers would otherwise wait in every iteration.
-    auxiliary: frozenset[Op]
-
-
-def obstacle_to_an_mma_warp(function: Function) -> str | None:
-    """It runs a copy of the loops and branches that tcgen05's dots are in, so it must be able to follow them alone."""
-    dependences = Dependences(function)
-    around = [op for op in function.body.walk() if op.regions and any(map(uses_tcgen05, op.walk()))]
-    steering = [op for op in needed_for(function.body, around) if isinstance(op, Op)]
-    last = max((function.body.ops.index(op) for op in around if op in function.body.ops), default=-1)
-    overtaken = replace(dependences.overtaken(function.body.ops[: last + 1]), written=dependences.aliases.written)
-    has_obstacle = dependences.obstacle(None, steering, overtaken)
-    return "whether it runs depends on what the kernel computes or writes" if has_obstacle else None
+    auxiliary: frozenset[Op] = frozenset()
 
 
 class _Finder:
-    def __init__(self, function: Function, hardware: NvidiaHardware, with_auxiliary_loads: bool) -> None:
+    def __init__(self, function: Function, hardware: Hardware, with_auxiliary_loads: bool) -> None:
         self.with_auxiliary_loads = with_auxiliary_loads and function.allows("auxiliary-loads")
         self.dependences, self.facts = Dependences(function), IndexAnalysis(function)
         self.function, self.hardware, self.users = function, hardware, self.dependences.users
@@ -73,25 +61,15 @@ class _Finder:
         )
         return self.dependences.obstacle(load, addressing, self._overtaken_by(load)) or next(filter(None, late), None)
 
-    def goes_one_by_one(self, load: Op) -> bool:
-        """Whether its rows lie so that neither TMA nor cp.async can move them, wherever the tile starts."""
-        itemsize, form = load.result.dtype.itemsize, AffineReader(Builder(), self.facts).form(load.pointer)
-        pitches = [stride for stride in form.strides if stride.constant != 1] if form else []
-        return any(self.facts[pitch].common_divisor * itemsize < NARROWEST_ASYNC_COPY for pitch in pitches)
-
     def _may_be_auxiliary(self, op: Op) -> bool:
         if op.name != "load" or op in self.steering or dots_fed_by(op, self.users):
             return False
         return copies_asynchronously(op, self.facts, self.hardware) and not self._obstacle(op)
 
     def _ring_for(self, loads: list[Op]) -> Ring:
-        """Scales land as tcgen05 wants them, where their rows are contiguous."""
         ring = ring_for(loads, 1, self.facts, self.hardware)
-        layouts = list(ring.layouts)
-        for place, tile in enumerate(load.result for load in loads):
-            is_scale = all(uses_tcgen05(user) and tile not in user.operands[:3] for user in self.users[tile])
-            if self.users[tile] and is_scale and layouts[place].inner_axis == 1:
-                layouts[place] = scale_layout(tile.shape) or layouts[place]
+        tiles = zip((load.result for load in loads), ring.layouts)
+        layouts = (self.hardware.fetched_layout(tile, self.users[tile], usual) for tile, usual in tiles)
         return replace(ring, layouts=tuple(layouts))
 
     def _add(self, group: list[Op], block: Block, in_loop: bool, held: Counter[object]) -> None:
@@ -132,16 +110,10 @@ class _Finder:
                     self.visit(region, in_loop or op.name in ("for", "while"), held.copy())
 
 
-def find_fetches(function: Function, hardware: NvidiaHardware, with_auxiliary_loads: bool) -> list[Fetch]:
-    """Empty if a producer would have no loop to run ahead in, or could not keep up."""
+def find_fetches(function: Function, hardware: Hardware, with_auxiliary_loads: bool) -> list[Fetch]:
+    """Empty if a producer would have no loop to run ahead in."""
     if not any(map(hardware.is_fed_by_producers, function.body.walk())):
         return []
     finder = _Finder(function, hardware, with_auxiliary_loads)
     finder.visit(function.body, False, Counter())
-    slow = [load for fetch in finder.fetches if fetch.in_loop for load in fetch.loads if finder.goes_one_by_one(load)]
-    if sum(load.result.type.numel for load in slow) > _MOST_ONE_BY_ONE and not has_tcgen05_dots(function):
-        for load in slow:
-            function.remark("tma", f"not TMA: {obstacle_to_tma(finder.facts, load)}", load.location)
-            function.remark("pipeline", "all warps load it, since it moves an element at a time", load.location)
-        return []
     return finder.fetches if any(fetch.in_loop for fetch in finder.fetches) else []
