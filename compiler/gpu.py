@@ -13,7 +13,7 @@ from .layout.registers import Team
 from .passes.allocate_shared import allocate_shared
 from .passes.barriers import place_barriers
 from .passes.carried_offsets import carry_offsets
-from .passes.contraction import contract
+from .passes.contraction import contract, round_addressing
 from .passes.dead_code import remove_dead_code
 from .passes.dot_operands import decompose_scaled_dots, widen_dot_operands
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
@@ -41,6 +41,7 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")
     function = simplify(carry_offsets(function))
+    round_addressing(function)
     has_dots = any(op.name == "dot" for op in function.body.walk())
     passes: list[Callable[[Function], Function]] = [
         partial(move_loads, team=team),

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ..compiler.ir import types as t
-from .operators import where
+from .operators import primitive, where
 from .semantics.promotion import cast, to_tensor
 from .semantics.tracing import tracer
 from .semantics.values import known, known_dtype, known_int, one_of, tensor, unwrap
@@ -14,6 +14,7 @@ from .tiles import zeros
 
 # fp32 as a sum of narrower numbers: their type, and how many.
 _SPLITS = {"tf32x3": ("tf32", 2), "bf16x3": ("bf16", 2), "bf16x6": ("bf16", 3)}
+_LARGEST_ROUNDED = {"tf32": 2.0**128 - 2.0**116, "bf16": 2.0**128 - 2.0**119}  # from here on, rounding gives infinity
 _NO_LIMIT = 1 << 30  # the default of `max_num_imprecise_acc`, as in Triton
 _PRECISIONS = {name: name for name in ("ieee", "tf32", *_SPLITS)}
 
@@ -56,14 +57,15 @@ def _imprecise_product(a: tensor, b: tensor, acc: tensor, most: int) -> tensor:
 
 
 def _pieces(x: tensor, narrow: str, count: int) -> list[tensor]:
-    """Narrow numbers, largest first, that add up to nearly `x`."""
+    """Narrow numbers, largest first, that add up to nearly `x`. The first is finite, or NaN, just where `x` is."""
     pieces: list[tensor] = []
+    rounds_safely = primitive("abs", x) < _LARGEST_ROUNDED[narrow]
     for _ in range(count):
         if narrow == "bf16":
-            piece = cast(x, t.bfloat16)
+            piece = cast(x if pieces else where(rounds_safely, x, x * (1 - 2.0**-8)), t.bfloat16)
         else:
             rounded = cast((cast(x, t.int32, bitcast=True) + 0x1000) & -0x2000, t.float32, bitcast=True)
-            piece = rounded if pieces else where(x == x, rounded, x)  # rounding may lose a NaN, which one piece keeps
+            piece = rounded if pieces else where(rounds_safely, rounded, x)
         pieces.append(piece)
         x = x - cast(piece, t.float32)
     return pieces

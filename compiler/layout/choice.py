@@ -102,11 +102,15 @@ class LayoutChoice:
             self._weight[op] = weight
             tiles = [value for value in op.operands if value.shape]
             if op.name in CONTROL_FLOW:
+                if vote := op.operands[0].made_by("anywhere") if op.name == "if" else None:
+                    # A row that is computed in a layout of its own could lie in a subgroup that took the other arm.
+                    made = (result for region in op.regions for inner in region.ops for result in inner.results)
+                    self.free.update(tile for tile in made if tile.shape not in ((), vote.source.shape))
                 for region in op.regions:
                     self._collect(region, team, weight if op.name == "if" else weight * _LOOP_WEIGHT)
                 for incoming, targets in carried_groups(op):
                     self._unite([*incoming, *targets], targets[0].shape, team)
-                if vote := op.operands[0].made_by("anywhere") if op.name == "if" else None:
+                if vote:
                     # Each subgroup must vote on the very elements that it computes.
                     self._unite([vote, *op.results], vote.operands[0].shape, team)
             elif op.name == "partitions":
@@ -120,7 +124,7 @@ class LayoutChoice:
                 self.shared[op.result] = self.shared[tiles[0]].with_axes(op.result.shape, range(len(op.result.shape)))
             elif op.name in ("constant", "arange", "row.indices", "broadcast") or self._is_cheap(op, tiles):
                 self.free.add(op.result)
-            else:
+            elif self.free.isdisjoint(op.results):
                 self._collect_placed(op, tiles, team)
 
     def _weigh_running_totals(self, function: Function) -> None:

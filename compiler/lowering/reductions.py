@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ..analysis.running_totals import is_symmetric
 from ..cost.tiles import scatters
 from ..ir import Block, Op, Value
+from ..ir.core import require
 from ..ir.rules import Rules
 from ..ir.types import int1
 from ..layout.bits import axis_bits, powers_below, span
@@ -133,6 +134,8 @@ def vote(ctx: Lowering, flag: Value) -> Value:
 
 @RULES.on("anywhere")
 def lower_anywhere(ctx: Lowering, op: Op, flags: Value) -> Value:
+    steered = (inner for branch in ctx.users[op.result] for inner in branch.walk())
+    require(all(inner.name != "convert" for inner in steered), op, "subgroups that branch apart cannot share a tile")
     return ctx.vote(reduce(ctx.or_, (ctx.op("take", flags, indices=n) for n in range(flags.type.numel))))
 
 

@@ -198,10 +198,13 @@ class _Assigner(Rewriter):
     def _build_free(self, op: Op) -> Sequence[Value]:
         if not op.result.shape:
             return self.emit(op.name, *self.mapped(op.operands), **op.attrs).results
+        attrs = op.attrs
+        if op.name == "mul" and op.result.dtype.is_floating() and len(self.wanted[op.result]) > 1:
+            attrs = {**attrs, "exact": True}  # or one copy might be fused into a sum, and disagree with another
         for wanted, user in self.wanted[op.result].items():
             layout = self._in_registers(op.result, wanted)
             operands = self.get(op.operands, [backward(op, layout)] * len(op.operands)) if op.operands else []
-            built = self.emit(op.name, *operands, **op.attrs).result
+            built = self.emit(op.name, *operands, **attrs).result
             built.layout = layout
             self.versions[op.result, wanted] = self._convert(built, wanted, user)
         return op.results

@@ -4,6 +4,10 @@ A fused product is not rounded. So one that anything but a sum also reads is nev
 `x = s * scale`, the maximum would see the rounded product and the subtraction the exact one, and their difference at
 the maximum would be the rounding error instead of 0.
 
+That assumes that all of a product's users are in sight. So a product that the compiler computes twice is marked `exact`
+beforehand: by `assign_layouts` where it builds one in two layouts, and by `round_addressing` for the copies that run
+ahead of a loop.
+
     kernel scale(%out: pointer<fp32>, %live: int1, %a: fp32, %b: fp32, %c: fp32) {stage='lanes'}:
       %product = mul %a, %b
       %sum = add %product, %c
@@ -20,7 +24,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Rewriter, Value, compiler_pass
+from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 from .dead_code import remove_dead_code
 
 
@@ -31,6 +37,15 @@ def _may_fuse(op: Op) -> bool:
 def _is_selection(op: Op) -> bool:
     """Whether it picks registers out of one vector, as the steps of a reduction do."""
     return op.name == "take" and len(op.operands) == 1
+
+
+def _selected_from(term: Value) -> Value:
+    return term.op.source if term.op and _is_selection(term.op) else term
+
+
+def _may_cancel(op: Op) -> bool:
+    """Whether it may take an element from itself, as `x[:, None] - x[None, :]` does. That must give 0."""
+    return op.left is op.right or op.name == "sub" and _selected_from(op.left) is _selected_from(op.right)
 
 
 def _only_feeds_sums(value: Value, users: Mapping[Value, Sequence[Op]]) -> bool:
@@ -61,7 +76,7 @@ class _Contractor(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "mul" and _may_fuse(op) and _only_feeds_sums(op.result, self.users):
             self.homes[op] = self.block
-        if op.name not in ("add", "sub") or not _may_fuse(op) or op.left is op.right:
+        if op.name not in ("add", "sub") or not _may_fuse(op) or _may_cancel(op):
             return self.copy(op)
         for side in sorted((0, 1), key=lambda side: len(self.users[op.operands[side]])):
             if factors := self._factors(op.operands[side]):
@@ -76,6 +91,29 @@ class _Contractor(Rewriter):
 def contract(function: Function) -> Function:
     """For lane IR. The printer fuses nothing more, so the simulator rounds where the binary does."""
     return remove_dead_code(_Contractor(function).run()) if function.allows("fma-contraction") else function
+
+
+@compiler_pass
+def round_addressing(function: Function) -> None:
+    """In place, on block IR. Marks as `exact` the products that decide where or whether a kernel with loops loads.
+    Fused in the copy that runs ahead and not in the loop, `floor(i * scale + offset)` could differ by a whole 1."""
+    ops = list(function.body.walk())
+    if not any(op.name in ("for", "while") for op in ops):
+        return
+    deciding = [value for op in ops if op.name == "load" for value in (op.pointer, op.mask)]
+    inflow: dict[Value, list[Value]] = {}
+    for op in (op for op in ops if op.name in CONTROL_FLOW):
+        inflow |= {target: incoming for incoming, targets in carried_groups(op) for target in targets}
+        if any(inner.name == "load" for inner in op.walk()):
+            deciding += op.test.yields if op.name == "while" else op.operands[:1]
+
+    def inputs(value: Value) -> list[Value]:
+        is_computed = value.op is not None and not value.made_by("dot", *ACCESSES, *CONTROL_FLOW)
+        return value.op.operands if value.op and is_computed else inflow.get(value, [])
+
+    for value in inputs_first(deciding, inputs):
+        if (product := value.made_by("mul")) and _may_fuse(product):
+            product.attrs = {**product.attrs, "exact": True}
 
 
 @compiler_pass

@@ -98,3 +98,73 @@ def test_fp8_products_are_added_in_fp32_where_the_source_asks(how, limit, large_
     with tw.target("sm_90a"):
         fp8_product[(1,)](a, b, out, 256, how, limit)
     assert (out == expected).all()
+
+
+@tw.jit
+def outer_softmax(rows, columns, out):
+    """The maximum and the transposed store each want the product in a layout of their own."""
+    i = tl.arange(0, 64)
+    x = tl.load(rows + i)[:, None] * tl.load(columns + i)[None, :]
+    tl.store(out + i[:, None] + i[None, :] * 64, tl.exp2(x - tl.max(x, 1)[:, None]))
+
+
+@tw.jit
+def pairwise_decays(out, slope):
+    i = tl.arange(0, 32)
+    gates = i.to(tl.float32) * slope
+    tl.store(out + i[:, None] * 32 + i[None, :], tl.exp2(gates[:, None] - gates[None, :]))
+
+
+def test_a_product_that_is_built_in_two_layouts_cancels_itself(tw_target):
+    rows, out = torch.linspace(1e5, 1e6, 64, device=tw_target.device), torch.empty(64, 64, device=tw_target.device)
+    outer_softmax[(1,)](rows, rows, out)
+    assert (out[-1] == 1).all() and (out[:-1] == 0).all()
+    pairwise_decays[(1,)](out, 1.2345678e11)
+    assert (out.flatten()[:1024].view(32, 32).diagonal() == 1).all()
+
+
+@tw.jit
+def resample(table, out, scale, steps):
+    i, total = tl.arange(0, 128), tl.zeros((128,), tl.float32)
+    start = (i + 1).to(tl.float32) * scale
+    for step in range(steps):
+        place = start + (step - 20).to(tl.float32)
+        total += tl.load(table + 32 + tl.floor(place).to(tl.int32)) + (place - tl.floor(place))
+    tl.store(out + i, total)
+
+
+def test_a_load_that_runs_ahead_rounds_its_address_as_the_loop_does(tw_target):
+    """The table is a straight line, so an index and a fraction that disagree are off by 1."""
+    table, out = torch.arange(-32.0, 100, device=tw_target.device), torch.empty(128, device=tw_target.device)
+    resample[(1,)](table, out, 0.7, 3, num_stages=3)
+    torch.testing.assert_close(out.cpu(), 3 * (0.7 * torch.arange(1, 129) - 19), atol=1e-3, rtol=0)
+
+
+@tw.jit
+def sine_of_peaks(x, out):
+    i, j = tl.arange(0, 128), tl.arange(0, 32)
+    peaks = tl.max(tl.load(x + i[:, None] + j[None, :] * 128), 1, keep_dims=True)
+    tl.store(out + i[:, None] * 32 + j[None, :], tl.sin(tl.broadcast_to(peaks, (128, 32))))
+
+
+def test_the_sine_of_a_broadcast_column_may_be_slow_in_one_subgroup(tw_target):
+    x, out = torch.rand(32, 128, device=tw_target.device), torch.empty(128, 32, device=tw_target.device)
+    x[5, 125] = 2.0**40
+    sine_of_peaks[(1,)](x, out)
+    torch.testing.assert_close(out, x.amax(0).double().sin().float()[:, None].expand(128, 32))
+
+
+@tw.jit
+def split_product(a, b, out, PRECISION: tl.constexpr):
+    square = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out + square, tl.dot(tl.load(a + square), tl.load(b + square), input_precision=PRECISION))
+
+
+@pytest.mark.parametrize("tw_target", ["sm_80"], indirect=True)
+@pytest.mark.parametrize("precision", ["tf32x3", "bf16x3", "bf16x6"])
+def test_the_pieces_of_the_largest_floats_stay_finite(tw_target, precision):
+    largest = torch.finfo(torch.float32).max
+    edges = torch.tensor([largest, -largest, 2.0**128 - 2.0**116, 2.0**128 - 2.0**119, math.inf, math.nan, 1.0, 0.0])
+    a, b = edges.repeat(2).diag().to(tw_target.device), torch.full((16, 16), 1e-10, device=tw_target.device)
+    split_product[(1,)](a, b, out := torch.empty_like(a), precision)
+    torch.testing.assert_close(out, a.diagonal()[:, None] * b, rtol=2e-3, atol=0, equal_nan=True)
