@@ -116,7 +116,8 @@ class _Splitter(Rewriter):
 
     def _initial(self, place: int, value: Value, first: Value) -> Value:
         if not (step := self.found.steps.get(place)):
-            return value if value.constant == 0 else self.select(self.eq(self.rank, 0), value, 0)
+            nothing = -0.0 if value.dtype.is_floating() else 0  # adding +0.0 would turn a sum of -0.0 into +0.0
+            return value if value.constant == 0 else self.select(self.eq(self.rank, 0), value, nothing)
         amount, dtype = step.operands[1], int64 if value.dtype.is_ptr() else value.dtype
         amount = self[amount] if amount.constant is None else self.constant(amount.constant, amount.dtype)
         return self.op(step.name, value, self.mul(self.cast(amount, dtype), self.cast(first, dtype)))

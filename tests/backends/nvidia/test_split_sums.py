@@ -102,3 +102,19 @@ def test_the_simulator_misses_each_meeting_of_the_cluster(tw_target, monkeypatch
         launch()
         meetings = [op for op in lowered[-1].code.function.body.walk() if op.name == "nv.cluster_meet"]
         assert [is_missed(op, launch) for op in meetings] == [True, True]
+
+
+@tw.jit
+def add_rows(x, total, rows):
+    i = tl.arange(0, 128)
+    sums = tl.load(total + i)
+    for row in range(rows):
+        sums += tl.load(x + row * 128 + i)
+    tl.store(total + i, sums)
+
+
+def test_a_split_sum_keeps_a_negative_zero(tw_target):
+    x, total = (torch.full(shape, -0.0, device=tw_target.device) for shape in ((3, 128), (128,)))
+    for rows in (0, 3):
+        assert add_rows[(1,)](x, total, rows, split_sums=True).metadata.split
+        assert total.signbit().all()
