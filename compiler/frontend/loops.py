@@ -108,7 +108,7 @@ class Loops(Branches):
         dtype = functools.reduce(common_dtype, (limit.dtype for limit in limits))
         wide = dtype if dtype.bits >= 32 else t.int32
         signed = [limit.handle.constant for limit in limits if limit.dtype.is_int_signed()]
-        if wide.is_int_unsigned() and any(value is None or value < 0 for value in signed):
+        if wide is t.uint32 or wide is t.uint64 and any(value is None or value < 0 for value in signed):
             wide = t.int64
         start, end, step = (b.reshape(cast(limit, wide).handle, ()) for limit in limits)
         simple = start.constant == 0 and step.constant == 1 and wide.is_int_signed()
@@ -130,7 +130,9 @@ class Loops(Branches):
             return self._leave(body, loop.results)
         with b.inside(body.block):
             body.block.yields.insert(0, b.add(body.block.args[0], 1))
-        self._emit_while(body, [b.constant(0, iterations.type)], lambda index, *carried: b.lt(index, iterations))
+        # A search may be given a range that is longer than the largest signed count.
+        count = iterations if simple else b.cast(iterations, t.integer(wide.bits, signed=False))
+        self._emit_while(body, [b.constant(0, iterations.type)], lambda at, *_: b.lt(b.cast(at, count.dtype), count))
 
     def on_While(self, node: ast.While) -> None:
         if node.orelse:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..ir import Block, Op, Value
+from ..analysis.index import IndexAnalysis
+from ..ir import Block, Builder, Op, Value
 from ..passes.dead_code import needed_for
 
 
@@ -41,6 +42,12 @@ class Addressing:
     @property
     def next_state(self) -> list[Value]:
         return self.state_in(self.loop.regions[-1].yields)
+
+
+def index_ahead(b: Builder, facts: IndexAnalysis, loop: Op, index: Value, distance: int) -> Value:
+    """The index of a later iteration. Rather than wrap, it stops at its type's largest, which no iteration has."""
+    last = index.dtype.get_int_max_value() - distance
+    return b.add(b.min(index, last) if facts[loop.iterations].interval.high > last else index, distance)
 
 
 def carried_arguments(loop: Op, region: Block) -> list[Value]:

@@ -20,6 +20,7 @@ from ..ir.types import int1, int64
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
 from ..passes.dead_code import remove_dead_code
+from .addressing import index_ahead
 from .plan import Plan, Planner
 
 _LONGEST_CHAIN = 2  # of loads that wait in registers, each of which gives the next one's address
@@ -94,7 +95,8 @@ class _Expander(Rewriter):
             return self._start(plan, None, index, state)
 
         def steady_state(index: Value, *carried: Value) -> list[Value]:
-            state, later = list(carried[len(initial) :]), self.add(index, plan.distance)
+            state = list(carried[len(initial) :])
+            later = index_ahead(self, self.planner.facts, loop, index, plan.distance)
             following = self.branch(is_worth_it, lambda: self._start(plan, None, later, state), lambda: state)
             return [*self.inline(loop.body, [index, *carried[: len(initial)]]), *following]
 
@@ -123,7 +125,7 @@ class _Expander(Rewriter):
             else:
                 tiles = list(map(self._in_memory_order, plan.loads, args[own + size :]))
             self.arrived.update(zip(plan.loads, tiles))
-            index = self.add(args[0], plan.distance) if is_counted else None
+            index = index_ahead(self, self.planner.facts, loop, args[0], plan.distance) if is_counted else None
             following = self._start(plan, handle, index, args[own : own + size])
             yields = self.inline(loop.regions[-1], args[:own])
             commit()  # last, which gives a copy that passes through registers the whole iteration to arrive

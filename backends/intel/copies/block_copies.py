@@ -14,7 +14,7 @@ from ....compiler.analysis.index import AffineReader, IndexAnalysis
 from ....compiler.analysis.sources import is_index_arithmetic, sources
 from ....compiler.ir import Block, Builder, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.passes.dead_code import remove_dead_code
-from ....compiler.schedule.addressing import Addressing
+from ....compiler.schedule.addressing import Addressing, index_ahead
 from .block_atoms import BlockCopy
 from .surfaces import PITCH_ALIGNMENT, Surface, read_surface
 
@@ -134,7 +134,8 @@ class _BlockCopier(Rewriter):
 
         def block_iteration(index: Value, *values: Value) -> list[Value]:
             later = values[len(initial) :]
-            later = (*self._prefetch(loop, loads, self.add(index, ahead), later),) if ahead else later
+            if ahead:
+                later = (*self._prefetch(loop, loads, index_ahead(self, self.facts, loop, index, ahead), later),)
             return [self.add(index, 1), *self.inline(body, [index, *values[: len(initial)]]), *later]
 
         self.legal |= dict.fromkeys(loads, True)

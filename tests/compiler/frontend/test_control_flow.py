@@ -130,3 +130,20 @@ def test_tiles_cross_loops_and_branches(tw_target, size):
     while state.max() < 50:
         state = state.T + 3 if state.sum() % 2 == 0 else state + state.amax(0)[:, None]
     assert out.tolist() == state.tolist()
+
+
+@tw.jit
+def first_multiple(out, START: tl.constexpr, END: tl.constexpr):
+    found = tl.zeros((), tl.int64)
+    for candidate in range(START, END):
+        if candidate > 0 and candidate % 7 == 0:
+            found = candidate.to(tl.int64)
+            break
+    tl.store(out, found)
+
+
+@pytest.mark.parametrize("start, end", [(0, 2**32 - 1), (-3, 2**31 - 1), (-3, 2**63 - 1)])
+def test_a_search_may_have_a_range_of_any_length(start, end):
+    with tw.target("interpreter"):
+        first_multiple[(1,)](out := torch.zeros(1), start, end)
+    assert out.item() == 7

@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
+from tilewright.compiler.frontend import loops
 
 
 def remarks(kernel, *args, **options):
@@ -141,3 +142,23 @@ def test_depth_is_given_up_before_a_kernel_is_refused(target, taps, stages):
     with tw.target(target):
         unrolled_taps[(1,)](x, w, out, 64, taps, num_warps=8, num_stages=stages)
     assert torch.equal(out, sum(x[tap : tap + 128].float() @ w[tap].float() for tap in range(taps)))
+
+
+@tw.jit
+def long_loop(tiles, rows, out, end):
+    square, total = tl.arange(0, 16)[:, None] * 32 + tl.arange(0, 32)[None, :], tl.zeros((16, 16), tl.float32)
+    for step in range(1, end):
+        tile = tl.load(tiles + (step - 1) * 512 + square)
+        total += tl.dot(tile, tl.trans(tile)) + tl.load(rows + (step - 1) * 16 + tl.arange(0, 16))[None, :]
+    tl.store(out + tl.arange(0, 16), tl.max(total, 0))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942", "bmg"])
+def test_the_index_ahead_of_the_longest_loop_does_not_wrap(target, monkeypatch, tmp_path):
+    """A trip count of 8 bits stands in for one of 32, whose longest loop no simulator would finish."""
+    trip_count = loops.trip_count
+    monkeypatch.setattr(loops, "trip_count", lambda b, *bounds: b.cast(trip_count(b, *bounds), tl.int8))
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    with tw.target(target):
+        long_loop[(1,)](torch.ones(127, 512).half(), torch.ones(127, 16), out := torch.zeros(16), 128, num_warps=1)
+    assert (out == 127 * 33).all()
