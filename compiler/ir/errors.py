@@ -84,7 +84,10 @@ class ExecutionError(LocatedError, RuntimeError):
 
 
 # The unit and the remedy, for the resources that are not counted for each thread.
-_RESOURCES = {"shared memory": (" bytes", "smaller tiles, or a lower num_stages"), "threads": ("", "a lower num_warps")}
+_RESOURCES = {
+    "shared memory": (" bytes", "smaller tiles: they do not fit at any num_stages"),
+    "threads": ("", "a lower num_warps"),
+}
 
 
 class OutOfResources(TilewrightError):
