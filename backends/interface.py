@@ -64,6 +64,8 @@ class Backend(abc.ABC):
     """A back end is a folder here, or an entry point in the group `tilewright.backends`, that exports `BACKEND`."""
 
     target_names: tuple[str, ...]
+    # Whether its code takes pointer arguments to be apart, so that a launch must find those that overlap.
+    needs_alias_groups = True
 
     @abc.abstractmethod
     def target(self, name: str) -> Target | None:

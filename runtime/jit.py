@@ -179,7 +179,7 @@ class JITFunction(SourceFunction, KernelInterface):
             place = targets.target_for(targets.common_device(named_tensors(arguments)))
         else:
             place = registry.by_name(target)
-        extents = pointer_extents(list(arguments.values()), values, kinds)
+        extents = pointer_extents(list(arguments.values()), values, kinds) if place[0].needs_alias_groups else {}
         return self._specialise(values, kinds, extents, self._options(arguments, given, place[1]), *place)
 
     def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
@@ -228,7 +228,7 @@ class JITFunction(SourceFunction, KernelInterface):
                 _check_pointer(self.arg_names[n], part, runs_on_host)
         limits = backend.grid_limits(target)
         grid = checked_grid(grid, limits)
-        extents = pointer_extents(list(arguments.values()), values, kinds)
+        extents = pointer_extents(list(arguments.values()), values, kinds) if backend.needs_alias_groups else {}
         options = self._options(arguments, given, target)
         compiled = self._specialise(values, kinds, extents, options, backend, target)
         numbers = [reduce(operator.getitem, path, values[n]) for n, path, _ in places]

@@ -19,6 +19,7 @@ _TARGET = Target("cpu", "cpu")
 
 class CpuBackend(Backend):
     target_names = ("cpu",)
+    needs_alias_groups = False  # its code compares addresses as it runs: see codegen/address_ranges.py
 
     def target(self, name: str) -> Target | None:
         return _TARGET if name == _TARGET.name else None

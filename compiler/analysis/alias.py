@@ -1,8 +1,9 @@
 """Alias analysis: which of a kernel's arguments each pointer comes from, and so which memory it may reach.
 
 Memory that is written through one parameter is reached through no other, unless the two are in one `alias_group`. The
-launch sees to that (runtime/launch/overlap.py). A pointer's roots are all the parameters of its group, so equal roots
-do not mean equal addresses: the members of a group may lie any number of bytes apart, and have different types.
+launch sees to that (runtime/launch/overlap.py), for a back end that `needs_alias_groups`; any other must take roots as
+a guess. A pointer's roots are all the parameters of its group, so equal roots do not mean equal addresses: the members
+of a group may lie any number of bytes apart, and have different types.
 """
 
 from __future__ import annotations

@@ -111,10 +111,13 @@ def _comment(build: Build, launcher: CLauncher, parameters: Sequence[CParameter]
         "A float of under 32 bits is passed as its bits. A grid with a zero in it does nothing.",
         "The binary is specialised, and a launch that breaks one of these rules is refused:",
         *(f"- {check.message}" for check in checks),
-        "Of overlaps, only equal pointers can be seen here. The caller must see to it that memory which is written "
-        "through one pointer is not reached through another, except as allowed above; or else export the kernel that "
-        "a launch with overlapping tensors returns.",
     ]
+    if build.backend.needs_alias_groups:
+        paragraphs.append(
+            "Of overlaps, only equal pointers can be seen here. The caller must see to it that memory which is written "
+            "through one pointer is not reached through another, except as allowed above; or else export the kernel "
+            "that a launch with overlapping tensors returns."
+        )
     lines: list[str] = []
     for paragraph in paragraphs:
         # The user's text must neither end the comment nor make a trigraph.

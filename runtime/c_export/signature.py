@@ -107,6 +107,8 @@ def c_parameters(build: Build) -> list[CParameter]:
 
 def overlap_checks(build: Build, passed: list[CParameter]) -> Iterator[Check]:
     """For each pointer that is written. C does not know a tensor's extent, so only equal pointers can be told."""
+    if not build.backend.needs_alias_groups:
+        return
     pointers = {place: each for place, each in enumerate(passed) if isinstance(each.type, PointerType)}
     for place, pointer in pointers.items():
         group = next((group for group in build.alias_groups if place in group), (place,))

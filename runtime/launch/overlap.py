@@ -2,7 +2,8 @@
 
 The compiler takes different pointer parameters to be apart. Where one that the kernel writes overlaps another, the
 launch gets a variant in which the two are in one alias group. Arguments that are only read may overlap freely.
-Pointers are numbered by their place among the kernel's run-time parameters.
+Pointers are numbered by their place among the kernel's run-time parameters. A back end whose code is right for any
+overlap says so with `needs_alias_groups`, and its launches skip all this.
 """
 
 from __future__ import annotations

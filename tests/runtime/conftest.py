@@ -8,12 +8,19 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
+from tilewright.backends.cpu import CpuBackend
 
 
 @pytest.fixture
 def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def alias_groups_on_the_cpu(monkeypatch):
+    """The CPU then stands in for a GPU, whose launches and C launchers need a device to run."""
+    monkeypatch.setattr(CpuBackend, "needs_alias_groups", True)
 
 
 @pytest.fixture

@@ -89,10 +89,11 @@ def test_an_array_gets_the_binary_of_a_tensor(offer):
 
 
 @OFFERS
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_arrays_that_overlap_get_a_binary_of_their_own(offer):
-    x = numbers(128)
-    apart = copy[(1,)](offer(x[:64]), offer(x[64:]), 64)
-    assert copy[(1,)](offer(x[:64]), offer(x[16:]), 64) is not apart
+    x, fresh = numbers(128), tw.jit(copy.fn)
+    apart = fresh[(1,)](offer(x[:64]), offer(x[64:]), 64)
+    assert fresh[(1,)](offer(x[:64]), offer(x[16:]), 64) is not apart
     assert x[16:80].tolist() == list(range(64))
 
 

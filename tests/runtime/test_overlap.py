@@ -54,6 +54,7 @@ def test_accesses_through_overlapping_arguments_keep_their_order(tw_target, view
     assert torch.equal(memory.cpu(), expected) and torch.equal(seen.cpu(), expected[:4096])
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_each_launch_gets_the_variant_for_its_own_overlaps(monkeypatch):
     x, y = torch.zeros(64), torch.zeros(8)
     cases = [
@@ -75,6 +76,7 @@ def test_each_launch_gets_the_variant_for_its_own_overlaps(monkeypatch):
         assert [groups_of(add[(1,)](*arguments)) for arguments, _ in (first, second)] == [first[1], second[1]]
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_overlaps_are_found_inside_tuples_descriptors_and_wrappers():
     @tw.jit
     def gather(parts, out):
@@ -87,6 +89,7 @@ def test_overlaps_are_found_inside_tuples_descriptors_and_wrappers():
         assert groups_of(gather[(1,)](parts, TensorDescriptor.from_tensor(out, [8]))) == expected
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_overlaps_are_found_among_many_pointers():
     @tw.jit
     def clear(pointers):
@@ -98,6 +101,7 @@ def test_overlaps_are_found_among_many_pointers():
         assert groups_of(clear[(1,)]((*rows[:23], rows[last]))) == expected
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_compiled_and_tuned_kernels_follow_the_overlaps_too():
     x, y = torch.ones(8), torch.ones(8)
     apart = add.compile(torch.float32, torch.float32, torch.float32, target="cpu")
@@ -107,12 +111,24 @@ def test_compiled_and_tuned_kernels_follow_the_overlaps_too():
     assert [groups_of(tuned[(1,)](x, x, out)) for out in (y, x)] == [[], [["a", "b", "out"]]]
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_a_kernel_from_the_disk_knows_what_it_writes_without_a_trace(monkeypatch):
     x, y = torch.ones(8), torch.ones(8)
     hashes = [tw.jit(add.fn)[(1,)](x, x, out).hash for out in (y, x)]
     monkeypatch.setattr(specialisation, "trace", None)
     again = tw.jit(add.fn)
     assert [again[(1,)](x, x, out).hash for out in (y, x)] == hashes
+
+
+def test_one_binary_serves_every_overlap_on_the_cpu():
+    kernel, binaries = tw.jit(add.fn), set()
+    for a, b, out in [(0, 8, 16), (0, 8, 0), (4, 16, 0), (0, 12, 4)] * 2:
+        memory = torch.arange(24.0)
+        expected = memory.slice_scatter(memory[a : a + 8] + memory[b : b + 8], 0, out, out + 8)
+        with tw.target("cpu"):
+            binaries.add(kernel[(1,)](*(memory[start : start + 8] for start in (a, b, out))).hash)
+        assert torch.equal(memory, expected)
+    assert len(binaries) == 1
 
 
 def test_alias_groups_agree_with_sets_of_bytes():

@@ -112,6 +112,7 @@ def test_a_miss_names_the_kernel_and_what_differs(plain, launch, message):
     assert str(miss.value).count("it was built for") == 1
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_overlaps_large_grids_and_other_targets_are_misses(plain):
     names, x = plain.serve(KERNELS), torch.ones(64)
     with pytest.raises(tw.NotCompiled, match="overlap are `x`, `y`; it was built for none"):
@@ -213,6 +214,7 @@ def test_a_kernel_that_is_checked_by_tracing_may_move_to_other_lines(deployment,
         run(n=48, debug=True)
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_tuning_results_overlaps_and_assertions_are_served(deployment):
     in_place = "x = torch.ones(64); scale[(1,)](x, x, 64)"
     assert deployment.build(with_main("run(tuned)", "run(debug=True)", in_place)) == 0

@@ -113,6 +113,7 @@ def test_a_c_program_runs_a_softmax_of_a_product_on_the_cpu(tmp_path, flags):
     torch.testing.assert_close(y, (a @ a).softmax(1))
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_arguments_that_the_binary_was_not_specialised_for_are_refused(tmp_path):
     launch = Library(softmax.compile(torch.float32, torch.float32, 16, 1, 512, target="cpu"), tmp_path)
     x, y = torch.randn(64), torch.zeros(64)
@@ -135,10 +136,17 @@ def test_arguments_that_the_binary_was_not_specialised_for_are_refused(tmp_path)
     assert launch((2,), x, y, 32, 1) == "the kernel is not loaded"
 
 
+@pytest.mark.usefixtures("alias_groups_on_the_cpu")
 def test_the_variant_for_overlapping_arguments_takes_equal_pointers(tmp_path):
     x = torch.randn(32)
     launch, expected = Library(softmax.compile(x, x, 32, 1, 32), tmp_path), x.softmax(0)
     assert launch((1,), x, x, 32, 1) == "success" and torch.allclose(x, expected)
+
+
+def test_a_launcher_for_the_cpu_takes_any_overlap(tmp_path):
+    x = torch.randn(32)
+    launch, expected = Library(softmax.compile(x.dtype, x.dtype, 32, 1, 32, target="cpu"), tmp_path), x.softmax(0)
+    assert launch((1,), x, x, 32, 1) == "success" and torch.allclose(x, expected) and "overlap" not in launch.header
 
 
 @tw.jit
