@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from ..compiler.ir import Function, Options, Parameter, Remark, Target
 if TYPE_CHECKING:
     import torch
 
+    from ..compiler.cost.prediction import Prediction
+    from ..compiler.cost.sampling import Allocation
     from ..compiler.evaluate.simulator import LaneProgram, Simulator
     from .c_launchers import CLauncher
 
@@ -90,6 +92,25 @@ class Backend(abc.ABC):
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         """What `compile` goes through. Override it to have `explain` draw layouts and count bank conflicts."""
         return Stages({"block": function})
+
+    def predict(
+        self,
+        function: Function,
+        target: Target,
+        options: Options,
+        artifact: Artifact,
+        grid: Grid,
+        numbers: Sequence[Any],
+        allocations: Sequence[Allocation],
+        figures: Mapping[str, Any],
+    ) -> Prediction | None:
+        """The cost model's time for a launch of what `compile` gave, or None if the target's rates are not known.
+        `figures` replace those of its `Chip`."""
+        return None
+
+    def figures_of(self, device: torch.device) -> dict[str, Any]:
+        """The fields of a `Chip` that a device reports of itself."""
+        return {}
 
     def runs_on(self, target: Target, device: torch.device) -> bool:
         """Whether a device can run this target's code. Override it where a device also runs older targets' code."""

@@ -13,7 +13,7 @@ import json
 import multiprocessing
 import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,12 +22,15 @@ from typing import Any
 import torch
 
 from tests.corpus.cases import Launch, Tensors, all_cases
+from tilewright.backends.nvidia import BACKEND
+from tilewright.runtime.launch.prediction import predict
 from tilewright.tools.tensor_descriptor import TensorDescriptor
 
 from .cases import Inputs
 from .field import timing
 
 TARGET = "sm_90a"
+_COLUMNS = ("measured", "predicted", "ratio", "memory", "matrix", "other", "waiting")
 _MOST_INDICES = 1 << 20  # a larger tensor of integers is data, on which no time depends
 
 
@@ -67,10 +70,17 @@ def _on_card(value: Any) -> Any:
     return tensor.copy_(torch.randn(value.shape, device="cuda") * (0.5 if value.is_floating_point() else 30))
 
 
-def _compile(name: str) -> None:
-    """Into the cache on disk."""
+def _predicted(figures: Mapping[str, Any], name: str) -> tuple[float, str]:
+    """It leaves the binary in the cache on disk."""
     launch = _on_host(name)
-    launch.kernel.compile(*launch.args, target=TARGET, **launch.meta)
+    prediction = predict(launch.kernel, launch.grid, launch.args, launch.meta, TARGET, figures)
+    assert prediction
+    times = " ".join(f"{time:9.1f}" for time in prediction.bounds.values())
+    return prediction.microseconds, f"{times}  {prediction.bound.value}"
+
+
+def _figures() -> dict[str, Any]:
+    return BACKEND.figures_of(torch.device("cuda"))
 
 
 def measure(name: str) -> list[float]:
@@ -90,15 +100,25 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     names = list(all_cases(options.only))
-    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:  # nor does CUDA, so this comes first
-        pool.map(_compile, names, chunksize=1)
-    times = json.loads(options.load.read_text()) if options.load else {}
-    for name in names:
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # nor does CUDA, so this process keeps off it for now
+        run = json.loads(options.load.read_text()) if options.load else {"card": pool.apply(_figures), "times": {}}
+    names = [name for name in names if name in run["times"] or not options.load]
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        predictions = pool.map(partial(_predicted, run["card"]), names, chunksize=1)
+    print(f"{'microseconds':56}", *(f"{title:>9}" for title in _COLUMNS), " bound by")
+    ratios = []
+    for name, (predicted, bounds) in zip(names, predictions):
         if not options.load:
-            times[name] = measure(name)
+            run["times"][name] = measure(name)
         if options.save:
-            options.save.write_text(json.dumps(times))
-        print(f"{name:60} {statistics.median(times[name]):10.1f}")
+            options.save.write_text(json.dumps(run))
+        measured = statistics.median(run["times"][name])
+        ratios.append(predicted / measured)
+        print(f"{name:56} {measured:9.1f} {predicted:9.1f} {ratios[-1]:9.2f} {bounds}")
+    for factor in (1.2, 1.5, 2):
+        print(
+            f"{sum(1 / factor <= ratio <= factor for ratio in ratios)} of {len(ratios)} are within a factor of {factor}"
+        )
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir import Function, Options, Parameter, Target
@@ -15,6 +16,9 @@ from .targets import TARGETS
 
 if TYPE_CHECKING:
     import torch
+
+    from ...compiler.cost.prediction import Prediction
+    from ...compiler.cost.sampling import Allocation
 
 
 def _architecture(device: torch.device) -> int | None:
@@ -75,6 +79,34 @@ class NvidiaBackend(Backend):
 
         lowered, _ = build(function, TARGETS[target.name], options)
         return Stages.of_gpu(function, lowered.planned, lowered.code, simulator=MatrixSimulator)
+
+    def predict(
+        self,
+        function: Function,
+        target: Target,
+        options: Options,
+        artifact: Artifact,
+        grid: Grid,
+        numbers: Sequence[Any],
+        allocations: Sequence[Allocation],
+        figures: Mapping[str, Any],
+    ) -> Prediction | None:
+        from .chips import MEASURED, chip_of
+        from .prediction import predict_launch
+        from .variants import lower
+
+        own, metadata = TARGETS[target.name], artifact.metadata
+        if own.architecture != MEASURED or "n_regs" not in metadata:
+            return None
+        lowered, chip = lower(function, own, options, metadata["resident"]), replace(chip_of(own), **figures)
+        return predict_launch(lowered, metadata, grid, numbers, allocations, chip)
+
+    def figures_of(self, device: torch.device) -> dict[str, Any]:
+        import torch
+
+        from .chips import figures_of
+
+        return figures_of(torch.cuda.get_device_properties(device)) if _architecture(device) else {}
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         from .simulation.launches import simulation

@@ -11,33 +11,67 @@ from ..ir import Op
 
 
 class Pipe(enum.Enum):
-    """A kind of work that a subgroup gives its multiprocessor."""
+    """A kind of work that a subgroup gives its multiprocessor. Unless noted, it is counted in instructions."""
 
-    ARITHMETIC = "arithmetic"
+    ARITHMETIC = "arithmetic"  # which runs as fast as instructions are issued
+    LOGIC = "logic and comparisons"
     SPECIAL = "special functions"
+    MATRIX = "matrix units"  # in multiply-adds of 16-bit floats
     SHUFFLE = "shuffles"
-    SHARED = "shared memory"  # counted in rows of its banks
-    ACCESS = "global accesses"  # counted in instructions
+    SHARED = "shared memory"  # in rows of its banks
+    ACCESS = "global accesses"
     SECTOR = "sectors"  # that those touch
     BARRIER = "barriers"
 
 
-_SPECIAL_FUNCTIONS = ("exp2", "log2", "sin", "cos", "tanh", "div", "sqrt", "rsqrt")
+Work = Mapping[Pipe, float]
+LOAD_STORE_UNIT = (Pipe.SHUFFLE, Pipe.SHARED, Pipe.ACCESS, Pipe.SECTOR)  # these take turns, for all the schedulers
+_IN_EACH_SCHEDULER = (Pipe.ARITHMETIC, Pipe.LOGIC, Pipe.SPECIAL, Pipe.MATRIX)
 
-
-def pipe_of(elementwise: Op) -> Pipe:
-    return Pipe.SPECIAL if elementwise.name in _SPECIAL_FUNCTIONS else Pipe.ARITHMETIC
-
-
-USUAL_CYCLES: Mapping[Pipe, float] = {
+_USUAL_CYCLES: Work = {
     Pipe.ARITHMETIC: 0.25,
+    Pipe.LOGIC: 0.5,
     Pipe.SPECIAL: 2,
+    Pipe.MATRIX: 1 / 1800,
     Pipe.SHUFFLE: 1,
     Pipe.SHARED: 1,
     Pipe.ACCESS: 2,
     Pipe.SECTOR: 0.25,
     Pipe.BARRIER: 8,
 }
+_USUAL_LATENCIES: Work = {
+    Pipe.ARITHMETIC: 4,
+    Pipe.LOGIC: 5,
+    Pipe.SPECIAL: 18,
+    Pipe.MATRIX: 33,
+    Pipe.SHUFFLE: 25,
+    Pipe.SHARED: 30,
+    Pipe.BARRIER: 30,
+}
+
+_SPECIAL_FUNCTIONS = ("exp2", "log2", "sin", "cos", "tanh", "div", "sqrt", "rsqrt")
+_ROUNDINGS = ("floor", "ceil", "trunc", "rint", "clz", "popcount")
+
+
+def elementwise_work(op: Op) -> Work:
+    """For each element."""
+    source, result = op.operands[-1].dtype, op.result.dtype
+    words = max(1, source.itemsize // 4)
+    if op.name in (*_SPECIAL_FUNCTIONS, *_ROUNDINGS):
+        return {Pipe.SPECIAL: words, Pipe.ARITHMETIC: op.name == "div"}
+    if op.name in ("div_rn", "sqrt_rn"):
+        return {Pipe.SPECIAL: 1, Pipe.ARITHMETIC: 8 * words}
+    if op.name in ("quot", "rem"):
+        by_constant = op.operands[1].constant is not None
+        return {Pipe.LOGIC: 2 * words} if by_constant else {Pipe.SPECIAL: 1, Pipe.LOGIC: 10 * words**2}
+    if op.name == "cast" and source.is_floating() != result.is_floating():
+        return {Pipe.SPECIAL: 1}
+    if op.name == "cast":  # floats are narrowed in pairs, and integers for nothing
+        narrows = result.itemsize <= source.itemsize
+        return {Pipe.LOGIC: (0.5 if source.is_floating() else 0) if narrows else 1}
+    if op.name in ("add", "sub", "mul", "mulhi", "offset", "shl", "fma", "abs"):  # each can be a multiply-add
+        return {Pipe.ARITHMETIC: source.itemsize / 4 if source.is_floating() else words}
+    return {Pipe.LOGIC: words if source.bits > 1 else 0.5}  # a comparison can take a predicate along
 
 
 def _roughly(size: float) -> int:
@@ -57,13 +91,34 @@ class Chip:
     reserved_shared: int = 0  # the system's own bytes beside each program's
     most_threads: int = 2048
     most_programs: int = 32
-    # Of a whole multiprocessor, for each unit of one subgroup's work.
-    cycles: Mapping[Pipe, float] = field(default_factory=lambda: USUAL_CYCLES)
+    cycles: Work = field(default_factory=lambda: _USUAL_CYCLES)  # of a whole multiprocessor, for each unit of work
+    latencies: Work = field(default_factory=lambda: _USUAL_LATENCIES)  # in cycles
     has_dear_shuffles: bool = False  # whether one takes as long as several additions, so that selects which save it pay
-    # The whole card.
-    memory_rate: float = 3.35e6  # bytes a microsecond, at the peak
-    memory_latency: float = 0.63  # microseconds, under load
-    start_rate: float = 1600  # workgroups a microsecond
+    near_cache_bytes: int = 128 << 10  # that its own cache can keep
+    port_width: float = 64  # bytes a cycle, between it and the shared cache
+    # The whole card. Times are in microseconds, and rates are what it sustains in one.
+    multiprocessors: int = 132
+    clock: float = 1755
+    cache_line: int = 128
+    sector: int = 32
+    cache_bytes: int = 30 << 20  # that the shared cache can keep for all multiprocessors
+    cache_rate: float = 13e6
+    cache_latency: float = 0.2
+    atomic_weight: float = 3  # how many bytes the cache could serve in the time that it updates one
+    memory_rate: float = 3.05e6
+    memory_latency: float = 0.6
+    start_rate: float = 1600  # of workgroups
+    start_latency: float = 0.3  # from the end of one workgroup to the start of the next in its place
+    launch_latency: float = 0.4
+
+    def cycles_for(self, work: Work) -> float:
+        """Of a multiprocessor, if nothing overlaps."""
+        return sum(count * self.cycles[pipe] for pipe, count in work.items())
+
+    def cycles_alone(self, work: Work) -> float:
+        """That one subgroup takes, which can use only its own scheduler's pipes."""
+        shares = (self.schedulers if pipe in _IN_EACH_SCHEDULER else 2 for pipe in work)
+        return max((count * self.cycles[pipe] * share for (pipe, count), share in zip(work.items(), shares)), default=0)
 
     @property
     def bytes_in_flight(self) -> int:

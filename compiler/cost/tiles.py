@@ -7,7 +7,7 @@ from ..layout.accesses import Access
 from ..layout.bits import axis_bits
 from ..layout.hardware import Hardware
 from ..layout.registers import Layout
-from .chip import Chip, Pipe, pipe_of
+from .chip import Chip, Pipe, elementwise_work
 
 COMBINING = ("reduce", "scan", "butterfly")
 _WORD = 4  # bytes; a subgroup that moves one for each lane fills a row of the banks
@@ -15,7 +15,7 @@ _WORD = 4  # bytes; a subgroup that moves one for each lane fills a row of the b
 
 def elementwise_cost(op: Op, layout: Layout, chip: Chip) -> float:
     """Nothing for any other operation. Threads that hold copies repeat the work, so they each have more of it."""
-    return layout.count * chip.cycles[pipe_of(op)] if op.definition.elementwise else 0
+    return layout.count * chip.cycles_for(elementwise_work(op)) if op.definition.elementwise else 0
 
 
 def access_cost(access: Access, layout: Layout, hardware: Hardware) -> float:

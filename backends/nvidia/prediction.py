@@ -1,0 +1,149 @@
+"""What the cost model needs to predict a launch: the cost of NVIDIA's own operations, and the shape of the grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...compiler.cost.chip import Chip, Pipe
+from ...compiler.cost.instructions import Cost, Instructions
+from ...compiler.cost.prediction import Launch, Prediction, predict
+from ...compiler.cost.residency import residency
+from ...compiler.cost.sampling import Allocation, Sampler, Transfer
+from ...compiler.cost.workload import bytes_loaded
+from ...compiler.evaluate.evaluator import Grid
+from ...compiler.evaluate.simulator import LaneProgram
+from ...compiler.ir import Op
+from ...compiler.ir.numbers import Array
+from ...compiler.layout.shared import BANK_ROW
+from .copies.tensor_maps import HIGH_BITS, LOW_BITS, TensorMap, pitch_source
+from .grid import shapes
+from .pipeline import Lowered
+from .targets import WARPGROUP
+
+_MMA_SYNC_SHARE = 0.62  # of wgmma's rate, which is all that mma.sync reaches on Hopper
+_WGMMA_LATENCY, _MBARRIER_LATENCY, _BULK_LATENCY = 60, 20, 40  # cycles
+
+
+def _products(op: Op) -> float:
+    """Of one matrix instruction, in 16-bit multiply-adds or as many others as take the same time."""
+    atom = op.attrs["atom"]
+    return math.prod(atom.shape) * {1: 0.5, 2: 1, 4: 2, 8: 15}[atom.dtypes[0].itemsize]
+
+
+class _Instructions(Instructions):
+    cost_nv_ldmatrix = cost_nv_stmatrix = cost_nv_cluster_load = Instructions.cost_shared_load
+    cost_nv_cluster_barrier = cost_nv_cluster_meet = cost_nv_ping_pong_wait = Instructions.cost_barrier
+    cost_nv_computed = cost_nv_shared_address = cost_nv_map_base = Instructions.free
+
+    def cost_nv_mma(self, op: Op) -> Cost:
+        rows, columns, _ = op.attrs["atom"].shape
+        count = op.result.type.numel * 32 // (rows * columns)
+        work = {Pipe.ARITHMETIC: count, Pipe.MATRIX: count * _products(op) / _MMA_SYNC_SHARE}
+        return Cost(work, self.chip.latencies[Pipe.MATRIX])
+
+    def cost_nv_wgmma(self, op: Op) -> Cost:
+        (rows, columns, depth), size = op.attrs["atom"].shape, op.attrs["atom"].dtypes[0].itemsize
+        read = (columns + rows * (op.attrs["a_high"] is not None)) * depth * size / BANK_ROW
+        return Cost(
+            {Pipe.MATRIX: _products(op) / WARPGROUP, Pipe.SHARED: read / WARPGROUP}, _WGMMA_LATENCY, joins="dots"
+        )
+
+    def cost_nv_wgmma_commit(self, op: Op) -> Cost:
+        return Cost(commits="dots")
+
+    def cost_nv_wgmma_wait(self, op: Op) -> Cost:
+        return Cost({Pipe.ARITHMETIC: 1}, is_fence=True, awaits="dots")
+
+    def cost_nv_cp_async(self, op: Op) -> Cost:
+        return Cost({Pipe.ACCESS: op.pointer.type.numel}, joins="copies")
+
+    def cost_nv_cp_async_commit(self, op: Op) -> Cost:
+        return Cost(commits="copies")
+
+    def cost_nv_cp_async_wait(self, op: Op) -> Cost:
+        return Cost({Pipe.ARITHMETIC: 1}, is_fence=True, awaits="copies")
+
+    def cost_nv_mbarrier_wait(self, op: Op) -> Cost:
+        return Cost({Pipe.ARITHMETIC: 2}, _MBARRIER_LATENCY, is_fence=True)
+
+    cost_nv_proxy_fence = cost_nv_mbarrier_wait
+
+    def cost_nv_bulk_load(self, op: Op) -> Cost:
+        return Cost({Pipe.ARITHMETIC: 4}, joins="boxes")
+
+    cost_nv_bulk_store = cost_nv_bulk_load
+
+
+class _Sampler(Sampler):
+    addressing = Sampler.addressing | {"nv.cp_async": ("pointer", "mask")}
+    addressing |= dict.fromkeys(("nv.bulk_load", "nv.bulk_store"), ("mask", "coordinates"))
+    maps: Sequence[tuple[TensorMap, int]]  # each with its pitch
+    cluster: int
+
+    def do_nv_map_base(self, op: Op) -> Array:
+        return np.zeros(1, "i8")
+
+    def do_nv_vote(self, op: Op, flags: Array) -> Array:
+        return self.for_lanes(self.by_sample(flags).any(-1))
+
+    def do_nv_cluster_place(self, op: Op) -> Array:
+        number, rank = divmod(self.programs[0], self.cluster)
+        places = {"rank": rank, "size": [self.cluster], "id": number, "count": [self.grid[0] // self.cluster]}
+        return np.array(places[op.attrs["what"]], "i4")
+
+    def touch_nv_cp_async(self, op: Op, runs: Array, pointers: Array, masks: Array) -> Transfer:
+        return self.transfer(op, "copy", runs, pointers, masks, op.attrs["size"])
+
+    def touch_nv_bulk_load(self, op: Op, runs: Array, masks: Array, coordinates: Array) -> Transfer:
+        """tensor_maps.py explains the coordinates."""
+        (box, pitch), senders = self.maps[op.attrs["map"]], self.by_sample(masks).sum(-1) * runs
+        column, row, low, high = self.by_sample(coordinates)[..., 0].astype("i8")
+        addresses = (high << HIGH_BITS) + (low << LOW_BITS) + (column + row * pitch) * box.itemsize
+        size = (box.columns - column) * (box.rows - row) * box.itemsize
+        kind, allocation = "copy" if op.name == "nv.bulk_load" else "store", self.allocation_at(addresses, senders > 0)
+        return Transfer(kind, allocation, runs, senders * size, 0 * runs)
+
+    touch_nv_bulk_store = touch_nv_bulk_load
+
+
+def _as_launched(
+    lowered: Lowered, grid: Grid, numbers: Sequence[Any], registers: int, chip: Chip
+) -> tuple[LaneProgram, Grid, Sequence[Any], int]:
+    """The code, the grid of blocks, the arguments and the size of a cluster, as driver.py makes them."""
+    code, cluster, programs = lowered.code, lowered.cluster, math.prod(grid)
+    loaded = bytes_loaded(lowered.workload, numbers)
+    if lowered.packed:
+        packed = min(programs // shapes.PLENTY_OF_BLOCKS or 1, grid[0], code.team.subgroups)
+        shared = code.shared_bytes // code.team.subgroups * packed
+        code = replace(code, team=replace(code.team, subgroups=packed), shared_bytes=shared)
+        return code, (-(-grid[0] // packed), *grid[1:]), [*numbers, grid[0], packed], cluster
+    if lowered.persistent:
+        slots = max(1, residency(chip, code.team, registers, code.shared_bytes).programs) * chip.multiprocessors
+        blocks = min(programs + cluster - 1, slots * max(programs * loaded // shapes.BYTES_PER_WAVE, 1)) & -cluster
+        return code, (blocks, 1, 1), [*numbers, *grid], cluster
+    if lowered.split:
+        room = {shares: chip.multiprocessors // shares for shares in shapes.SHARES}
+        cluster = shapes.shares_for(room, programs, loaded)
+        return code, (grid[0] * cluster, *grid[1:]), numbers, cluster
+    return code, grid, numbers, cluster
+
+
+def predict_launch(
+    lowered: Lowered,
+    metadata: Mapping[str, Any],
+    grid: Grid,
+    numbers: Sequence[Any],
+    allocations: Sequence[Allocation],
+    chip: Chip,
+) -> Prediction:
+    """`metadata` is the binary's, with what ptxas has said of its registers."""
+    code, grid, numbers, cluster = _as_launched(lowered, grid, numbers, metadata["n_regs"], chip)
+    sampler, names = _Sampler(code, grid, allocations, chip), {f"a{n}": number for n, number in enumerate(numbers)}
+    sampler.maps, sampler.cluster = [(each, eval(pitch_source(each.pitch), names)) for each in lowered.maps], cluster
+    launch = Launch(code, math.prod(grid), metadata["n_regs"], metadata["n_spills"])
+    return predict(launch, sampler.profiles(numbers), _Instructions(code.function, chip).costs, chip)
