@@ -11,12 +11,17 @@ the stream holds. It lets the next kernel start only after that wait, so that wh
 by then, and only after its last loop, load or dot: the next kernel's blocks would otherwise crowd onto the
 multiprocessors that are free first, or take the room of a kernel that a spinning loop waits for.
 
+A block that lets the next kernel start takes twice as long to be replaced as one that just ends, which counts the same.
+So only the blocks of a small grid do.
+
 It assumes that no load can be moved above the wait. Ours are never the non-coherent kind; see assembly.py for a user's.
 """
 
 from __future__ import annotations
 
-from ....compiler.ir import Block, Effect, Function, Op, compiler_pass
+from functools import reduce
+
+from ....compiler.ir import Block, Builder, Effect, Function, Op, compiler_pass
 from ..targets import PRODUCERS
 
 # Allocating tensor memory is not among these: a block that held it while it waited could starve the earlier kernel.
@@ -24,6 +29,7 @@ _SET_UP = (
     *("shared.base", "cell.new", "barrier"),
     *("nv.mbarrier_init", "nv.map_prefetch", "nv.proxy_fence", "nv.cluster_barrier"),
 )
+_MOST_RELEASING = 1024  # blocks
 _SLOW = ("for", "while", "global.load", "nv.mma", "nv.wgmma")
 
 
@@ -37,7 +43,12 @@ def _release_near_the_end(block: Block, earliest: int) -> None:
     if last and last.name == "partitions":  # one thread speaks for its block, and the producer ends first
         _release_near_the_end(last.regions[PRODUCERS], 0)
     else:
-        block.ops.insert(slow[-1] + 1 if slow else earliest, Op("nv.grid_release", (), {}))
+        b, place = Builder(), slow[-1] + 1 if slow else earliest
+        blocks = reduce(
+            b.mul, (b.op("num_programs", axis=axis) for axis in range(3))
+        )  # if it wraps, only speed suffers
+        b.branch(b.le(blocks, _MOST_RELEASING), lambda: b.emit("nv.grid_release").results)
+        block.ops[place:place] = b.block.ops
 
 
 @compiler_pass
