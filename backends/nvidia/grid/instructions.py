@@ -10,6 +10,7 @@ from ....compiler.ir import Op, Value
 from ....compiler.ir import types as t
 from ....compiler.ir.lanes import Buffer
 from ....compiler.ir.rules import Rules
+from ....compiler.layout.bits import powers_below
 from ....compiler.llvm.registers import Registers
 from ..codegen.matrix_writer import hardware_addresses
 from ..codegen.ptx import operand_list
@@ -53,11 +54,12 @@ def lower_cluster_sum(ctx: NvidiaLowering, op: Op, *tiles: Value) -> list[Value]
             (addresses, offsets), partner = places(n), ctx.add(rank, distance)
             return ctx.add(own, ctx.op("nv.cluster_load", addresses, partner, offsets=offsets, type=own.type))
 
-        return ctx.branch(ctx.eq(role, 0), lambda: [with_partners(*each) for each in enumerate(sums)], lambda: sums)
+        has_partner = ctx.and_(ctx.eq(role, 0), ctx.lt(ctx.add(rank, distance), shares))
+        return ctx.branch(has_partner, lambda: [with_partners(*each) for each in enumerate(sums)], lambda: sums)
 
     rounds = ctx.constant(0)
-    for size in SHARES:
-        rounds = ctx.add(rounds, ctx.cast(ctx.le(size, shares), t.int32))
+    for distance in powers_below(max(SHARES)):
+        rounds = ctx.add(rounds, ctx.cast(ctx.lt(distance, shares), t.int32))
     totals = ctx.loop(rounds, vectors, one_round)
     ctx.emit("nv.cluster_meet", writes=(buffer,))  # the buffer and its block must last until they have been read
     return [ctx.shaped_like(total, old) for total, old in zip(totals, op.results)]

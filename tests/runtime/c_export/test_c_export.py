@@ -239,7 +239,7 @@ def test_cudas_driver_gets_the_clusters_of_a_split_sum(tmp_path):
     compiled = matmul.compile(*[torch.float16] * 3, 16, 16, 16, 64, 64, 64, target="sm_90a", split_sums=True)
     compiled.export_c(tmp_path / "exported")
     # A program loads 256 bytes for each of K, and the stand-in has room for 120 blocks in clusters.
-    shares = {(3, 5, 8192): 8, (4, 4, 8192): 4, (3, 5, 4096): 4, (3, 5, 16): 2, (6, 10, 8192): 2, (61, 1, 8192): 1}
+    shares = {(3, 5, 8192): 8, (4, 4, 8192): 7, (3, 5, 4096): 6, (3, 5, 16): 2, (6, 10, 8192): 2, (61, 1, 8192): 1}
     launches = launch_matmuls(tmp_path, shares).split("launch ")[1:]
     cluster = f"attribute {api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:d} "
     for printed, ((x, y, _), count) in zip(launches, shares.items(), strict=True):
