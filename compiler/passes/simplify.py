@@ -12,7 +12,7 @@ from ..ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ..ir.core import DEFINITIONS
 from ..ir.effects import CONTROL_FLOW, carried_groups
 from ..ir.elementwise import COMMUTATIVE
-from ..ir.types import int32, int64
+from ..ir.types import bfloat16, float16, float32, int32, int64
 from .dead_code import remove_dead_code
 
 
@@ -128,6 +128,14 @@ def _fills_where_true(chosen: Value, other: Value) -> bool:
     )
 
 
+def _before_widening(value: Value) -> Value | None:
+    """The 16-bit float that an fp32 is a copy of. Narrower ones saturate, so an infinity would not come back."""
+    cast = value.made_by("cast")
+    return (
+        cast.operands[0] if cast and value.dtype is float32 and cast.operands[0].dtype in (float16, bfloat16) else None
+    )
+
+
 def _uniform_move(pointers: Value) -> Op | None:
     move = pointers.made_by("offset")
     return move if move and pointers.shape and is_uniform(move.operands[1]) else None
@@ -200,6 +208,8 @@ class _BlockSimplifier(Simplifier):
                 return self.offset(
                     last.operands[0], self.add(*map(self._uniform_amount, (last.operands[1], operands[1])))
                 )
+        if peepholes and name == "cast" and (narrow := _before_widening(operands[0])) and narrow.dtype is attrs["to"]:
+            return narrow
         if peepholes and name in ("eq", "ne") and (narrow := self._narrow_equality(name, *operands)):
             return narrow
         if peepholes and name == "select" and operands[0].shape and _fills_where_true(*operands[1:]):
