@@ -16,11 +16,12 @@ from .passes.carried_offsets import carry_offsets
 from .passes.contraction import contract, round_addressing
 from .passes.dead_code import remove_dead_code
 from .passes.dot_operands import decompose_scaled_dots, widen_dot_operands
+from .passes.loads.repeated_elements import load_repeated_elements_once
+from .passes.loads.uniform_loads import version_uniform_loads
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
 from .passes.padding import pad_to_powers_of_two
 from .passes.peeling import peel_and_unroll
 from .passes.ragged_rows import widen_ragged_rows
-from .passes.repeated_elements import load_repeated_elements_once
 from .passes.simplify import simplify
 from .passes.tile_dots import tile_dots, tile_levels
 from .passes.unwrap import unwrap_indices
@@ -47,7 +48,8 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
         partial(move_loads, team=team),
         peel_and_unroll,
         unwrap_indices if has_dots else partial(widen_ragged_rows, team=team),
-        load_repeated_elements_once,  # last, since the two before it need each load whole
+        load_repeated_elements_once,  # after the two that need each load whole
+        version_uniform_loads,
     ]
     for run in passes:
         changed = run(function)

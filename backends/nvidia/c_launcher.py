@@ -97,12 +97,14 @@ $halving    config.grid[0] = (unsigned)((blocks < most ? blocks : most) / $clust
     for (int n = 0; n < 3; n++) passed[$count + n] = &programs[n];
 """)
 _PACKED_GRID = Template("""\
-    /* Each warp is one of the caller's programs, and a large grid packs several into a block. */
-    int64_t most = grid[0] < $most ? grid[0] : $most, plenty = grid[0] * grid[1] * grid[2] / $plenty;
-    int32_t programs = (int32_t)grid[0], packed = (int32_t)(plenty < 1 ? 1 : plenty < most ? plenty : most);
+    /* Each warp runs $together of the caller's programs, and a large grid has several warps in a block. */
+    int64_t most = (grid[0] + $together - 1) / $together, warps = grid[0] * grid[1] * grid[2] / ($plenty * $together);
+    most = most < $most ? most : $most;
+    warps = warps < 1 ? 1 : warps < most ? warps : most;
+    int32_t programs = (int32_t)grid[0], packed = (int32_t)warps * $together;
     config.grid[0] = (unsigned)((grid[0] + packed - 1) / packed);
-    config.block[0] = config.block[0] / $most * (unsigned)packed;
-    config.shared = config.shared / $most * (unsigned)packed;
+    config.block[0] = config.block[0] / $most * (unsigned)warps;
+    config.shared = config.shared / $most * (unsigned)warps;
     passed[$count] = &programs;
     passed[$count + 1] = &packed;
 """)
@@ -190,7 +192,8 @@ def c_launcher(artifact: Artifact) -> CLauncher:
     figures = {name: int(metadata[name]) for name in ("threads", "shared", "cluster")} | {"count": len(types)}
     is_persistent, is_assembled = bool(metadata["persistent"]), artifact.binary != ptx
     is_packed = bool(metadata.get("packed"))
-    packing = _PACKED_GRID.substitute(figures, most=figures["threads"] // WARP, plenty=PLENTY_OF_BLOCKS) * is_packed
+    warps = {"most": figures["threads"] // WARP, "together": int(metadata.get("packed", 0)), "plenty": PLENTY_OF_BLOCKS}
+    packing = _PACKED_GRID.substitute(figures | warps) * is_packed
     arguments = [f"(double)*({c_type(type)} *)arguments[{n}]" for n, type in enumerate(types)]
     loaded = workload_source(() if metadata.get("cooperative") else metadata.get("workload", ()), arguments)
     halving = _HALVED_GRID.substitute(figures) * bool(metadata.get("halved"))

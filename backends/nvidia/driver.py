@@ -155,11 +155,11 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
     loaded = workload_source(metadata.get("workload", ()), arguments)
     kind = bool(metadata.get("cooperative")), bool(metadata.get("dependent"))
     attributes = "{:d}, {:d}".format(*_attributes(*kind))
-    if metadata.get("packed"):
-        most = threads // WARP
-        shaping = f"packed = min(x * y * z // {shapes.PLENTY_OF_BLOCKS} or 1, x, {most})"
+    if together := int(metadata.get("packed", 0)):
+        most, plenty = threads // WARP, shapes.PLENTY_OF_BLOCKS * together
+        shaping = f"warps = min(x * y * z // {plenty} or 1, -(-x // {together}), {most}); packed = warps * {together}"
         fields += [("i", "x"), ("i", "packed")]
-        grid, block = "(x + packed - 1) // packed, y, z", f"{WARP} * packed, 1, 1, {shared // most} * packed"
+        grid, block = "-(-x // packed), y, z", f"{WARP} * warps, 1, 1, {shared // most} * warps"
     if metadata["persistent"]:
         fields += [("i", axis) for axis in "xyz"]
         shaping = f"if (programs := x * y * z) > {shapes.MOST_PERSISTENT_PROGRAMS}: refuse(programs)"

@@ -56,6 +56,8 @@ _on_tiles("nv.landed", takes("*tiles", pending=int))
 
 # A scaled instruction has a word of A's scales and one of B's. `scale_bytes` says where they start: all A's, then B's.
 _on_lanes("nv.mma", takes("a b c *scales", atom=_ATOM, scale_bytes=optional(Integers)), _like_c, Effect.READ)
+# A vector from each pointer, which need not be aligned. Its first `room` elements are read, and the others are 0.
+_on_lanes("nv.load_misaligned", takes("pointers room", **TOUCHES, type=Type), effect=Effect.READ)
 _on_lanes("nv.vote", takes("source"), _like_source, Effect.READ)  # whether a bool is true in any lane
 _on_lanes("nv.ldmatrix", takes("addresses", **SHARED_ACCESS, type=Type, transposed=bool), effect=Effect.READ)
 _on_lanes("nv.stmatrix", takes("addresses value mask", **SHARED_ACCESS, transposed=bool))

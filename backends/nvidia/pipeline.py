@@ -23,15 +23,17 @@ from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
 from ...compiler.schedule.expand import software_pipeline
 from ...compiler.schedule.fetches import Fetch
-from ...compiler.schedule.packing import pack_programs
+from ...compiler.schedule.packing import lanes_for_each, pack_programs
 from ...compiler.schedule.partition import Partitioning, specialise_warps
 from . import ops  # noqa: F401 (importing ops defines them)
+from .chips import chip_of
 from .codegen.fences import merge_copy_arrivals, merge_proxy_fences
 from .codegen.float_writer import converts_natively
 from .codegen.lowering import NvidiaLowering
 from .codegen.partition_lowering import is_busy_copy
 from .copies.clusters import CLUSTER, paired_producer, pairing_pays
 from .copies.direct import copy_directly
+from .copies.misaligned import widen_misaligned_copies
 from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
 from .matrix.atoms import NvidiaHardware
@@ -65,7 +67,7 @@ class Lowered:
     persistent: bool
     cluster: int
     resident: int = 1  # the programs that are meant to share a multiprocessor, and so its registers
-    packed: bool = False  # whether each warp is a program of its own
+    packed: int = 0  # the programs in each warp, if a block runs several
     dependent: bool = False  # whether it waits for the kernel before it by itself
     workload: Workload = ()
     has_long_sum: bool = False  # one that could be split
@@ -91,17 +93,23 @@ def with_atoms(function: Function, target: NvidiaTarget, options: Options) -> tu
 
 
 def packed(function: Function, target: NvidiaTarget, options: Options) -> Lowered | None:
-    hardware = NvidiaHardware(Team(WARP, 1), target, options.maxnreg)
-    alone = cooperative(gpu.choose_atoms(gpu.prepare(function, hardware.team), hardware), hardware, 1, 1)
-    code = pack_programs(alone.code, BANK_ROW)
-    alone.planned.remark("grid", "each program is one warp, and a large grid packs them into blocks", function.location)
-    return None if code is None else replace(alone, code=code, packed=True)
+    function = gpu.prepare(function, Team(WARP, 1))
+    fewest = lanes_for_each(function, WARP, chip_of(target))
+    for lanes in dict.fromkeys((fewest, WARP)) if fewest else ():
+        hardware = NvidiaHardware(Team(lanes, 1), target, options.maxnreg)
+        alone = cooperative(gpu.choose_atoms(function.forked(), hardware), hardware, 1, 1)
+        if code := pack_programs(alone.code, WARP, BANK_ROW):
+            text = f"each program has {lanes} of a warp's lanes, and a large grid packs them into blocks"
+            alone.planned.remark("grid", text, function.location)
+            return replace(alone, code=code, packed=WARP // lanes)
+    return None
 
 
 def cooperative(function: Function, hardware: NvidiaHardware, stages: int, most_stages: int) -> Lowered:
     """All warps both fetch and compute."""
     function = simplify(software_pipeline(function, hardware, stages, most_stages))
     split_async_copies_by_sign(function)
+    widen_misaligned_copies(function, hardware.team.size)
     function = shape_async_copies(function, hardware.team.size, NARROWEST_ASYNC_COPY)
     function = simplify(elide_masks(function))
     return _finished(function, hardware, hardware.team, persistent=False)
@@ -127,6 +135,7 @@ def specialised(
     # One warp is enough to start TMA; copies by threads need the warpgroup's registers, and as many of its warps as
     # they can have: a power of two, beside the MMA warp if there is one.
     copiers = WARPGROUP // 2 if mma_warps else WARPGROUP
+    widen_misaligned_copies(split, copiers * WARP)
     split = shape_async_copies(split, copiers * WARP, NARROWEST_ASYNC_COPY)
     split = simplify(elide_masks(split))
     busy, partitions = any(map(is_busy_copy, split.body.walk())), split.body.ops[-1]

@@ -17,7 +17,7 @@ from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.schedule.fetches import Fetch, find_fetches
-from ...compiler.schedule.packing import is_tiny
+from ...compiler.schedule.packing import may_pack
 from ...compiler.schedule.partition import obstacle_to_a_partition
 from ..interface import Artifact
 from . import pipeline
@@ -56,8 +56,8 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
 
 
 def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:
-    may_pack = options.num_warps * WARP <= gpu.MOST_THREADS and is_tiny(function, WARP, chip_of(target))
-    if may_pack and (lowered := pipeline.packed(function, target, options)):
+    is_small = options.num_warps * WARP <= gpu.MOST_THREADS and may_pack(function, WARP, chip_of(target))
+    if is_small and (lowered := pipeline.packed(function, target, options)):
         return lowered
     if "tcgen05" in target.capabilities:
         function = function.forked()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .core import Effect, Value, declared_types, define
+from .core import Effect, Op, Value, declared_types, define
 from .effects import ACCESS
 from .schema import Integers, optional, takes
 from .types import Type, int32
@@ -64,12 +64,20 @@ define("ring.new", lambda op: [int32], takes(ring=Ring), effect=Effect.WRITE)
 define("ring.acquire", lambda op: op.attrs["ring"].types, takes("base", ring=Ring), effect=Effect.WRITE)
 # A load, into a tile of the acquired slot. One that is `at_once` ends before the commit; one that
 # is `rare` should be small rather than fast; and one that is `auxiliary` is read by the threads, and not by a dot.
+# One that has `room`, a tile of how many elements are live from each one on along its row, is moved in vectors
+# whatever their alignment.
 define(
     "ring.async_copy",
     declared_types,
-    takes("pointer mask other tile", **ACCESS, auxiliary=optional(bool)),
+    takes("pointer mask other *room tile", **ACCESS, auxiliary=optional(bool)),
     effect=Effect.WRITE,
 )
+
+
+def has_room(access: Op) -> bool:
+    return access.name == "ring.async_copy" and len(access.operands) > 4
+
+
 SCHEDULE_ATTRIBUTES = ("at_once", "rare", "auxiliary", "ahead")  # these matter only until lowering
 # The part of a slot's tile that has `shape` and begins at `starts`, at a multiple of its size along each axis.
 define(

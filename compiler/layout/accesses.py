@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..analysis.index import IndexAnalysis
 from ..ir import Op
-from ..ir.planned import ROW_ACCESSES
+from ..ir.planned import ROW_ACCESSES, has_room
 from ..ir.types import Shape
 from .bits import axis_bits, log2
 from .hardware import Hardware
@@ -73,6 +73,8 @@ def describe_access(op: Op, facts: IndexAnalysis) -> Access:
     known, itemsize, shape = facts[pointer], pointer.dtype.element_ty.itemsize, pointer.shape
     axis = max(range(len(shape)), key=lambda n: (known.axes[n].contiguity, known.axes[n].constancy < shape[n], n))
     widest = min(facts.vector_width(pointer, axis), facts[mask].axes[axis].constancy, WIDEST_ACCESS // itemsize)
+    if has_room(op):
+        widest = WIDEST_ACCESS // itemsize
     adds_floats = op.name == "atomic" and op.attrs["kind"] == "add" and op.result.dtype.is_floating()
     if op.name in ("atomic", "atomic_cas") and not adds_floats:  # `Lowering.atomic_width` may narrow the rest
         widest = 1

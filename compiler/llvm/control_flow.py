@@ -16,10 +16,19 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 
+def _end_alike(then: Block, otherwise: Block) -> bool:
+    """Whether both arms end by adding products to a tile."""
+    ends = [(first.op, second.op) for first, second in zip(then.yields, otherwise.yields) if first.shape]
+    return any(a in then.ops and b in otherwise.ops and a.name == b.name == "fma" for a, b in ends if a and b)
+
+
 @RULES.on("if")
 def write_if(w: LaneWriter, op: Op, condition: Registers) -> list[Registers]:
     def arm(region: Block) -> Registers:
-        return w.packed(region.yields, w.write(region))
+        yielded = w.packed(region.yields, w.write(region))
+        if region is op.regions[1] and _end_alike(*op.regions):
+            w.assembly("void", "", "")  # or LLVM merges the ends, and selects among all of their operands
+        return yielded
 
     then, otherwise = (partial(arm, region) for region in op.regions)
     return w.unpacked(op.results, w.either(condition[0], then, otherwise))

@@ -94,8 +94,12 @@ def ring_of(ctx: Lowering, tile: Value) -> RingState:
 
 @RULES.on("ring.async_copy")
 def lower_ring_async_copy(ctx: Lowering, op: Op, pointers: Value, masks: Value, other: Value, address: Value) -> None:
-    values, tile = loaded(ctx, op, pointers, masks, other), ctx.shared_tile(op.tile)
-    write = partial(write_shared, ctx, tile, values, op.pointer.layout)
+    write_to_slot(ctx, op, loaded(ctx, op, pointers, masks, other))
+
+
+def write_to_slot(ctx: Lowering, op: Op, values: Value) -> None:
+    """For a copy that has passed through registers."""
+    write = partial(write_shared, ctx, ctx.shared_tile(op.tile), values, op.pointer.layout)
     if op.attrs.get("at_once"):
         write()
     else:

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from ..analysis.along import Along, AxisLost, extends, operands_along
 from ..analysis.index import AffineReader, IndexAnalysis
+from ..analysis.index.addresses import modulo, terms_of
 from ..analysis.sources import inputs_first, is_index_arithmetic, sources
 from ..ir import Block, Builder, Function, Op, Value, compiler_pass
-from ..ir.planned import slot_layout
-from ..ir.types import Shape
+from ..ir.planned import has_room, slot_layout
+from ..ir.types import Shape, int64
 from ..layout.accesses import describe_access
 from ..layout.shared import WIDEST_ACCESS
 from ..passes.signs import assuming_sign, sign_test
@@ -33,6 +34,14 @@ class _AsyncCopies(Builder):
             self.block, self.location = block, op.location
             (replace if op.name == "ring.async_copy" else self.append)(op)
 
+    def _is_aligned_if_its_base_is(self, pointer: Value) -> bool:
+        """For a base that was made from an integer, as from a table of tensors. Nothing is known of one, but hardly
+        any is misaligned."""
+        if pointer.shape or not pointer.dtype.is_ptr():
+            return False
+        unknown = modulo(terms_of(pointer), WIDEST_ACCESS, self.facts)
+        return bool(unknown) and all(term and term.op and term.dtype.is_ptr() for term in unknown)
+
     def by_sign(self, copy: Op) -> None:
         reader, tests, assumed = AffineReader(self, self.facts), [], dict[Value, Value]()
         unwraps = False
@@ -42,6 +51,10 @@ class _AsyncCopies(Builder):
                 tests.append(test)
                 unwraps |= op.attrs.get("masked", False)
                 assumed[op.result] = assuming_sign(self, op, operands)
+            elif op.name == "broadcast" and self._is_aligned_if_its_base_is(pointer := op.operands[0]):
+                tests.append(self.eq(self.and_(self.bitcast(pointer, int64), WIDEST_ACCESS - 1), 0))
+                aligned = self.op("hint", pointer, fact="divisibility", values=(WIDEST_ACCESS,))
+                assumed[op.result] = self.broadcast(aligned, op.result.shape)
             elif operands != op.operands:
                 assumed[op.result] = self.op(op.name, *operands, **op.attrs)
         pointer, *rest = copy.operands
@@ -59,15 +72,15 @@ class _AsyncCopies(Builder):
         self.branch(reader.all_of(tests), as_usual, as_written)
 
     def in_parts(self, copy: Op, threads: int, smallest_asynchronous: int) -> None:
-        slot = copy.operands[3]
+        slot = copy.tile
         access = describe_access(copy, self.facts)
-        narrow = smallest_asynchronous <= access.widest * access.itemsize < WIDEST_ACCESS
+        narrow = smallest_asynchronous <= access.widest * access.itemsize < WIDEST_ACCESS or has_room(copy)
         each = 1 if copy.attrs.get("rare") else access.widest * (_MOST_NARROW_COPIES if narrow else _MOST_COPIES)
         shape = _part_shape(slot.shape, slot_layout(slot).inner_axis, threads * each)
         counts = [whole // part for whole, part in zip(slot.shape, shape)]
 
         def part(index: Value) -> None:
-            operands, starts = copy.operands[:3], []
+            operands, starts = copy.operands[:-1], []
             for axis, (size, count) in enumerate(zip(shape, counts)):
                 starts.append(self.mul(self.rem(self.quot(index, math.prod(counts[axis + 1 :])), count), size))
                 if count > 1:
@@ -117,7 +130,8 @@ def _part_shape(shape: Shape, inner_axis: int, most: int) -> Shape:
 
 @compiler_pass
 def split_async_copies_by_sign(function: Function) -> None:
-    """Branches on the sign of wrapped indices, where knowing it makes a copy wider. The other arm is `rare`."""
+    """Branches on the sign of wrapped indices, and on the alignment of a pointer that was read from memory, where
+    knowing it makes a copy wider. The other arm is `rare`."""
     if function.allows("sign-versioning"):
         copies = _AsyncCopies(function)
         copies.rewrite(function.body, copies.by_sign)

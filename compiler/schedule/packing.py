@@ -1,58 +1,125 @@
-"""Runs several tiny programs in one workgroup, a subgroup each.
+"""Runs several tiny programs in one workgroup: a subgroup each, or a few lanes each.
 
 A GPU starts only so many workgroups a microsecond (an H100 about 1600), so programs that move a few hundred bytes each
-leave its memory idle. Such a program gets one subgroup, which needs no barriers, and the launch packs as many of those
-into a workgroup as its grid is large enough for. Programs are unordered and each keeps its own shared memory, so only
-text that asks the hardware where it runs could tell, and a kernel with any is left alone.
+leave its memory idle. Such a program gets at most one subgroup, which needs no barriers, and the launch packs as many
+of those into a workgroup as its grid is large enough for. A row of 64 halves fills only 8 lanes with 16 bytes each, so
+it is compiled for a subgroup of 8, and four such programs run in step:
+
+    if %mine                              %ours = and %mask, %mine
+      global.store %p, %mask, %x     →    global.store %p, %ours, %x
+
+Programs are unordered and each keeps its own shared memory, so only text that asks the hardware where it runs could
+tell, and a kernel with any is left alone. Running both arms of a branch assumes that arithmetic never traps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
+from ..analysis.index import IndexAnalysis
+from ..analysis.sources import sources
 from ..cost.chip import Chip
 from ..cost.workload import bytes_moved
 from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
+from ..ir.effects import ACCESSES
+from ..ir.planned import ROW_ACCESSES
 from ..ir.types import int32
+from ..layout.accesses import describe_access
+from ..layout.bits import log2
 from ..layout.registers import Team
 
-MOST_PACKED = 8
-_MOST_PER_LANE = 16  # elements of one tile
-_MOST_SHARED = 4096  # bytes, for each program
+MOST_SUBGROUPS = 8  # of a packed workgroup
+_FEW_PER_LANE, _MOST_PER_LANE = 16, 32  # elements of one tile
+_SHORT = 256  # instructions of one lane, which delay even a lone program by only a fraction of a microsecond
+_PER_ACCESS = 4  # instructions, with its address and its mask
+_MOST_SHARED = 4096  # bytes, for each subgroup
 _LEFT_ALONE = ("for", "while", "dot", "dot_scaled", "print", "assert", "inline_asm")
+_MASKED = ("global.load", "global.store", "global.atomic", "global.prefetch")  # the mask is their second operand
 
 
-def is_tiny(function: Function, subgroup_size: int, chip: Chip) -> bool:
-    """For the front end's block IR."""
-    ops = list(function.body.walk())
-    largest = max((value.type.numel for op in ops for value in op.results), default=0)
-    if largest > _MOST_PER_LANE * subgroup_size or any(op.name in _LEFT_ALONE for op in ops):
+def _largest_tile(function: Function) -> int:
+    return max((value.type.numel for op in function.body.walk() for value in op.results), default=1)
+
+
+def may_pack(function: Function, subgroup_size: int, chip: Chip) -> bool:
+    """A first test, on the front end's block IR."""
+    if not function.allows("program-packing") or any(op.name in _LEFT_ALONE for op in function.body.walk()):
         return False
-    return function.allows("program-packing") and bytes_moved(function.body) <= chip.bytes_per_start
+    is_light = bytes_moved(function.body) <= 2 * chip.bytes_per_start
+    return is_light and _largest_tile(function) <= _MOST_PER_LANE * subgroup_size
+
+
+def lanes_for_each(function: Function, subgroup_size: int, chip: Chip) -> int | None:
+    """For IR that was prepared for one subgroup: the fewest lanes in which every access still covers its tile with one
+    vector each, and a lane's work is short. None if that work is too long even in a whole subgroup."""
+    facts, ops = IndexAnalysis(function), list(function.body.walk())
+    accesses = [op for op in ops if op.name in (*ACCESSES, *ROW_ACCESSES)]
+    shapes = [describe_access(op, facts) for op in accesses if op.operands[0].shape]
+    vectors = [math.prod(access.shape) // access.widest for access in shapes]
+    data = [value for op in ops if op.regions for value in op.operands + op.regions[0].yields + op.regions[-1].yields]
+    data += [op.operands[0 if op.name in ROW_ACCESSES else -1] for op in accesses]
+    arithmetic = [op for op in sources(data, lambda op: op not in accesses) if op.definition.elementwise]
+    work = sum(op.result.type.numel for op in arithmetic) + _PER_ACCESS * sum(vectors)
+    is_tiny = bytes_moved(function.body) <= chip.bytes_per_start
+    if work > _SHORT * subgroup_size:
+        return subgroup_size if is_tiny and _largest_tile(function) <= _FEW_PER_LANE * subgroup_size else None
+    if not function.allows("lane-packing") or any(op.name in ROW_ACCESSES for op in accesses):
+        return subgroup_size
+    least = max([1, *vectors, -(-work // _SHORT), _largest_tile(function) // _FEW_PER_LANE])
+    return min(subgroup_size, 1 << (least - 1).bit_length())
 
 
 class _Packer(Rewriter):
-    def __init__(self, code: LaneProgram, shared_bytes: int) -> None:
+    def __init__(self, code: LaneProgram, subgroup_size: int, shared_bytes: int) -> None:
         super().__init__(code.function)
         self.lanes, self.shared_bytes = code.team.subgroup_size, shared_bytes
+        self.together = subgroup_size // self.lanes  # programs in a subgroup
+        self.subgroup_size = subgroup_size
+        self.is_active: Value | None = None  # where programs run in step: whether this lane's has come this way
 
     def run(self) -> Function:
         body, hidden = self.function.body, [Parameter(name, int32, 1, True) for name in ("grid.x", "packed")]
 
         def workgroup(*args: Value) -> None:
             self.location, (*own, self.programs, packed) = self.function.location, args
-            self.place = self.op("subgroup_id")
-            self.number = self.add(self.mul(self.op("program_id", axis=0), packed), self.place)
-            # The last workgroup may have more subgroups than there are programs left. Their numbers may even wrap.
-            is_real = self.lt(self.place, self.sub(self.programs, self.sub(self.number, self.place)))
-            self.branch(is_real, lambda: self.inline(body, own))
+            first = self.mul(self.op("program_id", axis=0), packed)
+            left = self.sub(self.programs, first)  # the last workgroup may have room for more
+            if self.together == 1:
+                self.place = self.op("subgroup_id")
+                self.number = self.add(first, self.place)
+                self.branch(self.lt(self.place, left), lambda: self.inline(body, own))
+                return
+            self.place = self.shr(self.op("thread_id"), log2(self.lanes))
+            self.number = self.add(first, self.min(self.place, self.sub(left, 1)))
+            with self._only_where(self.lt(self.place, left)):
+                self.inline(body, own)
 
         types = [*(arg.type for arg in body.args), int32, int32]
         return replace(
             self.function, parameters=[*self.function.parameters, *hidden], body=self.region(types, workgroup)
         )
+
+    @contextmanager
+    def _only_where(self, condition: Value) -> Iterator[None]:
+        outer, self.is_active = self.is_active, self.and_(self.is_active, condition) if self.is_active else condition
+        yield
+        self.is_active = outer
+
+    def _is_the_same_in_all(self, condition: Value) -> bool:
+        """Whether it follows from the kernel's arguments alone, or from a vote of the whole subgroup."""
+        makers = sources([condition], lambda op: not op.name.endswith("vote"))
+        return all(op.definition.elementwise or op.name in ("constant", "num_programs") for op in makers)
+
+    def _both_arms(self, op: Op) -> list[Value]:
+        condition, arms = self[op.operands[0]], []
+        for region, taken in zip(op.regions, (condition, self.logical_not(condition))):
+            with self._only_where(taken):
+                arms.append(self.inline(region, ()))
+        return [self.select(condition, *pair) for pair in zip(*arms)]
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name in ("program_id", "num_programs") and op.attrs["axis"] == 0:
@@ -65,19 +132,31 @@ class _Packer(Rewriter):
             return self.emit("subgroup_barrier").results
         if op.name == "shared.base":
             return [self.add(self.copy(op)[0], self.mul(self.place, self.shared_bytes))]
-        return self.copy(op)
+        if not self.is_active:
+            return self.copy(op)
+        operands = self.mapped(op.operands)
+        if op.name == "if" and not self._is_the_same_in_all(op.operands[0]):
+            return self._both_arms(op)
+        if op.name in _MASKED:
+            operands[1] = self.and_(operands[1], self.is_active)
+        if op.name == "shuffle":
+            first_lane = self.and_(self.op("thread_id"), self.subgroup_size - self.lanes)
+            operands[1] = self.or_(first_lane, self.and_(operands[1], self.lanes - 1))
+        return self.copy(op, operands)
 
 
 @compiler_pass
-def _packed(function: Function, code: LaneProgram, shared_bytes: int) -> Function:
-    return _Packer(code, shared_bytes).run()
+def _packed(function: Function, code: LaneProgram, subgroup_size: int, shared_bytes: int) -> Function:
+    return _Packer(code, subgroup_size, shared_bytes).run()
 
 
-def pack_programs(code: LaneProgram, alignment: int) -> LaneProgram | None:
-    """For finished code of one subgroup; None if it takes too much shared memory. The kernel gets two more arguments:
-    the grid's size along its first axis, and how many programs along that axis each workgroup runs."""
-    each = -(-code.shared_bytes // alignment) * alignment
-    if each > _MOST_SHARED:
+def pack_programs(code: LaneProgram, subgroup_size: int, alignment: int) -> LaneProgram | None:
+    """For finished code of one subgroup, which may be narrower than the hardware's; None if it takes too much shared
+    memory, or cannot run in step with others. The kernel gets two more arguments: the grid's size along its first
+    axis, and how many programs along that axis each workgroup runs, which must fill whole subgroups."""
+    each, together = -(-code.shared_bytes // alignment) * alignment, subgroup_size // code.team.subgroup_size
+    has_loops = any(op.name in ("for", "while") for op in code.function.body.walk())
+    if each * together > _MOST_SHARED or together > 1 and has_loops:
         return None
-    team = Team(code.team.subgroup_size, MOST_PACKED)
-    return LaneProgram(_packed(code.function, code, each), team, each * MOST_PACKED)
+    packed = _packed(code.function, code, subgroup_size, each)
+    return LaneProgram(packed, Team(subgroup_size, MOST_SUBGROUPS), each * together * MOST_SUBGROUPS)

@@ -80,6 +80,13 @@ def read_bytes(d, warp, space, addresses, size, lanes):
     return np.frombuffer(warp.launch.parameters, "u1")[addresses.astype("i8")[:, None] + np.arange(size)]
 
 
+def _read_overhanging(d, warp, addresses, size):
+    """Only the vectors that are shifted together ask for their whole line. One of their bytes must be in a tensor."""
+    places = _global_units(d, addresses, size)[0][:, :1] + np.arange(size, dtype="u8")
+    inside = np.any([places - np.uint64(each.address) < each.size for each in warp.launch.memory.buffers], 0)
+    return warp.memory.load(d, places, inside | ~inside.any(1, keepdims=True), np.uint8(0xFF), integer(8, signed=False))
+
+
 def write_bytes(d, warp, space, addresses, data, lanes):
     size = data.shape[-1]
     if space == "global":
@@ -137,7 +144,7 @@ def _is_call_parameter(d, address):
 
 @rule("ld")
 def load(d):
-    is_read_only = "nc" in d.modifiers
+    is_read_only, may_overhang = "nc" in d.modifiers, "L2::128B" in d.modifiers
     (target, address), type, polls = d.operands, _element_type(d), d.take(*_ORDERS)
     if _is_call_parameter(d, address):
         d.take("param")
@@ -148,7 +155,11 @@ def load(d):
     def run(warp, lanes):
         if is_read_only and warp.launch.shape.starts_early:
             raise d.fault("ptxas may move a load through the read-only cache ahead of griddepcontrol.wait")
-        data = read_bytes(d, warp, *locate(warp, lanes), size, chosen(LANE, lanes))
+        space, addresses = locate(warp, lanes)
+        if may_overhang and space == "global":
+            data = _read_overhanging(d, warp, addresses, size)
+        else:
+            data = read_bytes(d, warp, space, addresses, size, chosen(LANE, lanes))
         write(warp, _spread(data.view(dtype), lanes), lanes)
         if polls:
             warp.polled = warp.launch.memory.version

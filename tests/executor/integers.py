@@ -134,7 +134,10 @@ def insert_field(d):
 
 @rule("prmt")
 def permute_bytes(d):
+    is_funnel = d.take("f4e")  # four bytes in a row, from the one that the selector's low bits name
+
     def permute(a, b, selectors):
+        selectors = (selectors & 3) * 0x1111 + 0x3210 if is_funnel else selectors
         nibbles = selectors[:, None] >> 4 * _BIT[:4] & 15
         picked = ((b.astype("u8") << 32 | a)[:, None] >> 8 * (nibbles & 7)).astype("u1")
         return np.where(nibbles & 8, (picked >> 7) * 255, picked).view("u4")[:, 0]

@@ -20,7 +20,7 @@ from tilewright.runtime.launch.compiled import CompiledKernel
 from .machine import Executable, Shape
 
 _RESIDENT = 2  # programs of a persistent grid: so few that small tests too make it loop
-_SHARES = 4  # blocks that split a sum: the fewest that add in more than one round
+_SHARES = 3  # blocks that split a sum: the fewest that add in more than one round
 
 
 def _packed(type, number):
@@ -32,9 +32,10 @@ def launch(executable, metadata, grid, numbers, memory, seed=0, resident=_RESIDE
     arguments, (x, y, z) = list(map(_packed, metadata["parameters"], numbers)), grid
     threads, shared, cluster = metadata["threads"], metadata["shared"], metadata["cluster"]
     if metadata["packed"]:  # as many as fit, whatever the grid's size
-        count = min(x, threads // 32)
+        warps = min(-(-x // metadata["packed"]), threads // 32)
+        count = warps * metadata["packed"]
         arguments += [_packed("int32", x), _packed("int32", count)]
-        grid, threads, shared = (-(-x // count), y, z), 32 * count, shared // (threads // 32) * count
+        grid, threads, shared = (-(-x // count), y, z), 32 * warps, shared // (threads // 32) * warps
     if metadata["persistent"]:
         arguments += [_packed("int32", size) for size in (x, y, z)]
         numbers = [*numbers, x, y, z]  # a pitch may follow from them

@@ -37,7 +37,7 @@ def on_both(launch, *tensors):
 # Each makes x from a, b and c. A NaN's bits are not modelled, so a float result is compared as a float.
 _ON_BITS = (
     *(f"{name} x, a, b;" for name in "shl.b32 shr.s32 shr.u32 mul.hi.s32 mul.hi.u32 min.relu.s32 max.u32".split()),
-    *(f"{name} x, a, b, c;" for name in "prmt.b32 shf.l.wrap.b32 shf.r.clamp.b32 mad.lo.s32".split()),
+    *(f"{name} x, a, b, c;" for name in "prmt.b32 prmt.b32.f4e shf.l.wrap.b32 shf.r.clamp.b32 mad.lo.s32".split()),
     *(f"and.b32 y, b, 63; and.b32 x, c, 63; bfe.{type} x, a, y, x;" for type in ("s32", "u32")),
     *(f"{name} x, a;" for name in "popc.b32 clz.b32 brev.b32 abs.s32 cvt.rzi.s32.f32 cvt.rni.u32.f32".split()),
     *(f"setp.{test}.f32 p, a, b; selp.b32 x, 1, 0, p;" for test in "lt ne neu geu nan".split()),

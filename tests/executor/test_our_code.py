@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.backends.nvidia import test_quantised, test_split_sums
+from tests.backends.nvidia import test_misaligned, test_quantised, test_split_sums
 from tests.backends.nvidia.kernels import attention, matmul
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
@@ -46,6 +46,15 @@ def test_a_kernel_with_products(check, target):
     with tw.target(target), executing() as launched:
         check()
     assert [executable.kernel.target.rstrip("af") for executable in launched] == [target.rstrip("af")]
+
+
+@pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.int8, marks=pytest.mark.slow)], ids=str)
+def test_vectors_that_are_shifted_together(absent_target, dtype):
+    """The simulator reads them an element at a time, so only this sees the shifts."""
+    with executing() as launched:
+        test_misaligned.test_only_the_live_elements_of_a_shifted_vector_count(absent_target, dtype)
+    assert launched
 
 
 @pytest.mark.slow

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ....compiler.ir import Op, Value
+from ....compiler.ir.planned import has_room
 from ....compiler.ir.rules import Rules
 from ....compiler.lowering import rings
-from ....compiler.lowering.memory import access_vectors
+from ....compiler.lowering.memory import access_vectors, loaded
 from ....compiler.lowering.shared import SharedTile, allocate_tile, shared_addresses
 from ..copies.direct import copy_width, is_asynchronous
+from ..copies.misaligned import loaded_misaligned
 
 if TYPE_CHECKING:
     from .lowering import NvidiaLowering
@@ -30,7 +32,7 @@ def _start_copy(ctx: NvidiaLowering, op: Op, tile: SharedTile, pointers: Value, 
 def copy_asynchronously(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value) -> bool:
     """Start a copy into a ring as cp.async, if it can be one."""
     tile = ctx.shared_tile(op.tile)
-    if not ctx.function.allows("asynchronous-copies") or not is_asynchronous(op, tile.layout):
+    if not ctx.function.allows("asynchronous-copies") or has_room(op) or not is_asynchronous(op, tile.layout):
         return False
     _start_copy(ctx, op, tile, pointers, masks)
     return True
@@ -54,11 +56,14 @@ def lower_landed(ctx: NvidiaLowering, op: Op, *addresses: Value) -> None:
         ctx.emit("nv.proxy_fence")
 
 
-def lower_ring_async_copy(
-    ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value, address: Value
-) -> None:
-    if not copy_asynchronously(ctx, op, pointers, masks, other):
-        rings.lower_ring_async_copy(ctx, op, pointers, masks, other, address)
+def in_registers(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value, *rest: Value) -> Value:
+    """The tile of a copy that cannot be asynchronous."""
+    return loaded_misaligned(ctx, op, pointers, rest[0]) if has_room(op) else loaded(ctx, op, pointers, masks, other)
+
+
+def lower_ring_async_copy(ctx: NvidiaLowering, op: Op, *operands: Value) -> None:
+    if not copy_asynchronously(ctx, op, *operands[:3]):
+        rings.write_to_slot(ctx, op, in_registers(ctx, op, *operands))
 
 
 def lower_ring_commit(ctx: NvidiaLowering, op: Op, base: Value) -> None:

@@ -19,13 +19,12 @@ from ....compiler.ir.lanes import Buffer
 from ....compiler.ir.planned import Ring
 from ....compiler.ir.rules import Rules
 from ....compiler.lowering import registers, rings
-from ....compiler.lowering.memory import loaded
 from ....compiler.lowering.rings import advance, slot_tiles
 from ....compiler.lowering.shared import write_shared
 from ..matrix.atoms import uses_wgmma
 from ..targets import MMA_WARP, PRODUCERS
 from . import cp_async_lowering, tcgen05_lowering
-from .cp_async_lowering import copy_asynchronously
+from .cp_async_lowering import copy_asynchronously, in_registers
 from .tcgen05_lowering import is_leader, issuer, slot_address
 
 if TYPE_CHECKING:
@@ -181,17 +180,15 @@ def lower_ring_held(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Value]
 
 
 @RULES.on("ring.async_copy")
-def lower_ring_async_copy(
-    ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value, address: Value
-) -> None:
-    tile = ctx.shared_tile(op.tile)
+def lower_ring_async_copy(ctx: NvidiaLowering, op: Op, *operands: Value) -> None:
+    tile, (pointers, masks, other) = ctx.shared_tile(op.tile), operands[:3]
     if tile.buffer not in ctx.guards.filling:
-        cp_async_lowering.lower_ring_async_copy(ctx, op, pointers, masks, other, address)
+        cp_async_lowering.lower_ring_async_copy(ctx, op, *operands)
         return
     if not op.attrs.get("rare") and copy_asynchronously(ctx, op, pointers, masks, other):
         ctx.emit("nv.cp_async_arrive", ctx.constant(True, masks.dtype), ctx.guards.filling[tile.buffer])
     else:
-        write_shared(ctx, tile, loaded(ctx, op, pointers, masks, other), op.pointer.layout)
+        write_shared(ctx, tile, in_registers(ctx, op, *operands), op.pointer.layout)
     if op.attrs.get("rare"):
         ctx.emit("nv.proxy_fence")  # here, so that the consumers need none in every iteration
     ctx.emit("subgroup_barrier")

@@ -13,6 +13,7 @@ from ....compiler.passes.dead_code import remove_dead_code
 from ..targets import SECTOR, SWIZZLE_ROWS
 
 CLUSTER = 2
+_FINEST_KNOWN = 16  # the largest factor of an integer argument that a binary is specialised on
 
 
 def _producer(function: Function) -> Block:
@@ -24,11 +25,12 @@ def pairing_pays(function: Function) -> bool:
 
     Rows that start in the middle of a sector double the requests that the L2 cache must serve. When all of a kernel's
     do, the cache limits it; otherwise keeping two programs in step costs more than it saves. So it does for a tile that
-    is wider than it is tall, whose many boxes the producer cannot start quickly enough.
+    is wider than it is tall, whose many boxes the producer cannot start quickly enough. A launch only tells whether a
+    pitch is a multiple of 16, so rows of bytes are taken to start at whole sectors.
     """
     facts, loads = IndexAnalysis(function), [op for op in _producer(function).walk() if op.name == "nv.tma_load"]
     return bool(loads) and all(
-        facts[op.operands[3]].common_divisor * op.operands[4].dtype.itemsize < SECTOR
+        facts[op.operands[3]].common_divisor < min(_FINEST_KNOWN, SECTOR // op.operands[4].dtype.itemsize)
         and op.attrs["sizes"][1] >= max(SWIZZLE_ROWS * CLUSTER, op.attrs["sizes"][0])
         for op in loads
     )

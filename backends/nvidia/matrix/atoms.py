@@ -116,7 +116,6 @@ def uses_wgmma(op: Op) -> bool:
 
 
 class NvidiaHardware(Hardware):
-    shared_loads = _matrix_copies("nv.ldmatrix")
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
     prefetch_registers, prefetches_to_cache = 32, True
 
@@ -127,7 +126,9 @@ class NvidiaHardware(Hardware):
         beside_a_producer = min(most, registers_for(self.chip, Team(WARP, team.subgroups + WARPGROUP), 1))
         self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(beside_a_producer))
         self.narrowest_async_copy = NARROWEST_ASYNC_COPY if target.architecture >= AMPERE else None
-        self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
+        if team.subgroup_size == WARP:  # a packed program may have only some of a warp's lanes
+            self.shared_loads = _matrix_copies("nv.ldmatrix")
+            self.shared_stores = _matrix_copies("nv.stmatrix") if target.architecture >= 90 else ()
 
     @property
     def has_producers(self) -> bool:

@@ -102,8 +102,8 @@ def simulation(lowered: Lowered) -> Simulation:
             cluster = shares_for(_ROOM, math.prod(grid), bytes_loaded(lowered.workload, arguments))
             grid = (grid[0] * cluster, *grid[1:])
         if lowered.packed:  # as many as fit, whatever the grid's size, so that small tests meet packing too
-            count = min(grid[0], code.team.subgroups)
-            code = replace(code, team=replace(code.team, subgroups=count))
+            warps = min(-(-grid[0] // lowered.packed), code.team.subgroups)
+            code, count = replace(code, team=replace(code.team, subgroups=warps)), warps * lowered.packed
             grid, arguments = (-(-grid[0] // count), *grid[1:]), [*arguments, grid[0], count]
         names = {f"a{n}": argument for n, argument in enumerate(arguments)}
         maps = [tiled_map(each, eval(pitch_source(each.pitch), names)) for each in lowered.maps]

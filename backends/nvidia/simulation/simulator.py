@@ -92,6 +92,12 @@ class MatrixSimulator(Simulator):
         )
         self.warp.cp_async(op, self.shared_addresses(op, addresses), data)
 
+    def do_nv_load_misaligned(self, op: Op, pointers: Array, room: Array) -> Array:
+        dtype, steps = op.result.dtype, np.arange(op.result.type.numel // len(pointers))[:, None]
+        addresses = self.full(pointers)[:, None] + (steps * dtype.itemsize).astype("u8")
+        is_live, zero = steps < self.full(room)[:, None], np.zeros((), storage(dtype))
+        return self.memory.load(op, addresses, is_live, zero, dtype).reshape(-1, self.lanes)
+
     def do_nv_cp_async_commit(self, op: Op) -> None:
         self.warp.copies.commit()
 

@@ -99,3 +99,31 @@ def test_each_product_meets_its_own_scales_in_order(tw_target, alternating):
         block_scaled[(1,)](*inputs, c, steps, alternating)
         signs = (-1.0 if alternating else 1.0) ** torch.arange(steps).flip(0)
         assert torch.equal(c.cpu(), (terms[:steps] * signs[:, None, None]).sum(0))
+
+
+@tw.jit
+def scaled_by_groups(a, b, scales, c, steps, first, N, group, live, WRITES: tl.constexpr):
+    i = tl.arange(0, 64)
+    n, tile = (first + i) % N, i[:, None] * 64 + i[None, :]
+    total, of_columns = tl.zeros((64, 64), tl.float32), scales + 64 + n // group
+    for step in range(steps):
+        scale = tl.load(of_columns + step * 256, i < live, other=3.0)
+        if WRITES:
+            tl.store(scales + 64 + step * 256 + i, 0.0)
+        total += tl.dot(tl.load(a + step * 4096 + tile), tl.load(b + step * 4096 + tile).T) * scale[None, :]
+    tl.store(c + tile, total)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_one_scale_stands_for_a_tile_only_where_all_are_that_one(tw_target, writes):
+    torch.manual_seed(0)
+    (a, b), scales, i = torch.randint(-2, 3, (2, 3, 64, 64)).half(), torch.randperm(768).float(), torch.arange(64)
+    # One group; two; a tile that wraps round into its own group, or into another; negative indices; and masks.
+    tiles = [(128, 512, 64), (32, 512, 64), (64, 96, 128), (128, 160, 64), (-32, 512, 48), (0, 512, 16)]
+    for (first, size, group), live in [*((tile, 64) for tile in tiles), (tiles[0], 48), (tiles[0], 0)]:
+        c = torch.empty(64, 64, device=tw_target.device)
+        inputs = [each.to(c.device, copy=True) for each in (a, b, scales)]
+        compiled = scaled_by_groups[(1,)](*inputs, c, 3, first, size, group, live, writes)
+        chosen = scales.view(3, 256)[:, 64 + (first + i).fmod(size).div(group, rounding_mode="trunc")]
+        assert torch.equal(c.cpu(), (a.float() @ b.float().mT * chosen.where(i < live, 3.0)[:, None]).sum(0))
+        assert any("as one number" in remark.text for remark in compiled.remarks) != writes

@@ -32,6 +32,51 @@ def test_each_packed_program_does_its_own_work(grid):
 
 
 @tw.jit
+def going_their_own_ways(x, lengths, out, visits, N: tl.constexpr):
+    """Neighbours in a warp take different arms, and each arm reduces, exchanges, loads or writes."""
+    number, i = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, N)
+    length = tl.load(lengths + number)
+    if length == 0:
+        return
+    row = tl.load(x + number * N + i)
+    if length % 2 == 0:
+        row = tl.cumsum(row, 0) + tl.atomic_add(visits + number, 5)
+    elif length > 3:
+        row = tl.gather(row, N - 1 - i, 0) - tl.max(row)
+    else:
+        row = tl.flip(row, 0) * tl.load(lengths + length)
+    tl.store(out + number * N + i, row)
+
+
+@pytest.mark.parametrize(("columns", "together"), [(4, 32), (16, 8), (64, 2)])
+@pytest.mark.parametrize("grid", [(7, 2), (267, 1), *[(40001, 3)] * (DEVICE == "cuda")])
+def test_programs_that_share_a_warp_go_their_own_ways(grid, columns, together):
+    count, generator = grid[0] * grid[1], torch.Generator().manual_seed(columns)
+    x, lengths = (torch.randint(7, shape, generator=generator).int() for shape in [(count, columns), (count,)])
+    out, visits = torch.full((count + 1, columns), -1).int().to(DEVICE), torch.arange(count).int().to(DEVICE)
+    with tw.target("sm_80"):
+        compiled = going_their_own_ways[grid](x.to(DEVICE), lengths.to(DEVICE), out, visits, columns)
+    is_even, numbers = (lengths % 2 == 0) & (lengths > 0), torch.arange(count)
+    odd = torch.where(lengths[:, None] > 3, x.flip(1) - x.amax(1, True), x.flip(1) * lengths[lengths][:, None])
+    rows = torch.where(is_even[:, None], x.cumsum(1) + numbers[:, None], odd).where(lengths[:, None] > 0, -1)
+    assert compiled.metadata.packed == together and torch.equal(visits.cpu(), numbers + 5 * is_even)
+    assert torch.equal(out[:-1].cpu(), rows) and (out[-1] == -1).all()
+
+
+@tw.jit
+def one_number_each(x, out):
+    tl.store(out + tl.program_id(0), tl.sin(tl.load(x + tl.program_id(0))))
+
+
+def test_programs_without_tiles_get_a_lane_each():
+    x = torch.tensor([0.5, 1e30, -3.0, 7e8] * 20, device=DEVICE)[:-1]
+    out = torch.empty_like(x)
+    with tw.target("sm_80"):
+        assert one_number_each[(len(x),)](x, out).metadata.packed == 32
+    torch.testing.assert_close(out, x.double().sin().float())
+
+
+@tw.jit
 def asks_where_it_runs(out):
     warp = tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.int32, True, 1)
     tl.store(out, warp)

@@ -178,6 +178,42 @@ def case_fp8_block_scales(t):
 
 
 @tw.jit
+def with_ragged_depth(a, b, c, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    acc = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        k = start + tl.arange(0, BK)
+        left = tl.load(a + m[:, None] * K + k[None, :], k[None, :] < K, 0.0)
+        acc += tl.dot(left, tl.load(b + k[:, None] * N + n[None, :], k[:, None] < K, 0.0))
+    tl.store(c + m[:, None] * N + n[None, :], acc)
+
+
+def case_odd_vocabulary(t):
+    m, n, k = t.size((4096, 768, 50257), (128, 128, 145))
+    a, b, c = t.normal(m, k), t.normal(k, n), t.zeros(m, n)
+    return launch(with_ragged_depth, (m // 128, n // 128), a, b, c, n, k, **TILES).gives(c, by=lambda: [a @ b])
+
+
+@tw.jit
+def group_scaled(a, b, c, scales, N, K, group, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """`group` columns share a scale, for each step along K."""
+    m, n = tile_indices(BM, BN)
+    acc, scales = tl.zeros((BM, BN), tl.float32), scales + n // group * (K // BK)
+    for step in range(K // BK):
+        k = step * BK + tl.arange(0, BK)
+        part = tl.dot(tl.load(a + m[:, None] * K + k[None, :]), tl.load(b + n[None, :] * K + k[:, None]))
+        acc += part * tl.load(scales + step)[None, :]
+    tl.store(c + m[:, None] * N + n[None, :], acc)
+
+
+def case_scales_for_groups_of_any_size(t):
+    m, n, k = t.size((4096, 4096, 4096), (64, 128, 128))
+    a, b, c, scales = t.normal(m, k), t.normal(n, k), t.zeros(m, n), t.uniform(n // 128, k // 64)
+    call = launch(group_scaled, (m // 64, n // 128), a, b, c, scales, n, k, 128, BM=64, BN=128, BK=64)
+    return call.gives(c, by=lambda: [a.float() @ (b * scales.repeat_interleave(128, 0).repeat_interleave(64, 1)).T])
+
+
+@tw.jit
 def int8_scaled(a, b, c, a_scales, b_scales, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     m, n = tile_indices(BM, BN)
     acc = tl.zeros((BM, BN), tl.int32)

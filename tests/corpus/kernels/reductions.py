@@ -42,6 +42,13 @@ def case_add_rms_norm_in_place(t):
     return call.gives(x, residual, by=lambda: [F.rms_norm(x + residual, (width,), weight), x + residual])
 
 
+def case_norm_of_each_head(t):
+    rows = t.size((524288,), (37,))[0]
+    x, residual, weight = t.normal(rows, 64), t.normal(rows, 64), t.normal(64)
+    call = launch(add_rms_norm, (rows,), x, residual, weight, 64, BLOCK=64)
+    return call.gives(x, residual, by=lambda: [F.rms_norm(x + residual, (64,), weight), x + residual])
+
+
 @tw.jit
 def rms_norm_backward(upstream, x, weight, d_x, d_weight, rows, width, BLOCK: tl.constexpr):
     j = tl.arange(0, BLOCK)

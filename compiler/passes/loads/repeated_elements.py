@@ -12,10 +12,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..analysis.along import Along, AxisLost, extends, operands_along
-from ..analysis.index import AffineReader, IndexAnalysis
-from ..analysis.sources import inputs_first
-from ..ir import Builder, Function, Op, Rewriter, Value, compiler_pass
+from ...analysis.along import Along, AxisLost, extends, operands_along
+from ...analysis.index import AffineReader, IndexAnalysis
+from ...analysis.sources import inputs_first
+from ...ir import Builder, Function, Op, Rewriter, Value, compiler_pass
 
 
 class _Thinner(Builder):

@@ -1,0 +1,129 @@
+"""Copies a dot's operand in wide vectors although its rows start anywhere, as with a pitch of 50257 halves.
+
+cp.async needs four aligned bytes, so such a tile would move an element at a time. Instead a thread loads the two
+aligned vectors that its own 16 bytes lie in, and shifts them together:
+
+    memory      | a0 a1 a2 a3 | b0 b1 b2 b3 |
+    wanted               x  x   x  x               → a2 a3 b0 b1
+
+A vector is loaded only if it holds a live element. The bytes beside that one may be outside the tensor, but share its
+page, so reading them cannot fault, and they are dropped. The mask must be a bound on each axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ....compiler.analysis.index import AffineReader, IndexAnalysis
+from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
+from ....compiler.ir import types as t
+from ....compiler.ir.rules import Rules
+from ....compiler.layout.accesses import describe_access
+from ....compiler.layout.shared import WIDEST_ACCESS
+from ....compiler.llvm.registers import Registers
+from ....compiler.llvm.writer import Typed
+from ....compiler.lowering.memory import access_vectors
+from ....compiler.schedule.operands import fills_with_zeros
+from ..codegen.ptx import operand_list
+from ..targets import NARROWEST_ASYNC_COPY
+
+if TYPE_CHECKING:
+    from ..codegen.lowering import NvidiaLowering
+    from ..codegen.writer import NvidiaWriter
+
+RULES = Rules()
+
+_WORD = 4  # bytes
+
+
+class _Widener(Builder):
+    def __init__(self, function: Function, threads: int) -> None:
+        super().__init__()
+        self.function, self.facts, self.threads = function, IndexAnalysis(function), threads
+
+    def rewrite(self, block: Block) -> None:
+        ops, block.ops = block.ops, []
+        for op in ops:
+            for region in op.regions:
+                self.rewrite(region)
+            self.block, self.location = block, op.location
+            if op.name != "ring.async_copy" or not self._widened(op):
+                self.append(op)
+
+    def _widened(self, copy: Op) -> bool:
+        access, reader = describe_access(copy, self.facts), AffineReader(self, self.facts)
+        is_narrow = access.widest * access.itemsize < NARROWEST_ASYNC_COPY
+        has_vectors = access.contiguity * access.itemsize >= WIDEST_ACCESS
+        fills_threads = copy.pointer.type.numel * access.itemsize >= WIDEST_ACCESS * self.threads // 2
+        if copy.attrs.get("rare") or not (is_narrow and has_vectors and fills_threads and fills_with_zeros(copy)):
+            return False
+        if not (box := reader.box(copy.mask)) or not reader.are_likely(box.conditions):
+            return False
+        is_live = self.broadcast(box.alive, access.shape)
+        for axis, count in enumerate(box.counts):
+            if axis != access.axis:
+                is_live = self.and_(is_live, self.lt(self.indices(access.shape, axis), count))
+        room = self.select(is_live, self.sub(box.counts[access.axis], self.indices(access.shape, access.axis)), 0)
+        attrs = copy.attrs | {"at_once": True} if box.conditions else copy.attrs
+
+        def widely() -> None:
+            self.emit(copy.name, *copy.operands[:3], room, copy.tile, **attrs)
+
+        def as_written() -> None:
+            self.emit(copy.name, *copy.operands, **attrs, rare=True)
+
+        self.branch(reader.all_of(box.conditions), widely, as_written)
+        self.function.remark("access", "its rows may start anywhere, so each vector is shifted together", copy.location)
+        return True
+
+
+@compiler_pass
+def widen_misaligned_copies(function: Function, threads: int) -> None:
+    """In place. It gives such a copy its `room`."""
+    if function.allows("misaligned-vectors") and function.allows("vectorisation"):
+        _Widener(function, threads).rewrite(function.body)
+
+
+def loaded_misaligned(ctx: NvidiaLowering, copy: Op, pointers: Value, room: Value) -> Value:
+    layout, (starts, indices) = copy.pointer.layout, access_vectors(ctx, copy)
+    heads = [ctx.take(registers, layout.find(starts)) for registers in (pointers, room)]
+    type = copy.other.dtype.with_shape((len(indices),))
+    values = ctx.op("nv.load_misaligned", *heads, type=type, footprint=ctx.ownership.footprint(copy))
+    return ctx.in_index_order(values, indices)
+
+
+def _aligned_words(w: NvidiaWriter, address: Typed, is_needed: Typed, offset: int) -> Registers:
+    count = WIDEST_ACCESS // _WORD
+    # The line's other vectors are wanted next, whatever the pitch.
+    text = f"@${count + 1} ld.global.L2::128B.v{count}.b32 {operand_list(0, count)}, [${count}+{offset}];"
+    return w.ptx(text, address, is_needed, outputs=["i32"] * count)
+
+
+def _shifted(w: NvidiaWriter, words: Sequence[Typed], skew: Typed, count: int) -> Registers:
+    """The `count` words that start `skew` bytes in."""
+    for step in (2, 1):
+        is_set = w.compare("icmp ne", w.binary("and", skew, step * _WORD), w.int32(0))
+        words = [w.select(is_set, later, own) for own, later in zip(words, words[step:])]
+    bits = w.binary("shl", skew, 3)  # the funnel shift takes it modulo 32
+    return [w.intrinsic("fshr", high, low, bits) for low, high in zip(words[:count], words[1:])]
+
+
+@RULES.on("nv.load_misaligned")
+def write_load_misaligned(w: NvidiaWriter, op: Op, pointers: Registers, rooms: Registers) -> Registers:
+    dtype, found = op.result.dtype, list[Typed]()
+    size = op.result.type.numel // len(pointers) * dtype.itemsize
+    for pointer, room in zip(pointers, rooms):
+        address = w.convert("ptrtoint", pointer, "i64")
+        skew, aligned = w.binary("and", w.convert("trunc", address, "i32"), 15), w.binary("and", address, -16)
+        live = w.binary("mul", w.intrinsic("smin", room, w.int32(size // dtype.itemsize)), dtype.itemsize)
+        reaches_next = w.compare("icmp sgt", w.binary("add", skew, live), w.int32(WIDEST_ACCESS))
+        words = _aligned_words(w, aligned, w.compare("icmp sgt", live, w.int32(0)), 0)
+        words += _aligned_words(w, aligned, reaches_next, WIDEST_ACCESS)
+        words = _shifted(w, words, skew, -(-size // _WORD))
+        for n, word in enumerate(words):
+            bits = w.binary("shl", w.intrinsic("smax", w.binary("sub", live, n * _WORD), w.int32(0)), 3)
+            (dead,) = w.ptx("shl.b32 $0, 0xffffffff, $1;", bits, outputs=["i32"], pure=True)  # 0 from 32 bits on
+            words[n] = w.binary("and", word, w.binary("xor", dead, -1))
+        found += w.repacked(words, t.int32, dtype)[: size // dtype.itemsize]
+    return found

@@ -1,0 +1,1 @@
+"""Rewrites that make a load move fewer elements than it was written to."""
