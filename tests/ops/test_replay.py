@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 import tilewright.language as tl
@@ -122,3 +123,63 @@ def test_autocast_makes_another_call(rand):
     x = rand(16, 16)
     with torch.autocast(x.device.type, torch.bfloat16):
         assert ops.linear(x, rand(16, 16), rand(16)).dtype == torch.bfloat16
+
+
+def test_a_shortcut_tells_apart_all_that_a_key_does(rand):
+    """Each differs from the first in one thing, and they take turns. There are more than one shape has shortcuts."""
+    x, weight = rand(16, 16), rand(16)
+    calls = [
+        ((x, (16,), weight), {}),
+        ((x, (16,), weight), {"eps": 0.5}),
+        ((x, (16,), weight), {"eps": 2}),
+        ((x, (16,)), {"weight": weight}),
+        ((x, (16,)), {"bias": weight}),
+        ((x, (16,)), {"bias": weight, "weight": 2 * weight}),
+        ((x, (16,)), {"weight": weight, "bias": 2 * weight}),
+        ((x, (16,), weight, weight), {}),
+        ((x, (16, 16)), {}),
+        ((x.T, (16,), weight), {}),
+        ((torch._neg_view(x), (16,), weight), {}),
+        ((x.double(), (16,), weight.double()), {}),
+        ((x, (16,), rand(17)[1:]), {}),
+        ((x, (16,), torch.nn.Parameter(weight)), {}),
+    ]
+    for args, kwargs in [call for call in calls for _ in range(5)] + calls * 2:
+        found, wanted = ops.layer_norm(*args, **kwargs), F.layer_norm(*args, **kwargs)
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+        assert found.requires_grad == wanted.requires_grad
+    with torch.no_grad():
+        assert not ops.layer_norm(*calls[-1][0]).requires_grad
+    for args in (x, (16,), rand(15)), (x, (16,), 3), (x, (16,), weight.to_sparse()), ([], (16,)), ():
+        with pytest.raises((TypeError, ValueError)):
+            ops.layer_norm(*args)
+
+
+def test_a_call_that_recurs_builds_no_key(rand, monkeypatch):
+    often(ops.softmax, F.softmax, lambda: (rand(4, 16).requires_grad_(), 1))
+    monkeypatch.setattr(replay, "_key", None)
+    often(ops.softmax, F.softmax, lambda: (rand(4, 16).requires_grad_(), 1))
+
+
+@pytest.mark.parametrize("calls_before", range(1, 4))
+def test_a_checkpoint_may_replay_a_call_that_it_first_made_in_full(rand, calls_before):
+    def block(module, x, weight, scale):
+        return module.softmax(module.linear(module.rms_norm(x, (16,), scale), weight), 1)
+
+    leaves = [x.requires_grad_() for x in (rand(20 + calls_before, 16), rand(16, 16), rand(16))]
+    for _ in range(calls_before):
+        block(ops, *leaves)
+    outputs = checkpoint(block, ops, *leaves, use_reentrant=False), block(F, *leaves)
+    found, wanted = (torch.autograd.grad(output.square().sum(), leaves) for output in outputs)
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_replayed_product_has_a_second_derivative(rand):
+    def second(linear):
+        def gradients(*leaves):
+            (first,) = torch.autograd.grad(linear(*leaves).square().mean(), leaves[0], create_graph=True)
+            return torch.autograd.grad(first.square().sum(), leaves)
+
+        return gradients
+
+    often(second(ops.linear), second(F.linear), lambda: [rand(16, 16).requires_grad_() for _ in range(2)])

@@ -86,9 +86,13 @@ def _machine(device: torch.device, name: str | None) -> Machine:
     return Machine(target, multiprocessor_count(facts))
 
 
+# What `torch.backends.cuda.matmul.fp32_precision` reads. The attribute itself takes half as long as a launch.
+_fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", lambda backend, operator: "")
+
+
 def dot_precision(dtype: torch.dtype) -> str | None:
     """float32 products are exact unless PyTorch has been told to allow tf32. None is the target's default."""
-    allowed = dtype == torch.float32 and getattr(torch.backends.cuda.matmul, "fp32_precision", "") == "tf32"
+    allowed = dtype == torch.float32 and _fp32_precision("cuda", "matmul") == "tf32"
     return None if allowed else "ieee"
 
 

@@ -13,7 +13,7 @@ from .arguments import FLOATS, accumulator_dtype, check_dtypes, check_numbers, c
 from .configurations import for_rows, machine_of
 from .loss_kernels import FIELDS, cross_entropy_backward, cross_entropy_forward, cross_entropy_total
 from .registration import primitive, public, save_with_statistics
-from .replay import launch, refuse
+from .replay import check_on_host, launch
 from .tiles import as_rows, dense
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -55,7 +55,6 @@ def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Any, ...]:
 
 
 def _check_labels(labels: Tensor, classes: int, ignored: int) -> None:
-    refuse()
     wide = labels.numpy().astype("int64", copy=False)
     bad = wide[(wide != ignored) & ((wide < 0) | (wide >= classes))]
     if len(bad):
@@ -68,7 +67,7 @@ def _cross_entropy(
 ) -> None:
     (out, statistics), (height, n) = outputs, x.shape
     if labels.is_cpu:
-        _check_labels(labels, n, ignored)
+        check_on_host(_check_labels, labels, n, ignored)
     tiling = for_rows(machine_of(x), n, 4)
     launch(
         cross_entropy_forward, (cdiv(height, tiling.rows),),

@@ -23,7 +23,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .replay import note_node, replayed
+from .replay import Replays, note_node
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,7 +62,7 @@ def public(schema: str) -> Callable[[F], F]:
             return function(*args, **kwargs)
 
         _LIBRARY.impl(name, general, "CompositeImplicitAutograd")
-        replay = replayed(general)
+        replay = Replays(general).call
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or _is_watched() or forward_ad._current_level >= 0:
@@ -110,7 +110,6 @@ def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: 
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
     node: Any = type(name, (torch.autograd.Function,), methods)
-    bare_apply = super(torch.autograd.Function, node).apply  # without its provisions for functorch
 
     def call(*arguments: Any) -> Any:
         # Tangents of forward-mode AD must reach the node too, which refuses them; here they would be dropped.
@@ -120,7 +119,7 @@ def _with_gradient(name: str, compute: Callable[..., Any], save: Any, backward: 
             count = len(arguments) - 1
             return node.apply(*arguments[:-1], *arguments[-1], lambda *flat: compute(*flat[:count], flat[count:]))
         outputs = node.apply(*arguments, compute)
-        note_node(bare_apply, arguments, outputs)
+        note_node(name, save, gradients, arguments, outputs)
         return outputs
 
     return call
@@ -150,7 +149,7 @@ def primitive(
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, _with_gradient(name, redispatch, save, backward), "Autograd")
         torch.library.register_fake(op, allocate, lib=_LIBRARY)
-        replay = replayed(run)
+        replay = Replays(run).call
         direct = _with_gradient(name, lambda *arguments: replay(arguments, {}), save, backward)
 
         def call(*arguments: Any) -> Any:

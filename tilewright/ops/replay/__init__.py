@@ -6,39 +6,38 @@ have recurred, one is recorded, and later ones run a generated function that onl
 
 That assumes that kernels do all of a call's work, into new tensors. A recording is refused if a kernel reads memory
 that is neither an argument nor written by an earlier kernel, which is how a copy by PyTorch shows. Other work on the
-host must call `refuse`.
+host must go through `check_on_host`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch._C import _is_any_autocast_enabled
 
 from ...runtime.hooks import HOOKS
 from ...runtime.jit import JITFunction
 from ...runtime.launch.arguments import PLAIN_TENSORS
-from ...runtime.launch.generated import TARGET_KEY, generate
-from .recording import THREAD, Recording, launch, note_node, refuse
+from .recording import THREAD, Recording, check_on_host, launch, note_node
+from .shortcuts import Shortcut, autocast_dtype, chosen_settings, write_shortcut
 from .writer import NotRepeatable, write_replay
 
-__all__ = ["launch", "note_node", "refuse", "replayed"]
+__all__ = ["Replays", "check_on_host", "launch", "note_node"]
 
 CALLS_BEFORE_RECORDING = 2  # a recording costs as much as three calls, so shapes that pass by get none
 _MOST_KEYS = 4096  # for one function
+_MOST_SHORTCUTS = 8  # for one shape of the first argument; trying them all costs as much as building a key
 _VALUES = frozenset({int, bool, str, type(None), torch.dtype, JITFunction})
-
-_chosen_settings = generate("settings", [f"def $function(): return {TARGET_KEY}"], {})
 
 
 def _describe(arguments: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> None:
     for x in arguments:
         kind = type(x)
         if kind in PLAIN_TENSORS:
-            key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg(), x.requires_grad
+            key += kind, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg(), x.requires_grad
             tensors.append(x)
         elif kind in _VALUES:
             key += kind, x
@@ -51,55 +50,78 @@ def _describe(arguments: Iterable[Any], key: list[Any], tensors: list[Tensor]) -
             raise NotRepeatable
 
 
-def _never(*tensors: Tensor) -> None:
-    return None
+def _key(args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor]) -> tuple[Any, ...] | None:
+    """None if the call is never replayed. Its tensors are added to `tensors`."""
+    parts: list[Any] = [chosen_settings(), is_grad_enabled(), is_inference_mode_enabled(), *kwargs]
+    try:
+        _describe((*args, *kwargs.values()) if kwargs else args, parts, tensors)
+    except (NotRepeatable, RuntimeError):  # the second from a sparse or nested tensor
+        return None
+    if not tensors or tensors[0].is_meta:
+        return None
+    if _is_any_autocast_enabled():
+        parts.append(autocast_dtype(tensors[0].device.type))
+    return tuple(parts)
 
 
-def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives `call(args, kwargs)`. Its caller sees to it that none of PyTorch's modes or transforms is watching."""
-    replays: dict[tuple[Any, ...], Callable[..., Any]] = {}
-    counts: dict[tuple[Any, ...], int] = {}
+class Replays:
+    """One function's. Whoever uses `call` sees to it that none of PyTorch's modes or transforms is watching."""
 
-    def count_or_record(key: tuple[Any, ...], tensors: list[Tensor], args: Sequence[Any], kwargs: Any) -> Any:
-        if len(counts) >= _MOST_KEYS:
-            counts.clear()
-            replays.clear()
-        counts[key] = count = counts.get(key, 0) + 1
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._counts: dict[tuple[Any, ...], int] = {}
+        self._recorded: dict[tuple[Any, ...], tuple[Callable[..., Any] | None, Shortcut | None]] = {}
+        self._shortcuts: dict[torch.Size, tuple[Shortcut, ...]] = {}  # by the first argument's shape, the latest first
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if HOOKS or THREAD.recording:
+            return self._function(*args, **kwargs)
+        try:
+            shortcuts = self._shortcuts[args[0].shape]
+        except (LookupError, AttributeError, TypeError, RuntimeError):  # the first argument may be anything
+            shortcuts = ()
+        for shortcut in shortcuts:
+            if (result := shortcut(args, kwargs)) is not None:
+                return result
+        return self._call_by_key(args, kwargs)
+
+    def _call_by_key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        tensors: list[Tensor] = []
+        if (key := _key(args, kwargs, tensors)) is None:
+            return self._function(*args, **kwargs)
+        if (recorded := self._recorded.get(key)) is None:
+            return self._count_or_record(key, tensors, args, kwargs)
+        replay, shortcut = recorded
+        if replay and (result := replay(*tensors)) is not None:
+            self._put_first(shortcut, args)
+            return result
+        if replay:  # it has gone stale
+            self._recorded.pop(key, None)
+            self._counts.pop(key, None)
+            self._shortcuts.clear()
+        return self._function(*args, **kwargs)
+
+    def _put_first(self, shortcut: Shortcut | None, args: Sequence[Any]) -> None:
+        if shortcut and args and type(args[0]) in PLAIN_TENSORS:
+            others = self._shortcuts.get(args[0].shape, ())
+            if shortcut not in others:
+                self._shortcuts[args[0].shape] = shortcut, *others[: _MOST_SHORTCUTS - 1]
+
+    def _count_or_record(self, key: tuple[Any, ...], tensors: list[Tensor], args: Sequence[Any], kwargs: Any) -> Any:
+        if len(self._counts) >= _MOST_KEYS:
+            for table in self._counts, self._recorded, self._shortcuts:
+                table.clear()
+        self._counts[key] = count = self._counts.get(key, 0) + 1
         if count <= CALLS_BEFORE_RECORDING:
-            return function(*args, **kwargs)
+            return self._function(*args, **kwargs)
         THREAD.recording = recording = Recording()
         try:
-            result = function(*args, **kwargs)
+            result = self._function(*args, **kwargs)
         finally:
             THREAD.recording = None
         try:
-            replays[key] = write_replay(recording, tensors, result)
+            replay = write_replay(recording, tensors, result)
+            self._recorded[key] = replay, write_shortcut(args, kwargs, replay)
         except NotRepeatable:
-            replays[key] = _never
+            self._recorded[key] = None, None
         return result
-
-    def call(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if HOOKS or THREAD.recording:
-            return function(*args, **kwargs)
-        parts: list[Any] = [_chosen_settings(), is_grad_enabled(), *kwargs]
-        tensors: list[Tensor] = []
-        try:
-            _describe((*args, *kwargs.values()) if kwargs else args, parts, tensors)
-        except (NotRepeatable, RuntimeError):  # the second from a sparse or nested tensor
-            tensors.clear()
-        if not tensors:
-            return function(*args, **kwargs)
-        if _is_any_autocast_enabled() and not tensors[0].is_meta:
-            kind = tensors[0].device.type
-            parts.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
-        replay = replays.get(key := tuple(parts))
-        if replay is None:
-            return count_or_record(key, tensors, args, kwargs)
-        if (result := replay(*tensors)) is not None:
-            return result
-        if replay is not _never:  # it has gone stale
-            replays.pop(key, None)
-            counts.pop(key, None)
-        return function(*args, **kwargs)
-
-    return call

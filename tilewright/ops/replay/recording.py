@@ -20,9 +20,11 @@ class Launch:
 
 @dataclass(frozen=True)
 class Node:
-    """`apply(*arguments, compute)` gave `outputs`, which are `compute(*arguments)` with a place in autograd's graph."""
+    """A primitive's call that took a place in autograd's graph."""
 
-    apply: Callable[..., Any]
+    name: str
+    save: Callable[..., None] | None
+    backward: Callable[..., Any]
     arguments: Sequence[Any]
     outputs: Any
 
@@ -31,7 +33,7 @@ class Node:
 class Recording:
     launches: list[Launch] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
-    is_refused: bool = False
+    checks: list[tuple[Callable[..., None], Sequence[Any]]] = field(default_factory=list)
 
 
 class _Thread(threading.local):
@@ -48,12 +50,13 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
         THREAD.recording.launches.append(Launch(compiled, grid, args, kwargs))
 
 
-def note_node(apply: Callable[..., Any], arguments: Sequence[Any], outputs: Any) -> None:
+def note_node(name: str, save: Any, backward: Any, arguments: Sequence[Any], outputs: Any) -> None:
     if THREAD.recording:
-        THREAD.recording.nodes.append(Node(apply, arguments, outputs))
+        THREAD.recording.nodes.append(Node(name, save, backward, arguments, outputs))
 
 
-def refuse() -> None:
-    """The call that is running does work that a replay would leave out."""
+def check_on_host(check: Callable[..., None], *arguments: Any) -> None:
+    """`check(*arguments)`, which reads an argument's values and may raise. A replay calls it before it launches."""
+    check(*arguments)
     if THREAD.recording:
-        THREAD.recording.is_refused = True
+        THREAD.recording.checks.append((check, arguments))

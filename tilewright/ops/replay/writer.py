@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...runtime.launch.generated import generate
 from ...runtime.launch.options import checked_grid
 from ...runtime.sizes import cdiv
 from ..configurations import dot_precision
-from .recording import Launch, Recording
+from .recording import Launch, Node, Recording
 
 _SCRATCH_ALIGNMENT = 256  # bytes
 _PACKAGE = __name__.partition(".")[0]
@@ -56,19 +57,23 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 class _Writer:
-    """The statements that compute `result` from `arguments`, which they call a0, a1..."""
+    """The statements that compute `result` from `arguments`. They call these result0, result1... and a0, a1..."""
 
-    def __init__(self, arguments: Sequence[Any], result: Any, launches: Sequence[Launch]) -> None:
+    def __init__(self, arguments: Sequence[Any], result: Any, recording: Recording) -> None:
+        launches = recording.launches
         self.tensors = {f"a{n}": x for n, x in enumerate(arguments) if isinstance(x, Tensor)}
         self.device = next(iter(self.tensors.values())).device
         if not launches or self.device.type not in _ALLOCATORS:
             raise NotRepeatable
         self.names: dict[str, Any] = {"empty": _allocator(self.device)}
         self.conditions: list[str] = []
-        if any(x.dtype == torch.float32 for x in self.tensors.values()):
+        multiplies = any("PRECISION" in each.compiled.constants for each in launches)
+        if multiplies and any(x.dtype == torch.float32 for x in self.tensors.values()):
             precision = dot_precision(torch.float32)
             self.conditions.append(f"{self.named(dot_precision)}({self.named(torch.float32)}) == {precision!r}")
         self.statements = [f"{name}_at = {name}.data_ptr()" for name in self.tensors]
+        for check, given in recording.checks:
+            self.statements.append(f"{self.named(check)}({', '.join(self.spelt(x, self.tensors) for x in given)})")
         self.fresh: dict[int, str] = {}  # by the address of a new storage, the expression for it in a replay
         self.unwritten, self.scratch_bytes = set(map(_storage, _as_tuple(result))) - {0}, 0
         for n, tensor in enumerate(_as_tuple(result)):
@@ -78,13 +83,21 @@ class _Writer:
             raise NotRepeatable
         if self.scratch_bytes:
             self._allocate("scratch", (self.scratch_bytes,), (1,), torch.uint8)
-        returned = "".join(f"result{n}, " for n in range(len(result))) if type(result) is tuple else "result0"
-        self.statements += [*calls, f"return {returned}"]
+        self.statements += calls
 
     def named(self, value: Any) -> str:
         """Sizes stay out of the text, so that Python compiles it once for all of them."""
         self.names[name := f"value{len(self.names)}"] = value
         return f"${name}"
+
+    def spelt(self, value: Any, tensors: Mapping[str, Tensor]) -> str:
+        """A constant, or the very tensor among these."""
+        if not isinstance(value, Tensor):
+            return self.named(value)
+        found = [name for name, x in tensors.items() if x is value]
+        if len(found) != 1:
+            raise NotRepeatable
+        return found[0]
 
     def _allocate(self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> None:
         tensor = f"$empty({self.named(tuple(shape))}, {self.named(tuple(strides))}, {self.named(dtype)})"
@@ -135,8 +148,10 @@ class _Writer:
         grid = checked_grid(recorded.grid, compiled.build.backend.grid_limits(compiled.target))
         return f"{self.named(compiled.loaded_on(self.device))}({', '.join([*map(self.named, grid), *numbers])})"
 
-    def function(self, arity: int, conditions: Sequence[str], statements: Sequence[str]) -> Callable[..., Any]:
-        header = f"def $function({', '.join(f'a{n}' for n in range(arity))}):"
+    def function(
+        self, arity: int, conditions: Sequence[str], statements: Sequence[str], first: str = ""
+    ) -> Callable[..., Any]:
+        header = f"def $function({first}{', '.join(f'a{n}' for n in range(arity))}):"
         body = [*(f"if not {condition}: return None" for condition in conditions), *statements]
         return generate("replay", [header, *(f" {line}" for line in body)], self.names)
 
@@ -151,18 +166,59 @@ def _as_given(tensor: Tensor, given: Sequence[Tensor]) -> str:
     return found[0]
 
 
+class _Context:
+    """Stands for autograd's `ctx` in a primitive's `save`. Its `vars` are the settings that `save` leaves there."""
+
+    __slots__ = ("__dict__", "calls")
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[str, Sequence[Any]]] = []
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.calls.append(("save_for_backward", tensors))
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.calls.append(("set_materialize_grads", [value]))
+
+    def mark_non_differentiable(self, statistics: Tensor) -> None:
+        """A replay does not return them."""
+
+
+def _write_node(node: Node, arity: int, writer: _Writer) -> Callable[..., Tensor]:
+    """The `apply` of a node for this call alone. Autograd's time goes by arguments and results, so it takes the first
+    `arity` and returns one. It saves what the primitive's own does, since a checkpoint may run one for the other."""
+    context, outputs = _Context(), _as_tuple(node.outputs)
+    if node.save:
+        node.save(context, node.arguments, node.outputs)
+    tensors = writer.tensors | {f"result{n}": x for n, x in enumerate(outputs)}
+    saves = [f"ctx.{name}({', '.join(writer.spelt(x, tensors) for x in given)})" for name, given in context.calls]
+    forward = writer.function(arity, (), [*writer.statements, *saves, "return result0"], first="ctx, ")
+    gradients, undefined = node.backward, [None] * (len(outputs) - 1)
+
+    def backward(ctx: Any, upstream: Tensor | None) -> Any:
+        return gradients(ctx, upstream, *undefined)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(node.name, (torch.autograd.Function,), methods)
+    for name, setting in vars(context).items():
+        setattr(function._backward_cls, name, setting)
+    return super(torch.autograd.Function, function).apply  # without its provisions for functorch
+
+
 def write_replay(recording: Recording, tensors: Sequence[Tensor], result: Any) -> Callable[..., Any]:
     """`replay(*tensors)`. It returns None, having done nothing, if a setting that the call depended on has changed."""
-    if recording.is_refused:
-        raise NotRepeatable
     if not any(x.requires_grad for x in _as_tuple(result)):
-        writer = _Writer(tensors, result, recording.launches)
-        return writer.function(len(tensors), writer.conditions, writer.statements)
+        writer = _Writer(tensors, result, recording)
+        returned = "".join(f"result{n}, " for n in range(len(result))) if type(result) is tuple else "result0"
+        return writer.function(len(tensors), writer.conditions, [*writer.statements, f"return {returned}"])
     if len(recording.nodes) != 1 or result is not _as_tuple(recording.nodes[0].outputs)[0]:
         raise NotRepeatable
     node = recording.nodes[0]
-    writer = _Writer(node.arguments, node.outputs, recording.launches)
-    arguments = [_as_given(x, tensors) if isinstance(x, Tensor) else writer.named(x) for x in node.arguments]
-    compute = writer.named(writer.function(len(arguments), (), writer.statements))
-    applied = f"{writer.named(node.apply)}({', '.join(arguments)}, {compute})" + "[0]" * (result is not node.outputs)
+    writer = _Writer(node.arguments, node.outputs, recording)
+    # An optional tensor keeps its place, because a backward pass reads `needs_input_grad` by position.
+    leading = list(itertools.takewhile(lambda x: x is None or isinstance(x, Tensor), node.arguments))
+    if any(isinstance(x, Tensor) for x in node.arguments[len(leading) :]):
+        raise NotRepeatable
+    arguments = ", ".join("None" if x is None else _as_given(x, tensors) for x in leading)
+    applied = f"{writer.named(_write_node(node, len(leading), writer))}({arguments})"
     return writer.function(len(tensors), writer.conditions, [f"return {applied}"])
