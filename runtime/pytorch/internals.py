@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,15 @@ FOR_INDUCTOR = {
     "lower_flex_attention": "torch._inductor.kernel.flex.flex_attention:flex_attention",
     "split_flex_decoding": "torch._inductor.kernel.flex.flex_decoding:get_split_k",
     "lower_flex_attention_to_cpp": "torch._inductor.kernel.flex.flex_attention:lower_cpu",
+    # What we correct in its kernels
+    "index_dtype": "torch._inductor.codegen.simd_kernel_features:SIMDKernelFeatures.select_index_dtype",
+    "fits_32_bits": "torch._inductor.codegen.simd:SIMDScheduling.can_use_32bit_indexing",
+    "divide_sizes": "torch._inductor.codegen.triton:TritonPrinter._print_IntTrueDiv",
+    "sign_bit": "torch._inductor.codegen.triton:TritonOverrides.signbit",
+    "negate": "torch._inductor.codegen.triton:TritonOverrides.neg",
+    "bitcast": "torch._inductor.codegen.triton:TritonOverrides.to_dtype_bitcast",
+    "lacks_atomic_add": "torch._inductor.lowering:needs_fallback_due_to_atomic_add_limitations",
+    "is_scattered_by_pytorch": "torch._inductor.lowering:use_scatter_fallback",
 }
 _PLACES = _FOR_OPERATORS | FOR_INDUCTOR
 
@@ -91,4 +101,4 @@ def __getattr__(name: str) -> Any:
 def replace(name: str, make: Callable[[Any], Any]) -> None:
     """Put `make(original)` in its place, for the rest of the process. A class's member is passed unbound."""
     owner, attribute = _owner(name)
-    setattr(owner, attribute, make(vars(owner)[attribute]))
+    setattr(owner, attribute, make(inspect.getattr_static(owner, attribute)))

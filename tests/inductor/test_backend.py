@@ -166,6 +166,54 @@ def test_operators(device, function):
 
 @slow
 @on_each_device
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_arithmetic_on_an_arange_has_64_bits(device, dynamic):
+    def hashed(x):
+        return x + torch.arange(len(x), device=device) * 1000003 % 1021
+
+    def others(x):
+        i = torch.arange(len(x), device=device)
+        return (i * i // 7).sum(), (i + 2**33) // 3, x + (i[:, None] * -50021 + i[:3]).amin(1)
+
+    for function in hashed, others:
+        made = compiled(function, dynamic=dynamic)
+        for length in 100, 70_000:
+            x = torch.randint(9, (length,), device=device)
+            assert_close(made(x), function(x))
+    torch.compiler.reset()
+    (kernel,) = kernels_of(compiled(hashed), x[:100].clone())
+    assert kernel.description.arguments[-1].dtype == tl.int32
+
+
+@slow
+def test_a_quotient_of_sizes_is_a_python_float():
+    x = torch.randn(9, dtype=torch.float64)
+    check(lambda x: x * (len(x) / 7), x, dynamic=True, tolerance=1e-14)
+
+
+@slow
+@on_each_device
+def test_sign_bits_and_views_of_bools(device):
+    def function(x, flags):
+        return x.signbit(), 1 / -x.float(), -x.long(), (x > 0).view(torch.int8) + 2, ~flags.view(torch.bool)
+
+    x = torch.tensor([0.0, -0.0, -1, 2], dtype=torch.float64, device=device)
+    check(function, x, (x < 0).to(torch.uint8), tolerance=0)
+
+
+@slow
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_narrow_integers_are_summed_by_index(device, dtype):
+    def function(x, at, terms):
+        return x.index_add(0, at, terms) + 1, x.scatter_add(0, at, terms), x.scatter_reduce(0, at, terms, "sum")
+
+    x, at, terms = (torch.randint(6, (n,), device=device) for n in (6, 200, 200))
+    check(function, x.to(dtype), at, terms.to(dtype), tolerance=0)
+
+
+@slow
+@on_each_device
 def test_dropout_masks_the_gradient_as_it_does_the_input(device):
     x = torch.ones(100_000, device=device, requires_grad=True)
     y = compiled(lambda x: F.dropout(x, 0.25))(x)

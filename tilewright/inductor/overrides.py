@@ -22,6 +22,7 @@ from ..runtime import Config
 from ..runtime.autotuning.timing import do_bench
 from ..runtime.pytorch import internals
 from .choices import is_worth_storing
+from .corrections import CORRECTIONS
 
 _IS_OURS: ContextVar[bool] = ContextVar("compiling for Tilewright", default=False)
 _KERNEL_IMPORTS = f"\nfrom {__package__}.prelude import *\n"  # a template may indent the first line
@@ -40,16 +41,16 @@ def active() -> Iterator[None]:
 
 def _override(name: str, ours: Callable[..., Any]) -> None:
     def make(member: Any) -> Any:
-        is_classmethod = isinstance(member, classmethod)
-        theirs = member.__func__ if is_classmethod else member
+        is_decorated = isinstance(member, classmethod | staticmethod)
+        theirs = member.__func__ if is_decorated else member
 
         def either(*args: Any, **kwargs: Any) -> Any:
             return (ours if _IS_OURS.get() else theirs)(*args, **kwargs)
 
-        for attribute in ("cache_clear", "cache_info"):
+        for attribute in ("cache_clear", "cache_info", "clear_cache"):
             if hasattr(theirs, attribute):
                 setattr(either, attribute, getattr(theirs, attribute))
-        return classmethod(either) if is_classmethod else either
+        return type(member)(either) if is_decorated else either
 
     internals.replace(name, make)
 
@@ -110,6 +111,8 @@ def _install() -> None:
     _override("lower_flex_attention_to_cpp", flex_attention)
     _override("split_flex_decoding", functools.partial(_split_flex_decoding, internals.split_flex_decoding))
     _override("is_worth_storing", functools.partial(is_worth_storing, internals.is_worth_storing))
+    for name, correction in CORRECTIONS.items():
+        _override(name, functools.partial(correction, getattr(internals, name)))
     for name in "write_split_scan", "time_fusion", "time_combination":
         _override(name, _importing_tilewright(getattr(internals, name)))
     internals.replace("gpu_timer", lambda timer: property(lambda own: do_bench if _IS_OURS.get() else timer.func(own)))
