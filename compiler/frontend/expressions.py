@@ -37,6 +37,11 @@ _QUIET_NODES = frozenset({ast.Name, ast.Constant, ast.Attribute, ast.Tuple, ast.
 _ABSENT = object()
 
 
+def named_inside(*nodes: ast.AST) -> list[str]:
+    """The variables that `:=` sets there."""
+    return [part.target.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.NamedExpr)]
+
+
 class Expressions:
     """One call of a `@jit` function, as far as expressions go."""
 
@@ -174,6 +179,8 @@ class Expressions:
         return tuple(self.items(node.elts))
 
     def on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+        if named_inside(node):
+            raise SyntaxError("`:=` is not supported in a comprehension: write a loop over tl.static_range")
         outer, self.scope, found = self.scope, dict(self.scope), []
 
         def expand(clauses: list[ast.comprehension]) -> None:

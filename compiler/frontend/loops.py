@@ -15,6 +15,7 @@ from ..ir import Block, Builder, Value
 from ..ir import types as t
 from ..ir.effects import CONTROL_FLOW, carried_groups
 from .branches import RESULT, Branches, Exit, Flow
+from .expressions import named_inside
 from .python_builtins import unrolled
 from .structures import Undefined, at_run_time, describe, handles, map_tensors, mismatch, with_handles
 
@@ -137,6 +138,8 @@ class Loops(Branches):
     def on_While(self, node: ast.While) -> None:
         if node.orelse:
             raise SyntaxError("a loop in a kernel cannot have an `else`")
+        if named_inside(node.test):
+            raise SyntaxError("`:=` is not supported in a loop's condition: assign in the body, and leave by `break`")
         before = self.scope
         body = self._trace_body(node, [], lambda: None, [])
 
@@ -155,7 +158,8 @@ class Loops(Branches):
         self, node: ast.For | ast.While, leading: list[t.Type], begin: Callable[..., None], kept: list[str]
     ) -> _Body:
         before = self.scope
-        assigned = [name for name in dict.fromkeys([*kept, *_assigned_names(node.body)]) if name in before]
+        targets = [*kept, *_assigned_names(node.body), *named_inside(*node.body)]
+        assigned = [name for name in dict.fromkeys(targets) if name in before]
         if isinstance(node, ast.For) and not kept:
             assigned = [name for name in assigned if name not in _names(node.target)]
         carried = {name: before[name] for name in assigned if handles(before[name])}

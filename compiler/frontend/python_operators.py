@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...language import operators
+from ...language.semantics.aggregates import Aggregate
 from ...language.semantics.promotion import is_number
 from ...language.semantics.values import tensor
 from .python_builtins import unrolled
@@ -86,7 +87,21 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 
 
+# A tensor's operators raise where they should defer, so Python itself would never ask an aggregate on the right.
+_REFLECTED: dict[type, str] = {
+    **{ast.Add: "__radd__", ast.Sub: "__rsub__", ast.Mult: "__rmul__", ast.Div: "__rtruediv__", ast.Mod: "__rmod__"},
+    **{ast.FloorDiv: "__rfloordiv__", ast.MatMult: "__rmatmul__", ast.Pow: "__rpow__"},
+    **{ast.LShift: "__rlshift__", ast.RShift: "__rrshift__"},
+    **{ast.BitAnd: "__rand__", ast.BitOr: "__ror__", ast.BitXor: "__rxor__"},
+    **{ast.Lt: "__gt__", ast.LtE: "__ge__", ast.Gt: "__lt__", ast.GtE: "__le__", ast.Eq: "__eq__", ast.NotEq: "__ne__"},
+}
+
+
 def operate(symbol: ast.AST, *operands: Any) -> Any:
+    if isinstance(operands[-1], Aggregate) and isinstance(operands[0], tensor) and type(symbol) in _REFLECTED:
+        if reflected := getattr(operands[-1], _REFLECTED[type(symbol)], None):
+            if (result := reflected(operands[0])) is not NotImplemented:
+                return result
     try:
         result = _OPERATORS[type(symbol)](*operands)
     except TypeError:

@@ -10,6 +10,7 @@ from ...language import debugging
 from ...language.semantics.values import Composite, constexpr, tensor
 from ..ir import Block, CompilationError, Value
 from .branches import RESULT, Exit, Flow
+from .expressions import named_inside
 from .lists import makes_a_list
 from .loops import Loops
 from .python_operators import operate
@@ -63,7 +64,8 @@ class Call(Loops):
             condition = self.test(link.test)
             if condition is True:
                 return pending.extend(reversed(link.body))
-            if isinstance(condition, Value) and len(chain) - number > _LONGEST_NESTED_CHAIN:
+            is_long = isinstance(condition, Value) and len(chain) - number > _LONGEST_NESTED_CHAIN
+            if isinstance(condition, Value) and is_long and not named_inside(*(each.test for each in chain)):
                 return self._switch(condition, chain[number:])
             if isinstance(condition, Value):
                 return self._branch(condition, link, pending, guards_left)
@@ -120,6 +122,12 @@ class Call(Loops):
 
     def on_Assign(self, node: ast.Assign) -> None:
         self._assign(node.targets, node.value, at_run_time(self.visit(node.value)))
+
+    def on_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        value = at_run_time(self.visit(node.value))
+        self.lists.share(node.value)
+        self.bind(node.target, value)
+        return value
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:

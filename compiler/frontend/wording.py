@@ -21,7 +21,6 @@ _CONSTRUCTS: dict[type, str] = {
     ast.DictComp: "a dict",
     ast.Set: "a set",
     ast.SetComp: "a set",
-    ast.NamedExpr: "`:=`",
     ast.Delete: "`del`",
     ast.ImportFrom: "`import`",
     ast.YieldFrom: "`yield`",

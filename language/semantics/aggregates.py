@@ -96,7 +96,7 @@ def aggregate(cls: type[T]) -> type[T]:
     members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     # Python itself looks up operators such as `__add__`, and binds only plain functions.
     members |= {n: _as_method(m) for n, m in vars(cls).items() if n.startswith("__") and isinstance(m, SourceFunction)}
-    members |= {"__init__": __init__, "_annotations": annotations}
+    members |= {"__init__": __init__, "_annotations": annotations, "__aggregate_fields__": tuple(annotations)}
     made = type(cls.__name__, (cls,) if issubclass(cls, Aggregate) else (cls, Aggregate), members)
     vars(__init__)["__wrapped__"] = construct
     return made

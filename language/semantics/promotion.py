@@ -30,9 +30,9 @@ def literal_dtype(number: Any) -> DType:
     return t.float32 if fits else t.float64
 
 
-def to_tensor(value: Any) -> tensor:
+def to_tensor(x: Any) -> tensor:
     """A Python number as a run-time scalar. A tensor is returned as it is."""
-    value = unwrap(value)
+    value = unwrap(x)
     if isinstance(value, tensor):
         return value
     if not is_number(value):

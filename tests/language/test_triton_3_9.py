@@ -68,6 +68,46 @@ def test_aggregates_cross_loops_and_branches(check):
     check(moments, [x, n], [-sum((x + i) ** 2 for i in range(5)), n, 3 * x**3 / 4, n - 2])
 
 
+@tw.aggregate
+class Threshold:
+    level: tl.tensor
+
+    @tw.jit
+    def __rsub__(self, x):
+        return x - 2 * self.level
+
+    @tw.jit
+    def __gt__(self, x):
+        return self.level > x
+
+
+@tw.jit
+def on_the_right(x):
+    threshold = Threshold(tl.to_tensor(x=3))
+    return x - threshold, 10 - threshold, x < threshold, len(Threshold.__aggregate_fields__) * x
+
+
+def test_an_aggregate_on_the_right_of_an_operator_is_asked(check):
+    x = torch.arange(8.0)
+    check(on_the_right, [x], [x - 6, torch.tensor(4, dtype=torch.int32), x < 3, x])
+
+
+def with_named_expressions(x, n):
+    total, last, count = x * 0, x, 0
+    for i in range(n):
+        total += last + (last := x * i)
+        if (odd := i % 2) == 1:
+            total += odd * (count := count + 1)
+    chosen = (count := count + 100) if n > 2 else count
+    return total, last, count, chosen
+
+
+def test_named_expressions_are_pythons(check):
+    x, n = torch.arange(8.0), torch.tensor(5, dtype=torch.int32)
+    total, last, *counts = with_named_expressions(x, n)
+    check(tw.jit(with_named_expressions), [x, n], [total, last, *torch.tensor(counts, dtype=torch.int32)])
+
+
 @tw.jit
 def doubled(x):
     return 2 * x
@@ -162,12 +202,17 @@ def mistakes(x, WHICH: tl.constexpr):
         tl.fdiv(tile, tile, ieee_rounding=True, approx=True)
     elif WHICH == "not used. Assign it":
         advanced(tile)
+    elif WHICH == "in a loop's condition":
+        while (tile := tile + 1).sum() < 9:
+            tl.store(x, tile.sum())
+    elif WHICH == "in a comprehension":
+        tl.store(x, [tile := tile + k for k in (1, 2)][0].sum() + tile.sum())
 
 
 @pytest.mark.parametrize(
     "message",
     ["has 4", "no value for its field `count`", "Moments.power must be known", "no field `sum`", "not both"]
-    + ["not used. Assign it"],
+    + ["not used. Assign it", "in a loop's condition", "in a comprehension"],
 )
 def test_mistakes_are_named(message):
     with pytest.raises(tw.CompilationError, match=message):
