@@ -69,6 +69,7 @@ class KernelParam:
     do_not_specialize_on_alignment: bool = False
     is_keyword_only: bool = False
     is_const: bool = False  # whether its pointers are only for reading
+    parts: tuple[KernelParam, ...] = ()  # how each item of a tuple is read, if a signature has given them types
 
     @staticmethod
     def of(num: int, parameter: inspect.Parameter, unspecialised: Names, unaligned: Names) -> KernelParam:
@@ -142,7 +143,9 @@ def _read(value: Any, param: KernelParam) -> tuple[Any, Kind]:
     if isinstance(value, torch.Tensor):
         return _read_pointer(value, value.dtype, param)
     if isinstance(value, tuple):
-        parts = [_read(item, param) for item in value]
+        if param.parts and len(param.parts) != len(value):
+            raise TypeError(f"its signature has {len(param.parts)} items, not {len(value)}")
+        parts = list(map(read, value, param.parts)) if param.parts else [_read(item, param) for item in value]
         return tuple([number for number, _ in parts]), ("tuple", type(value), tuple([kind for _, kind in parts]))
     if isinstance(value, TensorDescriptor):
         return _read_descriptor(value, param)

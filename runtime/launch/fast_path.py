@@ -79,7 +79,7 @@ class _Reader:
             return f"{same} and {-FLOAT32_OVERFLOW} < {x} < {FLOAT32_OVERFLOW}", [f"{v} = {x}; {a} = None"], "a"
         if first is None or (cls is bool and fixed in (None, t.int1)):
             return same, [f"{v} = {x}; {a} = None"], "a"
-        if isinstance(first, tuple) and first:
+        if isinstance(first, tuple) and first and not self.param.parts:
             return f"{same} and $len({x}) == {len(first)}", self._parts(x, slot, first, []), "a"
         if cls is TensorDescriptor and fixed is None:
             fields = f"{x}.base, $tuple({x}.shape), $tuple({x}.strides)"

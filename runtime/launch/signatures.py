@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...compiler.ir import types as t
@@ -51,9 +51,12 @@ def _spelling(kind: Kind) -> Any:
     return "constexpr"
 
 
+def _leaves(kinds: Sequence[Kind], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Kind]]:
+    for n, kind in enumerate(kinds):
+        yield from _leaves(kind[2], (*path, n)) if kind[0] == "tuple" else [((*path, n), kind)]
+
+
 def source_of(kernel: Any, kinds: Sequence[Kind], constants: Mapping[str, Any]) -> ASTSource:
-    by_name = dict(zip(kernel.arg_names, kinds))
-    absent = {name: None for name, kind in by_name.items() if kind == ("constant", None)}
-    aligned = [name for name, kind in by_name.items() if kind[0] in ("pointer", "integer") and kind[2] == 16]
-    signature = {name: _spelling(kind) for name, kind in by_name.items()}
-    return ASTSource(kernel, signature, {**absent, **constants}, {name: [ALIGNED] for name in aligned})
+    absent: dict[Any, Any] = {path: None for path, kind in _leaves(kinds) if kind == ("constant", None)}
+    aligned = {path: [ALIGNED] for path, kind in _leaves(kinds) if kind[0] in ("pointer", "integer") and kind[2] == 16}
+    return ASTSource(kernel, dict(zip(kernel.arg_names, map(_spelling, kinds))), absent | dict(constants), aligned)

@@ -51,6 +51,30 @@ def test_compile_for_another_target_uses_the_attributes(kernel):
         compiler.compile(ASTSource(kernel, {"out": "*fp32"}, {"SIZE": 2}))
 
 
+def test_compile_takes_tuples_with_a_type_or_a_value_for_each_item():
+    @tw.jit
+    def spread(out, rest):
+        (n, size), scale = rest
+        tl.store(out[0] + tl.arange(0, size), n * n * scale)
+
+    signature = {"out": ("*i64",), "rest": (("i64", "constexpr"), "i8")}
+    attrs = {(0, 0): [["tt.divisibility", 16]]}
+    compiled = compiler.compile(ASTSource(spread, signature, {(1, 0, 1): 2}, attrs), "cpu")
+    assert compiled.src.signature == signature and compiled.src.attrs == attrs
+    for scale in 1, 3, -2:
+        assert compiled[1, 1, 1]((out := torch.zeros(3, dtype=torch.float64),), ((2**20, 2), scale)) is compiled
+        assert out.view(torch.int64).tolist() == [scale * 2**40] * 2 + [0]
+    with pytest.raises(TypeError, match="`rest`: its signature has 2 items, not 1"):
+        compiled[1, 1, 1]((out,), (5,))
+    with pytest.raises(ValueError, match=r"`rest\[0\]\[1\]` needs a type"):
+        compiler.compile(ASTSource(spread, signature), "cpu")
+
+
+def test_compile_says_why_it_takes_no_file():
+    with pytest.raises(NotImplementedError, match="kernel.ttir: Tilewright has its own IR"):
+        compiler.compile("kernel.ttir")
+
+
 def test_the_launcher_can_be_called_as_tritons_is(kernel):
     compiled = kernel[(1,)](out := torch.zeros(2), 3, SIZE=2)
     compiled.run(1, 1, 1, None, compiled.function, compiled.packed_metadata, None, None, None, out, 5, 2)
