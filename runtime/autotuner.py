@@ -24,7 +24,8 @@ from .errors import AutotunerError, CompileTimeAssertionFailure, NotCompiled, ad
 from .launch.arguments import is_being_traced
 from .launch.compiled import CompiledKernel
 from .launch.foreign import as_tensors, in_stream_order
-from .launch.launchable import KERNELS, KernelInterface, KernelWrapper
+from .launch.kernels import KERNELS
+from .launch.launchable import KernelInterface, KernelWrapper
 from .launch.options import MAX_WARPS, is_option, parse_options
 from .wrappers import TensorDescriptor, map_tensors, named_tensors, tensors_in
 
@@ -53,6 +54,8 @@ class _Positional(dict[str, Any]):
 
 class Autotuner(KernelWrapper):
     """What `@autotune` makes of a kernel. After a launch, `best_config` is the configuration that it chose."""
+
+    _is_autotuner = True
 
     def __init__(
         self,

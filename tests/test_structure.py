@@ -99,10 +99,20 @@ def test_no_folder_has_over_twenty_files():
     assert {folder: size for folder, size in sizes.items() if size > 20} == {}
 
 
-def imported_on_loading(module):
-    """The modules of ours that its top level imports: not those inside a function, or under `if TYPE_CHECKING`."""
+def nodes_that_run(node):
+    yield node
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.expr):
+                yield from nodes_that_run(child)
+
+
+def imported_modules(module):
+    """The modules of ours that it imports, at its top or inside a function, but not for type checkers alone.
+    The language's operators and its maths library are written in each other, so there only the top counts."""
     package = f"tilewright.{module}".rpartition(".")[0]
-    for node in ast.parse(SOURCES[module]).body:
+    tree = ast.parse(SOURCES[module])
+    for node in tree.body if module.startswith("language.") else nodes_that_run(tree):
         if isinstance(node, ast.ImportFrom) and node.level:
             source = resolve_name("." * node.level + (node.module or ""), package)
             for alias in node.names:
@@ -110,8 +120,9 @@ def imported_on_loading(module):
                 yield next(home for path in homes if (home := path.removeprefix("tilewright.")) in SOURCES)
 
 
-def test_modules_load_without_an_import_cycle():
-    graph = {module: set(imported_on_loading(module)) for module in SOURCES}
+def test_there_is_no_import_cycle_even_through_an_import_inside_a_function():
+    graph = {module: set(imported_modules(module)) for module in SOURCES}
+    assert "runtime.pytorch.graph_tracing" in graph["runtime.launch.launchable"]
     assert "backends.interface" in graph["backends.registry"]
     TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...backends import registry
 from ..build import COMPILING
 from ..jit import JITFunction
-from ..launch.launchable import KERNELS
+from ..launch.kernels import KERNELS
 from . import file_format, loaded
 from .file_format import Bundle
 from .identity import PortableFingerprint

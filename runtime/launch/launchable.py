@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
@@ -17,26 +15,17 @@ from ...compiler.ir import CompilationError
 from ...compiler.ir.errors import TilewrightError
 from ..bundles import recording
 from .compiled import CompiledKernel
+from .kernels import Kernel
 
-# Every live kernel, so that a traced graph can name one.
-KERNELS: weakref.WeakValueDictionary[str, KernelInterface] = weakref.WeakValueDictionary()
 IGNORING_ERRORS = ContextVar("whether a failed warmup returns None", default=False)
-_SERIALS = itertools.count()
 
 
-class KernelInterface:
+class KernelInterface(Kernel):
     """Launched with `kernel[grid](*args, **kwargs)`."""
 
-    fn: Any
-    arg_names: list[str]
-    jit_function: Any  # the `@jit` function under all the decorators
     _launch: Callable[..., Any]  # (grid, *args, **kwargs)
 
     __iter__ = None  # or Python would iterate for ever through `kernel[0]`, `kernel[1]`...
-
-    def _enlist(self) -> None:
-        self._handle = f"kernel {next(_SERIALS)}"
-        KERNELS[self._handle] = self
 
     def __deepcopy__(self, memo: object) -> KernelInterface:
         """A copy of a model shares its kernels, as it does its functions."""
@@ -56,7 +45,7 @@ class KernelInterface:
             return partial(self._launch, grid)
 
     def _in_graph(self, grid: Any) -> Callable[..., None]:
-        from ..pytorch.graph_tracing import record_launch
+        from ..pytorch.graph_tracing import record_launch  # it loads Dynamo, which takes seconds
 
         return lambda *args, **kwargs: record_launch(self, grid, args, kwargs)
 
@@ -97,10 +86,6 @@ class KernelInterface:
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None = None) -> CompiledKernel:
         """Trace, and leave compiling until the binary is wanted."""
-        raise NotImplementedError
-
-    def _candidates(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
-        """Each way in which a launch's arguments and options may reach the `@jit` function. Dynamo traces this."""
         raise NotImplementedError
 
 

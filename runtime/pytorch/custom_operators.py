@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..launch.launchable import KernelInterface
+from ..launch.kernels import Kernel
 from . import internals
 
 _WITH_HIDDEN_LAUNCHES: weakref.WeakSet[Any] = weakref.WeakSet()  # of PyTorch's tracing contexts
@@ -17,7 +17,7 @@ _WITH_HIDDEN_LAUNCHES: weakref.WeakSet[Any] = weakref.WeakSet()  # of PyTorch's 
 class TraceableKernel:
     """Launches through the operator, so that `make_fx` sees the launch even when it traces with real tensors."""
 
-    def __init__(self, kernel: KernelInterface) -> None:
+    def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
@@ -33,7 +33,7 @@ def extend_wrap_triton() -> None:
     for_triton = types.FunctionType(function.__code__, function.__globals__)
 
     def wrap(kernel: Any) -> Any:
-        if not isinstance(kernel, KernelInterface):
+        if not isinstance(kernel, Kernel):
             return for_triton(kernel)
         return TraceableKernel(kernel) if is_enabled() else kernel
 

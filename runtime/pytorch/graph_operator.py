@@ -16,43 +16,36 @@ import functools
 import importlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...compiler.ir.types import DType
-from ..autotuner import Autotuner
 from ..caching.source_fingerprint import SourceFingerprint
 from ..errors import AutotunerError
 from ..launch.arguments import constant_key
-from ..launch.launchable import KERNELS, KernelInterface
+from ..launch.kernels import KERNELS, Kernel, layers
 from ..wrappers import TensorDescriptor, TensorWrapper
 
 Operands = dict[str, Sequence[Any]]  # under "tensor", "int" and "float"
 
-_NAMED: dict[str, KernelInterface] = {}  # a graph keeps its kernels alive
+_NAMED: dict[str, Kernel] = {}  # a graph keeps its kernels alive
 _OBJECTS: dict[str, Any] = {}  # constants that have no name outside this process
 _PROCESS = os.urandom(8).hex()
 
 
-def layers(kernel: Any) -> Iterator[KernelInterface]:
-    while isinstance(kernel, KernelInterface):
-        yield kernel
-        kernel = kernel.fn
-
-
-def _identity(kernel: KernelInterface) -> str:
+def _identity(kernel: Kernel) -> str:
     decorators = [
         [list(config.all_kwargs().items()) for config in layer.configs]
-        if isinstance(layer, Autotuner)
+        if layer._is_autotuner
         else list(getattr(layer, "values", ()))
         for layer in layers(kernel)
     ]
     return SourceFingerprint([kernel.jit_function, decorators]).text[:16]
 
 
-def name_of(kernel: KernelInterface) -> str:
+def name_of(kernel: Kernel) -> str:
     """`module:function:hash:n`, where n tells apart this process's kernels that have the same text."""
     fn, n = kernel.jit_function.fn, 0
     stem = f"{fn.__module__}:{fn.__name__}:{_identity(kernel)}"
@@ -67,7 +60,7 @@ def name_of_object(value: Any) -> str:
     return name
 
 
-def _kernel_named(name: str) -> KernelInterface:
+def _kernel_named(name: str) -> Kernel:
     if name in _NAMED:
         return _NAMED[name]
     module, function, identity, _ = name.rsplit(":", 3)

@@ -18,13 +18,12 @@ from ...compiler.ir import CompilationError
 from ...compiler.ir.types import DType
 from ...language.semantics.values import constexpr
 from .. import targets
-from ..autotuner import Autotuner
 from ..autotuning.scratch_copies import written_arguments
 from ..launch.arguments import is_being_traced
-from ..launch.launchable import KERNELS, KernelInterface
+from ..launch.kernels import KERNELS, Kernel, autotuners
 from ..wrappers import MockTensor, TensorDescriptor, TensorWrapper
 from .custom_operators import note_hidden_launch
-from .graph_operator import Operands, argument_builder, layers, name_of, name_of_object
+from .graph_operator import Operands, argument_builder, name_of, name_of_object
 
 _TYPICAL_INT = 48  # what the kernel is traced with to see what it writes; any value but 1 would do
 
@@ -69,7 +68,7 @@ def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple
         sizes = [_layout(part, operands, False) for part in (value.base, value.shape, value.strides)]
         rounding = [("value", True)] if value.round_f32_to_tf32 else []
         return "descriptor", *sizes, _layout(value.block_shape, operands, True), ("value", value.padding), *rounding
-    if isinstance(value, KernelInterface):
+    if isinstance(value, Kernel):
         return "kernel", _stable_name(value._handle)
     if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         return _operand("array", value, operands)
@@ -77,14 +76,14 @@ def _layout(value: Any, operands: dict[str, list[Any]], constant: bool) -> tuple
 
 
 @torch.compiler.disable
-def _launch_outside_the_graph(kernel: KernelInterface, grid: Any, arguments: Mapping[str, Any]) -> None:
+def _launch_outside_the_graph(kernel: Kernel, grid: Any, arguments: Mapping[str, Any]) -> None:
     """A graph knows nothing of other libraries' arrays: neither their streams, nor which are read-only."""
     if is_being_traced(arguments):
         raise TypeError("a launch that PyTorch traces must be on tensors: convert arrays with torch.from_dlpack")
     kernel[grid](**arguments)
 
 
-def record_launch(kernel: KernelInterface, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+def record_launch(kernel: Kernel, grid: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     if not torch.compiler.is_dynamo_compiling():
         note_hidden_launch()
     names, dynamic = kernel.arg_names, _dynamic_parameters(kernel._handle).split()
@@ -127,7 +126,7 @@ def _object_name(value: Any) -> str:
 @torch.compiler.assume_constant_result
 def _dynamic_parameters(handle: str) -> str:
     kernel = KERNELS[handle]
-    tuners = [layer for layer in layers(kernel) if isinstance(layer, Autotuner)]
+    tuners = autotuners(kernel)
     tuned = {name for tuner in tuners for config in tuner.configs for name in config.kwargs}
     return " ".join(p.name for p in kernel.jit_function.params if not p.is_constexpr and p.name not in tuned)
 
@@ -142,8 +141,8 @@ def _tensor_numbers(layout: Any) -> list[int]:
 
 
 @torch.compiler.disable  # after a graph break this runs for real, and Dynamo would start on the front end
-def _written(kernel: KernelInterface, launches: list[dict[str, Any]], target: str) -> set[str] | None:
-    traced, tuners = [], [layer for layer in layers(kernel) if isinstance(layer, Autotuner)]
+def _written(kernel: Kernel, launches: list[dict[str, Any]], target: str) -> set[str] | None:
+    traced, tuners = [], autotuners(kernel)
     for arguments in launches:
         try:
             traced.append(kernel.jit_function._prepare((), arguments, target))

@@ -12,6 +12,7 @@ from torch import Tensor
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FLOATS_TO_32_BITS = (torch.float16, torch.bfloat16, torch.float32)
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+SEED_LIMIT = 2**62  # the seeds of attention's dropout are below it
 
 # Which of its own operators PyTorch widens under autocast differs by device and by release, so ask it.
 _WIDENED = frozenset(

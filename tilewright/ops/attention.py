@@ -12,6 +12,7 @@ from ..runtime.sizes import cdiv, next_power_of_2
 from . import attention_kernels as kernels
 from .arguments import (
     FLOATS,
+    SEED_LIMIT,
     accumulator_dtype,
     autocast,
     broadcast,
@@ -27,7 +28,6 @@ from .tiles import dense, is_wide, strided
 
 _NAME = "scaled_dot_product_attention"
 _LARGEST_HEAD = 512
-SEED_LIMIT = 2**62
 _FEW_QUERIES = 64  # with fewer, one head does not fill a tile
 _SUM_ROWS = 32  # positions a program, in the kernels that only add
 
@@ -220,7 +220,8 @@ def attend(
 
 @public(
     f"{_NAME}(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, "
-    "bool is_causal=False, float? scale=None, bool enable_gqa=False, *, float? softcap=None) -> Tensor"
+    "bool is_causal=False, float? scale=None, bool enable_gqa=False, *, float? softcap=None) -> Tensor",
+    for_shards=attend,
 )
 def scaled_dot_product_attention(
     query: Tensor,

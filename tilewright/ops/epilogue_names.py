@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..runtime.jit import JITFunction
-from ..runtime.launch.launchable import KERNELS
+from ..runtime.launch.kernels import KERNELS
 from . import epilogues
 
 _EPILOGUES: dict[str, JITFunction] = {}

@@ -50,7 +50,9 @@ def _has_dtensor(arguments: Iterable[Any]) -> bool:
     return False
 
 
-def public(schema: str) -> Callable[[F], F]:
+def public(schema: str, for_shards: Callable[..., Any] | None = None) -> Callable[[F], F]:
+    """A DTensor's shards go to the operator itself, or else to `for_shards`."""
+
     def register(function: F) -> F:
         name = _LIBRARY.define(schema)
 
@@ -58,7 +60,7 @@ def public(schema: str) -> Callable[[F], F]:
             if _has_dtensor(args) or (kwargs and _has_dtensor(kwargs.values())):
                 from .pytorch import sharding_rules
 
-                return getattr(sharding_rules, name)(call, *args, **kwargs)
+                return getattr(sharding_rules, name)(for_shards or call, *args, **kwargs)
             return function(*args, **kwargs)
 
         _LIBRARY.impl(name, general, "CompositeImplicitAutograd")

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import Replicate
 
 from .. import epilogues
-from ..arguments import FLOATS, accumulator_dtype, check_tensors, common_shape
-from ..attention import SEED_LIMIT, attend
+from ..arguments import FLOATS, SEED_LIMIT, accumulator_dtype, check_tensors, common_shape
 from .sharding import Label, Operand, on_shards
 
 Operator = Callable[..., Tensor]
@@ -78,7 +77,7 @@ def rope(operator: Operator, input: Tensor, cos: Tensor, sin: Tensor, **options:
 
 
 def scaled_dot_product_attention(
-    operator: Operator, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0,
+    attend: Operator, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0,
     is_causal: bool = False, scale: Any = None, enable_gqa: bool = False, *, softcap: Any = None,
 ) -> Tensor:  # fmt: skip
     """A causal mask counts positions from the first query, so there the queries stay together."""
