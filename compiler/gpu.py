@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from .evaluate.simulator import LaneProgram
 from .ir import Function, OutOfResources, Stage, Target, to_text, verify_structure
@@ -29,6 +30,27 @@ from .schedule.load_motion import move_loads
 
 MOST_THREADS = 1024  # in a program, on every GPU that has a back end
 MOST_ELEMENTS_PER_THREAD = 2048  # registers are unrolled, so beyond this compiling would take minutes
+# What a kernel gives up, in this order, when no depth of its rings fits in shared memory.
+_LAST_RESORTS = (
+    {"load-hoisting"},
+    {"whole-tiles", "software-pipelining", "warpgroup-dots", "tensor-memory"},
+)
+
+Lowered = TypeVar("Lowered")
+
+
+def within_shared_memory(function: Function, lower: Callable[[Function], Lowered]) -> Lowered:
+    """Lowers a function, with slower code if nothing else fits. `lower` gives up depth by itself."""
+    for given_up in _LAST_RESORTS:
+        try:
+            return lower(function.forked())
+        except OutOfResources as error:
+            if error.name != "shared memory":
+                raise
+        function = replace(function.forked(), disabled=function.disabled | given_up)
+        text = f"switched off, or shared memory would overflow: {', '.join(sorted(given_up))}"
+        function.remark("fit", text, function.location)
+    return lower(function)
 
 
 def prepare(function: Function, team: Team, hardware: Hardware | None = None) -> Function:

@@ -44,6 +44,7 @@ OPTIMISATIONS = {
     "layout-costs": "weighs a tile's reductions, scans and broadcast operands in its layout, beside its accesses",
     "reduce-scatter": "shares a reduction's results out among the lanes as they combine them, which saves shuffles",
     "shuffle-conversions": "changes a tile's layout by shuffles, and not through shared memory",
+    "whole-tiles": "puts a whole tile in shared memory for a dot, a gather or a conversion, and not a part at a time",
     "barrier-elision": "leaves out the barrier between two accesses in which each address has one thread",
     "register-operands": "keeps a dot's loop-invariant operand in registers",
     "operand-swap": "computes the transposed product where the right operand must pass through registers",

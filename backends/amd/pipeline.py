@@ -44,6 +44,10 @@ def _refuse_long_accesses(function: Function) -> None:
 
 def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
+    return gpu.within_shared_memory(function, lambda each: _fastest_that_fits(each, target, options))
+
+
+def _fastest_that_fits(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
     asked = [options.num_stages or DEFAULT_STAGES, *(op.attrs.get("num_stages", 0) for op in function.body.walk())]
     has_rings = "direct_to_lds" in target.capabilities and function.allows("asynchronous-copies")
     for most_slots in range(min(max(asked), _MOST_SLOTS) if has_rings else 1, 0, -1):

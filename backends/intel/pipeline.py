@@ -27,6 +27,10 @@ _DEFAULT_STAGES = 3
 
 def lower(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     """The block IR with its layouts, and the lane IR."""
+    return gpu.within_shared_memory(function, lambda each: _fastest_that_fits(each, target, options))
+
+
+def _fastest_that_fits(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     with suppress(OutOfResources):
         return _lower(function, target, options)
     # On the general path, an operand that is loaded again passes through shared memory beside the other.

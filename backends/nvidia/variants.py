@@ -46,7 +46,7 @@ _PADDING = 3 * TILE_ALIGNMENT  # by which the same buffers may need more shared 
 
 def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
     function = with_assembly_respected(function)
-    lowered = _with_its_grid(function, target, options, most_resident)
+    lowered = gpu.within_shared_memory(function, lambda each: _with_its_grid(each, target, options, most_resident))
     may_overlap = options.launch_pdl and not options.launch_cooperative_grid and function.allows("dependent-launch")
     if may_overlap and target.architecture >= 90:
         overlap_launches(lowered.code.function)

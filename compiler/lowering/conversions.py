@@ -1,8 +1,14 @@
-"""Moves a tile from one layout to another: by shuffles where a few will do, and otherwise through shared memory."""
+"""Moves a tile from one layout to another: by shuffles where a few will do, and otherwise through shared memory.
+
+It assumes that threads which hold copies of an element hold the same bits, since any of them may be the one that is
+read. `from_originals` makes that true of what only one thread can fetch, such as an atomic's result.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from ..ir import Op, Value
@@ -12,6 +18,7 @@ from ..layout.bits import axis_bits, log2, powers_below, span, stride
 from ..layout.registers import Layout
 from ..layout.shared import WIDEST_ACCESS, Copy, SharedLayout, conflict_free, in_order
 from .shared import (
+    SharedTile,
     allocate_tile,
     choose_copy,
     from_memory_type,
@@ -29,6 +36,14 @@ RULES = Rules()
 
 _MOST_SHUFFLES = 16  # beyond these, shared memory is quicker
 _LARGEST_SCRATCH = 16384  # bytes; a larger tile crosses in several rounds
+# Without "whole-tiles", so does one for which rounds cost extra reads. Code grows with their number.
+_LARGEST_PART, _MOST_PARTS = 32768, 8
+
+
+def _part_bits(ctx: Lowering, elements: int, dtype: Type, candidates: Sequence[int]) -> list[int]:
+    """The highest of `candidates`, which cut a tile into parts that pass through shared memory one after another."""
+    parts = min(elements * in_memory(dtype).itemsize // _LARGEST_PART, _MOST_PARTS)
+    return [] if parts < 2 or ctx.function.allows("whole-tiles") else list(candidates[-log2(parts) :])
 
 
 def shuffled(ctx: Lowering, name: str, values: Value, *operands: Value, **attrs: int) -> Value:
@@ -95,12 +110,23 @@ def _scratch_layout(ctx: Lowering, source: Layout, target: Layout, dtype: Type) 
 
     vector = min(vectors, key=cost)
     excess = max(0, log2(math.prod(shape) * itemsize) - log2(_LARGEST_SCRATCH))
+    if not ctx.function.allows("whole-tiles"):  # rounds come before vectors
+        vector = tuple(takewhile(lambda bit: bit not in common[::-1][:excess], vector))
     rounds = [bit for bit in reversed(common) if bit not in vector][:excess]
     kept = [bit for bit in powers_below(math.prod(shape)) if bit not in rounds]
     return conflict_free(shape, kept, vector, copies(vector, rounds), ctx.hardware.bank_row), rounds
 
 
 def _through_shared(ctx: Lowering, values: Value, source: Layout, target: Layout) -> Value:
+    elements = math.prod(source.shape) >> len(set(source.registers) & set(target.registers))
+    if bits := _part_bits(ctx, elements, values.dtype, [bit for bit in source.registers if bit in target.threads]):
+        # Each thread reads its place in every part, and keeps the one that is its own.
+        wider = target.renamed(target.shape, lambda bit: 0 if bit in bits else bit)
+        return converted(ctx, _in_rounds(ctx, values, source, wider), wider, target)
+    return _in_rounds(ctx, values, source, target)
+
+
+def _in_rounds(ctx: Lowering, values: Value, source: Layout, target: Layout) -> Value:
     layout, rounds = _scratch_layout(ctx, source, target, values.dtype)
     private = source.subgroups == target.subgroups and 0 not in source.subgroups
     tile = allocate_tile(ctx, layout, values.dtype, "subgroup" if private else "program")
@@ -131,10 +157,14 @@ def exchanged(ctx: Lowering, values: Value, layout: Layout, mask: int) -> Value:
     values = ctx.shuffled("shuffle_xor", values, mask=lanes) if lanes else values
     if far := mask & sum(layout.subgroups):
         vector = layout.registers[: log2(WIDEST_ACCESS // in_memory(values.dtype).itemsize)]
-        order = dict.fromkeys(bit for bit in (*vector, *layout.threads, *layout.registers) if bit)
-        tile = allocate_tile(ctx, in_order(layout.shape, list(order)), values.dtype)
-        write_shared(ctx, tile, values, layout)
-        values = read_shared(ctx, tile, layout, start=far)
+        parts = _part_bits(ctx, math.prod(layout.shape), values.dtype, layout.registers[len(vector) :])
+        within = [bit for bit in layout.registers if bit not in parts]
+        order = dict.fromkeys(bit for bit in (*vector, *layout.threads, *within) if bit)
+        tile, read = allocate_tile(ctx, in_order(layout.shape, list(order)), values.dtype), []
+        for start in span(parts):
+            write_shared(ctx, tile, values, layout, within, start)
+            read.append(read_shared(ctx, tile, layout, within, start ^ far))
+        values = ctx.concatenate(read)
     return values
 
 
@@ -156,16 +186,35 @@ def lower_butterfly(ctx: Lowering, op: Op, values: Value) -> Value:
     return exchanged(ctx, values, op.result.layout, op.attrs["mask"] * stride(op.result.shape, op.attrs["axis"]))
 
 
-@RULES.on("gather")
-def lower_gather(ctx: Lowering, op: Op, address: Value, index: Value) -> Value:
-    source, layout, axis = ctx.shared_tile(op.source), op.result.layout, op.attrs["axis"]
-    shape, type = source.layout.shape, in_memory(source.dtype)
+def _gathered_from(ctx: Lowering, op: Op, address: Value, index: Value) -> Value:
+    """For each register, the address of its element in a source that starts at `address`, in row-major order."""
+    shape, axis, itemsize = op.source.shape, op.attrs["axis"], in_memory(op.source.dtype).itemsize
     for other in range(len(shape)):
-        along = ctx.and_(index, shape[axis] - 1) if other == axis else ctx.coordinates(layout, other)
-        address = ctx.add(address, ctx.mul(along, stride(shape, other) * type.itemsize))
-    offsets, reads = (0,) * layout.count, (source.buffer,)
-    loaded = ctx.op("shared.load", address, offsets=offsets, type=type.with_shape(address.shape), reads=reads)
-    return from_memory_type(ctx, loaded, source.dtype)
+        along = ctx.and_(index, shape[axis] - 1) if other == axis else ctx.coordinates(op.result.layout, other)
+        address = ctx.add(address, ctx.mul(along, stride(shape, other) * itemsize))
+    return address
+
+
+def _read_each(ctx: Lowering, tile: SharedTile, addresses: Value) -> Value:
+    offsets, type = (0,) * addresses.type.numel, in_memory(tile.dtype).with_shape(addresses.shape)
+    loaded = ctx.op("shared.load", addresses, offsets=offsets, type=type, reads=(tile.buffer,))
+    return from_memory_type(ctx, loaded, tile.dtype)
+
+
+@RULES.on("gather")
+def lower_gather(ctx: Lowering, op: Op, source: Value, index: Value) -> Value:
+    layout, dtype, elements = op.source.layout, op.source.dtype, op.source.type.numel
+    if isinstance(layout, SharedLayout):
+        return _read_each(ctx, ctx.shared_tile(op.source), _gathered_from(ctx, op, source, index))
+    # In registers it is coalesced, so each thread has a share of every part.
+    parts = _part_bits(ctx, elements, dtype, layout.registers)
+    tile = allocate_tile(ctx, in_order(layout.shape, powers_below(elements >> len(parts))), dtype)
+    places, size = _gathered_from(ctx, op, ctx.constant(0), index), tile.buffer.size
+    addresses, found = ctx.add(tile.address, ctx.and_(places, size - 1)), ctx.constant(0, ctx.lane_type(op.result))
+    for number, start in enumerate(span(parts)):
+        write_shared(ctx, tile, source, layout, [bit for bit in layout.registers if bit not in parts], start)
+        found = ctx.select(ctx.eq(ctx.shr(places, log2(size)), number), _read_each(ctx, tile, addresses), found)
+    return found
 
 
 @RULES.on("histogram")

@@ -20,6 +20,7 @@ from ..layout.shared import WIDEST_ACCESS, SharedLayout, in_order
 from .dead_code import remove_dead_code
 
 AnyLayout = Layout | SharedLayout | None  # None for a scalar
+_MOST_OPERAND_BYTES = 2048  # in a thread; these spill already, and more would take minutes to compile
 _SPOKEN = {
     "for": "loop",
     "while": "loop",
@@ -106,8 +107,9 @@ class _Assigner(Rewriter):
             tiles: list[AnyLayout] = [pinned if value.shape else None for value in op.operands]
             return [*tiles[:-1], self.home(op.tile)] if op.name == "ring.async_copy" else tiles, [pinned] * len(homes)
         if op.name == "gather":
-            source = op.operands[0]
-            return [in_order(source.shape, powers_below(source.type.numel)), choice[op]], homes
+            whole = in_order(op.source.shape, powers_below(op.source.type.numel))
+            source = whole if self.function.allows("whole-tiles") else self._in_registers(op.source, whole)
+            return [source, choice[op]], homes
         if op.attrs.get("passes_through"):
             return [*homes, *map(self.home, op.operands[len(homes) :])], homes
         if op.name == "join" and not op.operands[0].shape:
@@ -126,7 +128,7 @@ class _Assigner(Rewriter):
         home, rank = self.home(value), len(value.shape)
         in_registers = mma.layout(operand) if mma and getattr(mma.atom, operand) else None
         chosen = dot.attrs.get(f"{operand}_in_registers")  # by the back end, if it is not None
-        if in_registers and chosen:
+        if in_registers and (chosen or not isinstance(home, SharedLayout) and self._saves_shared_memory(dot)):
             return in_registers
         near = home is None or isinstance(home, Layout) and in_registers and home.subgroups == in_registers.subgroups
         if in_registers and near and chosen is None:
@@ -141,6 +143,14 @@ class _Assigner(Rewriter):
         if in_registers and isinstance(home, SharedLayout):
             return in_registers
         return hardware.shared_layout(value.shape, value.dtype.itemsize, along_k)
+
+    def _saves_shared_memory(self, dot: Op) -> bool:
+        """Whether its operands wait in registers, which they reach through shared memory a part at a time."""
+        mma = dot.attrs["mma"]
+        if self.function.allows("whole-tiles") or not (mma.atom.a and mma.atom.b):
+            return False
+        held = mma.layout("a").count * dot.a.dtype.itemsize + mma.layout("b").count * dot.b.dtype.itemsize
+        return held <= _MOST_OPERAND_BYTES
 
     def _dot_scale(self, dot: Op, name: str, scale: Value) -> AnyLayout:
         """In registers; or for an atom that has no fragment for it, in shared memory."""

@@ -114,10 +114,16 @@ class Search:
         return best, True
 
     def _first_that_fits(self) -> Config:
+        """One that fits only with slower code comes after all that fit as they are."""
+        squeezed = []
         for config in self.configs:
-            if self._attempt(config, lambda config: self._trace(config).build.complete()):
-                return config
-        raise self._nothing_fits()
+            if artifact := self._attempt(config, lambda config: self._trace(config).build.complete()):
+                if not any(remark.topic == "fit" for remark in artifact.remarks):
+                    return config
+                squeezed.append(config)
+        if not squeezed:
+            raise self._nothing_fits()
+        return squeezed[0]
 
     def _nothing_fits(self) -> Exception:
         self.failures[0].add_note(f"None of the {len(self.configs)} configurations of {self.tuner.__name__} can run.")

@@ -78,6 +78,7 @@ WITNESSES = [
     ("buffer-addressing", "gfx942", "pointwise.split_heads"),
     ("register-transposition", "gfx942", "benchmark.matmul_2048x2048x2048_nn"),
     ("operand-swizzling", "gfx942", "benchmark.matmul_2048x2048x2048_nn"),
+    ("whole-tiles", "gfx942", MATMUL),
     ("fence-narrowing", "gfx942", MATMUL),
     ("block-copies", "bmg", MATMUL),
     ("late-loads", "bmg", "attention.latent_decode"),

@@ -215,7 +215,7 @@ def test_what_llvm_would_die_of_is_an_error():
     with pytest.raises(tw.CompilationError, match="assembly"):
         with_assembly.compile(torch.int32, target="gfx942")
     with pytest.raises(tw.OutOfResources, match="shared memory"):
-        one_product.compile(*[torch.float32] * 3, 64, 256, "ieee", target="gfx942")
+        one_product.compile(*[torch.float32] * 3, 64, 1024, "ieee", target="gfx942")
     with pytest.raises(tw.OutOfResources, match="threads"):
         copy.compile(torch.float32, torch.float32, 8, target="gfx942", num_warps=32)
 
