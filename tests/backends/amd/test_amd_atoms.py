@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tilewright.backends.amd.matrix.atoms import matrix_atoms
-from tilewright.backends.amd.simulator import SIMULATORS
+from tilewright.backends.amd.models import model_of
 from tilewright.backends.amd.targets import TARGET_NAMES, by_name
 
 TABLES = Path(__file__).resolve().parents[4] / "shared/hardware/amd_matrix_layouts.json"
@@ -38,9 +38,7 @@ def compiled_tables(atom):
 
 
 def simulated_tables(atom, target):
-    simulator, size = SIMULATORS[target.family.name], atom.shape[0]
-    wave = object.__new__(simulator)
-    wave.lanes = target.subgroup_size
+    wave, size = model_of(target.family.name, target.subgroup_size), atom.shape[0]
     k = wave.depths(np.arange(1 << len(atom.a.registers))[:, None], size, atom.dtypes[0]).T
     m = wave.rows(np.arange(1 << len(atom.c.registers))[:, None], size, atom.dtypes[2]).T
     across = (wave.lane % size)[:, None]
