@@ -19,7 +19,7 @@ _TOKEN = re.compile(r"[-!]?[\w%$.]+|\S")
 
 
 class Unsupported(Exception):
-    """PTX that the executor has no model of."""
+    """Code that the executor has no model of."""
 
 
 @dataclass(frozen=True)

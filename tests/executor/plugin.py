@@ -1,4 +1,4 @@
-"""Makes simulated launches on NVIDIA's targets execute their PTX.
+"""Makes simulated launches execute NVIDIA's PTX, or AMD's assembly.
 
 Use `with executing():`, or give pytest `-p tests.executor.plugin` to run any test so.
 """
@@ -8,15 +8,19 @@ import struct
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
+from tilewright.backends.amd.log import LOG_WORDS, replay
 from tilewright.backends.nvidia.copies.tensor_maps import TensorMap, pitch_source
 from tilewright.backends.nvidia.simulation.hopper_simulator import tiled_map
 from tilewright.backends.packing import format_of, is_narrow_float
+from tilewright.compiler.evaluate.memory import Buffer
 from tilewright.compiler.ir.numbers import bits_of
 from tilewright.compiler.ir.types import DType
 from tilewright.runtime.launch.compiled import CompiledKernel
 
+from .amd import machine as amd
 from .machine import Executable, Shape
 
 _RESIDENT = 2  # programs of a persistent grid: so few that small tests too make it loop
@@ -49,19 +53,32 @@ def launch(executable, metadata, grid, numbers, memory, seed=0, resident=_RESIDE
     executable.launch(Shape(grid, threads, shared, cluster, metadata["dependent"]), arguments, memory, seed)
 
 
+def launch_on_amd(executable, metadata, grid, numbers, memory, seed=0):
+    """A kernel that prints or asserts takes a log as its last argument."""
+    arguments = list(map(_packed, metadata["parameters"], numbers))
+    if metadata["sites"]:
+        log = np.zeros(LOG_WORDS, "i8")
+        memory.buffers.append(Buffer("log", log.ctypes.data, log.nbytes))
+        arguments.append(_packed("uint64", log.ctypes.data))
+    executable.launch(grid, metadata["threads"], metadata["shared"], arguments, memory, seed)
+    if metadata["sites"]:
+        replay(log, metadata["sites"])
+
+
 @contextmanager
-def executing(launch=launch):
+def executing(launch=launch, launch_on_amd=launch_on_amd):
     """Yields a list, which gains the `Executable` of each launch."""
     simulate, executables, launched = CompiledKernel.simulate, {}, []
+    vendors = {"nvidia": ("ptx", Executable, launch), "amd": ("amdgcn", amd.Executable, launch_on_amd)}
 
     def execute(kernel, *arguments):
-        if kernel.target.vendor != "nvidia":
+        if kernel.target.vendor not in vendors:
             return simulate(kernel, *arguments)
-        artifact = kernel.build.artifact
-        if (ptx := artifact.asm["ptx"]) not in executables:
-            executables[ptx] = Executable(ptx)
-        launched.append(executable := executables[ptx])
-        with patch.object(kernel, "_simulation", lambda *rest: launch(executable, artifact.metadata, *rest)):
+        artifact, (stage, load, start) = kernel.build.artifact, vendors[kernel.target.vendor]
+        if (text := artifact.asm[stage]) not in executables:
+            executables[text] = load(text)
+        launched.append(executable := executables[text])
+        with patch.object(kernel, "_simulation", lambda *rest: start(executable, artifact.metadata, *rest)):
             return simulate(kernel, *arguments)
 
     with patch.object(CompiledKernel, "simulate", execute):

@@ -1,14 +1,6 @@
-"""The executor gives right answers for Triton's PTX, which is known to work on chips that we do not have.
+"""The executor gives right answers for Triton's PTX, which is known to work on chips that we do not have."""
 
-Triton comes from the folder $TRITON_SITE_PACKAGES, which `make test-executor` fills.
-"""
-
-import json
-import os
 import struct
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +18,8 @@ _NAMES = {
     torch.float32: "fp32",
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
+    torch.float8_e4m3fnuz: "fp8e4b8",
+    torch.float64: "fp64",
     torch.int8: "i8",
     torch.uint8: "u8",
     torch.int32: "i32",
@@ -33,7 +27,7 @@ _NAMES = {
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 
-def _type_of(argument):
+def type_of(argument):
     if isinstance(argument, tuple):  # a tensor and its box
         return f"tensordesc<{_NAMES[argument[0].dtype]}{argument[1]}>"
     return "i32" if isinstance(argument, int) else f"*{_NAMES[argument.dtype]}"
@@ -49,30 +43,22 @@ def _parameters(argument, maps):
     return [map, *(struct.pack("q", number) for number in (*tensor.shape, *tensor.stride()))]
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+@pytest.fixture
+def run(compile_by_triton):
     """Compiles a kernel of triton_kernels.py, executes it, and returns the names of its instructions."""
-    if not (folder := os.environ.get("TRITON_SITE_PACKAGES")):
-        pytest.skip("it needs Triton: run make test-executor")
-    environment = {"TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")), **os.environ, "PYTHONPATH": folder}
-    command = [sys.executable, "-P", Path(__file__).with_name("triton_kernels.py")]
-    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
-        def run(kernel, architecture, programs, arguments, warps=4, **constants):
-            request = {"kernel": kernel, "architecture": architecture, "types": list(map(_type_of, arguments))}
-            options = {"num_warps": warps, "num_stages": 3}
-            print(json.dumps({**request, "constants": constants, "options": options}), file=child.stdin, flush=True)
-            compiled = json.loads(child.stdout.readline())
-            assert "ptx" in compiled, compiled["error"]
-            maps, executable = iter(compiled["maps"]), Executable(compiled["ptx"], strict=False)
-            parameters = [each for argument in arguments for each in _parameters(argument, maps)]
-            tensors = [each[0] if isinstance(each, tuple) else each for each in arguments if not isinstance(each, int)]
-            memory = Memory(Buffer("tensor", tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
-            shape = Shape((programs, 1, 1), 32 * compiled["warps"], compiled["shared"])
-            executable.launch(shape, [*parameters, bytes(8), bytes(8)], memory)  # it needs no scratch memory
-            return " ".join({instruction.name for instruction in executable.kernel.instructions})
+    def run(kernel, architecture, programs, arguments, warps=4, **constants):
+        types, options = list(map(type_of, arguments)), {"num_warps": warps, "num_stages": 3}
+        compiled = compile_by_triton(kernel, architecture, types, constants, options)
+        maps, executable = iter(compiled["maps"]), Executable(compiled["code"], strict=False)
+        parameters = [each for argument in arguments for each in _parameters(argument, maps)]
+        tensors = [each[0] if isinstance(each, tuple) else each for each in arguments if not isinstance(each, int)]
+        memory = Memory(Buffer("tensor", tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+        shape = Shape((programs, 1, 1), compiled["threads"], compiled["shared"])
+        executable.launch(shape, [*parameters, bytes(8), bytes(8)], memory)  # it needs no scratch memory
+        return " ".join({instruction.name for instruction in executable.kernel.instructions})
 
-        yield run
+    return run
 
 
 def whole_numbers(*shape, dtype):

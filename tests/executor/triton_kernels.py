@@ -75,21 +75,36 @@ def scaled(a, a_scales, b, b_scales, c, K: tl.constexpr, A: tl.constexpr, B: tl.
     tl.store(c + rows[:, None] * SIDE + rows[None, :], total)
 
 
-def compiled(kernel, architecture, types, constants, options):
+@triton.jit
+def softmax(x, out, sums, N, BLOCK: tl.constexpr):
+    """It also adds its rows up, in the type of `sums`."""
+    columns = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0) * N + columns, columns < N
+    row = tl.load(x + at, inside, float("-inf")).to(tl.float32)
+    shares = tl.exp(row - tl.max(row))
+    tl.store(out + at, shares / tl.sum(shares), inside)
+    tl.atomic_add(sums + columns, row.to(sums.dtype.element_ty), inside, sem="relaxed")
+
+
+def compiled(kernel, architecture, types, constants, options, small_tensors=False):
+    """`architecture` is NVIDIA's number or AMD's name. On AMD, small tensors go through buffer instructions."""
     function = globals()[kernel]
     signature = dict(zip(function.arg_names, types)) | dict.fromkeys(constants, "constexpr")
     aligned = {(n,): [["tt.divisibility", 16]] for n, type in enumerate(types) if not type.startswith("tensordesc")}
-    source = ASTSource(function, signature, constants, aligned)
-    result = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-    metadata = result.metadata
+    for (n,), attributes in aligned.items() if small_tensors else ():
+        attributes += [["tt.pointer_range", 32]] * types[n].startswith("*")
+    is_amd, lanes = isinstance(architecture, str), 64 if str(architecture).startswith("gfx9") else 32
+    target = GPUTarget("hip" if is_amd else "cuda", architecture, lanes)
+    result = triton.compile(ASTSource(function, signature, constants, aligned), target, options)
+    metadata, code = result.metadata, result.asm["amdgcn" if is_amd else "ptx"]
     maps = getattr(metadata, "tensordesc_meta", None) or []
-    return {"ptx": result.asm["ptx"], "warps": metadata.num_warps, "shared": metadata.shared, "maps": maps}
+    return {"code": code, "threads": lanes * metadata.num_warps, "shared": metadata.shared, "maps": maps}
 
 
 if __name__ == "__main__":
     for line in sys.stdin:
         try:
-            answer = compiled(**json.loads(line))
+            answer = compiled(*json.loads(line))
         except Exception as error:  # so that it fails one test, and not all that follow
             answer = {"error": str(error)}
         print(json.dumps(answer), flush=True)

@@ -4,7 +4,7 @@ python -m tests.fuzz --seeds 0:5000 --targets cpu --rotate sm_90a,gfx942,bmg    
 python -m tests.fuzz --seeds 0:5000 --rotate cpu=1000,sm_90a=3000,bmg=1000      # each on one of them
 python -m tests.fuzz --seeds 0:1000 --targets cuda --jobs 16                    # on the GPU
 python -m tests.fuzz --seeds 0:200 --targets cuda,triton --jobs 16              # and real Triton on the same kernels
-python -m tests.fuzz --seeds 0:200 --rotate ptx:sm_75,ptx:sm_100                # their PTX, in tests/executor
+python -m tests.fuzz --seeds 0:200 --rotate ptx:sm_100,asm:gfx950               # their real code, in tests/executor
 python -m tests.fuzz --seeds 17 --targets sm_90a --shrink                       # reduce a failure
 """
 

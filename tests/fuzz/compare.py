@@ -49,12 +49,12 @@ def _without_binary(launch, proceed):
 
 def run(case, target, device="cpu", binary=True):
     """Every buffer after the launch. Besides a target's name, `target` may be "cuda" or "triton", on the first GPU, or
-    such as "ptx:sm_100", for that target's PTX in the executor."""
-    if target.startswith("ptx:"):
+    such as "ptx:sm_100" or "asm:gfx950", for that target's PTX or assembly in the executor."""
+    if target.startswith(("ptx:", "asm:")):
         from ..executor.plugin import executing
 
         with executing() as launched:
-            memory = run(case, target.removeprefix("ptx:"))
+            memory = run(case, target.partition(":")[2])
         assert launched, "nothing was executed"
         return memory
     native = target in ("cuda", "triton")

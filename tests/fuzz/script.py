@@ -28,7 +28,7 @@ def script(case, target, heading):
         arguments=", ".join(views.get(name, str(value)) for name, value in case.arguments),
         options=case.options,
         results=", ".join(f"{b.name!r}: {b.name}{'.float()' * ('float8' in b.dtype)}" for b in owners if b.written),
-        target=target.removeprefix("ptx:"),  # a script has only the simulator
+        target=target.removeprefix("ptx:").removeprefix("asm:"),  # a script has only the simulator
         tolerances="rtol=0.01, atol=0.02" if case.references else "rtol=0, atol=0",
     )
     comment = "".join(f"# {line}\n" for line in heading.splitlines())

@@ -1,0 +1,113 @@
+"""Our own assembly gives right answers on every AMD target."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.backends.amd import test_amd_kernels, test_rings
+from tests.fuzz.compare import judge, run
+from tests.fuzz.generate import generate
+from tests.language.test_dot_scaled import run as multiply_scaled
+from tests.tutorials.test_tutorials import SCRIPTS, load  # noqa: F401 (a fixture)
+from tilewright.backends.amd.targets import TARGET_NAMES
+
+from ..plugin import executing
+from ..test_our_code import absent_target, attend, multiply  # noqa: F401 (a fixture)
+
+slow = pytest.mark.slow
+
+
+def names_in(launched):
+    return " ".join({each.name for executable in launched for each in executable.kernel.instructions})
+
+
+def products(**options):
+    multiply(m=100, n=64, k=208, tile=(64, 64, 32), **options)
+
+
+def attentions():
+    attend(queries=64, keys=100, tile=(64, 32))
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[] if name == "gfx950" else slow) for name in TARGET_NAMES]
+)
+@pytest.mark.parametrize("check", [products, attentions])
+def test_a_kernel_with_products(check, target):
+    with tw.target(target), executing() as launched:
+        check()
+    assert [executable.kernel.chip for executable in launched] == [target.partition(":")[0]]
+
+
+@slow
+@pytest.mark.parametrize("tw_target", TARGET_NAMES, indirect=True)
+def test_every_matrix_instruction(absent_target):  # noqa: F811 (the fixture)
+    with executing() as launched:
+        test_amd_kernels.test_each_atom_is_chosen_emitted_and_exact(absent_target)
+    assert len(launched) >= 4
+
+
+@slow
+@pytest.mark.parametrize(
+    "options, instruction",
+    [
+        ({"num_stages": 9, "k": 720}, "buffer_load_dwordx4"),
+        ({"num_stages": 3, "k": 0}, "buffer_load_dwordx4"),
+        ({"num_stages": 3, "num_warps": 8}, "s_setprio"),
+        ({"num_stages": 3, "disable": "buffer-addressing"}, "global_load_lds"),
+        ({"num_stages": 3, "other": 1.0, "order": "tn"}, "ds_write"),
+    ],
+    ids=str,
+)
+def test_a_ring_of_direct_loads(options, instruction):
+    with tw.target("gfx950"), executing() as launched:
+        test_rings.run(**options)
+    assert instruction in names_in(launched)
+
+
+@slow
+@pytest.mark.parametrize(
+    "target, formats, size",
+    [
+        ("gfx950", ("e4m3", "e2m1"), 16),
+        ("gfx950", ("e2m1", "e2m1"), 32),
+        ("gfx950", ("e5m2", "e4m3"), 32),
+        *((name, ("e4m3", "e2m1"), 16) for name in ("gfx90a", "gfx942", "gfx1100", "gfx1201")),
+    ],
+    ids=str,
+)
+def test_a_scaled_product(target, formats, size):
+    shape = (64, 64, 256) if target == "gfx950" else (32, 32, 64)
+    with tw.target(target), executing() as launched:
+        multiply_scaled(*formats, *shape, matrix_instr_nonkdim=size)
+    assert ("v_mfma_scale" in names_in(launched)) == (target == "gfx950")
+
+
+@slow
+@pytest.mark.parametrize(
+    "tw_target, dtype, packed",
+    [("gfx90a", torch.float16, True), ("gfx942", torch.bfloat16, True), ("gfx1100", torch.float16, False)],
+    indirect=["tw_target"],
+)
+def test_packed_atomics(absent_target, dtype, packed):  # noqa: F811 (the fixture)
+    with executing() as launched:
+        test_amd_kernels.test_pairs_of_halves_are_added_by_one_atomic(absent_target, dtype, 496, packed)
+    assert launched
+
+
+@slow
+@pytest.mark.parametrize("tw_target", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"], indirect=True)
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_tutorial(name, absent_target, load, capsys):  # noqa: F811 (the fixtures)
+    with executing() as launched:
+        load(name).main()
+    assert launched and "matches PyTorch" in capsys.readouterr().out
+
+
+@slow
+@pytest.mark.parametrize("target", TARGET_NAMES)
+@pytest.mark.parametrize("kind", ["general", "matmul", "attention", "stream"])
+def test_a_random_kernel(kind, target):
+    case, _ = generate(sum(target.encode()), kind=kind)  # each target has its own kernels
+    verdict = judge(case, f"asm:{target}", run(case, "interpreter"))
+    assert verdict.kind == "agrees", f"{verdict.detail}\n{case}"
