@@ -1,4 +1,8 @@
-"""Recognises the combiners that are one plain operation, such as a sum's."""
+"""Recognises the combiners that are one plain operation, such as a sum's.
+
+A combiner counts only if it yields one operation on both of its arguments. The identities are exact for every input:
+-0.0 keeps a sum's sign, and a NaN loses any `min` or `max`.
+"""
 
 from __future__ import annotations
 

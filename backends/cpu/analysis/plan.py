@@ -2,6 +2,10 @@
 
 A load is left to the loops that read it only if nothing is written in between. The one exception is the store that
 consumes it, which tests for overlap when it runs.
+
+A tile that is not stored is computed again by each reader, so its operands live until its last reader, and it is
+assumed to come out the same each time. A loop's next tile is written over the last only if every later read of that is
+of the element being replaced.
 """
 
 from __future__ import annotations

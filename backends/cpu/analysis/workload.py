@@ -1,4 +1,8 @@
-"""Guesses how much a program does, in elements summed over operations."""
+"""Guesses how much a program does, in elements summed over operations.
+
+The guess decides only how many threads run a launch and how they share it. A kernel that could wait for another program
+has a `while`, so it is never taken for small and run with the GIL held.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Stores, and the accesses that go one element at a time: scalars, volatile loads and atomics.
 
 A store may run interleaved with its loads only if a test at run time finds their bytes apart (address_ranges.py), or
-finds that each element replaces its own input. Atomics and volatile loads go in the order of the tile's elements.
+finds that each element replaces its own input. The second test relies on unlimited steps, so an offset that may repeat
+by wrapping on purpose never passes it. Atomics and volatile loads go in the order of the tile's elements.
 """
 
 from __future__ import annotations

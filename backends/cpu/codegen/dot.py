@@ -2,6 +2,9 @@
 
 Each element adds its products in the order of the shared axis. Whatever lies beyond the extents (extents.py) is left as
 it was found in scratch.
+
+The result may lie over the accumulator, since a block is read before it is written, but over neither operand. The loops
+round each extent up to a block, which is harmless: the operands are whole tiles, and hold zeros beyond the depth.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Computes a vector of a tile's elements, from its buffer if it is stored and from its operands otherwise."""
+"""Computes a vector of a tile's elements, from its buffer if it is stored and from its operands otherwise.
+
+A vector is accessed through its first address only where the pointer's step is 1 and unlimited, where the loop has
+measured the stretch, or where the addresses have just been compared. A masked-off lane is never touched. A butterfly
+assumes that vectors start at multiples of their width, which only merged rows do not, and those have none.
+"""
 
 from __future__ import annotations
 

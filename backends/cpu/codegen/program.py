@@ -1,4 +1,8 @@
-"""Writes the function that runs one program, an operation at a time."""
+"""Writes the function that runs one program, an operation at a time.
+
+Operations take effect in their order. Stored tiles may wait to share a loop nest, but never past a write, control flow,
+or a read of them at another position. Nothing here takes two arguments to be apart.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Where stored tiles lie: buffers in the scratch memory that each thread owns."""
+"""Where stored tiles lie: buffers in the scratch memory that each thread owns.
+
+A buffer starts with whatever was there before, and is freed after the last reader that plan.py found. No access goes
+beyond its tile, since loops take only vectors that end within a row.
+"""
 
 from __future__ import annotations
 

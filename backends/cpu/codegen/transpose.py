@@ -1,4 +1,7 @@
-"""Copies a buffer whose contiguous axis differs from its target's, in blocks that are transposed in registers."""
+"""Copies a buffer whose contiguous axis differs from its target's, in blocks that are transposed in registers.
+
+The two must not overlap. Blocks are used only where they divide the tile, and any other shape is copied plainly.
+"""
 
 from __future__ import annotations
 

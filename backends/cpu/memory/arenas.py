@@ -2,6 +2,8 @@
 
 Idle arenas wait in a table that all kernels share, by the thread's number. A thread takes its arena out with an atomic
 exchange, so launches that run at once never share one, and a fork can leave no lock held.
+
+Nothing is assumed of what an arena holds. Another kernel may have used it, and each launch starts with no slot filled.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Chooses non-temporal stores, which go past the cache and so save reading each line before overwriting it.
 
-Only speed depends on the guess of the size. A thread sees its own such stores, and a fence ends its share of the
-launch; so kernels whose programs signal one another get none. Alignment is tested for each stretch.
+Only speed depends on the guesses of the size, and of whether the output is also an input. A thread sees its own such
+stores, and a fence ends its share of the launch; so kernels whose programs signal one another get none. Alignment is
+tested for each stretch.
 """
 
 from __future__ import annotations

@@ -9,6 +9,9 @@ its first slot, and merely notes hashes until one comes again. A cache goes idle
 hit, and starts a launch as it ended the last.
 
 A hit compares the whole key, bit for bit, so hashes and stale entries can only cost time.
+
+Arguments may overlap in any way. So a cache that a write can precede notes the range of addresses that its tiles came
+from, and a write into that range empties it.
 """
 
 from __future__ import annotations

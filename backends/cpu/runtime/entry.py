@@ -1,6 +1,9 @@
 """Writes the function that Python calls to launch a kernel.
 
 It has the form of a CPython builtin, because ctypes would cost more than the whole of a small launch.
+
+It assumes that the launch has checked the arguments against the specialisation, and that the grid is not empty and has
+fewer than 2^63 programs in all.
 """
 
 from __future__ import annotations

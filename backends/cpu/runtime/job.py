@@ -1,4 +1,7 @@
-"""The record that the threads of one launch share, and what a running program may ask of it."""
+"""The record that the threads of one launch share, and what a running program may ask of it.
+
+It lies on the launching thread's stack, so a launch returns only when every thread, helpers included, has left it.
+"""
 
 from __future__ import annotations
 

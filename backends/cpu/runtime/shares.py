@@ -3,6 +3,9 @@
 Each thread has a share of its own, the same in every launch and the same as PyTorch would give it, so that it finds its
 part of the data still in its cache. It claims pieces of that share in order, and then helps with the others. In a short
 launch of like programs that would cost more than it evens out, so there each thread just runs its own share.
+
+It assumes nothing of how many threads turn up. Fixed shares are cut by the size of the team that really runs, and
+claimed ones are taken by an atomic addition, so each program runs once.
 """
 
 from __future__ import annotations

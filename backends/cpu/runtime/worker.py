@@ -1,4 +1,7 @@
-"""Writes what each thread of a launch does: it gets its memory, and runs programs until none is left."""
+"""Writes what each thread of a launch does: it gets its memory, and runs programs until none is left.
+
+Scratch, the arena and the history are the thread's own, so programs share nothing but the kernel's tensors and the job.
+"""
 
 from __future__ import annotations
 

@@ -131,6 +131,17 @@ def test_accumulators_under_a_mask():
     assert out.tolist() == [x[:300].sum() + 64, x[torch.arange(384) % 200 < 100].max()]
 
 
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
+def test_accumulators_keep_what_is_not_finite_only_where_it_is_live(special):
+    out, live = torch.empty(2), torch.arange(384) % 200 < 100
+    for place in (slice(5, 6), slice(150, 151), slice(350, 351), slice(None)):
+        x = torch.randperm(384).float()
+        x[place] = special
+        masked_totals[(1,)](x, out, 300)
+        peak = x[live].nan_to_num(-50, torch.inf, -50).max()
+        torch.testing.assert_close(out, torch.stack([x[:300].sum() + 64, peak]), rtol=0, atol=0, equal_nan=True)
+
+
 @tw.jit
 def best(x, out, K: tl.constexpr):
     i = tl.arange(0, 1024)

@@ -99,3 +99,20 @@ def test_operands_that_are_read_where_they_lie_are_those_that_were_loaded(clobbe
     expected = a[:, :16] @ b[:, :16].T
     overwritten[(1,)](a[15:], b[15:], -20, clobber)
     assert torch.equal(a[:, :16], expected.flip(1))
+
+
+@tw.jit(do_not_specialize=["pitch", "step", "rows"])
+def strided(a, b, c, pitch: tl.int64, step, rows):
+    i = tl.arange(0, 16)
+    at, dense = i[:, None] * pitch + i[None, :] * step, i[:, None] * 16 + i[None, :]
+    x, y = tl.load(a + at, i[:, None] < rows, 0.0), tl.load(b + at, i[:, None] < rows, 0.0)
+    tl.store(c + tl.program_id(0) * 256 + dense, tl.dot(x, tl.trans(y)))
+
+
+@pytest.mark.parametrize("disable", ["", "packed-operand-cache"])
+def test_operands_with_any_strides(disable):
+    (a, b), c, i = torch.randint(-2, 3, (2, 1024)).float(), torch.empty(3, 16, 16), torch.arange(16)
+    for pitch, step, rows in [(0, 1, 16), (16, 0, 16), (-16, -1, 16), (1, 16, 16), (3, 1, 16), (1 << 61, 1, 1)]:
+        at, live = 512 + i[:, None] % rows * pitch + i * step, i[:, None] < rows
+        strided[(3,)](a[512:], b[512:], c, pitch, step, rows, disable=disable)
+        assert (c == (a[at] * live) @ (b[at] * live).T).all(), (pitch, step)
