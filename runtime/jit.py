@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
@@ -21,6 +22,7 @@ from .build import COMPILING
 from .bundles import loaded
 from .caching.source_fingerprint import SourceFingerprint
 from .caching.specialisation import is_current, specialise
+from .errors import advice
 from .launch.arguments import KernelParam, Kind, describe, is_being_traced, passed, read, without_device
 from .launch.binding import DeviceCache, compute_cache_key  # noqa: F401
 from .launch.compiled import CompiledKernel
@@ -278,4 +280,7 @@ def jit(**settings: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def jit(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:
     """Make a function a kernel. `do_not_specialize` and `do_not_specialize_on_alignment` list parameters, by name or
     position, whose values are not to cause a recompilation; `debug` turns assertions on."""
+    known = list(inspect.signature(JITFunction.__init__).parameters)[2:]
+    if unknown := [name for name in settings if name not in known]:
+        raise TypeError(f"jit has no keyword `{unknown[0]}`; {advice(unknown[0], known)}")
     return partial(JITFunction, **settings) if fn is None else JITFunction(fn, **settings)

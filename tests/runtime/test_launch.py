@@ -410,3 +410,8 @@ def test_a_warm_launch_words_mistakes_as_a_cold_one_does(grid):
         for kernel in (tw.jit(scale.fn), warm):
             with pytest.raises(TypeError, match=message):
                 kernel[grid](*args, **kwargs)
+
+
+def test_a_misspelt_setting_of_a_kernel_gets_a_suggestion():
+    with pytest.raises(TypeError, match="jit has no keyword `do_not_specialise`; did you mean `do_not_specialize`"):
+        tw.jit(do_not_specialise=["n"])
