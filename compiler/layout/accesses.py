@@ -1,4 +1,7 @@
-"""How well a layout suits an access to global memory."""
+"""How well a layout suits an access to global memory.
+
+A vector's width assumes only what the index analysis has proven of its addresses and its mask. The rest is speed.
+"""
 
 from __future__ import annotations
 

@@ -6,6 +6,9 @@ arithmetic and broadcasts are *free*: they belong to no group, and are built in 
 
 A group that nothing pins takes a layout that suits its accesses. If it has reductions or scans, it takes the cheapest
 of those, counting them, and the work and the loads of the smaller groups that would follow it.
+
+Any choice gives the right values, with two exceptions that it keeps to: a tile that is still being computed or loaded
+is not converted, and neither is one inside a branch that subgroups take apart (`anywhere`).
 """
 
 from __future__ import annotations

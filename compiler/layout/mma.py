@@ -1,4 +1,8 @@
-"""Matrix instructions as data, and how a `dot` is tiled over subgroups with one of them."""
+"""Matrix instructions as data, and how a `dot` is tiled over subgroups with one of them.
+
+It assumes that a dot is at least as deep as its instruction. Rows and columns beyond a small tile's edge are copies,
+which is harmless, but a copy along K would be added twice.
+"""
 
 from __future__ import annotations
 

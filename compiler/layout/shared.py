@@ -1,4 +1,7 @@
-"""Layouts of tiles in shared memory, and the instructions that move tiles between there and registers."""
+"""Layouts of tiles in shared memory, and the instructions that move tiles between there and registers.
+
+A swizzle is an XOR of offsets, so it assumes that a tile's address is added last, and is aligned to the widest vector.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Elementwise operations as LLVM instructions, on scalars or on vectors of any width."""
+"""Elementwise operations as LLVM instructions, on scalars or on vectors of any width.
+
+LLVM may assume nothing that the IR does not promise: sums have no `nsw`, addresses are not `inbounds`, floats have no
+fast-math flags but `contract`, and a division, a shift or a cast that would be undefined is guarded or frozen.
+"""
 
 from __future__ import annotations
 

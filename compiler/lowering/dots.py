@@ -1,4 +1,7 @@
-"""Dots: a matrix instruction for each step along K, or a loop of FMAs."""
+"""Dots: a matrix instruction for each step along K, or a loop of FMAs.
+
+It assumes that products may be added in any order, and that padding along K holds zeros on both sides.
+"""
 
 from __future__ import annotations
 

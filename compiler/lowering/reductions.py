@@ -1,4 +1,8 @@
-"""Reductions and scans, one bit of the axis at a time, wherever that bit lives."""
+"""Reductions and scans, one bit of the axis at a time, wherever that bit lives.
+
+They assume that a combiner is associative, as the language asks. Partners combine in one order, so that all threads get
+the same bits and branch alike.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 Vectors that lie wholly inside the row move as vectors. Those at its two ends move an element to a lane, and only in the
 subgroups that hold them. No byte outside the row is touched.
+
+It assumes that the origin is aligned to its element, that the count is from 0 to the tile's size, and that the shift is
+less than a vector.
 """
 
 from __future__ import annotations

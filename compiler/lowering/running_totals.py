@@ -1,4 +1,7 @@
-"""Lowers a loop with running totals: each thread keeps its share, and the shares are combined after the loop."""
+"""Lowers a loop with running totals: each thread keeps its share, and the shares are combined after the loop.
+
+It assumes what analysis/running_totals.py has proven: nothing in the loop reads a total, and no decay exceeds 1.
+"""
 
 from __future__ import annotations
 

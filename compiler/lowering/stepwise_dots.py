@@ -2,6 +2,8 @@
 
 This is for back ends whose code generators leave a read where it is written. All of a subgroup's A and B, read ahead of
 the first instruction, would not fit in its registers.
+
+It assumes that the matrix unit adds in full precision, so it takes no notice of `imprecise_terms`.
 """
 
 from __future__ import annotations

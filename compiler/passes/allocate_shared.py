@@ -1,5 +1,8 @@
 """Places the buffers of lane IR in shared memory, letting those that are never alive together overlap.
 
+It assumes that each operation names the buffers that it touches, also while it is still in flight, and that a buffer
+which begins inside a loop carries nothing into the next iteration.
+
     kernel scratch(%address: int32[1]) {stage='lanes'}:
       %0 = shared.base buffer=#whole_time
       %1 = shared.base buffer=#early

@@ -1,4 +1,7 @@
-"""Gives every tile its layout: rematerialises free tiles in each layout that wants them, and converts the others."""
+"""Gives every tile its layout: rematerialises free tiles in each layout that wants them, and converts the others.
+
+It assumes that a free tile has the same bits in each layout, so a product that is built twice is never fused.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Makes floats narrower than 32 bits mere storage.
 
-They compute in fp32, and convert by integer arithmetic where the target has no instruction for it. It works on either
-dialect. On a target that can round to bf16, but not widen it:
+They compute in fp32, and convert by integer arithmetic where the target has no instruction for it. That assumes that
+rounding twice equals rounding once, which holds of a sum, a product, a quotient and a root, since fp32 has more than
+twice their bits. It works on either dialect. On a target that can round to bf16, but not widen it:
 
     kernel root(%out: pointer<bf16>, %live: int1, %x: bf16):
       %y = sqrt %x

@@ -1,4 +1,8 @@
-"""Loads and stores through buffer descriptors, which take 32-bit offsets and check their bounds."""
+"""Loads and stores through buffer descriptors, which take 32-bit offsets and check their bounds.
+
+It assumes that a live access stays inside the storage of the argument that its pointer came from. The checker reports
+one that does not, and the launch has seen to it that the storage is compact.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Shuffles and reductions by the instructions that move registers between lanes directly."""
+"""Shuffles and reductions by the instructions that move registers between lanes directly.
+
+It assumes that all lanes of a wave are active, as they are in lane IR, and that a reduction may combine in any order.
+"""
 
 from __future__ import annotations
 

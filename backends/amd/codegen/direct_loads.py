@@ -1,4 +1,7 @@
-"""Lane IR for direct loads into a ring (see copies/direct.py), and for the waits that let them land."""
+"""Lane IR for direct loads into a ring (see copies/direct.py), and for the waits that let them land.
+
+It assumes that a wave's loads return in order, and that a masked-off lane is to get zeros.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Finds the barriers that need order only LDS. The others also wait for global memory, which would stall a prefetch."""
+"""Finds the barriers that need order only LDS. The others also wait for global memory, which would stall a prefetch.
+
+It assumes that every access to global memory has a footprint. A `debug_barrier` always orders everything.
+"""
 
 from __future__ import annotations
 

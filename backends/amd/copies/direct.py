@@ -3,6 +3,8 @@
 Each lane says what it reads, but not where that goes: a wave's lanes always write consecutive pieces of LDS. So a slot
 is laid out in the order of the lanes that fill it, and a swizzle is applied to the source instead. A lane then loads
 another part of the row than its layout says, and its address and mask are worked out again for those columns.
+
+It assumes that those follow from a column's index by arithmetic alone, which `_can_swizzle` tests.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The way of a dot's operands from global memory, through LDS, to the registers of its instruction."""
+"""The way of a dot's operands from global memory, through LDS, to the registers of its instruction.
+
+A swizzle assumes that a tile in LDS is reached only through its layout, so a gather's source keeps its own. Reading an
+operand before its loop assumes that nothing writes it again, which holds of a tile that is defined outside.
+"""
 
 from __future__ import annotations
 

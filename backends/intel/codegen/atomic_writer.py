@@ -1,4 +1,7 @@
-"""Atomics as SPIR-V instructions. It has none on fewer than 32 bits, so those are loops of compare-and-swap."""
+"""Atomics as SPIR-V instructions. It has none on fewer than 32 bits, so those are loops of compare-and-swap.
+
+Such a loop assumes that the whole aligned word around an element may be read, and written back unchanged.
+"""
 
 from __future__ import annotations
 

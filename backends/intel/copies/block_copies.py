@@ -3,6 +3,8 @@
 A loop whose loads can be tested at the top of an iteration becomes two: the first runs on block copies, prefetching,
 for as long as the tiles are legal, and the second is the loop as written, for whatever iterations are left. The first
 then has no branch in it, and none of the general path's registers. Any other access gets a branch of its own.
+
+It assumes nothing of a tile that `Surface.legal` does not test. A prefetch is only for an iteration that exists.
 """
 
 from __future__ import annotations

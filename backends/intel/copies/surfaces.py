@@ -2,6 +2,9 @@
 
 The rules are from SPV_INTEL_2d_block_io, "Restrictions". The surface is cut to the tile's mask, so that the hardware's
 zeros and dropped stores beyond its edges do the masking.
+
+The hardware assumes those rules, so each is proven or is part of `legal`: also that rows do not overlap or run
+backwards.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
 """Lane IR for tensor memory: its allocation, the consumers' loads and stores, and the MMA warp's dots.
 
 An address in it is `lane << 16 | column`. A program allocates once, for all its rings.
+
+It assumes that the tensor cores do one thread's copies and dots in the order in which it issues them, so that all dots
+can share the columns of the scales.
 """
 
 from __future__ import annotations

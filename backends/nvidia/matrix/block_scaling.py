@@ -2,6 +2,8 @@
 
 The facts are from the PTX ISA manual, "Block Scaling". Two fp4 operands stay packed. Beside an fp8 operand, an fp4
 element takes a byte.
+
+It assumes that no size was padded, and that an e4m3 scale is not negative; passes/dot_operands.py decodes the rest.
 """
 
 from __future__ import annotations
