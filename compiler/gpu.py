@@ -17,6 +17,7 @@ from .passes.carried_offsets import carry_offsets
 from .passes.contraction import contract, round_addressing
 from .passes.dead_code import remove_dead_code
 from .passes.dot_operands import decompose_scaled_dots, widen_dot_operands
+from .passes.loads.early_loads import start_loads_early
 from .passes.loads.repeated_elements import load_repeated_elements_once
 from .passes.loads.uniform_loads import version_uniform_loads
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
@@ -69,6 +70,7 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
     passes: list[Callable[[Function], Function]] = [
         partial(move_loads, team=team),
         peel_and_unroll,
+        partial(start_loads_early, team=team),
         unwrap_indices if has_dots else partial(widen_ragged_rows, team=team),
         load_repeated_elements_once,  # after the two that need each load whole
         version_uniform_loads,

@@ -26,6 +26,7 @@ OPTIMISATIONS = {
     # GPUs.
     "vectorisation": "moves up to 16 bytes of global memory in one instruction",
     "load-hoisting": "loads before a loop what is the same in every iteration",
+    "early-loads": "starts a load above the reductions, branches and stores that precede it",
     "redundant-loads": "loads once the elements that a tile repeats, such as a group's scale",
     "uniform-loads": "loads one scale for a block of a product, where a test at run time finds that the tile shares it",
     "loop-peeling": "runs a loop's first iteration apart, where the body tests for it",
@@ -50,6 +51,7 @@ OPTIMISATIONS = {
     "operand-swap": "computes the transposed product where the right operand must pass through registers",
     "bit-tricks": "turns small integers into 16-bit floats two at a time, with no conversion instruction",
     "extra-warps": "doubles `num_warps` where the accumulators would crowd the registers",
+    "fewer-warps": "lowers `num_warps` where a short kernel's threads would each have less than a vector",
     "asynchronous-copies": "copies from global to shared memory without passing through registers",
     "direct-copies": "copies a dot's operand that no ring takes straight to shared memory",
     "warpgroup-dots": "lets four warps multiply together from shared memory, and not each by itself from registers",

@@ -23,7 +23,7 @@ from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
 from ...compiler.schedule.expand import software_pipeline
 from ...compiler.schedule.fetches import Fetch
-from ...compiler.schedule.packing import lanes_for_each, pack_programs
+from ...compiler.schedule.packing import fewer_subgroups, lanes_for_each, pack_programs
 from ...compiler.schedule.partition import Partitioning, specialise_warps
 from . import ops  # noqa: F401 (importing ops defines them)
 from .chips import chip_of
@@ -87,7 +87,8 @@ def with_atoms(function: Function, target: NvidiaTarget, options: Options) -> tu
     function = swap_operands(function, asked_for)
     if not asked_for.narrowest_async_copy:  # with cp.async, each copy tests the sign by itself
         function = simplify(version_wrapped_indices(function))
-    warps = enough_warps(function, options.num_warps, asked_for.has_producers and options.num_stages != 1)
+    warps = fewer_subgroups(function, asked_for.team)
+    warps = enough_warps(function, warps, asked_for.has_producers and options.num_stages != 1)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     return gpu.choose_atoms(function, hardware), hardware
 

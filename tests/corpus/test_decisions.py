@@ -28,6 +28,8 @@ WITNESSES = [
     ("load-hoisting", "sm_90a", "simplification.running_moments"),
     ("loop-peeling", "sm_90a", "simplification.running_moments"),
     ("loop-unrolling", "sm_90a", "simplification.running_moments"),
+    ("early-loads", "sm_90a", "reductions.layer_norm"),
+    ("fewer-warps", "sm_90a", "pointwise.channel_bias_on_too_many_warps"),
     ("redundant-loads", "sm_90a", "products.int4_weights"),
     ("auxiliary-loads", "sm_90a", "products.fp8_block_scales"),
     ("register-prefetching", "sm_90a", "sequences.recurrent_attention"),

@@ -16,17 +16,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ....compiler.analysis.index import AffineReader, IndexAnalysis
+from ....compiler.cost.registers import registers_of
 from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir import types as t
 from ....compiler.ir.rules import Rules
-from ....compiler.layout.accesses import describe_access
+from ....compiler.layout.accesses import Access, describe_access
 from ....compiler.layout.shared import WIDEST_ACCESS
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
 from ....compiler.lowering.memory import access_vectors
-from ....compiler.schedule.operands import fills_with_zeros
+from ....compiler.schedule.operands import dots_fed_by, fills_with_zeros
 from ..codegen.ptx import operand_list
-from ..targets import NARROWEST_ASYNC_COPY
+from ..targets import NARROWEST_ASYNC_COPY, WARP
 
 if TYPE_CHECKING:
     from ..codegen.lowering import NvidiaLowering
@@ -35,6 +36,21 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 _WORD = 4  # bytes
+
+
+def _is_misaligned(access: Access) -> bool:
+    is_narrow = access.widest * access.itemsize < NARROWEST_ASYNC_COPY
+    return is_narrow and access.contiguity * access.itemsize >= WIDEST_ACCESS
+
+
+def shifting_registers(function: Function, warps: int) -> int:
+    """Those that a thread would spend on a loop's misaligned operands: two vectors for each, an address and a room."""
+    loops = [op for op in function.body.walk() if op.name == "for" and any(each.name == "dot" for each in op.body.ops)]
+    if not loops or not function.allows("misaligned-vectors"):
+        return 0
+    facts, users = IndexAnalysis(function), function.body.users()
+    operands = [op for loop in loops for op in loop.body.ops if dots_fed_by(op, users)]
+    return 4 * registers_of((op.result for op in operands if _is_misaligned(describe_access(op, facts))), warps * WARP)
 
 
 class _Widener(Builder):
@@ -53,10 +69,8 @@ class _Widener(Builder):
 
     def _widened(self, copy: Op) -> bool:
         access, reader = describe_access(copy, self.facts), AffineReader(self, self.facts)
-        is_narrow = access.widest * access.itemsize < NARROWEST_ASYNC_COPY
-        has_vectors = access.contiguity * access.itemsize >= WIDEST_ACCESS
         fills_threads = copy.pointer.type.numel * access.itemsize >= WIDEST_ACCESS * self.threads // 2
-        if copy.attrs.get("rare") or not (is_narrow and has_vectors and fills_threads and fills_with_zeros(copy)):
+        if copy.attrs.get("rare") or not (_is_misaligned(access) and fills_threads and fills_with_zeros(copy)):
             return False
         if not (box := reader.box(copy.mask)) or not reader.are_likely(box.conditions):
             return False

@@ -15,6 +15,7 @@ from ....compiler.layout.registers import Team
 from ....compiler.lowering.rings import slot_sizes
 from ....compiler.passes.program_order import deals_out_tiles
 from ....compiler.schedule.fetches import Fetch
+from ..copies.misaligned import shifting_registers
 from ..matrix.atoms import WGMMA_ROWS, NvidiaHardware, uses_wgmma, widest_wgmma
 from ..matrix.tcgen05 import COLUMNS, has_tcgen05_dots
 from ..targets import TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
@@ -37,7 +38,7 @@ def enough_warps(function: Function, warps: int, has_producer: bool) -> int:
     if warps > WARPGROUP or not function.allows("extra-warps"):
         return warps
     heights = [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
-    if heights and RegisterPressure(function, warps * WARP).peak >= _SPILLING:
+    if heights and RegisterPressure(function, warps * WARP).peak + shifting_registers(function, warps) >= _SPILLING:
         return 2 * warps
     tall = min(heights, default=0) >= 2 * WGMMA_ROWS
     crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED

@@ -85,3 +85,23 @@ def asks_where_it_runs(out):
 def test_assembly_keeps_the_threads_that_it_was_given():
     metadata = asks_where_it_runs.compile(torch.int32, num_warps=2, target="sm_80").metadata
     assert not metadata.packed and metadata.threads == 64
+
+
+@tw.jit
+def scaled_and_maybe_hashed(x, out, ROUNDS: tl.constexpr):
+    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    value = tl.load(x + i)
+    for _ in tl.static_range(ROUNDS):
+        value = value * 31 ^ value >> 3
+    tl.store(out + i, value)
+
+
+@pytest.mark.parametrize(("rounds", "threads"), [(1, 256), (40, 512)])
+def test_only_a_short_kernel_loses_the_threads_that_have_no_whole_vector(rounds, threads):
+    x = expected = torch.arange(2048, dtype=torch.int32, device=DEVICE)
+    out = torch.empty_like(x)
+    with tw.target("sm_80"):
+        assert scaled_and_maybe_hashed[(2,)](x, out, rounds, num_warps=16).metadata.threads == threads
+    for _ in range(rounds):
+        expected = expected * 31 ^ expected >> 3
+    assert torch.equal(out, expected)

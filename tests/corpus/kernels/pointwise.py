@@ -1,5 +1,7 @@
 """Kernels that compute element by element, some with the flat indices that Inductor writes."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 
@@ -71,6 +73,11 @@ def case_channel_bias(t):
     grid = (tw.cdiv(x.numel(), 1024),)
     call = launch(channel_bias, grid, x, bias, out, x.numel(), PLANE=plane, CHANNELS=channels, BLOCK=1024)
     return call.gives(out, by=lambda: [(x + bias[:, None]).relu()])
+
+
+def case_channel_bias_on_too_many_warps(t):
+    call = case_channel_bias(t)
+    return replace(call, meta=call.meta | {"BLOCK": 2048, "num_warps": 16})
 
 
 @tw.jit
