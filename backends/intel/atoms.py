@@ -13,7 +13,7 @@ from ...compiler.ir.types import DType
 from ...compiler.layout.bits import powers_below
 from ...compiler.layout.hardware import Hardware
 from ...compiler.layout.mma import Fragment, MmaAtom, columns, rows
-from .targets import SUBGROUP
+from .targets import CHIP, SUBGROUP
 
 _NAMES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.int8: "i8", t.uint8: "u8"}
 _ROWS = 8  # the largest repeat count
@@ -36,6 +36,7 @@ def dpas(a: DType, b: DType, c: DType) -> MmaAtom:
 
 
 class XeHardware(Hardware):
+    chip = CHIP
     panel_width = 32  # each 16-bit element that is gathered from shared memory arrives in a whole register
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:

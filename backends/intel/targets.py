@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...compiler.cost.chip import Chip
+from ...compiler.cost.residency import registers_for
 from ...compiler.ir import Target
 from ...compiler.layout.registers import Team
 
@@ -24,6 +26,9 @@ TARGETS = {
     for name in ("pvc", "bmg")
 }
 
+# An Xe core, for the cost model: 8 vector engines, each with 8 threads of 128 registers. Its rates are the defaults.
+CHIP = Chip(register_file=8 * 8 * 128 * SUBGROUP, schedulers=8, shared_bytes=128 * 1024, most_threads=8 * 8 * SUBGROUP)
+
 # PCI device ids, from Linux's include/drm/intel/pciids.h. 0x0BD4, the Max 1550VG, is left to say what it has.
 _PONTE_VECCHIO = {0x0B69, 0x0B6E, 0x0BD0, *range(0x0BD5, 0x0BDC), 0x0BE0, 0x0BE1, 0x0BE5}
 _BATTLEMAGE = {0xE202, 0xE209, 0xE20B, 0xE20C, 0xE20D, 0xE210, 0xE211, 0xE212, 0xE215, 0xE216, *range(0xE220, 0xE224)}
@@ -34,7 +39,7 @@ _XE_HPC, _XE2 = (12, 60), (20, 0)  # graphics IP versions
 
 def registers_of_a_lane(team: Team) -> int:
     """Of 32 bits, in a kernel with DPAS. With 256 for each instead of 128, a core holds only 32 subgroups."""
-    return 256 if team.subgroups <= 32 else 128
+    return min(256, registers_for(CHIP, team, 1))
 
 
 def _ip_version(card: Any) -> tuple[int, int]:

@@ -26,6 +26,7 @@ def chip_of(target: NvidiaTarget) -> Chip:
         reserved_shared=reserved,
         most_threads=threads,
         most_programs=blocks,
+        exchange_cycles=3,
         has_dear_shuffles=True,
     )
 

@@ -117,11 +117,11 @@ def _as_launched(
     """The code, the grid of blocks, the arguments and the size of a cluster, as driver.py makes them."""
     code, cluster, programs = lowered.code, lowered.cluster, math.prod(grid)
     loaded = bytes_loaded(lowered.workload, numbers)
-    if lowered.packed:
-        packed = min(programs // shapes.PLENTY_OF_BLOCKS or 1, grid[0], code.team.subgroups)
-        shared = code.shared_bytes // code.team.subgroups * packed
-        code = replace(code, team=replace(code.team, subgroups=packed), shared_bytes=shared)
-        return code, (-(-grid[0] // packed), *grid[1:]), [*numbers, grid[0], packed], cluster
+    if together := lowered.packed:
+        most = code.team.subgroups
+        warps = min(programs // (shapes.PLENTY_OF_BLOCKS * together) or 1, -(-grid[0] // together), most)
+        code = replace(code, team=replace(code.team, subgroups=warps), shared_bytes=code.shared_bytes // most * warps)
+        return code, (-(-grid[0] // (warps * together)), *grid[1:]), [*numbers, grid[0], warps * together], cluster
     if lowered.persistent:
         slots = max(1, residency(chip, code.team, registers, code.shared_bytes).programs) * chip.multiprocessors
         blocks = min(programs + cluster - 1, slots * max(programs * loaded // shapes.BYTES_PER_WAVE, 1)) & -cluster

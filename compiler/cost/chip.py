@@ -93,6 +93,7 @@ class Chip:
     most_programs: int = 32
     cycles: Work = field(default_factory=lambda: _USUAL_CYCLES)  # of a whole multiprocessor, for each unit of work
     latencies: Work = field(default_factory=lambda: _USUAL_LATENCIES)  # in cycles
+    exchange_cycles: float = 8  # for one subgroup to pass data through shared memory, besides the accesses
     has_dear_shuffles: bool = False  # whether one takes as long as several additions, so that selects which save it pay
     near_cache_bytes: int = 128 << 10  # that its own cache can keep
     port_width: float = 64  # bytes a cycle, between it and the shared cache

@@ -28,6 +28,14 @@ def conversion_cost(registers: int, itemsize: int, chip: Chip) -> float:
     return 2 * (chip.cycles[Pipe.BARRIER] + registers * max(2, itemsize) / _WORD * chip.cycles[Pipe.SHARED])
 
 
+def shuffles_pay(words: int, candidates: int, is_private: bool, chip: Chip) -> bool:
+    """Whether to convert by shuffles, if each word must be picked from so many `candidates`, and not through shared
+    memory. There, a conversion that `is_private` to each subgroup needs no barriers."""
+    by_shuffles = words * (candidates * chip.cycles[Pipe.SHUFFLE] + (candidates - 1) * chip.cycles[Pipe.LOGIC])
+    privately = chip.exchange_cycles + 2 * words * chip.cycles[Pipe.SHARED]
+    return by_shuffles < (privately if is_private else conversion_cost(words, _WORD, chip))
+
+
 def scatters(layout: Layout, axis: int, chip: Chip) -> bool:
     """Whether lanes should share out a reduction's results as they combine them. The results must then be gathered
     again, unless they pass through shared memory anyway."""

@@ -42,6 +42,10 @@ class Hardware:
         """The instruction for a dot, or None to do it by FMA."""
         return None
 
+    def chained_atom(self, atom: MmaAtom) -> MmaAtom:
+        """For a dot of computed tiles, not loaded ones: an atom that takes A as a dot's result lies, if any does."""
+        return atom
+
     def scaled_atom(self, dot: Op) -> MmaAtom | None:
         """The block-scaled instruction for a dot with `formats` and scales, or None to decode its operands instead.
         It is asked twice: by `gpu.prepare`, and if it gave one then, again when dots are tiled."""

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
+from ..cost.tiles import shuffles_pay
 from ..ir import Op, Value
 from ..ir.rules import Rules
 from ..ir.types import Type, int32, integer
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 
 RULES = Rules()
 
-_MOST_SHUFFLES = 16  # beyond these, shared memory is quicker
 _LARGEST_SCRATCH = 16384  # bytes; a larger tile crosses in several rounds
 # Without "whole-tiles", so does one for which rounds cost extra reads. Code grows with their number.
 _LARGEST_PART, _MOST_PARTS = 32768, 8
@@ -54,16 +54,21 @@ def shuffled(ctx: Lowering, name: str, values: Value, *operands: Value, **attrs:
     return from_memory_type(ctx, ctx.take(ctx.op("repack", words, to=stored.dtype), range(count)), values.dtype)
 
 
-def converted(ctx: Lowering, values: Value, source: Layout, target: Layout) -> Value:
+def _is_private(source: Layout, target: Layout) -> bool:
+    return source.subgroups == target.subgroups and 0 not in source.subgroups
+
+
+def converted(ctx: Lowering, values: Value, source: Layout, target: Layout, fragment: Sequence[int] = ()) -> Value:
+    """`fragment` are the bits of the elements that their user wants in consecutive registers."""
     if all(was in (0, now) for was, now in zip(source.subgroups, target.subgroups)):
         if not set(source.subgroups) & set(target.lanes) - {0}:
             choices = [n for n, bit in enumerate(target.threads) if bit in source.registers]
             words = math.ceil(target.count * in_memory(values.dtype).bits / 32)
             stays = all(was in (0, now) for was, now in zip(source.lanes, target.lanes))
-            is_cheap = not choices or words << len(choices) <= _MOST_SHUFFLES
+            is_cheap = shuffles_pay(words, 1 << len(choices), _is_private(source, target), ctx.hardware.chip)
             if stays or is_cheap and ctx.function.allows("shuffle-conversions"):
                 return _by_shuffles(ctx, values, source, target, choices, stays)
-    return _through_shared(ctx, values, source, target)
+    return _through_shared(ctx, values, source, target, fragment)
 
 
 def _by_shuffles(
@@ -90,23 +95,34 @@ def _by_shuffles(
     return ctx.in_index_order(candidates[0], indices)
 
 
-def _scratch_layout(ctx: Lowering, source: Layout, target: Layout, dtype: Type) -> tuple[SharedLayout, list[int]]:
-    """The layout that takes the fewest instructions to write and read, and the bits left to separate rounds."""
-    shape, itemsize = source.shape, in_memory(dtype).itemsize
+def _scratch_layout(
+    ctx: Lowering, source: Layout, target: Layout, dtype: Type, fragment: Sequence[int], order: Sequence[int]
+) -> tuple[SharedLayout, list[int]]:
+    """The layout that takes the fewest instructions to write and read, and the bits left to separate rounds. The
+    target's registers are read in `order`."""
+    shape, itemsize, bank_row = source.shape, in_memory(dtype).itemsize, ctx.hardware.bank_row
     longest, common = log2(WIDEST_ACCESS // itemsize), [bit for bit in source.registers if bit in target.registers]
     vectors = [tuple(common[:longest]), *(axis_bits(shape, axis)[:longest] for axis in range(len(shape)))]
+    if fragment and 0 not in target.lanes[:longest]:  # a row of a matrix copy is spread over the first lanes
+        vectors.append(target.lanes[:longest])
 
     def copies(vector: tuple[int, ...], rounds: list[int]) -> list[Copy]:
-        sides = ((True, source), (False, target))
+        sides = ((True, source, source.registers), (False, target, order))
         return [
-            choose_copy(ctx, s, side, vector, dtype, [b for b in side.registers if b not in rounds])
-            for s, side in sides
+            choose_copy(ctx, store, side, vector, dtype, [bit for bit in bits if bit not in rounds])
+            for store, side, bits in sides
         ]
 
+    def instructions(copy: Copy, side: Layout, vector: tuple[int, ...]) -> int:
+        # A copy that moves less than the vector leaves gaps between its lanes, which conflict, unless lanes fill them.
+        together = copy.addresses[: log2(bank_row // itemsize) - len(copy.atom.row)] if fragment else ()
+        gaps = [bit for bit in vector[len(copy.atom.row) :] if bit not in together]
+        return (side.count >> len(copy.registers)) * (1 + len(gaps))
+
     def cost(vector: tuple[int, ...]) -> float:
-        # A copy that moves less than the vector leaves gaps between its lanes, which conflict.
-        pairs = zip(copies(vector, []), (source, target))
-        return sum((side.count >> len(c.registers)) * (1 + len(vector) - len(c.atom.row)) for c, side in pairs)
+        write, read = copies(vector, [])
+        is_moved = any(arrives != wanted for arrives, wanted in zip(read.registers, fragment))
+        return instructions(write, source, vector) + instructions(read, target, vector) + is_moved * target.count
 
     vector = min(vectors, key=cost)
     excess = max(0, log2(math.prod(shape) * itemsize) - log2(_LARGEST_SCRATCH))
@@ -114,28 +130,28 @@ def _scratch_layout(ctx: Lowering, source: Layout, target: Layout, dtype: Type) 
         vector = tuple(takewhile(lambda bit: bit not in common[::-1][:excess], vector))
     rounds = [bit for bit in reversed(common) if bit not in vector][:excess]
     kept = [bit for bit in powers_below(math.prod(shape)) if bit not in rounds]
-    return conflict_free(shape, kept, vector, copies(vector, rounds), ctx.hardware.bank_row), rounds
+    return conflict_free(shape, kept, vector, copies(vector, rounds), bank_row), rounds
 
 
-def _through_shared(ctx: Lowering, values: Value, source: Layout, target: Layout) -> Value:
+def _through_shared(ctx: Lowering, values: Value, source: Layout, target: Layout, fragment: Sequence[int]) -> Value:
     elements = math.prod(source.shape) >> len(set(source.registers) & set(target.registers))
     if bits := _part_bits(ctx, elements, values.dtype, [bit for bit in source.registers if bit in target.threads]):
         # Each thread reads its place in every part, and keeps the one that is its own.
         wider = target.renamed(target.shape, lambda bit: 0 if bit in bits else bit)
         return converted(ctx, _in_rounds(ctx, values, source, wider), wider, target)
-    return _in_rounds(ctx, values, source, target)
+    return _in_rounds(ctx, values, source, target, fragment)
 
 
-def _in_rounds(ctx: Lowering, values: Value, source: Layout, target: Layout) -> Value:
-    layout, rounds = _scratch_layout(ctx, source, target, values.dtype)
-    private = source.subgroups == target.subgroups and 0 not in source.subgroups
-    tile = allocate_tile(ctx, layout, values.dtype, "subgroup" if private else "program")
-    written, read = ([bit for bit in side.registers if bit not in rounds] for side in (source, target))
+def _in_rounds(ctx: Lowering, values: Value, source: Layout, target: Layout, fragment: Sequence[int] = ()) -> Value:
+    order = list(dict.fromkeys([*fragment, *target.registers]))
+    layout, rounds = _scratch_layout(ctx, source, target, values.dtype, fragment, order)
+    tile = allocate_tile(ctx, layout, values.dtype, "subgroup" if _is_private(source, target) else "program")
+    written, read = ([bit for bit in bits if bit not in rounds] for bits in (source.registers, order))
     parts = []
     for start in span(rounds):
         write_shared(ctx, tile, values, source, written, start)
         parts.append(read_shared(ctx, tile, target, read, start))
-    indices = span([*read, *rounds])
+    indices = span([*sorted(read), *rounds])
     return ctx.in_index_order(parts, indices)
 
 
@@ -168,13 +184,21 @@ def exchanged(ctx: Lowering, values: Value, layout: Layout, mask: int) -> Value:
     return values
 
 
+def _fragment_wanted(ctx: Lowering, tile: Value) -> list[int]:
+    """For a dot's operand of whole words. Narrower elements are packed anyway, into whichever register."""
+    for dot in (op for op in ctx.users[tile] if op.name == "dot" and op.attrs["mma"] and tile.dtype.itemsize == 4):
+        for name in (name for name in "ab" if dot.operand(name) is tile):
+            return [bit for bit in dot.attrs["mma"].fragment_bits(name) if bit]
+    return []
+
+
 @RULES.on("convert")
 def lower_convert(ctx: Lowering, op: Op, values: Value) -> Value:
     (old,), target = op.operands, op.result.layout
     if isinstance(old.layout, SharedLayout):
         return read_shared(ctx, ctx.shared_tile(old), target)
     if not isinstance(target, SharedLayout):
-        return converted(ctx, values, old.layout, target)
+        return converted(ctx, values, old.layout, target, _fragment_wanted(ctx, op.result))
     tile = allocate_tile(ctx, target, old.dtype)
     write_shared(ctx, tile, values, old.layout)
     ctx.buffers[op.result] = tile.buffer

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..cost.registers import RegisterPressure
+from ..cost.rings import lets_more_in
 from ..ir import Op, Value
 from ..ir.lanes import Buffer
 from ..ir.planned import Ring
 from ..ir.rules import Rules
 from ..layout.bits import axis_bits, log2
+from ..layout.registers import Layout
 from .memory import loaded
 from .shared import part_at, write_shared
 
@@ -27,7 +30,7 @@ RULES = Rules()
 class RingState:
     buffer: Buffer
     starts: list[int]  # of each tile's slots, which lie together
-    sizes: list[int]
+    strides: list[int]  # from one of them to the next, or 0 for a tile that has only one
     cursors: dict[str, Value]  # cells that count through the slots twice, so that they also tell the lap's parity
     at_commit: list[Callable[[], None]] = field(default_factory=list)
 
@@ -37,13 +40,45 @@ def slot_sizes(ring: Ring, alignment: int) -> list[int]:
     return [-(-size // alignment) * alignment for size in sizes]
 
 
+def _read_at_once(ctx: Lowering, ring: Ring) -> set[int]:
+    """Which of the ring's tiles every iteration has in registers before it starts its next copies."""
+
+    def readers(tile: Value) -> list[Op]:
+        return [op for user in ctx.users[tile] for op in (readers(user.result) if user.name == "permute" else [user])]
+
+    found = set(range(len(ring.types)))
+    for block in (ctx.function.body, *(region for op in ctx.function.body.walk() for region in op.regions)):
+        own = [n for n, op in enumerate(block.ops) if op.attrs.get("ring") is ring]
+        for start, end in itertools.pairwise([*own, None]):
+            if start is not None and (wait := block.ops[start]).name == "ring.wait":
+                reads = {op for op in block.ops[start:end] if op.name == "convert"}
+                reads = {op for op in reads if isinstance(op.result.layout, Layout)}
+                found -= {n for n, tile in enumerate(wait.results) if not reads.issuperset(readers(tile))}
+    return found
+
+
+def _slots(ctx: Lowering, ring: Ring, sizes: Sequence[int]) -> list[int]:
+    """For each tile. With two stages, one that is read at once can be fetched again into the same place. That takes a
+    second barrier in each iteration, so it is done only where it lets more programs onto a multiprocessor."""
+    whole = [ring.stages] * len(sizes)
+    if ring.stages != 2 or ring.between_partitions or ctx.hardware.rings_only_feed_dots:
+        return whole
+    if not ctx.function.allows("ring-trimming") or not (single := _read_at_once(ctx, ring)):
+        return whole
+    saved, pressure = sum(sizes[n] for n in single), RegisterPressure(ctx.function, ctx.hardware.team.size)
+    is_better = lets_more_in(2 * sum(sizes), 2 * sum(sizes) - saved, pressure, ctx.hardware)
+    return [2 - (n in single) for n in range(len(sizes))] if is_better else whole
+
+
 @RULES.on("ring.new")
 def lower_ring_new(ctx: Lowering, op: Op) -> Value:
     ring, alignment = op.attrs["ring"], ctx.hardware.tile_alignment
     sizes = slot_sizes(ring, alignment)
-    *starts, total = itertools.accumulate((size * ring.stages for size in sizes), initial=0)
+    slots = _slots(ctx, ring, sizes)
+    *starts, total = itertools.accumulate((size * count for size, count in zip(sizes, slots)), initial=0)
+    strides = [size if count == ring.stages else 0 for size, count in zip(sizes, slots)]
     cursors = {name: ctx.op("cell.new", ctx.constant(0)) for name in ("acquire", "wait", "release")}
-    ctx.rings[ring] = state = RingState(Buffer(total, alignment, "none"), starts, sizes, cursors)
+    ctx.rings[ring] = state = RingState(Buffer(total, alignment, "none"), starts, strides, cursors)
     return ctx.op("shared.base", buffer=state.buffer)
 
 
@@ -80,11 +115,13 @@ def next_slot(ctx: Lowering, ring: Ring, cursor: str) -> Value:
 def slot_tiles(ctx: Lowering, op: Op, base: Value, slot: Value) -> Sequence[Value]:
     state = ctx.rings[op.attrs["ring"]]
     ctx.buffers.update(dict.fromkeys(op.results, state.buffer))
-    return [ctx.add(ctx.add(base, ctx.mul(slot, size)), start) for start, size in zip(state.starts, state.sizes)]
+    return [ctx.add(ctx.add(base, ctx.mul(slot, size)), start) for start, size in zip(state.starts, state.strides)]
 
 
 @RULES.on("ring.acquire")
 def lower_ring_acquire(ctx: Lowering, op: Op, base: Value) -> Sequence[Value]:
+    if 0 in ctx.rings[op.attrs["ring"]].strides:  # every thread must have read what is about to be overwritten
+        ctx.emit("barrier")
     return slot_tiles(ctx, op, base, next_slot(ctx, op.attrs["ring"], "acquire"))
 
 

@@ -42,13 +42,18 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
     users, dots = function.body.users(), [op for op in function.body.walk() if op.name == "dot"]
     # A result that becomes another dot's A, or is reduced by rows, stays in its subgroup if that has whole rows.
     by_rows: set[Op] = set()
+    loads = [op for op in function.body.walk() if op.name == "load"] if dots else []
+    loaded = {value for load in loads for value, _ in computed_from(load.result, users)}  # and from no dot
     for dot in dots:
         for value, user in computed_from(dot.result, users):
+            loaded.discard(value)
             if user.name == "dot" and user.a is value or user.name == "reduce":
                 by_rows |= {dot, user}
     for dot in dots:
         atom = hardware.scaled_atom(dot) if "formats" in dot.attrs else hardware.mma_atom(dot)
         atom = atom if function.allows("matrix-instructions") else None
+        if atom and loaded.isdisjoint((dot.a, dot.b)) and function.allows("dot-chaining"):
+            atom = hardware.chained_atom(atom)
         shape, depth = dot.result.shape, dot.a.shape[-1] * (atom.packing[0] if atom else 1)
         # An atom that reads B from shared memory is the more efficient the wider it is.
         whole_rows = dot in by_rows or atom is not None and atom.b is None

@@ -18,6 +18,7 @@ from ..analysis.index import IndexAnalysis
 from ..analysis.sources import is_arithmetic, is_index_arithmetic, sources
 from ..cost.registers import BESIDE_TILES, RegisterPressure
 from ..cost.residency import idle_shared
+from ..cost.rings import ring_depth
 from ..ir import Function, Op
 from ..ir.planned import Ring
 from ..layout.hardware import Hardware
@@ -106,7 +107,10 @@ class Planner:
         if not self.function.allows("auxiliary-loads") or 2 * bytes_of(riders) > bytes_of(operands):
             riders = []
         loads = [load for load in free if load in operands or load in riders]
-        return self._planned(loop, loads, ring_for(loads, self._stages_of(loop), self.facts, self.hardware))
+        stages = self._stages_of(loop)
+        if self.function.allows("ring-trimming"):
+            stages = ring_depth(loop, stages, bytes_of(loads), self.pressure, self.hardware)
+        return self._planned(loop, loads, ring_for(loads, stages, self.facts, self.hardware))
 
     def _streamed(self, loop: Op) -> Plan | None:
         """For a loop without dots whose tiles are too large to wait in registers. Unless the loop asks for stages, it

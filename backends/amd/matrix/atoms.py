@@ -21,6 +21,7 @@ from ....compiler.layout.hardware import Hardware
 from ....compiler.layout.mma import Fragment, MmaAtom, columns, rows
 from ....compiler.layout.registers import Team
 from ....compiler.layout.shared import CopyAtom, lane_bits, register_bits
+from ..chips import chip_of
 from ..copies.direct import NARROW, direct_layout
 from ..targets import CDNA2, CDNA3, CDNA4, RDNA3, AmdTarget
 
@@ -148,7 +149,7 @@ class AmdHardware(Hardware):
         super().__init__(Team(target.subgroup_size, options.num_warps))
         # Older chips load directly too, but only 4 bytes a lane, which takes more instructions than registers do.
         self.narrowest_async_copy = NARROW if with_rings and "direct_to_lds" in target.capabilities else None
-        self.target, self.asked_size = target, options.matrix_instr_nonkdim
+        self.target, self.chip, self.asked_size = target, chip_of(target), options.matrix_instr_nonkdim
         self.rounds_to_bf16 = target.family is CDNA4
         self.shared_loads = (TRANSPOSING_READ,) if target.family is CDNA4 else ()
 

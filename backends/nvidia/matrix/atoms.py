@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 from ....compiler.cost.residency import registers_for
@@ -165,6 +166,14 @@ class NvidiaHardware(Hardware):
             side_by_side = max(1, groups // (math.prod(batch) * m // WGMMA_ROWS))
             return wgmma(a, b, c, min(self.widest_wgmma, max(8, n // side_by_side)))
         return mma_sync(a, b, c)
+
+    def chained_atom(self, atom: MmaAtom) -> MmaAtom:
+        """With tf32, a lane holds columns n and n + 4 of A, but 2n and 2n + 1 of a result. A sum has no order, so its
+        terms are numbered the second way, in A and B alike. Only B is then converted."""
+        if atom.op != "nv.mma" or atom.dtypes[0] is not t.float32:
+            return atom
+        in_a, in_b = Fragment(rows(8) + columns(1), _C_LANES), Fragment(rows(1), rows(2, 4) + columns(1, 2, 4))
+        return replace(atom, a=in_a, b=in_b)
 
     def scaled_atom(self, dot: Op) -> MmaAtom | None:
         if "block_scaling" not in self.target.capabilities or not (scaling := scaling_of(dot)):

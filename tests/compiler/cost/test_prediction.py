@@ -31,6 +31,14 @@ def test_bytes_are_those_of_the_sectors_that_live_lanes_touch(step, read):
     assert prediction.bound is Bound.MEMORY
 
 
+@pytest.mark.parametrize("width", [8, 128])
+def test_tiny_programs_move_their_bytes_however_they_are_packed(width):
+    x, out = torch.empty(width << 18), torch.empty(width << 18)
+    prediction = predicted(gather_rows, (1 << 18,), x, out, width, 1, BLOCK=width)
+    assert prediction.workgroups < 1 << 16
+    assert prediction.cache_bytes == 2 * x.nbytes
+
+
 def test_a_card_with_slower_memory_takes_longer_for_a_copy():
     x, out = torch.empty(1 << 27), torch.empty(1 << 27)
     prediction = predicted(gather_rows, (1 << 15,), x, out, 4096, 1, BLOCK=4096, figures={"memory_rate": 1e6})

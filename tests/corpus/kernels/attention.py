@@ -178,3 +178,24 @@ def case_linear_chunk_outputs(t):
     states = t.normal(chunks, 128, 128)
     call = launch(chunk_outputs, (chunks,), q, k, v, states, out, D=128, CHUNK=64)
     return call.gives(out, by=lambda: [q.float() @ states.float() + (q @ k.mT).tril().float() @ v.float()])
+
+
+@tw.jit
+def gated_states(k, v, gates, states, length, D: tl.constexpr, PART: tl.constexpr, CHUNK: tl.constexpr):
+    """Each key has a gate of its own, and each program a square part of one head's state."""
+    first = tl.program_id(2) * length + tl.arange(0, CHUNK)
+    i, j = tl.program_id(0) * PART + tl.arange(0, PART), tl.program_id(1) * PART + tl.arange(0, PART)
+    state = tl.zeros((PART, PART), tl.float32)
+    for start in range(0, length, CHUNK):
+        at = (first + start)[None, :] * D + i[:, None]
+        keys = (tl.load(k + at) * tl.exp2(tl.load(gates + at))).to(k.dtype.element_ty)
+        state += tl.dot(keys, tl.load(v + (first + start)[:, None] * D + j[None, :]))
+    tl.store(states + (tl.program_id(2) * D + i[:, None]) * D + j[None, :], state)
+
+
+def case_gated_states(t):
+    heads, length, d = t.size((256, 1024, 128), (2, 192, 32))
+    k, v, gates = t.normal(heads, length, d), t.normal(heads, length, d), t.uniform(heads, length, d)
+    states, meta = t.uniform(heads, d, d), {"D": d, "PART": 32, "CHUNK": 64, "num_warps": 1, "num_stages": 2}
+    call = launch(gated_states, (d // 32, d // 32, heads), k, v, gates, states, length, **meta)
+    return call.gives(states, by=lambda: [(k * gates.exp2()).mT @ v.float()])

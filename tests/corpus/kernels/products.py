@@ -317,3 +317,23 @@ def case_microscaled(t):
 
     call = launch(microscaled, (m // 128, n // 128), a, a_scales, b, b_scales, c, n, k, **TILES | {"BK": 128})
     return call.gives(c, by=expected)
+
+
+@tw.jit
+def triangular_inverse(x, out):
+    """Of 1 - x for a strictly lower triangle, as the product of the factors 1 + x ** (2 ** n)."""
+    i = tl.arange(0, 16)
+    at = tl.program_id(0) * 256 + i[:, None] * 16 + i[None, :]
+    power = tl.where(i[:, None] > i[None, :], tl.load(x + at), 0.0)
+    inverse = tl.where(i[:, None] == i[None, :], 1.0, power)
+    for _ in tl.static_range(3):
+        power = tl.dot(power, power, input_precision="tf32x3")
+        inverse = tl.dot(inverse, power, inverse, input_precision="tf32x3")
+    tl.store(out + at, inverse)
+
+
+def case_triangular_inverse(t):
+    count = t.size(32768, 2)
+    x, out = t.normal(count, 16, 16, dtype=torch.float32, spread=0.3), t.uniform(count, 16, 16)
+    call = launch(triangular_inverse, (count,), x, out, num_warps=1)
+    return call.gives(out, by=lambda: [(torch.eye(16) - x.cpu().tril(-1)).inverse().to(out.device)])
