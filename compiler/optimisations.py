@@ -51,6 +51,7 @@ OPTIMISATIONS = {
     "barrier-elision": "leaves out the barrier between two accesses in which each address has one thread",
     "register-operands": "keeps a dot's loop-invariant operand in registers",
     "operand-swap": "computes the transposed product where the right operand must pass through registers",
+    "half-sums": "adds in fp16 where a dot of fp16 asks for an fp16 result",
     "bit-tricks": "turns small integers into 16-bit floats two at a time, with no conversion instruction",
     "extra-warps": "doubles `num_warps` where the accumulators would crowd the registers",
     "fewer-warps": "lowers `num_warps` where a short kernel's threads would each have less than a vector",

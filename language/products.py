@@ -120,8 +120,12 @@ def dot(
         return _split_product(a, b, *_SPLITS[precision]) + acc
     if t.float8e4b15 in (a.dtype, b.dtype):  # no matrix instruction reads it
         a, b = cast(a, t.float16), cast(b, t.float16)
-    # Matrix instructions accumulate in 32 bits everywhere, so an fp16 result is rounded once at the end.
+    # Most matrix instructions accumulate in 32 bits, so an fp16 result is rounded once at the end.
     wide = cast(acc, t.float32) if dtype is t.float16 else acc
     if a.dtype.is_fp8() and tracer().target.imprecise_fp8_sums:
         return cast(_imprecise_product(a, b, wide, most_imprecise), dtype)
+    if a.dtype is dtype is t.float16:
+        return cast(
+            tensor(tracer().op("dot", a.handle, b.handle, wide.handle, precision="ieee", half_sums=True)), dtype
+        )
     return cast(_product(a, b, wide, precision), dtype)

@@ -38,6 +38,7 @@ from .copies.tensor_maps import TensorMap
 from .copies.tma import use_tma_for_loads, use_tma_for_stores
 from .matrix.atoms import NvidiaHardware
 from .matrix.dequantisation import unpack_by_bit_tricks
+from .matrix.half_sums import narrow_accumulators
 from .matrix.operand_swap import swap_operands
 from .matrix.register_pairs import pair_as_used
 from .matrix.tcgen05 import COLUMNS, has_tcgen05_dots
@@ -90,7 +91,7 @@ def with_atoms(function: Function, target: NvidiaTarget, options: Options) -> tu
     warps = fewer_subgroups(function, asked_for.team)
     warps = enough_warps(function, warps, asked_for.has_producers and options.num_stages != 1)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
-    return gpu.choose_atoms(function, hardware), hardware
+    return gpu.choose_atoms(narrow_accumulators(function, hardware), hardware), hardware
 
 
 def packed(function: Function, target: NvidiaTarget, options: Options) -> Lowered | None:

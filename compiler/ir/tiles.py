@@ -184,6 +184,7 @@ def _dot(op: Op, a: Array, b: Array, c: Array) -> Array:
     return encode(total, c_type) if c_type.is_floating() else total.astype("i8").astype(storage(c_type))
 
 
+_NARROW_SUMS = {"imprecise_terms": optional(int), "half_sums": optional(bool)}
 _PLANNED_DOT = {
     "mma": optional(InstanceOf("TiledMma NoneType")),  # its instruction and its tiling, or None for FMA
     "a_in_registers": optional(bool | None),  # a back end's wish; with None, layout assignment decides
@@ -195,11 +196,11 @@ _PLANNED_DOT = {
 }
 # a @ b + c, summed in any order in at least c's precision. With `precision` "tf32" rather than "ieee", a target may
 # drop the low 13 bits of fp32 operands. With `imprecise_terms`, it may instead add c and that many products at a time
-# in its matrix unit's narrower accumulator.
+# in its matrix unit's narrower accumulator. With `half_sums`, c holds only fp16's values, and so may the sums.
 define(
     "dot",
     _infer_dot,
-    takes("a b c *scales", precision=("ieee", "tf32"), imprecise_terms=optional(int), **_PLANNED_DOT),
+    takes("a b c *scales", precision=("ieee", "tf32"), **_NARROW_SUMS, **_PLANNED_DOT),
     evaluate=_dot,
 )
 

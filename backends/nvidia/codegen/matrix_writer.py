@@ -40,7 +40,7 @@ def _as_words(w: NvidiaWriter, registers: Registers, dtype: Type) -> Registers:
 def write_nv_mma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registers, *scales: Registers) -> Registers:
     atom, results = op.attrs["atom"], []
     count = len(c) >> len(atom.c.registers)
-    a, b = _as_words(w, a, op.a.dtype), _as_words(w, b, op.b.dtype)
+    a, b, c = _as_words(w, a, op.a.dtype), _as_words(w, b, op.b.dtype), w.packed([op.c], [c])
     for at, (left, right, total, *words) in enumerate(zip(*(chunks(each, count) for each in (a, b, c, *scales)))):
         d, first, inputs = operand_list(0, len(total)), len(total), [*left, *right]
         factors = f"{operand_list(first, len(left))}, {operand_list(first + len(left), len(right))}"
@@ -48,7 +48,7 @@ def write_nv_mma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registe
         selected = "".join(f", ${first + len(inputs) + n}, {{{byte}, 0}}" for n, byte in enumerate(bytes_at))
         inputs += [word for (word,) in words]
         results += w.ptx(f"{atom.name} {d}, {factors}, {d}{selected};", *inputs, updated=total)
-    return results
+    return w.unpacked([op.c], results)[0]
 
 
 def _matrices(w: NvidiaWriter, op: Op, count: int) -> str:
@@ -142,6 +142,7 @@ def descriptor(w: NvidiaWriter, low: Typed, high: int) -> Typed:
 @RULES.on("nv.wgmma")
 def write_nv_wgmma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
     atom, accumulate, in_registers = op.attrs["atom"], op.attrs["accumulate"], op.attrs["a_high"] is None
+    c = w.packed([op.c], [c])
     left = _as_words(w, a, atom.dtypes[0]) if in_registers else [descriptor(w, a[0], op.attrs["a_high"])]
     parts = [
         operand_list(0, len(c)),
@@ -152,6 +153,5 @@ def write_nv_wgmma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Regis
     if atom.dtypes[0].bits == 16:
         parts += [str(int(flag)) for flag in op.attrs["transposed"][in_registers:]]
     text, inputs = f"{atom.name} {', '.join(parts)};", [*left, descriptor(w, b[0], op.attrs["b_high"])]
-    if accumulate:
-        return w.ptx(text, *inputs, updated=c)
-    return w.ptx(text, *inputs, outputs=[register.type for register in c])
+    words = w.ptx(text, *inputs, updated=c) if accumulate else w.ptx(text, *inputs, outputs=[word.type for word in c])
+    return w.unpacked([op.c], words)[0]

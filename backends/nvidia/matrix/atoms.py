@@ -39,6 +39,7 @@ from .tcgen05 import scale_layout, scaled_tcgen05_atom, tcgen05_atom, uses_tcgen
 
 PTX_TYPES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.float64: "f64"}
 PTX_TYPES |= {t.int8: "s8", t.uint8: "u8", t.float8e4nv: "e4m3", t.float8e5: "e5m2"}
+_SUM_TYPES = {t.float16: "f16", t.float32: "f32", t.int32: "s32", t.float64: "f64"}
 WGMMA_ROWS, WIDEST_WGMMA = 64, 256
 _BESIDE_ACCUMULATOR = 32  # registers; ptxas refuses a wgmma that leaves fewer
 
@@ -61,7 +62,7 @@ def mma_sync(a: DType, b: DType, c: DType) -> MmaAtom:
         packed = 4 // a.itemsize
         shape, in_a, in_c = (16, 8, 8 * packed), _a_fragment(packed), Fragment(columns(1) + rows(8), _C_LANES)
         in_b = Fragment(rows(*powers_below(packed), 4 * packed), rows(packed, 2 * packed) + columns(1, 2, 4))
-    total = {t.float32: "f32", t.int32: "s32", t.float64: "f64"}[c]
+    total = _SUM_TYPES[c]
     name = "mma.sync.aligned.m{}n{}k{}.row.col".format(*shape) + f".{total}.{PTX_TYPES[a]}.{PTX_TYPES[b]}.{total}"
     return MmaAtom(name, "nv.mma", shape, (a, b, c), in_a, in_b, in_c)
 
@@ -84,7 +85,7 @@ def turing_mma_sync(a: DType, b: DType, c: DType) -> MmaAtom:
 def wgmma(a: DType, b: DType, c: DType, n: int) -> MmaAtom:
     packed, warps = 4 // a.itemsize, rows(16, 32)
     in_c = Fragment(columns(1) + rows(8) + columns(*powers_below(n)[3:]), _C_LANES, warps)
-    total = "f32" if c is t.float32 else "s32"
+    total = _SUM_TYPES[c]
     name = f"wgmma.mma_async.sync.aligned.m{WGMMA_ROWS}n{n}k{8 * packed}.{total}.{PTX_TYPES[a]}.{PTX_TYPES[b]}"
     return MmaAtom(name, "nv.wgmma", (WGMMA_ROWS, n, 8 * packed), (a, b, c), _a_fragment(packed, warps), None, in_c)
 

@@ -195,6 +195,23 @@ def case_odd_vocabulary(t):
 
 
 @tw.jit
+def summed_in_halves(a, b, c, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m, n = tile_indices(BM, BN)
+    acc = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, K, BK):
+        k = start + tl.arange(0, BK)
+        left, right = tl.load(a + m[:, None] * K + k[None, :]), tl.load(b + k[:, None] * N + n[None, :])
+        acc += tl.dot(left, right, out_dtype=tl.float16)
+    tl.store(c + m[:, None] * N + n[None, :], acc)
+
+
+def case_fp16_partial_sums(t):
+    m, n, k = t.size((4096, 4096, 4096), (128, 128, 128))
+    a, b, c = t.normal(m, k, dtype=torch.float16), t.normal(k, n, dtype=torch.float16), t.zeros(m, n)
+    return launch(summed_in_halves, (m // 128, n // 128), a, b, c, n, k, **TILES).gives(c, by=lambda: [a @ b])
+
+
+@tw.jit
 def group_scaled(a, b, c, scales, N, K, group, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     """`group` columns share a scale, for each step along K."""
     m, n = tile_indices(BM, BN)
