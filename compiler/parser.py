@@ -25,7 +25,7 @@ from typing import Any, NamedTuple, TypeVar
 from .ir import Block, Function, InvalidIR, Op, Parameter, Stage, Value, declared_types
 from .ir.core import Definition, definition_of
 from .ir.printer import PACKAGE
-from .ir.types import DType, PointerType, Shape, Type
+from .ir.types import DType, PointerType, Shape, Type, future, placed
 from .layout.bits import stride
 from .layout.registers import Layout
 from .layout.shared import SharedLayout
@@ -84,6 +84,10 @@ class _Line:
 
 
 def _type(line: _Line) -> Type:
+    if place := line.accept("(?:future|shared|tensor)<"):
+        tile = _type(line)
+        line.expect(">", "`>`")
+        return future(tile) if place == "future<" else placed(tile, place[:-1])
     if line.accept("pointer<"):
         scalar: Type = PointerType(_type(line))
         line.expect(">", "`>`")

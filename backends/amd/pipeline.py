@@ -15,7 +15,7 @@ from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
-from ...compiler.schedule.expand import software_pipeline
+from ...compiler.schedule.pipelining import software_pipeline
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing it defines them)
 from .codegen.float_writer import converts_natively

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from functools import cache
 
+from ...compiler.analysis.index import IndexAnalysis
 from ...compiler.ir import Op
 from ...compiler.ir import types as t
 from ...compiler.ir.types import DType
 from ...compiler.layout.bits import powers_below
 from ...compiler.layout.hardware import Hardware
 from ...compiler.layout.mma import Fragment, MmaAtom, columns, rows
+from .copies.block_plan import is_aligned_block_copy
 from .targets import CHIP, SUBGROUP
 
 _NAMES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.int8: "i8", t.uint8: "u8"}
@@ -37,7 +39,11 @@ def dpas(a: DType, b: DType, c: DType) -> MmaAtom:
 
 class XeHardware(Hardware):
     chip = CHIP
+    has_tile_prefetches = True
     panel_width = 32  # each 16-bit element that is gathered from shared memory arrives in a whole register
+
+    def prefetches_tile(self, load: Op, facts: IndexAnalysis) -> bool:
+        return is_aligned_block_copy(load, facts)
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:
         a, b, c = (value.dtype for value in dot.operands)

@@ -11,6 +11,7 @@ from ...compiler.ir import Function, Options, OutOfResources, Target
 from ...compiler.layout.registers import Team
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code
+from ...compiler.schedule.pipelining import software_pipeline
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .atoms import XeHardware
@@ -40,11 +41,12 @@ def _fastest_that_fits(function: Function, target: Target, options: Options) -> 
 def _lower(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     hardware = XeHardware(Team(SUBGROUP, options.num_warps))
     function = gpu.choose_atoms(gpu.prepare(function, hardware.team), hardware)
-    if loads_late := function.allows("late-loads"):
-        copies = plan_block_copies(function.forked(), hardware)  # only the second plan leaves remarks
-        function = remove_dead_code(load_for_each_dot(function, copies, hardware.team))
+    if loads_late := function.allows("late-loads") and any(op.name == "dot" for op in function.body.walk()):
+        function = remove_dead_code(load_for_each_dot(function, hardware.team))
+    plan_block_copies(function, hardware)
+    function = software_pipeline(function, hardware, options.num_stages or _DEFAULT_STAGES)
     # Nothing simplifies after this, or it would merge the general path's addresses with the block copies'.
-    function = use_block_copies(function, plan_block_copies(function, hardware), options.num_stages or _DEFAULT_STAGES)
+    function = use_block_copies(function)
     function = assign_layouts(function, hardware)
     lanes = XeLowering(function, hardware).run()
     code = gpu.finish(lanes, hardware.team, target, converts_natively)

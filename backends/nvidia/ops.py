@@ -13,7 +13,7 @@ from ...compiler.ir.numbers import Array, storage
 from ...compiler.ir.planned import Ring
 from ...compiler.ir.schema import InstanceOf, Integers, Schema, optional
 from ...compiler.ir.stages import FROM_SCHEDULED
-from ...compiler.ir.types import DType, Type, int1, int32, int64
+from ...compiler.ir.types import DType, Type, awaited, int1, int32, int64, placed
 
 
 def _define(
@@ -46,15 +46,15 @@ def _like_c(op: Op) -> list[Type]:
     return [op.c.type]
 
 
-# A dot marked `asynchronous` only starts; its result may be read once it has passed through a `nv.dot_wait` that leaves
-# at most `pending` later dots running.
-_on_tiles("nv.dot_wait", takes("*tiles", passes_through=int, pending=int), _passed_through)
-# A load whose result is in shared memory, and may be read once a `nv.landed` has named it. Loads that land together
-# are a group, and `pending` later groups stay under way.
-_on_tiles("nv.load_to_shared", takes("pointer mask other", ends_group=bool, **ACCESS), lambda op: [op.other.type])
-_on_tiles("nv.landed", takes("*tiles", pending=int))
+def _landing(op: Op) -> list[Type]:
+    return [placed(op.other.type, "shared", is_future=True)]
 
-# A scaled instruction has a word of A's scales and one of B's. `scale_bytes` says where they start: all A's, then B's.
+
+# A load into shared memory, and the wait for some. Loads that land together are a group, and `pending` later groups
+# stay under way.
+_on_tiles("nv.load_to_shared", takes("pointer mask other", ends_group=bool, **ACCESS), _landing)
+_on_tiles("nv.landed", takes("*tiles:future<shared>", pending=int), lambda op: [awaited(v.type) for v in op.operands])
+
 _on_lanes("nv.mma", takes("a b c *scales", atom=_ATOM, scale_bytes=optional(Integers)), _like_c, Effect.READ)
 # A vector from each pointer, which need not be aligned. Its first `room` elements are read, and the others are 0.
 _on_lanes("nv.load_misaligned", takes("pointers room", **TOUCHES, type=Type), effect=Effect.READ)
@@ -82,7 +82,7 @@ _on_both("nv.renew", takes("source"), _like_source, evaluate=lambda op, x: x)
 
 # TMA on tiles. The tile is `origin + row × pitch + column` up to two counts; columns run along `axis`.
 _RECTANGLE = {"axis": int, "pitch": int | tuple, "sizes": Integers}
-_on_tiles("nv.tma_load", takes("origin columns rows pitch tile", **_RECTANGLE))
+_on_tiles("nv.tma_load", takes("origin columns rows pitch tile:future<shared>", **_RECTANGLE))
 _on_tiles("nv.tma_store", takes("value origin columns rows pitch", **_RECTANGLE))
 _on_tiles(
     "nv.from_lane", takes("source", lane=int), _like_source, Effect.NONE
@@ -100,7 +100,7 @@ _on_tiles("nv.tensor_dot", takes("a b c *scales", ring=Ring, mma=_MMA), lambda o
 _on_tiles("nv.accumulator_close", takes(ring=Ring))
 _on_tiles("nv.accumulator_read", takes("filled", ring=Ring), lambda op: op.attrs["ring"].types)
 # And after: a dot on slots' tiles, in the MMA warp; and the consumers' last operation, which frees tensor memory.
-_on_tiles("nv.tensor_mma", takes("a b c accumulates *scales", mma=_MMA))
+_on_tiles("nv.tensor_mma", takes("a:shared|tensor b:shared c:tensor accumulates *scales:shared", mma=_MMA))
 _on_tiles("nv.tensor_memory_end", takes())
 
 _on_lanes("nv.elect", takes(), lambda op: [int1], Effect.READ)  # true in one lane, and always the same one

@@ -21,10 +21,12 @@ from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
-from ...compiler.schedule.expand import software_pipeline
 from ...compiler.schedule.fetches import Fetch
+from ...compiler.schedule.overlap import overlap_dots
 from ...compiler.schedule.packing import fewer_subgroups, lanes_for_each, pack_programs
 from ...compiler.schedule.partition import Partitioning, specialise_warps
+from ...compiler.schedule.pipelining import software_pipeline
+from ...compiler.schedule.waits import place_waits
 from . import ops  # noqa: F401 (importing ops defines them)
 from .chips import chip_of
 from .codegen.fences import merge_copy_arrivals, merge_proxy_fences
@@ -52,9 +54,7 @@ from .schedule.budget import (
     staging_slot,
 )
 from .schedule.held_operands import hold_in_registers, renew_held_operands
-from .schedule.lookahead import start_dots_early
-from .schedule.rotation import drop_ping_pong_around_barriers, rotate_loops
-from .schedule.waits import place_waits
+from .schedule.ping_pong import drop_ping_pong_around_barriers, play_ping_pong
 from .targets import NARROWEST_ASYNC_COPY, WARP, WARPGROUP, NvidiaTarget
 
 DEFAULT_STAGES = 3
@@ -149,11 +149,13 @@ def specialised(
 def _in_partitions(function: Function, hardware: NvidiaHardware, plan: Partitioning, resident: int) -> Function:
     function = specialise_warps(function, hardware, plan)
     free_tensor_memory(function)
-    function = start_dots_early(simplify(function))
+    function = simplify(function)
     function = simplify(software_pipeline(function, hardware, DEFAULT_STAGES, with_rings=False))
     hold_in_registers(function, hardware.team, room_for_tiles(hardware, resident))
     # Rotation copies a loop's body, so it goes before the passes that put branches in it.
-    function = simplify(rotate_loops(function, hardware.team, room_for_tiles(hardware, resident)))
+    function = overlap_dots(function, hardware, room_for_tiles(hardware, resident))
+    play_ping_pong(function, hardware.team)
+    function = simplify(function)
     split_async_copies_by_sign(function)
     use_tma_for_loads(function)
     return remove_dead_code(function)
@@ -161,7 +163,7 @@ def _in_partitions(function: Function, hardware: NvidiaHardware, plan: Partition
 
 def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, persistent: bool) -> Lowered:
     # Waits go in before layouts, so that no conversion reads a result that is still being computed.
-    place_waits(function)
+    place_waits(function, hardware)
     function, target = assign_layouts(function, hardware), hardware.target
     renew_held_operands(function)
     if hardware.narrowest_async_copy:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .core import Effect, Op, Value, declared_types, define, require
 from .schema import InstanceOf, Integers, optional, takes
-from .types import Type, int1, int32, uint64
+from .types import Type, awaited, int1, int32, uint64
 
 ACCESSES = ("load", "store", "atomic", "atomic_cas")
 
@@ -32,6 +32,7 @@ ACCESS = {
     "at_once": optional(bool),  # nothing of it is left in flight afterwards
     "ahead": optional(bool),  # it loads for a later iteration, so nothing should wait for it in this one
     "layout": optional(InstanceOf("Layout")),  # that it must take and give its tiles in
+    "copy": optional(object),  # a back end's own instruction for the whole tile
     "axis": optional(int),  # from layout assignment on: it moves `width` elements at a time along this
     "width": optional(int),
 }
@@ -70,10 +71,13 @@ def _types(values: Sequence[Value]) -> list[Type]:
 
 
 def _infer_for(op: Op) -> list[Type]:
-    (body,), carried = op.regions, _types(op.operands[1:])
+    """A dot may run on into the next iteration. The loop then carries a future, which starts as a finished tile."""
+    (body,), given = op.regions, _types(op.operands)
+    args = _types(body.args)
     require(op.operands[0].type.is_int_signed(), op, "the trip count is a signed scalar")
-    require(_types(body.args) == _types(op.operands) and _types(body.yields) == carried, op, "carried types changed")
-    return carried
+    starts_well = given == args or given == list(map(awaited, args))
+    require(starts_well and _types(body.yields) == args[1:], op, "carried types changed")
+    return args[1:]
 
 
 def _infer_while(op: Op) -> list[Type]:
@@ -93,6 +97,7 @@ _LOOP = {
     "unroll": optional(int),  # the factor that the kernel asks for
     "num_stages": optional(int),
     "rolled": optional(bool),  # it exists to keep the code small, so nothing may unroll it
+    "rotated": optional(bool),  # its last dots are those of the iteration before, and its order is settled
     "over_programs": optional(bool),  # each iteration is a program of a persistent kernel
 }
 # The body is (index, *carried) -> carried. The index counts from 0, and iterations <= 0 runs nothing; the front end

@@ -4,6 +4,10 @@
 
 One operand's name may start with `*`, and then stands for any number of them. An attribute's kind is a Python type (a
 union or a `tuple[T, ...]` too), a tuple of the strings that it may be, or `InstanceOf` a class from a higher layer.
+
+An operand is a value in registers, unless it lists the places that it may be in (`PlacedType` in types.py):
+
+    takes("a:registers|shared b:registers|shared c:registers|future")
 """
 
 from __future__ import annotations
@@ -56,6 +60,8 @@ def did_you_mean(name: str, names: Iterable[str]) -> str:
 
 class Schema:
     def __init__(self, operands: list[str], regions: list[str], attributes: dict[str, Attribute]) -> None:
+        self.places = [(operand.partition(":")[2] or "registers").split("|") for operand in operands]
+        operands = [operand.partition(":")[0] for operand in operands]
         self.operands, self.regions, self.attributes = operands, regions, attributes
         self.required = frozenset(name for name, attribute in attributes.items() if attribute.required)
         self.positions: dict[str, int] = {}  # those after a `*` count from the end
@@ -65,6 +71,11 @@ class Schema:
                 self.is_variadic = True
             else:
                 self.positions[name] = position - len(operands) * self.is_variadic
+
+    def each_operand(self, count: int) -> list[tuple[str, list[str]]]:
+        """The name and the places of each of so many operands."""
+        repeats, named = count - len(self.positions), zip(self.operands, self.places)
+        return [(name, places) for name, places in named for _ in range(repeats if name.startswith("*") else 1)]
 
     def problem(self, operands: int, regions: int, attrs: Mapping[str, object]) -> str | None:
         """In words, the first way in which an operation does not fit."""

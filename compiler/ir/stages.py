@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from . import effects, elementwise, lanes, planned, tiles  # noqa: F401 (importing them defines their operations)
 from .core import DEFINITIONS, Op, Stage, Value, definition_of
+from .types import space_of
 
 TILE_STAGES = (Stage.BLOCK, Stage.PREPARED, Stage.SCHEDULED, Stage.LAYOUTS)
 FROM_PREPARED, FROM_SCHEDULED = TILE_STAGES[1:], TILE_STAGES[2:]
@@ -33,7 +34,7 @@ legalise("dot_scaled", Stage.BLOCK)
 legalise("row.load row.store row.indices", *FROM_PREPARED)
 legalise("ring.new ring.acquire ring.async_copy ring.part ring.commit", *FROM_SCHEDULED)
 legalise("ring.wait ring.release ring.drain ring.held ring.read ring.write ring.hand_over", *FROM_SCHEDULED)
-legalise("prefetch", *FROM_SCHEDULED)
+legalise("prefetch dot.wait", *FROM_SCHEDULED)
 legalise("global.prefetch", Stage.LANES)
 legalise("partitions thread_id subgroup_id pinned", *FROM_SCHEDULED, Stage.LANES)
 legalise("convert", Stage.LAYOUTS)
@@ -48,6 +49,8 @@ def _has_no_layout(value: Value) -> str | None:
 def _has_its_layout(value: Value) -> str | None:
     if getattr(value.layout, "shape", ()) != value.shape:
         return "needs a layout of its own shape on each tile, and none on a scalar"
+    if (space := getattr(value.layout, "space", "registers")) != space_of(value.type):
+        return f"has a layout for {space}, but a type in {space_of(value.type)}"
     return None
 
 

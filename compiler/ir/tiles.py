@@ -11,7 +11,7 @@ from .core import Op, Value, declared_types, define, require
 from .microscaling import ALONG_K, scaled_product_type
 from .numbers import Array, decode, encode, from_python, storage
 from .schema import InstanceOf, Integers, optional, takes
-from .types import Type, float32, int1, int32
+from .types import Type, float32, future, int1, int32, is_future, view_of
 
 if TYPE_CHECKING:
     from .builder import Builder
@@ -67,7 +67,7 @@ def _fold_shape_change(b: Builder, op: Op) -> Value | None:
 def _infer_permute(op: Op) -> list[Type]:
     (value,), order = op.operands, op.attrs["order"]
     require(sorted(order) == list(range(len(value.shape))), op, "order must name each axis once")
-    return [value.type.with_shape(tuple(value.shape[axis] for axis in order))]
+    return [view_of(value.type, tuple(value.shape[axis] for axis in order))]
 
 
 # Repeats a scalar, or the axes of size 1 of a tile of the same rank.
@@ -88,7 +88,7 @@ define(
 define(
     "permute",
     _infer_permute,
-    takes("source", order=Integers),
+    takes("source:registers|shared", order=Integers),
     evaluate=lambda op, x: np.transpose(x, op.attrs["order"]),
     fold=_fold_shape_change,
 )
@@ -132,7 +132,7 @@ def _gather(op: Op, source: Array, index: Array) -> Array:
 
 
 # An index out of range gives some element of the source.
-define("gather", _infer_gather, takes("source index", axis=int), evaluate=_gather)
+define("gather", _infer_gather, takes("source:registers|shared index", axis=int), evaluate=_gather)
 
 
 def _histogram(op: Op, x: Array) -> Array:
@@ -169,11 +169,12 @@ define("anywhere", lambda op: [int1], takes("source"), evaluate=lambda op, x: np
 def _infer_dot(op: Op) -> list[Type]:
     if "formats" in op.attrs:
         return scaled_product_type(op, ALONG_K)
+    require(op.attrs.get("asynchronous") or not is_future(op.c.type), op, "uses `c` before its wait")
     require(len(op.operands) == 3, op, "scales need `formats`")
     a, b, c = (value.shape for value in op.operands)
     require(len(a) == len(b) == len(c) >= 2 and a[:-2] == b[:-2] == c[:-2], op, "batch axes must agree")
     require(a[-1] == b[-2] and c[-2:] == (a[-2], b[-1] * op.attrs.get("b_parts", 1)), op, "mismatched shapes")
-    return [op.operands[2].type]
+    return [future(op.c.type) if op.attrs.get("asynchronous") else op.c.type]
 
 
 def _dot(op: Op, a: Array, b: Array, c: Array) -> Array:
@@ -185,11 +186,12 @@ def _dot(op: Op, a: Array, b: Array, c: Array) -> Array:
 
 
 _NARROW_SUMS = {"imprecise_terms": optional(int), "half_sums": optional(bool)}
+_DOT_OPERANDS = "a:registers|shared b:registers|shared c:registers|future *scales:registers|shared"
 _PLANNED_DOT = {
     "mma": optional(InstanceOf("TiledMma NoneType")),  # its instruction and its tiling, or None for FMA
     "a_in_registers": optional(bool | None),  # a back end's wish; with None, layout assignment decides
     "b_in_registers": optional(bool | None),
-    "asynchronous": optional(bool),  # it only starts, and a back end's own operation waits for it
+    "asynchronous": optional(bool),  # it only starts: its result is a future, for `dot.wait` or the next dot's C
     # It is a `dot_scaled` that the target has an instruction for: A's and B's scales follow C, and pairs lie along K.
     "formats": optional(tuple[str, ...]),
     "b_parts": optional(int),  # so many workgroups do it together, each with a share of B's columns and its own A and C
@@ -200,7 +202,7 @@ _PLANNED_DOT = {
 define(
     "dot",
     _infer_dot,
-    takes("a b c *scales", precision=("ieee", "tf32"), **_NARROW_SUMS, **_PLANNED_DOT),
+    takes(_DOT_OPERANDS, precision=("ieee", "tf32"), **_NARROW_SUMS, **_PLANNED_DOT),
     evaluate=_dot,
 )
 

@@ -205,3 +205,54 @@ class TileType(Type):
 
     def __hash__(self) -> int:
         return hash((self.element_ty, self.shape))
+
+
+SPACES = ("registers", "shared", "tensor")
+
+
+class PlacedType(TileType):
+    """A tile that threads cannot compute on as it is: `shared<T>` and `tensor<T>` are in those memories, and
+    `future<T>` is still being written by a copy or a dot. An operation takes one only where its schema says."""
+
+    def __init__(self, tile: Type, space: str, is_future: bool) -> None:
+        super().__init__(tile.scalar, tile.shape)
+        self.space, self.is_future = space, is_future
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        name = super().name if self.space == "registers" else f"{self.space}<{super().name}>"
+        return f"future<{name}>" if self.is_future else name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlacedType) and self.name == other.name
+
+    __hash__ = TileType.__hash__
+
+
+def placed(tile: Type, space: str = "registers", is_future: bool = False) -> Type:
+    """A tile of the same shape and elements, wherever that one is."""
+    if is_future or space != "registers":
+        return PlacedType(tile, space, is_future)
+    return tile.with_shape(tile.shape) if isinstance(tile, PlacedType) else tile
+
+
+def space_of(type: Type) -> str:
+    return type.space if isinstance(type, PlacedType) else "registers"
+
+
+def is_future(type: Type) -> bool:
+    return isinstance(type, PlacedType) and type.is_future
+
+
+def future(tile: Type) -> Type:
+    return placed(tile, space_of(tile), True)
+
+
+def awaited(type: Type) -> Type:
+    """What a wait makes of a future. Any other type stays as it is."""
+    return placed(type, space_of(type))
+
+
+def view_of(tile: Type, shape: Shape) -> Type:
+    """Another shape in the same place."""
+    return placed(tile.with_shape(shape), space_of(tile), is_future(tile))

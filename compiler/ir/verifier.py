@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 
 from .core import Block, Function, Op, Stage, Value, broken
 from .errors import InvalidIR
-from .stages import INVARIANTS, LEGAL_IN, Invariants
+from .stages import FROM_SCHEDULED, INVARIANTS, LEGAL_IN, Invariants
+from .types import is_future, space_of
 
 _Pass = TypeVar("_Pass", bound=Callable[..., Any])
 _INSIDE_A_PASS = ContextVar("inside_a_pass", default=False)
@@ -43,12 +44,44 @@ def verify_structure(function: Function) -> None:
     check(function.body)
 
 
+def _place(value: Value) -> str:
+    """As a schema spells it."""
+    space = space_of(value.type)
+    return space if not is_future(value.type) else "future" if space == "registers" else f"future<{space}>"
+
+
+def _misplaced_operand(op: Op, stage: Stage) -> str | None:
+    """Until layouts are assigned, a plain tile may yet turn out to be in any memory."""
+    schema = op.definition.schema
+    for value, (name, places) in zip(op.operands, schema.each_operand(len(op.operands)) if schema else ()):
+        if (place := _place(value)) in places or place == "registers" and stage is not Stage.LAYOUTS:
+            continue
+        if is_future(value.type):
+            return f"uses `{name.lstrip('*')}` before its wait"
+        return f"takes `{name.lstrip('*')}` in {' or '.join(places)}, not in {place}"
+    return None
+
+
+def _check_waits(block: Block) -> None:
+    """Dots end in order, so a wait that leaves some running covers only those that so many were started after."""
+    started: list[Op] = []
+    for op in block.ops:
+        if op.name == "dot" and is_future(op.result.type):
+            started.append(op)
+        for tile, result in zip(op.operands, op.results) if op.name == "dot.wait" else ():
+            later = started[started.index(tile.op) + 1 :] if tile.op in started else started
+            if tile.type != result.type and len(later) < op.attrs["pending"]:
+                raise broken(op, "leaves running the dot whose result it gives")
+
+
 def _problem(op: Op, stage: Stage, invariants: Invariants) -> str | None:
     schema = op.definition.schema
     if schema and (problem := schema.problem(len(op.operands), len(op.regions), op.attrs)):
         return problem
     if op.name in LEGAL_IN and stage not in LEGAL_IN[op.name]:
         return "is not legal here"
+    if stage in FROM_SCHEDULED and (problem := _misplaced_operand(op, stage)):
+        return problem
     values = op.results
     for region in op.regions:
         values = values + region.args
@@ -68,6 +101,9 @@ def verify(function: Function) -> None:
     for op in function.body.walk():
         if problem := _problem(op, stage, invariants):
             raise broken(op, f"{problem} (in the stage `{stage.value}`)")
+        for region in op.regions:
+            _check_waits(region)
+    _check_waits(function.body)
     verify_structure(function)
 
 

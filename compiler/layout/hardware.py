@@ -33,6 +33,9 @@ class Hardware:
     rounds_to_bf16 = True  # in one instruction
     prefetches_to_cache = False  # whether it has `global.prefetch`
     most_registers = 128  # of 32 bits, that a thread of this kernel may have
+    # Whether a loop with dots has its tiles prefetched whole into the cache, and keeps its registers for the dots.
+    has_tile_prefetches = False
+    bytes_in_flight = 0  # that each thread should be loading at once, for memory to be busy; 0 if nobody has measured
     prefetch_registers = 8  # that a thread may spend on loads that are under way, besides a dot's operands
 
     def __init__(self, team: Team) -> None:
@@ -77,3 +80,11 @@ class Hardware:
     def fetched_layout(self, tile: Value, users: Sequence[Op], usual: SharedLayout) -> SharedLayout:
         """How a tile that producers fetch lies in its slot."""
         return usual
+
+    def runs_asynchronously(self, op: Op) -> bool:
+        """Whether it is a dot that the threads only start. Such dots end in order, and `dot.wait` counts them."""
+        return False
+
+    def prefetches_tile(self, load: Op, facts: IndexAnalysis) -> bool:
+        """With `has_tile_prefetches`: whether one instruction can ask the cache for all that a load will read."""
+        return False

@@ -24,6 +24,8 @@ BANK_ROW = 128  # bytes in 32 banks of 4: the default of `Hardware.bank_row`
 class SharedLayout:
     """`offsets[n]` is what bit n of an element's index adds, by XOR, to its offset in elements."""
 
+    space = "shared"
+
     shape: Shape
     offsets: tuple[int, ...]
 

@@ -21,6 +21,8 @@ class TensorLayout:
     bit n of the index adds to the element's offset along its lane, in elements. Where a bit of the lane's number
     stands for none, the lanes that a subgroup's number tells apart hold copies, and other lanes stay empty."""
 
+    space = "tensor"
+
     shape: Shape
     lanes: tuple[int, ...]
     offsets: tuple[int, ...]

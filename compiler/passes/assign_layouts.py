@@ -178,7 +178,8 @@ class _Assigner(Rewriter):
         if user.location and self.location and user.location.user.line != self.location.user.line:
             reason += f" on line {user.location.user.line}"
         self.function.remark("conversion", reason, self.location)
-        converted = self.emit("convert", value).result
+        in_shared = isinstance(layout, SharedLayout)
+        converted = self.op("convert", value, space="shared") if in_shared else self.op("convert", value)
         converted.layout = layout
         return converted
 
@@ -203,6 +204,8 @@ class _Assigner(Rewriter):
         operand_layouts, result_layouts = self.plans[op]
         regions = op.regions if op.name in ("reduce", "scan") else [self.copy_region(r) for r in op.regions]
         attrs = {**op.attrs, **self._access_attributes(op, operand_layouts)}
+        if op.name in ("ring.wait", "ring.held"):
+            attrs["space"] = op.attrs["ring"].space
         results = self.emit(op.name, *self.get(op.operands, operand_layouts), regions=regions, **attrs).results
         for old, new, layout in zip(op.results, results, result_layouts):
             self._publish(old, new, layout)
@@ -250,5 +253,6 @@ def _why_converted(value: Value, layout: AnyLayout, user: Op) -> str:
 
 @compiler_pass
 def assign_layouts(function: Function, hardware: Hardware) -> Function:
-    """Afterwards each tile has a `layout`, and each access to a tile the attributes `axis` and `width`."""
+    """Afterwards each tile has a `layout` and a type that says which memory it is in, and each access to a tile has
+    the attributes `axis` and `width`."""
     return remove_dead_code(replace(_Assigner(function, hardware).run(), stage=Stage.LAYOUTS))

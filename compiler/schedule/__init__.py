@@ -1,11 +1,20 @@
-"""The loop scheduler: software pipelining, which starts a loop's loads some iterations before their tiles are used.
+"""The loop scheduler. From a loop's dependences it gives each operation a partition, which says who runs it, and a
+lead, which says how many iterations ahead. A back end's `Hardware` says only which units it has.
 
 dependences.py   whether a load may start early: the one test that every schedule asks
 addressing.py    the slice of a loop that its addresses come from
-plan.py          which loads go ahead, how far, and whether through a ring or in registers
-expand.py        writes the prologue, the steady state and the epilogue of a plan
 operands.py      which loads are a dot's operands, and the ring that holds them
-load_motion.py   hoists the loads that need no schedule, since they never change
-packing.py       runs several tiny programs in one workgroup
+
+fetches.py       which loads go to a partition of producers
+partition.py     splits a kernel into partitions
+
+plan.py          which loads go ahead within a partition, how far, and where their tiles wait
+pipelining.py    the schedule for such a plan
+overlap.py       the schedules that put computation under dots
+expand.py        writes the prologue, the steady state and the epilogue of any schedule
+waits.py         waits for each asynchronous dot as late as it can
+
+load_motion.py   hoists, merges and lifts loads
 async_copies.py  keeps the copies into a ring wide and small
+packing.py       runs several tiny programs in one workgroup
 """

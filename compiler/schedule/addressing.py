@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..analysis.index import IndexAnalysis
-from ..ir import Block, Builder, Op, Value
+from ..ir import Block, Effect, Op, Value
 from ..passes.dead_code import needed_for
 
 
@@ -28,6 +27,11 @@ class Addressing:
     def all_ops(self) -> list[Op]:
         return [inner for op in (*self.test, *self.ops) for inner in op.walk()]
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it only computes, and so can be repeated anywhere."""
+        return all(op.effect is Effect.NONE and not op.regions and op.name != "dot" for op in (*self.test, *self.ops))
+
     def state_in(self, carried: Sequence[Value]) -> list[Value]:
         """The state, out of a value for everything that the loop carries."""
         return [carried[n] for n in self.carried]
@@ -38,16 +42,6 @@ class Addressing:
         for region in self.loop.regions:
             meaning.update(zip(self.state_in(carried_arguments(self.loop, region)), state))
         return meaning
-
-    @property
-    def next_state(self) -> list[Value]:
-        return self.state_in(self.loop.regions[-1].yields)
-
-
-def index_ahead(b: Builder, facts: IndexAnalysis, loop: Op, index: Value, distance: int) -> Value:
-    """The index of a later iteration. Rather than wrap, it stops at its type's largest, which no iteration has."""
-    last = index.dtype.get_int_max_value() - distance
-    return b.add(b.min(index, last) if facts[loop.iterations].interval.high > last else index, distance)
 
 
 def carried_arguments(loop: Op, region: Block) -> list[Value]:

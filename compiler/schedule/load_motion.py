@@ -4,7 +4,12 @@
         x = load(p, mask)      →      for i in range(n):
         use(x)                            use(x)
 
-Both ask dependences.py whether anything in between could change what is read.
+Both ask dependences.py whether anything in between could change what is read. For the sake of a plan, a load can also
+be lifted out of a branch:
+
+    if wanted:                        x = load(p, mask & wanted)
+        x = load(p, mask)      →      if wanted:
+        use(x)                            use(x)
 """
 
 from __future__ import annotations
@@ -13,7 +18,9 @@ from collections.abc import Hashable, Sequence
 
 from ..cost.registers import registers_of
 from ..ir import Block, Function, Op, Rewriter, Value, compiler_pass
+from ..ir.types import int1
 from ..layout.registers import Team
+from ..passes.dead_code import needed_for
 from .addressing import Addressing
 from .dependences import Dependences
 from .operands import dots_fed_by
@@ -91,3 +98,44 @@ def move_loads(function: Function, team: Team) -> Function:
     mover = _Mover(function, team)
     moved = mover.run()
     return moved if mover.has_moved else function
+
+
+class _Lifter(Rewriter):
+    def __init__(self, function: Function, loads: Sequence[Op]) -> None:
+        super().__init__(function)
+        self.loads, self.lifted = loads, set[Op]()
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.lifted:
+            return self.mapped(op.results)
+        if op.name == "if" and (loads := [load for load in _under_branches(op) if load in self.loads]):
+            self._lift(op, needed_for(Block(ops=[op]), loads), self.constant(True, int1))
+            self.location = op.location
+        return self.copy(op)
+
+    def _lift(self, branch: Op, needed: set[Op | Value], is_reached: Value) -> None:
+        condition = self[branch.condition]
+        for region, holds in zip(branch.regions, (condition, self.logical_not(condition))):
+            is_taken = self.and_(is_reached, holds)
+            for op in (op for op in region.ops if op in needed and op not in self.lifted):
+                if op.name == "if":
+                    self._lift(op, needed, is_taken)
+                    continue
+                operands, self.location = self.mapped(op.operands), op.location
+                if op.name == "load":
+                    operands[1] = self.and_(operands[1], is_taken)
+                self.mapping.update(zip(op.results, self.copy(op, operands)))
+                self.lifted.add(op)
+
+
+def _under_branches(op: Op) -> list[Op]:
+    """What is inside an `if`, and not in a loop there."""
+    if op.name != "if":
+        return [op]
+    return [each for region in op.regions for inner in region.ops for each in _under_branches(inner)]
+
+
+@compiler_pass
+def lift_loads(function: Function, loads: Sequence[Op]) -> Function:
+    """Each of these leaves the branches around it in its loop. Its address must not be the result of one."""
+    return _Lifter(function, loads).run() if loads else function

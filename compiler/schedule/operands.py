@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..analysis.index import AffineReader, IndexAnalysis
+from ..analysis.index.views import untransposed
 from ..ir import Builder, Op, Value
 from ..ir.planned import Ring
 from ..layout.accesses import describe_access
@@ -29,6 +30,11 @@ def dots_fed_by(load: Op, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
 def readers_of(tile: Value, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
     """The operations that read a tile in shared memory, where a transposition is only another view."""
     return [op for user in users[tile] for op in (readers_of(user.result, users) if user.name == "permute" else [user])]
+
+
+def slot_of(tile: Value) -> Op | None:
+    """The `ring.wait` or `ring.held` that a dot's operand comes straight from."""
+    return untransposed(tile)[0].made_by("ring.wait", "ring.held")
 
 
 def fills_with_zeros(load: Op) -> bool:

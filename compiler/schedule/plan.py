@@ -4,9 +4,12 @@ A dot's operands wait in a ring in shared memory, where the hardware has asynchr
 be copied so ride with them. Every other load waits in registers, one iteration ahead, as far as registers last;
 in a loop without dots, tiles that are too large for that get a ring too.
 
+Where an iteration is short and loads little, one ahead is too few bytes under way to keep memory busy. So the loop is
+unrolled, and a batch of iterations' loads go ahead together.
+
 An iteration of a recurrence is over long before memory answers, so its small loads are also prefetched into the cache,
 several iterations ahead. That is legal whatever the loop writes. It pays only if the grid is too small to keep memory
-busy, which is tested at run time.
+busy, which is tested at run time. Hardware that prefetches whole tiles does that for its dots' operands instead.
 """
 
 from __future__ import annotations
@@ -16,12 +19,14 @@ from functools import cached_property
 
 from ..analysis.index import IndexAnalysis
 from ..analysis.sources import is_arithmetic, is_index_arithmetic, sources
-from ..cost.registers import BESIDE_TILES, RegisterPressure
+from ..cost.registers import BESIDE_TILES, REGISTER_BYTES, RegisterPressure
 from ..cost.residency import idle_shared
 from ..cost.rings import ring_depth
-from ..ir import Function, Op
+from ..ir import Block, Function, Op
 from ..ir.planned import Ring
+from ..layout.bits import log2
 from ..layout.hardware import Hardware
+from ..passes.dead_code import needed_for
 from .addressing import Addressing
 from .dependences import Dependences
 from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
@@ -29,6 +34,8 @@ from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, 
 _MOST_STREAM_STAGES = 3
 _PREFETCHED_BYTES = 6 << 10  # that a subgroup may have on their way to the cache
 _NEAREST_PREFETCH, _FURTHEST_PREFETCH = 4, 8  # iterations
+_LARGEST_BATCH = 4  # iterations
+_MOST_BATCHED_WORK = 256  # operations on single elements, of a thread in an iteration; more hide the latency
 _LONG = ("dot", "for", "while", "ring.wait")  # an iteration with one of these hides the latency by itself
 
 
@@ -38,7 +45,8 @@ class Plan:
     addressing: Addressing
     ring: Ring | None  # None for registers, or for the cache
     prefetch_distance: int = 0  # if the loads stay where they are, and are only prefetched into the cache
-    most_programs: int = 0  # of a grid that prefetches
+    most_programs: int | None = None  # of a grid that prefetches, if not every grid does
+    batch: int = 1  # iterations whose loads wait in registers together
 
     @property
     def distance(self) -> int:
@@ -49,7 +57,8 @@ class Plan:
 class Planner:
     """`stages` is for the loops that do not give their own, and `most_stages` caps even those."""
 
-    def __init__(self, function: Function, hardware: Hardware, stages: int, most_stages: int) -> None:
+    def __init__(self, function: Function, hardware: Hardware, stages: int, most_stages: int, with_rings: bool) -> None:
+        self.with_rings = with_rings
         self.function, self.hardware, self.stages, self.most_stages = function, hardware, stages, most_stages
         self.facts, self.dependences = IndexAnalysis(function), Dependences(function)
         self.users = self.dependences.users
@@ -67,6 +76,65 @@ class Planner:
 
     def _stages_of(self, loop: Op) -> int:
         return min(loop.attrs.get("num_stages", self.stages), self.most_stages)
+
+    def _has_one_stage(self, loop: Op) -> bool:
+        """A kernel's own `num_stages` is about its dots, as in Triton."""
+        stages = self._stages_of(loop) if _has_dots(loop) else loop.attrs.get("num_stages", 2)
+        return stages < 2 or "rolled" in loop.attrs
+
+    def verdict(self, load: Op, loop: Op) -> str:
+        """For one that is in no plan."""
+        if load not in self.verdicts and load not in loop.body.ops:
+            self.worth_lifting(loop)  # which says why not
+        if not self.function.allows("software-pipelining"):
+            cause = "software-pipelining is disabled"
+        elif load in self.verdicts:
+            return self.verdicts[load]
+        elif load.name == "row.load":
+            cause = "its row may start anywhere"
+        elif self._has_one_stage(loop):
+            cause = "its loop has one stage"
+        elif load not in loop.body.walk():
+            cause = "it decides whether its loop goes on"
+        elif load not in loop.body.ops:
+            cause = "it is under a condition"
+        elif self._keeps_its_registers(loop):
+            cause = "no one instruction prefetches it, and the dots need the registers"
+        else:
+            cause = "its tile is part of a later load's address"
+        return f"not pipelined: {cause}"
+
+    def _keeps_its_registers(self, loop: Op) -> bool:
+        return self.hardware.has_tile_prefetches and _has_dots(loop)
+
+    def worth_lifting(self, loop: Op) -> list[Op]:
+        """The loads under an `if` that would go ahead if they were masked by its condition instead."""
+        body = loop.body
+        loads = [op for op in body.walk() if op.name == "load" and op not in body.ops and not op.attrs.get("rare")]
+        if not loads or self._has_one_stage(loop) or not self.function.allows("load-lifting"):
+            return []
+        if any(op.name in ("for", "while") for op in body.walk()) or self._keeps_its_registers(loop):
+            return []
+        overtaken, chosen = self.dependences.overtaken([loop]), []
+        others = [op for op in body.ops if op.name == "load" and not dots_fed_by(op, self.users)]
+        room = self._spare_registers(loop) - sum(map(self.pressure.in_flight, others))
+        for load in loads:
+            needed = needed_for(Block(ops=[loop]), [load])
+            registers = 0 if self.with_rings and dots_fed_by(load, self.users) else self.pressure.in_flight(load)
+            addressing = [op for op in body.walk() if op in needed]
+            obstacle = self.dependences.obstacle(load, addressing, overtaken)
+            # Running ahead would repeat these, and they may be most of the iteration's work.
+            combined = (op for op in addressing if op.regions and not needed.isdisjoint(op.results))
+            if any(op.name == "if" or op.source.dtype.is_floating() for op in combined):
+                obstacle = obstacle or "whether or where it reads depends on the kernel's own results"
+            if registers > max(room, 0):
+                obstacle = obstacle or f"its tile would hold {registers} more registers than are to spare"
+            if obstacle:
+                self.verdicts[load] = f"not pipelined: {obstacle}"
+            else:
+                chosen.append(load)
+                room -= registers
+        return chosen
 
     def _free_loads(self, loop: Op) -> dict[Op, Addressing]:
         """Those of the body that nothing keeps from going ahead."""
@@ -86,16 +154,17 @@ class Planner:
                 free[load] = addressing
         return free
 
-    def _planned(self, loop: Op, loads: list[Op], ring: Ring | None) -> Plan | None:
+    def _planned(self, loop: Op, loads: list[Op], ring: Ring | None, batch: int = 1) -> Plan | None:
         where = f"{ring.stages} stages of shared memory" if ring else "2 stages, in registers"
+        where += f", {batch} iterations at a time" * (batch > 1)
         self.verdicts |= dict.fromkeys(loads, f"pipelined through {where}")
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands))
-        return Plan(loads, addressing, ring) if loads else None
+        return Plan(loads, addressing, ring, batch=batch) if loads else None
 
     def through_a_ring(self, loop: Op) -> Plan | None:
-        if self.hardware.narrowest_async_copy is None or loop.attrs.get("over_programs"):
+        if self.hardware.narrowest_async_copy is None:
             return None
-        if not any(op.name == "dot" for op in loop.walk()):
+        if not _has_dots(loop):
             return None if self.hardware.rings_only_feed_dots else self._streamed(loop)
         if self._stages_of(loop) < 2:
             return None
@@ -140,11 +209,7 @@ class Planner:
     def in_registers(self, loop: Op) -> Plan | None:
         """A load that another's address comes from is left to a later round, which puts it ahead of that one."""
         body = loop.regions[-1]
-        has_dots = any(op.name == "dot" for op in body.walk())
-        # A kernel's own `num_stages` is about its dots, as in Triton.
-        if (self._stages_of(loop) if has_dots else loop.attrs.get("num_stages", 2)) < 2:
-            return None
-        if loop.attrs.get("over_programs") or loop.attrs.get("rolled"):
+        if self._has_one_stage(loop) or self._keeps_its_registers(loop):
             return None
         free, loads = self._free_loads(loop), list[Op]()
         if not free:
@@ -161,14 +226,39 @@ class Planner:
                 room -= needed
             else:
                 self.verdicts[load] = f"not pipelined: its tile would hold {needed} more registers than are to spare"
-        return self._planned(loop, sorted(loads, key=body.ops.index), None)
+        return self._planned(loop, sorted(loads, key=body.ops.index), None, self._batch(loop, loads))
+
+    def _batch(self, loop: Op, loads: list[Op]) -> int:
+        """More than 1 only for a loop that does a little arithmetic on tiles that all go ahead."""
+        work = [op for op in loop.body.ops if op not in loads]
+        is_plain = all(is_arithmetic(op) or op.name in ("store", "bounded") for op in work)
+        if not (loads and is_plain and loop.name == "for" and self.function.allows("load-batching")):
+            return 1
+        tiles = [op.result for op in work if op.definition.elementwise and op.result.dtype.is_floating()]
+        if sum(tile.type.numel for tile in tiles) > _MOST_BATCHED_WORK * self.hardware.team.size:
+            return 1
+        room = min(self._spare_registers(loop), self.hardware.bytes_in_flight // REGISTER_BYTES)
+        most = min(_LARGEST_BATCH, room // sum(map(self.pressure.in_flight, loads)), loop.iterations.constant or room)
+        return 1 << log2(max(1, most))
+
+    def as_whole_tiles(self, loop: Op) -> Plan | None:
+        """Prefetches into the cache the tiles that move, in the innermost loop that has any."""
+        loads = [op for op in loop.walk() if op.name == "load" and self.hardware.prefetches_tile(op, self.facts)]
+        inner = {op for nested in loop.body.walk() if nested.name in ("for", "while") for op in nested.walk()}
+        distance, inside = min(self._stages_of(loop), _FURTHEST_PREFETCH) - 1, loop.body.defined()
+        if distance < 1 or not inner.isdisjoint(loads):
+            return None
+        loads = [load for load in loads if load in loop.body.ops]
+        self.verdicts |= {op: "not pipelined: its tile stays in the cache" for op in loads if op.pointer not in inside}
+        loads = [op for op in loads if op.pointer in inside and Addressing.of(loop, op.operands[:2]).is_pure]
+        self.verdicts |= dict.fromkeys(loads, f"prefetched into the cache {distance} iterations ahead")
+        addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
+        return Plan(loads, addressing, None, distance) if loads else None
 
     def into_the_cache(self, loop: Op) -> Plan | None:
         """For innermost loops without dots, and the loads whose addresses cost no more than arithmetic."""
         body = loop.regions[-1]
-        if loop.name != "for" or loop.attrs.get("over_programs") or loop.attrs.get("rolled"):
-            return None
-        if loop.attrs.get("num_stages", 2) < 2 or any(op.name in _LONG for op in body.walk()):
+        if loop.name != "for" or self._has_one_stage(loop) or any(op.name in _LONG for op in body.walk()):
             return None
         loads = [op for op in body.ops if op.name == "load" and not op.attrs.get("volatile")]
         loaded = max(1, bytes_of(loads))
@@ -183,6 +273,10 @@ class Planner:
         self.verdicts |= dict.fromkeys(loads, verdict)
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
         return Plan(loads, addressing, None, distance, most_programs) if loads else None
+
+
+def _has_dots(loop: Op) -> bool:
+    return any(op.name == "dot" for op in loop.walk())
 
 
 def _has_loads(op: Op) -> bool:

@@ -139,7 +139,7 @@ def _gpu_decisions(build):
         "overlap": [
             *_tally(f"load through {count} stages" for count in stage_counts),
             *_flags({"first dots early": any("first dots start early" in text for text in remarks)}),
-            *sorted({f"wait leaving {op.attrs['pending']} dots" for op in _named(blocks, "nv.dot_wait")}),
+            *sorted({f"wait leaving {op.attrs['pending']} dots" for op in _named(blocks, "dot.wait")}),
             *_flags({"ping-pong": _named(lanes, "nv.ping_pong_wait", "amd.set_priority")}),
             *_flags({"early loads": any("together with an earlier load" in text for text in remarks)}),
             *_flags({"operands swapped": any("computed transposed" in text for text in remarks)}),

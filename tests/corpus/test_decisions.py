@@ -35,6 +35,8 @@ WITNESSES = [
     ("ring-trimming", "sm_90a", "attention.paged_decode"),
     ("ring-trimming", "sm_90a", "attention.gated_states"),
     ("register-prefetching", "sm_90a", "sequences.recurrent_attention"),
+    ("load-lifting", "sm_80", "attention.block_sparse"),
+    ("load-batching", "sm_90a", "attention.merge_splits"),
     ("cache-prefetching", "sm_90a", "sequences.recurrent_attention"),
     ("row-alignment", "sm_90a", "reductions.softmax_backward_odd_rows"),
     ("misaligned-vectors", "sm_90a", "products.odd_vocabulary"),

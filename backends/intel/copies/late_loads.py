@@ -10,13 +10,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
+from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.analysis.index.views import untransposed
 from ....compiler.analysis.sources import sources
 from ....compiler.cost.registers import registers_of
 from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.layout.registers import Team
 from ..targets import registers_of_a_lane
-from .block_atoms import WORD, BlockCopy
+from .block_atoms import WORD
+from .block_plan import comes_by_block_copy
 
 _MOST_KEPT = 5 / 8  # of the registers, through a loop; with 3 / 4, Intel's compiler spills in attention
 
@@ -56,9 +58,10 @@ def _is_crowded(loop: Op, team: Team) -> bool:
 
 
 @compiler_pass
-def load_for_each_dot(function: Function, copies: Mapping[Op, BlockCopy], team: Team) -> Function:
+def load_for_each_dot(function: Function, team: Team) -> Function:
     """For operands that come by block copies: B always, and in a crowded loop A. Remove dead code afterwards."""
     paths: dict[Op, list[Op]] = {}
+    facts = IndexAnalysis(function)
 
     def visit(block: Block, invariant: set[Op]) -> None:
         unchanged: set[Op] = set()  # the loads of this block that would still give the same tile
@@ -67,11 +70,12 @@ def load_for_each_dot(function: Function, copies: Mapping[Op, BlockCopy], team: 
                 unchanged.clear()
             for region in op.regions:
                 visit(region, set(unchanged) if op.name == "for" and _is_crowded(op, team) else set())
-            if op.name == "load" and op in copies:
+            if op.name == "load":
                 unchanged.add(op)
             elif op.name == "dot":
-                for operand, loads in ((op.a, invariant), (op.b, unchanged)):
-                    if (path := _path_from_load(operand)) and path[0] in loads:
+                for name, loads in (("a", invariant), ("b", unchanged)):
+                    path = _path_from_load(op.operand(name))
+                    if path and path[0] in loads and comes_by_block_copy(path[0], op, name, facts):
                         paths.setdefault(op, []).extend(path)
 
     visit(function.body, set())

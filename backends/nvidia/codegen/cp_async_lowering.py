@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ....compiler.ir import Op, Value
@@ -49,11 +50,13 @@ def lower_load_to_shared(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Va
 
 
 @RULES.on("nv.landed")
-def lower_landed(ctx: NvidiaLowering, op: Op, *addresses: Value) -> None:
+def lower_landed(ctx: NvidiaLowering, op: Op, *addresses: Value) -> Sequence[Value]:
     """It counts as the write, so the barrier for the tiles' readers comes after it."""
     ctx.emit("nv.cp_async_wait", pending=op.attrs["pending"], writes=tuple(ctx.buffers[tile] for tile in op.operands))
     if ctx.has_wgmma:
         ctx.emit("nv.proxy_fence")
+    ctx.buffers.update((result, ctx.buffers[tile]) for tile, result in zip(op.operands, op.results))
+    return addresses
 
 
 def in_registers(ctx: NvidiaLowering, op: Op, pointers: Value, masks: Value, other: Value, *rest: Value) -> Value:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from ....compiler.ir import Function, Op, Value
 from ....compiler.ir.lanes import Buffer
-from ....compiler.ir.planned import Ring
+from ....compiler.ir.planned import SLOTS, Ring
 from ....compiler.ir.rules import Rules
 from ....compiler.lowering import registers, rings
 from ....compiler.lowering.rings import advance, slot_tiles
@@ -48,7 +48,7 @@ def _place_in_ring(tile: Value) -> tuple[Ring, int] | None:
     """For a slot's tile, or a view of one: the ring, and which of its tiles this is."""
     while view := tile.made_by("ring.part", "permute"):
         tile = view.operands[0]
-    slot = tile.made_by("ring.acquire", "ring.wait")
+    slot = tile.made_by(*SLOTS)
     return (slot.attrs["ring"], slot.results.index(tile)) if slot else None
 
 
@@ -173,7 +173,7 @@ def lower_ring_acquire(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Val
 
 @RULES.on("ring.held")
 def lower_ring_held(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Value]:
-    """Only accumulators are held across a loop's edge, and the MMA warp is what fills them."""
+    """The MMA warp holds the accumulators that it fills, and the consumers what they read."""
     ring = op.attrs["ring"]
     count = ctx.op("cell.get", ctx.rings[ring].cursors["commit" if ctx.in_mma_warp else "release"])
     return _tiles(ctx, op, base, rings.slot_and_parity(ctx, ring, count)[0])

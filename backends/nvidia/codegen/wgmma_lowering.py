@@ -77,7 +77,8 @@ def lower_dot(ctx: NvidiaLowering, op: Op, a: Value, b: Value, c: Value, *scales
     return start(c, *chunks_of(op))
 
 
-@RULES.on("nv.dot_wait")
-def lower_nv_dot_wait(ctx: NvidiaLowering, op: Op, *operands: Value) -> Sequence[Value]:
+@RULES.on("dot.wait")
+def lower_dot_wait(ctx: NvidiaLowering, op: Op, *operands: Value) -> Sequence[Value]:
     reads, ctx.being_read = ctx.being_read, ctx.being_read if op.attrs["pending"] else ()
-    return ctx.emit("nv.wgmma_wait", *operands, reads=reads, **op.attrs).results
+    attrs = {"passes_through": len(operands), "pending": op.attrs["pending"]}
+    return ctx.emit("nv.wgmma_wait", *operands, reads=reads, **attrs).results

@@ -1,8 +1,8 @@
 """Copies a tile straight to shared memory where it is loaded only to be put there, as a dot's operand is.
 
-    %x = load %p                          %s = nv.load_to_shared %p
+    %x = load %p                          %coming = nv.load_to_shared %p
     %s = convert %x (to shared)    →      ...
-    ...                                   nv.landed %s
+    ...                                   %s = nv.landed %coming
     dot %s                                dot %s
 
 This is for the loads that no ring takes: those outside loops, and those of loops with one stage. They then hold no
@@ -10,6 +10,8 @@ registers, and are all under way at once. A copy has landed before anything writ
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from ....compiler.analysis.alias import may_alias
 from ....compiler.ir import Block, Function, Op, Value, compiler_pass
@@ -32,6 +34,11 @@ def is_asynchronous(access: Op, layout: SharedLayout) -> bool:
     return is_wide and fills_with_zeros(access)
 
 
+class _Copy(NamedTuple):
+    op: Op
+    tiles: list[Value]  # what it gives once it has landed, and then the views of that
+
+
 class _Copier:
     def __init__(self, function: Function) -> None:
         self.dependences = Dependences(function)
@@ -44,47 +51,48 @@ class _Copier:
         layout = users[0].result.layout if len(users) == 1 and users[0].name == "convert" else None
         return users[0] if isinstance(layout, SharedLayout) and is_asynchronous(load, layout) else None
 
-    def _must_land_before(self, op: Op, copy: Op, views: set[Value]) -> bool:
+    def _must_land_before(self, op: Op, copy: _Copy) -> bool:
         used = {value for inner in op.walk() for value in inner.operands}
         used |= {value for inner in op.walk() for region in inner.regions for value in region.yields}
-        if used & views and op.name != "permute" or any("ring" in inner.attrs for inner in op.walk()):
+        if used.intersection(copy.tiles) or any("ring" in inner.attrs for inner in op.walk()):
             return True
         overtaken = self.dependences.overtaken([op])
         is_ordered = overtaken.listens or overtaken.has_barrier or op.name.startswith("atomic")
-        return is_ordered or may_alias(self.dependences.aliases[copy.operands[0]], overtaken.written)
+        return is_ordered or may_alias(self.dependences.aliases[copy.op.pointer], overtaken.written)
 
     def rewrite(self, block: Block) -> None:
         old, block.ops = block.ops, []
-        under_way: list[tuple[Op, set[Value]]] = []  # oldest first, each with its tile and the views of that
+        under_way: list[_Copy] = []  # oldest first
         replaced: set[Op] = set()
-        later_copies: dict[Op, list[Op]] = {}  # those that each wait leaves under way
+        later_copies: dict[Op, list[_Copy]] = {}  # those that each wait leaves under way
 
         def land(count: int, place: Op) -> None:
-            copies = [copy for copy, _ in under_way]
-            del under_way[:count]
-            copies[count - 1].attrs["ends_group"] = True
-            tiles = [copy.result for copy in copies[:count]]
-            block.ops.append(Op("nv.landed", tiles, {"pending": 0}, location=place.location))
-            later_copies[block.ops[-1]] = copies[count:]
+            landed, under_way[:] = under_way[:count], under_way[count:]
+            landed[-1].op.attrs["ends_group"] = True
+            wait = Op("nv.landed", [copy.op.result for copy in landed], {"pending": 0}, location=place.location)
+            wait.results, later_copies[wait] = [copy.tiles[0] for copy in landed], list(under_way)
+            for tile in wait.results:
+                tile.op = wait
+            block.ops += [wait, *(view.op for copy in landed for view in copy.tiles[1:] if view.op)]
 
         for op in (op for op in old if op not in replaced):
-            needed = [n + 1 for n, (copy, views) in enumerate(under_way) if self._must_land_before(op, copy, views)]
-            if needed:
+            if viewed := [copy for copy in under_way if op.name == "permute" and op.source in copy.tiles]:
+                viewed[0].tiles.append(op.result)
+                continue
+            if needed := [n + 1 for n, copy in enumerate(under_way) if self._must_land_before(op, copy)]:
                 land(needed[-1], op)
-            for _, views in under_way if op.name == "permute" else ():
-                views.update(op.results if op.operands[0] in views else ())
             for region in op.regions if op.name != "partitions" else ():
                 self.rewrite(region)
             if conversion := self._conversion_of(op):
                 replaced.add(conversion)
                 op = Op("nv.load_to_shared", op.operands, {**op.attrs, "ends_group": False}, location=op.location)
-                op.results, conversion.result.op = conversion.results, op
-                under_way.append((op, {op.result}))
+                op.result.layout = conversion.result.layout
+                under_way.append(_Copy(op, [conversion.result]))
             block.ops.append(op)
         if under_way:
             land(len(under_way), old[-1])
         for wait, copies in later_copies.items():
-            wait.attrs["pending"] = sum(copy.attrs["ends_group"] for copy in copies)
+            wait.attrs["pending"] = sum(copy.op.attrs["ends_group"] for copy in copies)
 
 
 @compiler_pass

@@ -119,6 +119,7 @@ def uses_wgmma(op: Op) -> bool:
 
 class NvidiaHardware(Hardware):
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
+    bytes_in_flight = 32
     prefetch_registers, prefetches_to_cache = 32, True
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
@@ -142,6 +143,9 @@ class NvidiaHardware(Hardware):
         if op.attrs.get("mma") is None or not self.has_producers:
             return False
         return uses_wgmma(op) or uses_tcgen05(op) or not self.target.capabilities & {"wgmma", "tcgen05"}
+
+    def runs_asynchronously(self, op: Op) -> bool:
+        return uses_wgmma(op)
 
     def partition_of(self, op: Op) -> int:
         return MMA_WARP if uses_tcgen05(op) else CONSUMERS

@@ -5,8 +5,9 @@ from __future__ import annotations
 from ....compiler.analysis.sources import sources
 from ....compiler.ir import Block, Effect, Function, Op, Value, compiler_pass
 from ....compiler.layout.registers import Layout, Team
+from ....compiler.schedule.operands import slot_of
 from ..matrix.atoms import uses_wgmma
-from .dot_queries import registers_of, slot_of, tile_registers
+from .dot_queries import registers_of, tile_registers
 
 _NARROW = 64  # columns of a wgmma that reads as much of A as of B, and is then bound by shared memory
 _MARGIN = 16  # registers; the gain is a tenth, but where ptxas runs short it waits for each wgmma in turn

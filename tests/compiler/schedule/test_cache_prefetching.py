@@ -72,5 +72,5 @@ def test_a_grid_that_keeps_memory_busy_prefetches_nothing(monkeypatch):
     for grid, prefetches in [((2,), True), ((1, 1, 3), False)]:
         asked.clear()
         with tw.target("sm_90a"):
-            total[grid](torch.zeros(2 * 256), torch.empty(256), 2, 256)
+            total[grid](torch.zeros(2 * 256), torch.empty(256), 2, 256, disable="load-batching")
         assert bool(asked) == prefetches

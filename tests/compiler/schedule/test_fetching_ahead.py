@@ -65,7 +65,7 @@ def test_no_load_overtakes_a_store_through_another_argument(tw_target, first_row
 
 
 def test_every_load_in_a_loop_says_how_it_is_fetched():
-    assert remarks(recurrence, torch.float32, torch.float32, torch.float32, 4) == [
+    assert remarks(recurrence, torch.float32, torch.float32, torch.float32, 4, disable="load-batching") == [
         "loaded once, before its loop",
         "pipelined through 2 stages, in registers",
         "prefetched into the cache 8 iterations ahead, in a grid of up to 2048 programs",

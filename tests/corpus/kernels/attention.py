@@ -121,6 +121,29 @@ def case_latent_decode(t):
 
 
 @tw.jit
+def block_sparse(q, k, v, out, layout, blocks, scale, D: tl.constexpr, BLOCK: tl.constexpr):
+    """A table says which blocks of keys each block of queries sees."""
+    m = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    queries, state = tl.load(tile(q, m, D)), no_keys_yet(BLOCK, D)
+    for block in range(blocks):
+        if tl.load(layout + tl.program_id(0) * blocks + block) != 0:
+            n = block * BLOCK + tl.arange(0, BLOCK)
+            state = take_in(state, tl.dot(queries, tl.load(tile(k, n, D)).T) * scale, True, tl.load(tile(v, n, D)))
+    tl.store(tile(out, m, D), state[0] / state[2][:, None])
+
+
+def case_block_sparse(t):
+    blocks = t.size(128, 4)
+    q, k, v, out = (t.normal(64 * blocks, 64) for _ in range(4))
+    layout = t.integers(0, 2, blocks, blocks).fill_diagonal_(1)
+
+    def expected():
+        return [attend(q, k, v, 0.1, layout.bool().repeat_interleave(64, 0).repeat_interleave(64, 1))]
+
+    return launch(block_sparse, (blocks,), q, k, v, out, layout, blocks, 0.1, D=64, BLOCK=64).gives(out, by=expected)
+
+
+@tw.jit
 def merge_splits(parts, normalisers, out, splits, D: tl.constexpr):
     acc, peak, total = tl.zeros((D,), tl.float32), -float("inf"), 0.0
     for split in range(tl.program_id(0) * splits, (tl.program_id(0) + 1) * splits):

@@ -1,0 +1,40 @@
+"""Two warpgroups take turns to start a rotated loop's dots, so that one's softmax runs under the other's dots.
+
+for rotated=True                    for rotated=True
+    scores = dot(q, k)       →          nv.ping_pong_wait
+    total = dot(p, v, total)            scores = dot(q, k)
+    p = softmax(scores)                 total = dot(p, v, total)
+                                        nv.ping_pong_pass
+                                        p = softmax(scores)
+"""
+
+from __future__ import annotations
+
+from ....compiler.ir import Function, Op, compiler_pass
+from ....compiler.layout.registers import Team
+from ..targets import CONSUMERS, WARPGROUP
+
+
+@compiler_pass
+def play_ping_pong(function: Function, team: Team) -> None:
+    """In place, in a specialised kernel."""
+    consumers = function.body.ops[-1].regions[CONSUMERS]
+    loops = [op for op in consumers.walk() if "rotated" in op.attrs]
+    if not loops or team.subgroups != 2 * WARPGROUP or not function.allows("ping-pong"):
+        return
+    consumers.ops.insert(0, Op("nv.ping_pong_begin", (), {}))
+    for ops in (loop.body.ops for loop in loops):
+        first, *_, last = (op for op in ops if op.name == "dot")
+        ops.insert(ops.index(first), Op("nv.ping_pong_wait", (), {}, location=first.location))
+        ops.insert(ops.index(last) + 1, Op("nv.ping_pong_pass", (), {}, location=last.location))
+
+
+@compiler_pass
+def drop_ping_pong_around_barriers(lanes: Function) -> None:
+    """A warpgroup that met a barrier during its turn would wait for the other, which waits for the turn."""
+    in_turn = clash = False
+    for op in lanes.body.walk():
+        in_turn = op.name == "nv.ping_pong_wait" or in_turn and op.name != "nv.ping_pong_pass"
+        clash |= in_turn and op.name == "barrier"
+    for region in (region for op in lanes.body.walk() for region in op.regions) if clash else ():
+        region.ops = [op for op in region.ops if not op.name.startswith("nv.ping_pong")]
