@@ -113,11 +113,13 @@ def do_bench(
 ) -> Any:
     """Milliseconds for a call of `fn`, from about `rep` milliseconds of calls after `warmup` milliseconds of them.
 
-    With a GPU this is the device's time, from a cold cache; otherwise it is the time on the clock.
+    With a GPU in use this is the device's time, from a cold cache; otherwise it is the time on the clock.
     """
     summarise = _summariser(quantiles, return_mode)
     fn()  # this one compiles
     device = targets.default_device()
+    if device != targets.HOST and not torch.get_device_module(device).is_initialized():  # so `fn` has not used it
+        device = targets.HOST
     stopwatch = Stopwatch(
         _awaited(fn) if device == targets.HOST else fn, device, lambda: _forget_gradients(grad_to_none)
     )

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -54,6 +55,12 @@ def test_an_unsupported_gpu_leaves_cpu_work_alone(install, kind, facts, reason):
             assert targets.default_device() == targets.HOST
     with pytest.raises(ValueError, match=reason):
         targets.target_for(torch.device(kind, 0))
+
+
+def test_work_that_never_touches_the_gpu_is_timed_on_the_clock(monkeypatch):
+    monkeypatch.setattr(targets, "default_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    assert tw.testing.do_bench(lambda: time.sleep(0.002), 1, 1) >= 2
 
 
 def test_an_intel_gpus_multiprocessors_are_its_xe_cores(install):
