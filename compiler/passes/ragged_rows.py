@@ -41,6 +41,8 @@ from ..ir.types import int32, int64
 from ..layout.accesses import describe_access
 from ..layout.registers import Team
 from ..layout.shared import WIDEST_ACCESS
+from .loads.unit_axes import drop_unit_axes
+from .simplify import simplify
 
 _FEWEST_PER_THREAD = 4  # elements; with fewer there is no vector to gain
 _MOST_ROWS = 24  # each takes hundreds of instructions for its ends, and a quarter of a second to compile
@@ -172,6 +174,9 @@ def widen_ragged_rows(function: Function, team: Team) -> Function:
     """Returns its argument where there is nothing to do. It is not for dots, whose passes know only plain accesses."""
     if not function.allows("row-alignment") or not function.allows("vectorisation"):
         return function
+    if (flat := drop_unit_axes(function)) is not function:
+        widened = widen_ragged_rows(flat := simplify(flat), team)
+        return function if widened is flat else widened
     facts = IndexAnalysis(function)
     reader, rows, narrow = AffineReader(ValueNumbering(), facts), dict[Op, _Row](), list[Op]()
     for op in function.body.walk():

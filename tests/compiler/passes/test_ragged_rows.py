@@ -80,3 +80,26 @@ def test_a_kernel_with_very_many_rows_stays_small():
     compiled = sum_of_rows.compile(torch.float32, torch.float32, 777, 777, 25, target="sm_90a")
     assert "row.load" not in compiled.asm["layouts"]
     assert any("more than 24" in remark.text for remark in compiled.remarks)
+
+
+@tw.jit
+def as_inductor_writes_it(x, out, peaks, rows, n, BLOCK: tl.constexpr):
+    row, within = tl.program_id(0) + tl.arange(0, 1)[:, None], tl.arange(0, BLOCK)[None, :]
+    highest = tl.full([1, BLOCK], -99, tl.int32)
+    for start in range(0, n, BLOCK):
+        is_live = (start + within < n) & (row < rows)
+        highest = tl.maximum(highest, tl.load(x + row * n + start + within, is_live, -99))
+    peak = tl.sum(tl.max(highest, 1)[:, None], 0)[None, :]
+    tl.store(peaks + row, peak, row < rows)
+    for start in range(0, n, BLOCK):
+        is_live = (start + within < n) & (row < rows)
+        tl.store(out + row * n + start + within, tl.load(x + row * n + start + within, is_live) - peak, is_live)
+
+
+def test_axes_of_size_one_do_not_hide_a_row(tw_target):
+    x = torch.randint(-90, 900, (4, 1101), generator=torch.Generator().manual_seed(0)).to(tw_target.device, torch.int16)
+    out, peaks = torch.full_like(x, GUARD), torch.full((4,), GUARD, dtype=torch.int32, device=x.device)
+    as_inductor_writes_it[(4,)](x, out, peaks, 3, 1101, 1024)
+    assert torch.equal(out[:3], x[:3] - x[:3].amax(1, True)) and (out[3] == GUARD).all()
+    assert peaks.tolist() == [*x[:3].amax(1).tolist(), GUARD]
+    assert "row.store" in as_inductor_writes_it.compile(x, out, peaks, 3, 1101, 1024, target="sm_80").asm["layouts"]
