@@ -42,17 +42,18 @@ def _exchanged(k, pointers, x, dtype):
 def chain(k):
     """Every tile has a program's rows and `width` columns, so any can be a dot's left operand or its addend. The last
     dot adds to the total that the loop carries, or replaces it."""
-    dtype, width = k.pick("float16", "float16", "bfloat16", "float32", "float32"), k.pick(64, 64, 32, 16)
-    k.is_tidy, k.options["num_warps"] = k.chance(80), k.pick(4, 4, 4, 8, k.options["num_warps"])
-    rows, columns = axis_of(k, k.pick(64, 64, 64, 128, 16), k.pick(1, 2)), Axis(width, width, str(width))
-    steps, shape = axis_of(k, width, k.pick(3, 4, 5, 2, 3, 1, 0)), (rows.block, width)
+    dtype, width = k.pick("float16", "float16", "bfloat16", "float32", "float32"), k.pick(32, 32, 64, 16)
+    k.keep_regular(80)
+    height = 16 * k.options["num_warps"] if k.is_regular else k.pick(64, 128, 16)
+    rows, columns = axis_of(k, height, k.pick(1, 1, 2)), Axis(width, width, str(width))
+    steps, shape = axis_of(k, width, k.pick(3, 4, 5, 2, 3, 4, 5, 1, 0)), (rows.block, width)
     limit_work(k, 3 * rows.block * width)
     k.start((rows.tiles,))
     first = k.assign("m", f"pid * {rows.block}")
     fixed = Matrix(k, dtype, rows, first, columns, False).load("0")
     left = Matrix(k, dtype, rows, first, steps, False)
-    depth_fastest = True if k.chance(85) and dtype == "float32" else None  # or tensor cores cannot read it in place
-    rights = [Matrix(k, dtype, columns, "0", steps, True, depth_fastest) for _ in range(k.pick(2, 2, 2, 2, 1, 1, 3))]
+    depth_fastest = True if k.is_regular and dtype == "float32" else None  # or tensor cores cannot read it in place
+    rights = [Matrix(k, dtype, columns, "0", steps, True, depth_fastest) for _ in range(k.pick(*[2] * 6, 1, 3))]
     kept = k.buffer(dtype, 0, rows.tiles * rows.block * width - 1, written=True).name
     kept = k.assign("q", f"{kept} + ({first} + {rows.line})[:, None] * {width} + {columns.line}[None, :]")
     accumulates = not k.chance(35)
@@ -64,13 +65,17 @@ def chain(k):
         for right in rights:
             with k.choices.scope():
                 is_last = right is rights[-1]
-                sources = ["previous"] * 4 + ["kept"] * 2 if previous else ["fixed"] * 3 + ["total", "loaded"]
+                sources = (
+                    ["previous"] * 4 + ["kept"] * 2
+                    if previous
+                    else ["fixed"] * 3 + ["loaded"] + ["total"] * 2 * (not accumulates)
+                )
                 source = k.pick(*sources, "total", "loaded")
                 a = {"previous": previous, "fixed": fixed, "total": total}.get(source)
                 a = a or (_exchanged(k, kept, previous, dtype) if source == "kept" else left.load(at))
                 a = _operand(k, a, dtype, _EXACT_IN_TF32 if not is_last else 1024 if accumulates else 4)
                 b, bound = right.load(at), a.bound * DATA_BOUND * width
-                addend = k.pick(None, None, None, None, previous, previous or total)
+                addend = k.pick(*[None] * 5, previous, previous, previous or total)
                 if is_last and accumulates:
                     carried = k.pick(total.text, total.text, f"(-{total})")
                     alone = _perhaps_masked(k, Tile(product(k, a, b), shape, "float32", bound), columns, iteration)
@@ -78,11 +83,11 @@ def chain(k):
                     continue
                 addend = addend and _within(k, addend, 1024 if is_last else 2**20)
                 x = result(product(k, a, b, addend), shape, "float32", bound + (addend.bound if addend else 0))
-                x = _perhaps_masked(k, x, columns, iteration) if k.chance(50) else x
+                x = _perhaps_masked(k, x, columns, iteration) if k.chance(30) else x
                 previous = replace(x, text=k.assign("v", x))
                 if is_last:
                     k.say(f"{total} = {previous}")
-        if k.chance(25):
+        if k.chance(20):
             write(k, k.pick(previous or total, total), rows, first, columns, "0", iteration)
         for matrix in (left, *rights):
             matrix.advance()

@@ -146,11 +146,20 @@ class Kernel:
         self.scratch, self.references = [], {}
         self.has_holes = self.chance(20) and not portable  # infinities and NaN among the floats that it reads
         self.is_tidy = self.chance(45)  # its tensors are aligned, as the fastest paths need
+        self.is_regular = False
         self.focus = self.pick(None, None, "masks", "masks", "order", "overlap", "strides", "pitches")
+
+    def keep_regular(self, percent):
+        """With this chance, makes it a kernel that the deepest pipelines accept. Any one oddity may rule those out, and
+        if each were drawn by itself, few kernels would have none."""
+        self.is_regular, warps, stages = self.chance(percent), self.pick(4, 8), self.pick(3, 2, 4)
+        if self.is_regular:
+            self.is_tidy, self.focus = True, None
+            self.options.update(num_warps=warps, num_stages=stages)
 
     def leans(self, focus, percent):
         """A chance that is high in a kernel with this focus. Most faults take several unusual things of one sort."""
-        return self.chance(65 if focus == self.focus else percent)
+        return self.chance(65 if focus == self.focus else 0 if self.is_regular else percent)
 
     def start(self, grid):
         self.grid = grid

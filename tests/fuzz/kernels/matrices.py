@@ -62,7 +62,7 @@ class Matrix:
             self.walked_first = walked_first != self.transposed
             self.edge = k.pick("masked", "masked", "masked", "wrapped", "wrapped", "gathered", "none")
             self.edge = "wrapped" if k.leans("order", 0) else "masked" if k.leans("overlap", 0) else self.edge
-            self.other = max(k.pick(0, 0, 0, 0, 0, 0, 1, -2), self.values[0])
+            self.other = max(k.pick(0, 0, 0, 0, 0, 0, 1, -2), self.values[0]) * (not k.is_regular)
             self.checks_walk = not k.chance(50) or walked.ragged
             self.is_hashed = k.leans("masks", 3) and k.chance(50)  # its mask also has scrambled integers in it
             self._lay_out(walked_fastest)
@@ -86,7 +86,7 @@ class Matrix:
             pitch = inner + k.pick(0, 0, 0, 1, 2)
         if k.focus == "sectors":  # rows that start on 16 bytes, but not all on 32
             pitch = -(-pitch // 32) * 32 + 16 // itemsize(self.dtype)
-        pitch *= k.pick(*[1] * 24, 1 if described else -1, 1 if described else 0)
+        pitch *= k.pick(*[1] * 24, *(1, 1) if described or k.is_regular else (-1, 0))
         if k.chance(70) and (self.fixed if walked_fastest else self.walked).length == 1:
             pitch = abs(integers.far_stride(k))
         steps = (pitch, spacing) if walked_fastest else (spacing, pitch)
@@ -168,7 +168,7 @@ class Matrix:
 def walk(k, axis, end=None):
     """The header of a loop over an axis, and the position of the current tile."""
     with k.choices.scope():
-        counter, end, stages = k.name("j"), end or axis.size, k.pick(None, None, None, 1, 2, 3, 4)
+        counter, end, stages = k.name("j"), end or axis.size, k.pick(None, None, None, 1 + k.is_regular, 2, 3, 4)
         settings = f", num_stages={stages}" * bool(stages) + ", loop_unroll_factor=2" * k.chance(5)
         loop = f"tl.range({{}}{settings})" if settings else "range({})"
         if axis.tiles == 1 and k.chance(60):
@@ -186,7 +186,7 @@ def write(k, x, rows, row_start, columns, column_start, iteration=None):
         if is_float(x.dtype) and is_float(dtype) and k.chance(80):  # it may round, as nothing computes with it
             x = Tile(f"{x}.to(tl.{dtype})", x.shape, dtype, 0)
         x, by_columns, multiple = cast(x, dtype), k.chance(15), k.pick(16, 16, 16, 8, 1)
-        multiple = 1 if k.leans("pitches", 0) else multiple
+        multiple = 1 if k.leans("pitches", 0) else 16 if k.is_regular else multiple
         inner, outer = (rows, columns) if by_columns else (columns, rows)
         pitch = -(-inner.length // multiple) * multiple
         base = k.buffer(dtype, 0, pitch * (outer.length - 1) + inner.length - 1, written=True).name

@@ -132,8 +132,7 @@ def _any_axes(k, dtype, tall):
 
 def _large_axes(k):
     """As a tuned product has them: aligned tiles that take a whole multiprocessor, or two."""
-    k.is_tidy, k.focus, k.options["num_warps"] = True, k.pick(None, "sectors"), k.pick(8, 8, 4)
-    k.options["num_stages"] = k.pick(3, 4, 2)
+    k.focus = k.pick(None, "sectors")
     height, width = k.pick((128, 128), (128, 256), (256, 128), (256, 64))
     rows, columns = axis_of(k, height, k.pick(1, 2, 3), 0), axis_of(k, width, k.pick(1, 1, 2), 0)
     return rows, columns, axis_of(k, k.pick(64, 64, 32), k.pick(2, 3, 5), 0)
@@ -141,6 +140,7 @@ def _large_axes(k):
 
 def matmul(k, tall=False, large=False):
     """If `tall`, it has more programs than a GPU runs at once, which only a real one has the speed to check."""
+    k.keep_regular(100 if large else 20)
     dtype = k.pick("float16", "float16", "bfloat16", "float8e4nv") if large else dot_dtype(k)
     rows, columns, depth = _large_axes(k) if large else _any_axes(k, dtype, tall)
     depth_fastest = True if large and k.chance(70) else None
@@ -171,6 +171,7 @@ def matmul(k, tall=False, large=False):
 
 def attention(k):
     """Two chained products with a running maximum. A sign stands in for the exponential that rescales."""
+    k.keep_regular(40)
     dtype = k.pick("float16", "float16", "float16", "bfloat16", "bfloat16", "float32")
     queries = axis_of(k, block_size(k, 64, 64, 128, 128, 16, 32), k.pick(1, 2, 3))
     keys = axis_of(k, block_size(k, 64, 64, 32, 128, 16), k.pick(2, 3, 4, 5, 1, 0), from_memory=20)

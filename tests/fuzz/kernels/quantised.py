@@ -10,7 +10,7 @@ _NEAR_ONE = (126, 128)  # as e8m0: a half to 2
 
 def _start(k, heights, widths):
     """The axes of the result, each with the start of a program's tile."""
-    k.is_tidy, k.options["num_warps"] = k.chance(75), k.pick(4, 4, 8, k.options["num_warps"])
+    k.keep_regular(60)
     rows, columns = axis_of(k, k.pick(*heights), k.pick(1, 2)), axis_of(k, k.pick(*widths), k.pick(1, 2))
     limit_work(k, 2 * rows.block * columns.block)
     k.start((rows.tiles, columns.tiles))
