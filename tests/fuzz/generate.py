@@ -38,6 +38,13 @@ def _tiny(k):
     _any_statements(k, [8, 16, 4, 2, 32, 1, *[3, 12] * (not k.portable)], 3)
 
 
+def _repeats(k):
+    k.start((k.pick(1, 2),))
+    k.sizes = (64, 256, 32, 16)
+    accesses.through_repeats(k, expressions.some(k, (1, 1, 2)))
+    statements.body(k, 1)
+
+
 def _in_place(k):
     """On tiles that are large enough for several subgroups and the matrix units."""
     k.start(k.pick((2,), (1,), (3,)))
@@ -59,6 +66,8 @@ KINDS = {
     "crowded": partial(rows.rows, crowded=True),
     "recurrence": recurrences.recurrence,
     "in-place": _in_place,
+    "repeats": _repeats,
+    "cancellation": elementwise.cancellation,
     "stream": elementwise.stream,
     "total": inexact.running_total,
     "softmax": inexact.softmax_attention,
@@ -67,7 +76,7 @@ KINDS = {
 _ROTATION = (
     "general matmul stream general attention in-place general matmul total general "
     "stream matmul general softmax rows matmul chain total long rows "
-    "recurrence quantised tiny chain large rows scaled recurrence general"
+    "recurrence quantised tiny chain large rows scaled recurrence general repeats cancellation"
 ).split()
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from . import integers
 from .kernel import DATA_BOUND, LIMITS, Buffer, Index, Tile, along, cast, finite, is_float, tamed
 
+_LONGEST_AXIS = 2**24
+
 
 @dataclass(frozen=True)
 class View:
@@ -30,6 +32,8 @@ def _positions(k, size, distinct, repeating):
     kind = k.pick(*kinds, *([] if distinct else ["wrapped", "wrapped", "divided", "gathered", "gathered", "hashed"]))
     kind = "plain" if k.is_tidy and k.chance(60) else kind
     kind = k.pick("gathered", "divided", "wrapped", "hashed", kind) if repeating else kind
+    if k.chance(20 if repeating else 2) and not distinct:
+        return integers.narrowed_far(k, size)
     if kind in ("permuted", "hashed"):
         return (integers.permutation if kind == "permuted" else integers.in_range)(k, size)
     if kind in ("moved", "wrapped", "divided"):
@@ -52,6 +56,8 @@ def _positions(k, size, distinct, repeating):
 
 def _restricted(k, line):
     """A mask on one axis, if any, and the indices that are left."""
+    if line.high - line.low > _LONGEST_AXIS:
+        return f"(({line} >= 0) & ({line} < 16))", Index(line.text, 0, 15)
     kind = k.pick(None, None, None, None, "below", "below", "below", "below", "between", "holes")
     kind = kind and ("holes" if line.narrow else kind)
     if kind is None or kind == "holes":
@@ -178,12 +184,17 @@ def through_repeats(k, x):
     shared = view(k, x.shape, dtype, written=True, repeating=True)
     shared = replace(shared, pointers=k.assign("q", shared.pointers))
     address = " + ".join(f"tl.cast({term}, tl.{dtype})" for term in shared.terms)
-    for step in k.pick(("write", "load"), ("load", "write", "load"), ("write", "write", "load")):
+    for step in k.pick(("write", "load"), ("load", "write", "load"), ("write", "write", "load"), ("increment",)):
         with k.choices.scope():
             order_lanes(k)
             kind = k.pick("store", "store", "atomic_add", "atomic_add", "atomic_max", "atomic_xor", "atomic_xchg")
             if step == "load":
                 k.let(replace(load_from(k, shared, x.shape), bound=LIMITS[dtype]))
+                continue
+            if step == "increment":  # every lane loads before any stores, so an address gains only 1
+                old = k.assign("v", load_from(k, shared, x.shape))
+                order_lanes(k)
+                k.say(f"tl.store({shared.pointers}, {old} + 1{shared.masked})")
                 continue
             overwrites = kind in ("store", "atomic_xchg")  # so all lanes with one address bring one value
             value = f"{address} + {k.pick(*k.indices)} + {k.between(5, 9)}" if overwrites else cast(x, dtype)

@@ -86,3 +86,24 @@ def extremes(k):
     target = accesses.view(k, shape, dtype, distinct=True, written=True)
     accesses.order_lanes(k)
     k.say(f"tl.store({target.pointers}, {x}{target.masked})")
+
+
+def cancellation(k):
+    """A product that rounds, less its own maximum or minimum. Since they read it too it may not be fused, however many
+    times the compiler computes it, and so there is one right answer."""
+    k.start((k.pick(1, 2),))
+    k.sizes, dtype = (64, 32, 16, 128), k.pick("float32", "float32", "float32", "float64")
+    shape = k.shape(2)
+
+    def factor(*shapes):
+        own = k.pick(*shapes)
+        source = accesses.view(k, tuple(size for size in own if size > 1), dtype)
+        source.buffer.data, source.buffer.values = "real", (-1e6, 1e6)
+        return k.assign("x", f"tl.reshape({accesses.load_from(k, source, own)}, {own})")
+
+    column, row = (shape[0], 1), (1, shape[1])
+    x = k.assign("x", f"{factor(column, column, shape)} * {factor(row, row, row, shape)}")
+    peak = k.pick(*_REDUCTIONS).format(x=x, axis=k.pick(1, 0))
+    target = accesses.view(k, shape, dtype, distinct=True, written=True)
+    difference = k.pick(f"{x} - {peak}", f"{x} - {peak}", f"{peak} - {x}")
+    k.say(f"tl.store({target.pointers}, {difference if not k.portable else x}{target.masked})")  # Triton does fuse it

@@ -53,7 +53,7 @@ def shuffled(k, size):
 
 def looked_up(k, size):
     """Each of 0 to `size - 1` once, by operations for which threads must exchange what they hold."""
-    line, copies = f"tl.arange(0, {size})", k.pick(8, 16, 4, 1)
+    line, copies = f"tl.arange(0, {size})", k.pick(16, 32, 8, 1)
     places = f"{size - 1} - {line} + {line} % {copies} * {size}"
     gathered = f"tl.gather(tl.arange(0, {size * copies}) % {size}, {places}, 0)"
     return k.pick(gathered, gathered, gathered, f"(tl.cumsum({line} * 0 + 1, 0) - 1)")
@@ -164,6 +164,14 @@ def in_range(k, size):
         count += k.pick(0, 0, 3)
         return Index(f"({x} % {_scalar(k, count, x.dtype)})", 0 if x.dtype[0] == "u" else 1 - count, count - 1, narrow)
     return Index(f"tl.minimum(tl.maximum({x}, 0), {count})", 0, count, narrow)
+
+
+def narrowed_far(k, size):
+    """An int32 line that wraps as it is narrowed, which is no overflow. Only a mask makes indices of it."""
+    dtype = k.pick("int64", "int64", "uint32")
+    step, first = k.pick((2**30, 0), (2**30, 0), (2**28, 2), (2**30 + 1, 0), (1, 2**32 - size // 2))
+    line = f"tl.arange(0, {size}).to(tl.{dtype}) * {step} + tl.cast({k.number(first)}, tl.{dtype})"
+    return Index(f"({line}).to(tl.int32)", *_range("int32"))
 
 
 def far_stride(k):

@@ -112,7 +112,11 @@ class Matrix:
             return
         self.across, self.down = self._ordered("[:, None]", "[None, :]")
         reordered = k.pick(integers.shuffled, integers.looked_up, integers.looked_up)
-        line = reordered(k, fixed.block) if k.chance(20 if k.focus == "order" else 6) else fixed.line
+        line = (
+            reordered(k, fixed.block)
+            if k.chance(20 if k.focus == "order" else 10 if k.is_regular else 4)
+            else fixed.line
+        )
         rows = k.assign("i", f"{self.start} + {line}")
         masked = self.edge in ("masked", "gathered") or self.edge == "none" and fixed.ragged
         self.masks = [f"({rows}{self.across} < {fixed.size})"] * masked
