@@ -58,7 +58,7 @@ def main(arguments=None):
     if not options.targets and not options.rotate:
         _parser().error("name some --targets")
     sweep = Sweep(options)
-    with patch.dict(os.environ, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1"):
+    with patch.dict(os.environ, OMP_NUM_THREADS="2", OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1"):
         sweep.run()
     print(sweep.summary())
     return 1 if sweep.failures else 0

@@ -1,12 +1,13 @@
 """Runs a case on the interpreter and on other targets, and compares all the memory that it was given."""
 
 import contextlib
-import importlib.util
+import hashlib
+import linecache
 import re
-import tempfile
 import traceback
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import lru_cache
+from types import ModuleType
 from unittest.mock import patch
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 import tilewright as tw
 from tilewright.backends.cpu.memory import non_temporal_stores
 from tilewright.backends.nvidia.grid.shapes import LEAST_SHARE
+from tilewright.compiler.evaluate import checker
 
 from ..backends.amd.counters import check_waits
 from .data import filled
@@ -38,13 +40,32 @@ def _memory(case):
 
 
 def _widened(x):
-    return (x.cpu().double() if x.is_floating_point() else x.cpu().long()).numpy()
+    """In a type that NumPy has."""
+    return (x.cpu().float() if x.is_floating_point() and x.itemsize < 4 else x.cpu()).numpy()
+
+
+@lru_cache(maxsize=1)  # a case runs on the interpreter, and then on its targets
+def _module(source):
+    name, module = f"<kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>", ModuleType("case")
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), vars(module))
+    return module
 
 
 def _without_binary(launch, proceed):
-    if launch.compiled.is_simulated_on(launch.device):
-        launch.compiled.build.complete = lambda: None  # a simulator runs lane IR, and never reads the binary
-    proceed()
+    with contextlib.ExitStack() as stack:
+        if launch.compiled.is_simulated_on(launch.device):  # a simulator runs lane IR, and never reads the binary
+            stack.enter_context(patch.object(launch.compiled, "complete", lambda: None))
+        proceed()
+
+
+def _shortcuts(case, memory):
+    """What a simulated launch can do without."""
+    yield tw.runtime.hooks.intercept(_without_binary)
+    yield patch.object(checker, "dry_run", lambda *_: None)  # the interpreter makes the same checks
+    if sum(memory[b.name].nbytes for b in case.buffers if not b.written) < 2 * LEAST_SHARE:
+        # A launch builds the binary only to ask it whether to split a sum, and none here is long enough.
+        yield patch("tilewright.runtime.jit.split_rule", lambda *_: None)
 
 
 def run(case, target, device="cpu", binary=True):
@@ -61,20 +82,14 @@ def run(case, target, device="cpu", binary=True):
     device = "cuda" if native else device
     memory = {name: tensor.to(device) for name, tensor in _memory(case).items()}
     tensors = {buffer.name: memory[buffer.same_as or buffer.name][buffer.skew :] for buffer in case.buffers}
-    with tempfile.TemporaryDirectory(prefix="kernel-") as folder, contextlib.ExitStack() as stack:
-        path = Path(folder, "case.py")
-        path.write_text(case.source("triton" if target == "triton" else "tilewright"))
-        spec = importlib.util.spec_from_file_location("case", path)
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = _module(case.source("triton" if target == "triton" else "tilewright"))
+    with contextlib.ExitStack() as stack:
         if target == "triton":  # its descriptors live in memory that the caller supplies
             module.tw.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
         if not native:
             stack.enter_context(tw.target(target))
-        if not native and not binary:
-            stack.enter_context(tw.runtime.hooks.intercept(_without_binary))
-        if not native and not binary and sum(tensor.nbytes for tensor in memory.values()) < LEAST_SHARE:
-            # A launch builds the binary only to ask it whether to split a sum, and none here is long enough.
-            stack.enter_context(patch("tilewright.runtime.jit.split_rule", return_value=None))
+        for shortcut in () if native or binary else _shortcuts(case, memory):
+            stack.enter_context(shortcut)
         if target == "cpu" and case.seed % 3 == 0:  # no random kernel's output is as large as the cache
             stack.enter_context(patch.object(non_temporal_stores, "_TOO_LARGE_TO_CACHE", 1))
         arguments = [tensors.get(name, value) for name, value in case.arguments]
@@ -89,10 +104,10 @@ def _answers(case, buffer, expected):
     if buffer.name not in case.references:
         yield expected[buffer.name], None
         return
-    inputs = {b.name: expected[b.name][b.origin :] for b in case.buffers}
+    inputs = {b.name: expected[b.name][b.origin :].astype(float) for b in case.buffers}
     may_fuse = "fma-contraction" not in case.options.get("disable", ())
     for values, errors in case.references[buffer.name](inputs, may_fuse):
-        wanted, bounds = expected[buffer.name].copy(), np.zeros(buffer.size)
+        wanted, bounds = expected[buffer.name].astype(float), np.zeros(buffer.size)
         result = slice(buffer.origin, buffer.origin + values.size)
         wanted[result], bounds[result] = values.ravel(), errors.ravel()
         yield wanted, bounds

@@ -12,8 +12,10 @@ import pytest
 
 from tests.fuzz.__main__ import main
 from tests.fuzz.compare import judge, run
+from tests.fuzz.faults import FAULTS
 from tests.fuzz.generate import generate
 from tests.fuzz.kernels.references import GatedSum
+from tests.fuzz.reach import reached
 from tests.fuzz.script import script
 from tests.fuzz.shrink import shrink
 from tests.fuzz.sweep import dealt
@@ -21,19 +23,6 @@ from tests.fuzz.switches import blame, some_of_them
 from tests.fuzz.workers import Worker
 
 _SEEDS_PER_TARGET = 6
-# Each gave a wrong result at commit 25d553c. The simulator was then too exact to show the last two, which fail once
-# their fixes are taken out.
-_FORMER_FAULTS = {
-    "offsets that overflow when programs merge": ("stream", 4, "cpu"),
-    "a wrapping mask on a dot's result": ("matmul", 69, "sm_80"),
-    "the sign of a narrowed integer": ("stream", 1230, "sm_90a"),
-    "wrapped rows under a shuffled mask": ("matmul", 45, "sm_80"),
-    "a load after an atomic on repeated addresses": ("general", 30, "sm_80"),
-    "a result stored over its operand": ("in-place", 27, "bmg"),
-    "a gate that overflows": ("total", 11, "sm_90a"),
-    "huge scores": ("softmax", 21, "sm_90a"),
-    "a long sum of fp8 products": ("long", 13, "sm_90a"),
-}
 
 
 def _check(seed, tw_target):
@@ -50,11 +39,22 @@ def test_a_target_agrees_with_the_interpreter(tw_target, number):
     _check(sum(tw_target.name.encode()) * _SEEDS_PER_TARGET + number, tw_target)  # each target has its own kernels
 
 
-@pytest.mark.parametrize(("kind", "seed", "target"), _FORMER_FAULTS.values(), ids=_FORMER_FAULTS)
-def test_a_kernel_that_was_once_wrong(kind, seed, target):
-    case, _ = generate(seed, kind=kind)
-    verdict = judge(case, target, run(case, "interpreter"), binary=False)
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_kernel_that_was_once_wrong(fault):
+    case, _ = generate(fault.seed, kind=fault.kind)
+    verdict = judge(case, fault.target, run(case, "interpreter"), binary=fault.binary)
     assert verdict.kind == "agrees", f"{verdict.detail}\n{case}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_it_is_wrong_again_without_its_fix(fault):
+    assert fault.first_found([fault.seed])[1], "`python -m tests.fuzz.faults` looks for another seed"
+
+
+def test_an_optimisation_is_reached_if_the_code_changes_without_it():
+    case, names = generate(0, kind="long")[0], ["matrix-instructions", "program-merging", "loop-peeling"]
+    assert reached(case, "sm_80", names) == ["matrix-instructions"]
 
 
 @pytest.mark.slow

@@ -18,12 +18,16 @@ class OutOfTime(Exception):
     """The sweep's deadline came before the verdict."""
 
 
+def collect_rarely():
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+
+
 def _serve(connection, binary, prepare, cache):
     os.environ.update(TILEWRIGHT_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
     if prepare:
         prepare()
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    collect_rarely()
     known = None, None
     while True:
         case, target = connection.recv()
