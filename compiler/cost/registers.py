@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import CONTROL_FLOW
+from ..ir.planned import SLOTS
 
 REGISTER_BYTES = 4
 BESIDE_TILES = 32  # registers for addresses, counters and temporaries
@@ -19,6 +20,19 @@ _GATHERING = ("dot", "reduce", "scan")
 def registers_of(values: Iterable[Value], threads: int) -> int:
     """Those that each thread needs for tiles that are shared out evenly."""
     return sum(max(1, value.type.numel * value.dtype.itemsize // REGISTER_BYTES // threads) for value in values)
+
+
+def result_registers(block: Block, threads: int) -> int:
+    """The most that a thread holds of dots' results at once, if all those of one block overlap."""
+
+    def is_read(op: Op) -> bool:  # from a matrix unit's own memory
+        in_tensor_memory = "ring" in op.attrs and op.attrs["ring"].space == "tensor"
+        return op.name == "ring.read" or in_tensor_memory and op.name not in (*SLOTS, "ring.hand_over")
+
+    dots = [op for op in block.ops if op.name == "dot"]
+    read = [tile for op in block.ops if is_read(op) for tile in op.results if tile.shape]
+    own = registers_of([*read, *({dot.result for dot in dots} - {dot.c for dot in dots})], threads)
+    return max([own, *(result_registers(region, threads) for op in block.ops for region in op.regions)])
 
 
 class RegisterPressure:

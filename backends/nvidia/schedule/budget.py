@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ....compiler.cost.chip import Chip
-from ....compiler.cost.registers import BESIDE_TILES, RegisterPressure
+from ....compiler.cost.registers import BESIDE_TILES, REGISTER_BYTES, RegisterPressure, result_registers
 from ....compiler.cost.residency import registers_for, rounded_registers, shared_for
 from ....compiler.ir import Function
 from ....compiler.ir.planned import Ring
@@ -17,9 +17,9 @@ from ....compiler.passes.program_order import deals_out_tiles
 from ....compiler.schedule.fetches import Fetch
 from ..copies.misaligned import shifting_registers
 from ..matrix.atoms import WGMMA_ROWS, NvidiaHardware, uses_wgmma, widest_wgmma
+from ..matrix.descriptors import depth_in_bytes
 from ..matrix.tcgen05 import COLUMNS, has_tcgen05_dots
 from ..targets import TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
-from .dot_queries import fragment_registers, tile_registers
 from .hand_overs import hand_over_stages
 
 _MOST_REGISTERS = 240
@@ -41,7 +41,7 @@ def enough_warps(function: Function, warps: int, has_producer: bool) -> int:
     if heights and RegisterPressure(function, warps * WARP).peak + shifting_registers(function, warps) >= _SPILLING:
         return 2 * warps
     tall = min(heights, default=0) >= 2 * WGMMA_ROWS
-    crowded = tile_registers(function.body, Team(WARP, warps)) >= _CROWDED
+    crowded = result_registers(function.body, warps * WARP) >= _CROWDED
     # A loop that fetches nothing ahead needs a second program to hide its loads, more than it needs registers.
     return (
         2 * warps if warps == WARPGROUP and tall and has_producer and (crowded or deals_out_tiles(function)) else warps
@@ -74,7 +74,7 @@ def split_registers(
     team, rounded = hardware.team, partial(rounded_registers, hardware.chip)
     groups, at_launch = team.subgroups // WARPGROUP, _at_launch(hardware, resident)
     total = at_launch * (groups + 1)
-    spare = rounded(total - groups * (tile_registers(function.body, team) + 2 * BESIDE_TILES))
+    spare = rounded(total - groups * (result_registers(function.body, team.size) + 2 * BESIDE_TILES))
     wanted = _BUSY_PRODUCER if busy_producer else _LEAN_PRODUCER
     producer = min(at_launch, max(_LEAN_PRODUCER + 16 if busy_producer else _LEANEST_PRODUCER, min(spare, wanted)))
     consumer = min(_MOST_REGISTERS, rounded((total - producer) // groups))
@@ -103,6 +103,13 @@ def shared_to_keep_out_others(columns: int, chip: Chip) -> int:
     return shared_for(chip, COLUMNS // columns + 1) + 1
 
 
+def _fragment_registers(function: Function) -> int:
+    """The most that a thread holds of the operands of mma.sync: two steps along K, of which one is being loaded."""
+    tiled = [mma for op in function.body.walk() if (mma := op.attrs.get("mma")) and mma.atom.b]
+    steps = [sum(mma.subgroup_tile[:2]) * depth_in_bytes(mma.atom) for mma in tiled]
+    return 2 * max(steps, default=0) // REGISTER_BYTES // WARP
+
+
 def shared_plans(
     function: Function, fetches: Sequence[Fetch], hardware: NvidiaHardware, stages: int | None, persistent: bool
 ) -> Iterator[SharedPlan]:
@@ -116,7 +123,7 @@ def shared_plans(
     # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
     deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
     widest = max((op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op)), default=0)
-    needed = tile_registers(function.body, team) + (0 if widest else fragment_registers(function.body))
+    needed = result_registers(function.body, team.size) + (0 if widest else _fragment_registers(function))
     for resident in (1,) if deals_out_tiles(function) and not computes else range(MOST_RESIDENT, 0, -1):
         crowded = needed > room_for_tiles(hardware, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(hardware, resident))):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ....compiler.analysis.sources import sources
+from ....compiler.cost.registers import registers_of, result_registers
 from ....compiler.ir import Block, Effect, Function, Op, Value, compiler_pass
 from ....compiler.layout.registers import Layout, Team
 from ....compiler.schedule.operands import slot_of
 from ..matrix.atoms import uses_wgmma
-from .dot_queries import registers_of, tile_registers
 
 _NARROW = 64  # columns of a wgmma that reads as much of A as of B, and is then bound by shared memory
 _MARGIN = 16  # registers; the gain is a tenth, but where ptxas runs short it waits for each wgmma in turn
@@ -20,7 +20,7 @@ def hold_in_registers(function: Function, team: Team, room: int) -> None:
     for body in (op.regions[0] for op in function.body.walk() if op.name == "for"):
         dots, inside = [op for op in body.ops if uses_wgmma(op)], body.defined()
         fresh = [dot.operands[0] for dot in dots if dot.operands[0] in inside and not slot_of(dot.operands[0])]
-        left = room - _MARGIN - tile_registers(body, team) - registers_of(fresh, team)
+        left = room - _MARGIN - result_registers(body, team.size) - registers_of(fresh, team.size)
         for dot in (dot for dot in dots if dot.operands[0] not in inside):
             a, mma = dot.operands[0], dot.attrs["mma"]
             needed = mma.layout("a").count * a.dtype.itemsize // 4
