@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ....compiler.ir import Op
+from ....compiler.ir import Function, Op
 from ....compiler.ir import types as t
 from ....compiler.ir.rules import Rules
 from ....compiler.ir.types import Type
@@ -30,6 +30,21 @@ def write_xe_dpas(w: XeWriter, op: Op, a: Registers, b: Registers, c: Registers)
         total = w.builtin(vectors[2].type, f"intel_sub_group_{atom.detail}", *vectors, codes=codes)
         results += w.elements(total, c[0].type, atom.shape[0])
     return results
+
+
+def carried_fragments(function: Function) -> dict[Type, list[list[int]]]:
+    """For the type of each accumulator that a loop carries, the registers that each of its instructions has."""
+    fragments = {}
+    for loop in (op for op in function.body.walk() if op.name in ("for", "while")):
+        for value in loop.body.yields:
+            take = value.made_by("take") if value.shape else None
+            products = [part.made_by("xe.dpas") for part in (take.operands if take else [value])]
+            places = take.attrs["indices"] if take else range(value.type.numel)
+            if products[0] and all(products) and sorted(places) == list(range(len(places))):
+                order, rows = sorted(range(len(places)), key=places.__getitem__), products[0].attrs["atom"].shape[0]
+                if len(order) % rows == 0 and value.dtype.bits == 32:
+                    fragments[value.type] = [order[first : first + rows] for first in range(0, len(order), rows)]
+    return fragments
 
 
 def _block_copy(

@@ -8,9 +8,10 @@ address is an i64 until the instruction that uses it.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 from ....compiler.evaluate.simulator import LaneProgram
-from ....compiler.ir import Op, Options
+from ....compiler.ir import Op, Options, Value
 from ....compiler.ir import types as t
 from ....compiler.ir.types import DType, Type
 from ....compiler.llvm.lanes import LaneWriter
@@ -36,6 +37,7 @@ class XeWriter(LaneWriter):
     def __init__(self, code: LaneProgram, options: Options) -> None:
         super().__init__(code.function, options, code.shared_bytes)
         self.team = code.team
+        self.fragments = matrix_writer.carried_fragments(code.function)
 
     def builtin(
         self, returns: str, name: str, *args: Typed, codes: Sequence[str] | None = None, pure: bool = False
@@ -66,6 +68,30 @@ class XeWriter(LaneWriter):
 
     def footer(self) -> list[str]:
         return [f"!0 = !{{i32 {self.team.size}, i32 1, i32 1}}", f"!1 = !{{i32 {SUBGROUP}}}"]
+
+    def packed(self, values: Sequence[Value], registers: Sequence[Registers]) -> Registers:
+        """An accumulator crosses from block to block in the vectors that DPAS takes. Given its registers one by one,
+        Intel's compiler keeps some of them apart, and copies them in and out in every iteration."""
+        words: Registers = []
+        for value, own in zip(values, registers):
+            groups = self.fragments.get(value.type, ())
+            words += [self.vector([own[n] for n in group]) for group in groups] or super().packed([value], [own])
+        return words
+
+    def unpacked(self, values: Sequence[Value], words: Registers) -> list[Registers]:
+        found = []
+        for value in values:
+            dtype, numel = value.dtype, value.type.numel
+            if groups := self.fragments.get(value.type):
+                count = len(groups)
+                parts = (self.elements(word, self.type(dtype), numel // count) for word in words[:count])
+                places = dict(zip(chain(*groups), chain(*parts)))
+                found.append([places[n] for n in range(numel)])
+            else:
+                count = numel * dtype.bits // self.word_type(dtype, numel).bits
+                found += super().unpacked([value], words[:count])
+            words = words[count:]
+        return found
 
     def constant(self, value: object, scalar: Type, width: int | None = None) -> Typed:
         return super().constant(value, t.uint64 if scalar.is_ptr() else scalar, width)

@@ -46,10 +46,7 @@ def test_attention_does_not_spill(target, name, head):
     code = ocloc.build(attention_launches(target, head)[f"attention_{name}"].compiled)
     loops = [loop for loop in code.loops if loop.block_loads]
     assert len(loops) == 2  # over whole tiles, and over the diagonal
-    if (name, head) == ("backward_keys", 128):  # its accumulators are half of the registers
-        assert all(loop.spills <= 3 for loop in loops), code
-    else:
-        assert code.spill_bytes == 0
+    assert code.spill_bytes == 0, code
 
 
 def test_without_late_loads_the_loops_are_seen_to_spill(target):
