@@ -30,7 +30,8 @@ ACCESS = {
     "eviction": optional(str),
     "rare": optional(bool),  # it seldom runs, so its code should be small rather than fast
     "at_once": optional(bool),  # nothing of it is left in flight afterwards
-    "ahead": optional(bool),  # it loads for a later iteration, so nothing should wait for it in this one
+    # It loads for a later iteration, so nothing should wait for it in this one. If False, it is to stay in its branch.
+    "ahead": optional(bool),
     "layout": optional(InstanceOf("Layout")),  # that it must take and give its tiles in
     "copy": optional(object),  # a back end's own instruction for the whole tile
     "axis": optional(int),  # from layout assignment on: it moves `width` elements at a time along this

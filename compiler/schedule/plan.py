@@ -110,7 +110,7 @@ class Planner:
     def worth_lifting(self, loop: Op) -> list[Op]:
         """The loads under an `if` that would go ahead if they were masked by its condition instead."""
         body = loop.body
-        loads = [op for op in body.walk() if op.name == "load" and op not in body.ops and not op.attrs.get("rare")]
+        loads = [op for op in body.walk() if op.name == "load" and op not in body.ops and "ahead" not in op.attrs]
         if not loads or self._has_one_stage(loop) or not self.function.allows("load-lifting"):
             return []
         if any(op.name in ("for", "while") for op in body.walk()) or self._keeps_its_registers(loop):

@@ -104,7 +104,10 @@ class _Versioner(Rewriter):
         def with_first() -> list[Value]:
             return from_tile(self.broadcast(first, load.result.shape))
 
-        return self.branch(self.is_uniform[load], with_first, lambda: from_tile(*self.copy(load)))
+        def as_written() -> list[Value]:
+            return from_tile(self.op("load", *self.mapped(load.operands), **load.attrs, ahead=False))
+
+        return self.branch(self.is_uniform[load], with_first, as_written)
 
     def visit(self, op: Op) -> Sequence[Value]:
         for candidate in self.candidates if op.name == "for" else ():
