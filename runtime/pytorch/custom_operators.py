@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -28,19 +27,15 @@ class TraceableKernel:
 
 
 def extend_wrap_triton() -> None:
-    """Its code is replaced and the function kept, since earlier imports and Dynamo's rules hold the function itself."""
-    function, is_enabled = internals.wrap_triton, internals.is_wrap_triton_enabled
-    for_triton = types.FunctionType(function.__code__, function.__globals__)
+    """Earlier imports and Dynamo's rules hold the function itself, so it is rewritten and not replaced."""
+    is_enabled = internals.is_wrap_triton_enabled
 
-    def wrap(kernel: Any) -> Any:
+    def wrap(for_triton: Callable[[Any], Any], kernel: Any) -> Any:
         if not isinstance(kernel, Kernel):
             return for_triton(kernel)
         return TraceableKernel(kernel) if is_enabled() else kernel
 
-    def wrap_triton(triton_kernel: Any, /, *, _wrap: Any) -> Any:
-        return _wrap(triton_kernel)
-
-    function.__code__, function.__kwdefaults__ = wrap_triton.__code__, {"_wrap": wrap}
+    internals.rewrite("wrap_triton", lambda for_triton: functools.partial(wrap, for_triton))
 
 
 def note_hidden_launch() -> None:

@@ -27,6 +27,7 @@ from ..errors import AutotunerError
 from ..launch.arguments import constant_key
 from ..launch.kernels import KERNELS, Kernel, layers
 from ..wrappers import TensorDescriptor, TensorWrapper
+from .control_flow import allow_launches_in_control_flow
 
 Operands = dict[str, Sequence[Any]]  # under "tensor", "int" and "float"
 
@@ -152,4 +153,4 @@ _LIBRARY.define(
 )
 _LIBRARY.impl("launch", _launch, "CompositeExplicitAutograd")
 _LIBRARY.impl("launch", torch.library.fallthrough_kernel, "Autograd")  # autograd does not see an eager launch either
-torch.library.register_fake("tilewright::launch", lambda *args: None, lib=_LIBRARY)
+torch.library.register_fake("tilewright::launch", lambda *args: allow_launches_in_control_flow(), lib=_LIBRARY)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ _FOR_OPERATORS = {
     "is_wrap_triton_enabled": "torch._library.triton:is_wrap_triton_enabled",
     "TracingContext": "torch._guards:TracingContext",
     "save_autograd_graphs": "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache.save",
+    "find_written_inputs": "torch._higher_order_ops.utils:check_input_alias_and_mutation_return_outputs",
 }
 FOR_INDUCTOR = {
     # Compiling a graph
@@ -63,6 +65,7 @@ FOR_INDUCTOR = {
     "fits_32_bits": "torch._inductor.codegen.simd:SIMDScheduling.can_use_32bit_indexing",
     "divide_sizes": "torch._inductor.codegen.triton:TritonPrinter._print_IntTrueDiv",
     "sign_bit": "torch._inductor.codegen.triton:TritonOverrides.signbit",
+    "suits_flex_decoding": "torch._inductor.kernel.flex.flex_attention:_use_flex_decoding",
     "negate": "torch._inductor.codegen.triton:TritonOverrides.neg",
     "bitcast": "torch._inductor.codegen.triton:TritonOverrides.to_dtype_bitcast",
     "lacks_atomic_add": "torch._inductor.lowering:needs_fallback_due_to_atomic_add_limitations",
@@ -102,3 +105,16 @@ def replace(name: str, make: Callable[[Any], Any]) -> None:
     """Put `make(original)` in its place, for the rest of the process. A class's member is passed unbound."""
     owner, attribute = _owner(name)
     setattr(owner, attribute, make(inspect.getattr_static(owner, attribute)))
+
+
+def rewrite(name: str, make: Callable[[Any], Any]) -> None:
+    """As `replace`, for a function that others already hold: it stays the same object, and gets other code."""
+    function = getattr(*_owner(name))
+    original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+
+    def forward(*args: Any, _replacement: Any, **kwargs: Any) -> Any:
+        return _replacement(*args, **kwargs)
+
+    function.__code__, function.__defaults__ = forward.__code__.replace(co_name=function.__name__), None
+    function.__kwdefaults__ = {"_replacement": make(original)}

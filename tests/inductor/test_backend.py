@@ -306,6 +306,15 @@ def test_flex_attention(place, queries, monkeypatch):
 
 @slow
 @on_each_device
+def test_flex_attention_with_more_grouped_queries_than_a_block_of_the_mask(device):
+    q, k, v = (torch.randn(1, heads, 70, 16, device=device) for heads in (4, 2, 2))
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 70, 70, device=device)
+    found = compiled(lambda *qkv: flex_attention(*qkv, block_mask=mask, enable_gqa=True))(q, k, v)
+    assert_close(found, F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True), atol=1e-4, rtol=1e-4)
+
+
+@slow
+@on_each_device
 def test_max_autotune_fuses_into_a_template(device):
     def function(a, b, bias):
         return (a @ b + bias).relu()
@@ -374,6 +383,24 @@ def test_the_users_own_kernel_runs_between_generated_ones(device, launches):
     made = compiled(function)
     assert_close(made(x), (2 * x.sin()).cos())
     assert [launch.kernel.__name__[:6] for launch in launches(made, x)] == ["triton", "double", "triton"]
+
+
+@slow
+@on_each_device
+def test_the_users_own_kernel_runs_in_a_branch_and_in_a_loop(device):
+    def doubled(x):
+        out = torch.empty_like(x)
+        double[(4,)](x, out, 200, BLOCK=64)
+        return out
+
+    def function(x, count):
+        _, grown = torch.while_loop(lambda i, _: i > 0, lambda i, y: (i - 1, doubled(y)), (count, x))
+        return torch.cond(count > 2, doubled, torch.sin, (x,)), grown + 0
+
+    x, made = torch.randn(200, device=device), compiled(function)
+    before = x.clone()
+    assert_close(made(x, torch.tensor(3, device=device)), (2 * before, 8 * before))
+    assert_close(made(x, torch.tensor(1, device=device)), (before.sin(), 2 * before))
 
 
 @slow

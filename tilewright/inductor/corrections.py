@@ -16,6 +16,7 @@ import torch
 from ..runtime.pytorch import internals
 
 _WITHOUT_ATOMICS = (torch.int8, torch.uint8, torch.int16)
+_MASK_BLOCK = 128  # queries, by `create_block_mask`'s default
 
 
 def _magnitude(expression: Any, extents: Mapping[Any, Any], found: list[Any]) -> Any:
@@ -94,8 +95,22 @@ def is_scattered_by_pytorch(
     return (reduction is not None and dtype in _WITHOUT_ATOMICS) or to_inductor(operator, reduction, dtype, *rest)
 
 
+def suits_flex_decoding(
+    to_inductor: Callable[..., bool], query: Any, blocks: Any, value: Any, options: Mapping[str, Any], *rest: Any
+) -> bool:
+    """That kernel takes all the queries of a group of heads as one tile, which has to fit in a block of the mask."""
+    if not to_inductor(query, blocks, value, options, *rest):
+        return False
+    (_, heads, queries, _), key_heads = query.get_size(), value.get_size()[1]
+    fits = sympy.Le(queries * heads, _MASK_BLOCK * key_heads)
+    return "BLOCK_M" in options or bool(internals.V.graph.sizevars.evaluate_expr(fits))
+
+
 # By the names in `internals`.
 CORRECTIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (index_dtype, divide_sizes, sign_bit, negate, bitcast, lacks_atomic_add, is_scattered_by_pytorch)
+    for function in (
+        *(index_dtype, divide_sizes, sign_bit, negate, bitcast),
+        *(lacks_atomic_add, is_scattered_by_pytorch, suits_flex_decoding),
+    )
 }

@@ -100,7 +100,10 @@ def _write_wrapper_imports(wrapper: Any) -> None:
 def _install() -> None:
     for name in internals.FOR_INDUCTOR:  # fail before anything is replaced
         getattr(internals, name)
-    flex_attention = _flex_attention_by_template()
+    _flex_attention_by_template()
+    for name, correction in CORRECTIONS.items():
+        _override(name, functools.partial(correction, getattr(internals, name)))
+    flex_attention = _flex_attention_by_template()  # a copy, with the globals as they are by now
     _override("kernel_imports", lambda cls: _KERNEL_IMPORTS)
     _override("write_wrapper_imports", _write_wrapper_imports)
     _override("compiler_hash", lambda: "tilewright")
@@ -111,8 +114,6 @@ def _install() -> None:
     _override("lower_flex_attention_to_cpp", flex_attention)
     _override("split_flex_decoding", functools.partial(_split_flex_decoding, internals.split_flex_decoding))
     _override("is_worth_storing", functools.partial(is_worth_storing, internals.is_worth_storing))
-    for name, correction in CORRECTIONS.items():
-        _override(name, functools.partial(correction, getattr(internals, name)))
     for name in "write_split_scan", "time_fusion", "time_combination":
         _override(name, _importing_tilewright(getattr(internals, name)))
     internals.replace("gpu_timer", lambda timer: property(lambda own: do_bench if _IS_OURS.get() else timer.func(own)))
