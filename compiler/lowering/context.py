@@ -1,4 +1,9 @@
-"""What every rule of lowering works with: the function being built, the table of rules, and a back end's hooks."""
+"""What every rule of lowering works with: the function being built, the table of rules, and a back end's hooks.
+
+    %x: fp16[64, 64] in <128 threads> = load %pointers, …   →   %x: fp16[32] = global.load %four_pointers, …
+
+Each family of operations has its rules in a module of its own.
+"""
 
 from __future__ import annotations
 

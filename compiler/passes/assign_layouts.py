@@ -1,5 +1,12 @@
 """Gives every tile its layout: rematerialises free tiles in each layout that wants them, and converts the others.
 
+    %rows = arange size=64                %rows in <the load's> = arange size=64
+    %a = load (%p + %rows)                %loaded in <the load's> = load (%p + %rows)
+    %d = dot %a, %b, %c            →      %a: shared<…> = convert %loaded
+    store (%q + %rows), %d                %d in <the dot's> = dot %a, %b, %c
+                                          %again in <the dot's> = arange size=64
+                                          store (%q + %again), %d
+
 It assumes that a free tile has the same bits in each layout, so a product that is built twice is never fused.
 """
 

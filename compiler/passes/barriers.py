@@ -1,5 +1,9 @@
 """Puts a barrier between any two accesses of lane IR that different threads could otherwise make out of order.
 
+    for …:                                  for …:
+        shared.store writes=#buffer    →        barrier; shared.store writes=#buffer
+        shared.load reads=#buffer               barrier; shared.load reads=#buffer
+
 It assumes that each access names what it touches, and that all subgroups take the same arm of a branch that has
 accesses, unless it is marked `divergent`.
 """

@@ -1,5 +1,8 @@
 """Mask elision: takes masking and scaling off a dot's result in the iterations that can do without them.
 
+    s = where(start + n < length, dot(q, k), -inf)   →   s = dot(q, k)
+                                                         if not start + size <= length: s = where(…, s, -inf)
+
 In attention only the last iteration or two have anything to mask. And a positive scale commutes with a maximum, so it
 can wait until the subtraction that follows, where it is free as part of an FMA. The FMA leaves the product's rounding
 error where the source has an exact 0, so it is used only while a test at run time finds the maximum small.

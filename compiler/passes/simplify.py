@@ -1,4 +1,11 @@
-"""Folds, merges equal operations, hoists loop invariants, and computes on tiles before they are broadcast."""
+"""Folds, merges equal operations, hoists loop invariants, and computes on tiles before they are broadcast.
+
+    for i in range(n):                              step = size * pitch
+        p = base + i * (size * pitch)        →      for i in range(n):
+        total = total + dot(load(p), b, 0)              total = dot(load(base + i * step), b, total)
+
+It moves only operations that have no effect, and keeps large tiles inside their loops.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,11 @@
 """Builds twice a loop whose addresses have the form `(start + arange) % size`, so that it loads whole vectors when
 `start` is not negative (see signs.py).
 
+    rows = (start + arange) % size          if 0 <= start:
+    for …: dot(load(p + rows), …)     →         for …: dot(load(p + hint(start + arange) % size), …)
+                                            else:
+                                                for …, num_stages=1: dot(load(p + rows), …)
+
 It walks back from the loads only to find the remainders, and to build their addresses a second time. Every fact comes
 from the index analysis, and where the test fails the loop runs as it was written.
 """

@@ -131,7 +131,11 @@ def _part_shape(shape: Shape, inner_axis: int, most: int) -> Shape:
 @compiler_pass
 def split_async_copies_by_sign(function: Function) -> None:
     """Branches on the sign of wrapped indices, and on the alignment of a pointer that was read from memory, where
-    knowing it makes a copy wider. The other arm is `rare`."""
+    knowing it makes a copy wider. The other arm is `rare`.
+
+        copy(p + (start + k) % n)   →   if 0 <= start: copy(p + hint(start + k) % n)
+                                        else: copy(p + (start + k) % n, rare=True)
+    """
     if function.allows("sign-versioning"):
         copies = _AsyncCopies(function)
         copies.rewrite(function.body, copies.by_sign)
@@ -140,7 +144,10 @@ def split_async_copies_by_sign(function: Function) -> None:
 @compiler_pass
 def shape_async_copies(function: Function, threads: int, smallest_asynchronous: int) -> Function:
     """Works in place. `threads` do each copy, and need not wait for copies of `smallest_asynchronous` bytes or more.
-    A rare copy goes an element to a thread, and so costs the kernel neither registers nor much code."""
+    A rare copy goes an element to a thread, and so costs the kernel neither registers nor much code.
+
+        copy(pointers, slot)   →   for part in range(4): copy(that part's pointers, ring.part(slot, part))
+    """
     copies = _AsyncCopies(function)
     copies.rewrite(function.body, lambda copy: copies.in_parts(copy, threads, smallest_asynchronous))
     return function

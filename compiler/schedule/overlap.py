@@ -61,9 +61,10 @@ def leading_dots(block: Block, hardware: Hardware, may_move: Callable[[Op], bool
     straight = list(itertools.takewhile(lambda op: not (op.regions and is_busy(op)), block.ops))
     for dot in filter(hardware.runs_asynchronously, straight):
         ops = _slice([value for value in dot.operands if value is not dot.c or value.op not in found], block)
-        passed = [op for op in straight[: straight.index(dot)] if op not in ops and op not in found]
-        keeps_order = set(_rings(ops, *_TAKES)).isdisjoint(_rings(passed, *_TAKES, "ring.held"))
-        if keeps_order and all(map(may_move, ops)):
+        if not all(map(may_move, ops)):
+            continue
+        passed = set(straight[: straight.index(dot)]).difference(ops, found)
+        if set(_rings(ops, *_TAKES)).isdisjoint(_rings(passed, *_TAKES, "ring.held")):  # slots come in order
             found.update(dict.fromkeys([*ops, dot]))
     return list(found)
 

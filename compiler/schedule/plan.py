@@ -127,6 +127,8 @@ class Planner:
             combined = (op for op in addressing if op.regions and not needed.isdisjoint(op.results))
             if any(op.name == "if" or op.source.dtype.is_floating() for op in combined):
                 obstacle = obstacle or "whether or where it reads depends on the kernel's own results"
+            if any(op.name == "inline_asm" for op in addressing):
+                obstacle = obstacle or "its address comes from assembly, which may be safe only under the condition"
             if registers > max(room, 0):
                 obstacle = obstacle or f"its tile would hold {registers} more registers than are to spare"
             if obstacle:

@@ -60,7 +60,12 @@ def direct_layout(load: Op, facts: IndexAnalysis, team: Team) -> Layout | None:
 
 @compiler_pass
 def pin_direct_loads(function: Function, team: Team) -> Function:
-    """In place, before layouts are assigned. Gives each copy into a ring the layout that makes it direct."""
+    """In place, before layouts are assigned. Gives each copy into a ring the layout that makes it direct.
+
+        ring.async_copy %p, …   →   ring.async_copy %p, …, layout=<16 bytes a lane, and a wave's lanes side by side>
+
+    Other copies are left to layout assignment.
+    """
     facts = IndexAnalysis(function)
     for op in function.body.walk():
         if op.name == "ring.async_copy" and (layout := direct_layout(op, facts, team)):

@@ -39,7 +39,10 @@ def _depth_axis(load: Op, users: Users) -> tuple[int, int] | None:
 @compiler_pass
 def plan_fetches(function: Function, hardware: AmdHardware) -> Function:
     """In place. Where an operand is not contiguous along K, has each lane load several neighbours along K as well, so
-    that it can transpose them in its registers and write whole words to LDS."""
+    that it can transpose them in its registers and write whole words to LDS.
+
+        %b: fp16[K, N] = load %p   →   %b = load %p, layout=<a lane has 8 columns of each of 2 rows>
+    """
     users, facts, team = function.body.users(), IndexAnalysis(function), hardware.team
     for op in function.body.walk():
         if op.name != "load" or len(op.result.shape) < 2 or not (found := _depth_axis(op, users)):
@@ -83,7 +86,12 @@ def _reads(op: Op, tile: Value) -> Iterator[_Read]:
 @compiler_pass
 def keep_invariants_in_registers(function: Function) -> Function:
     """In place. An A that a loop would read from LDS in every iteration, such as attention's queries, is read before
-    it. Asking `assign_layouts` for `a_in_registers` would skip the swizzle that suits these banks."""
+    it. Asking `assign_layouts` for `a_in_registers` would skip the swizzle that suits these banks.
+
+        for …:                              %held = convert %queries
+            dot %queries: shared<…>, …  →   for …:
+                                                dot %held, …
+    """
 
     def visit(block: Block, before: list[Op] | None, inside: set[Value]) -> None:
         ops: list[Op] = []
@@ -150,7 +158,12 @@ def _best_layout(tile: Value, source: Layout, targets: Sequence[_Read], hardware
 
 @compiler_pass
 def swizzle_operands(function: Function, hardware: AmdHardware) -> Function:
-    """In place. Lays out each operand in LDS anew, now that it is known which lanes write it and which read it."""
+    """In place. Lays out each operand in LDS anew, now that it is known which lanes write it and which read it.
+
+        %b in <shared, along N> = convert %loaded   →   %b in <shared, along K, with no conflicts> = convert %loaded
+
+    Its transposes follow it.
+    """
     if not function.allows("operand-swizzling"):
         return function
     users = function.body.users()
@@ -177,7 +190,12 @@ def _slot_layout(copy: Op, order: Sequence[int], reads: Sequence[_Read], hardwar
 
 @compiler_pass
 def lay_out_rings(function: Function, hardware: AmdHardware) -> Function:
-    """In place. Lays out each slot in the order in which direct loads fill it, with a swizzle for its readers."""
+    """In place. Lays out each slot in the order in which direct loads fill it, with a swizzle for its readers.
+
+        %slot in <shared, by rows> = ring.acquire   →   %slot in <shared, by vector, lane and wave> = ring.acquire
+
+    A copy that cannot be direct keeps its layout.
+    """
     users = function.body.users()
     for wait in (op for op in function.body.walk() if op.name == "ring.wait"):
         acquires = [op for op in users[wait.operands[0]] if op.name == "ring.acquire"]

@@ -1,5 +1,8 @@
 """Turns `for ...: acc += x`, followed by `sum(acc)`, into a sum in each iteration; also masked, max and min.
 
+    for …: totals += load(p)      →      for …: total += sum(load(p))
+    total = sum(totals)
+
 A GPU keeps such a tile in registers, and reducing it once saves shuffles. Here it would lie in memory, and be
 cleared, read and written in full even where the row is much shorter.
 

@@ -1,5 +1,7 @@
 """Lets an elementwise kernel run several neighbouring programs as one, whose rows are that much longer.
 
+    store(p + program_id * 64 + arange(64), …)   →   store(p + program_id * 64 + arange(64 * merged), …)
+
 That is possible where column `c` of the next program is, in every respect, column `c + size` of this one. A value's
 *drift* is how much the first exceeds the second. It is 1 for the program's number and `-size` for an `arange` of
 columns, so it is 0 for `program_id * size + arange`, and for anything computed from that.

@@ -35,7 +35,12 @@ class _Plainer(Rewriter):
 
 @compiler_pass
 def drop_hints(function: Function) -> Function:
-    """The loops test at run time what hints promise. This also passes narrow float arguments as fp32."""
+    """The loops test at run time what hints promise. This also passes narrow float arguments as fp32.
+
+        load(hint(p, divisibility=16))   →   load(p)
+
+    `bounded` goes too.
+    """
     return _Plainer(function).run()
 
 
@@ -79,5 +84,8 @@ class _Orienter(Rewriter):
 @compiler_pass
 def orient(function: Function) -> Function:
     """Makes every load and store contiguous along its rows, by transposing around those that are not, and gives each
-    `dot` operands of its accumulator's type."""
+    `dot` operands of its accumulator's type.
+
+        load(p + rows + columns * pitch)   →   load((p + rows + columns * pitch).T).T
+    """
     return _Orienter(function).run()

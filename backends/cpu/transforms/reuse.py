@@ -1,5 +1,8 @@
 """Finds the operands of dots that another program may need again, and wraps the work of making each in a `keep`.
 
+    a = cast(load(p + row * K + start + tile))   →   a = keep(row * K + start): cast(load(p + row * K + start + tile))
+    dot(a, b)                                        dot(a, b)
+
 An operand that is computed from scalars, and from memory that the kernel does not write, is the same wherever those
 scalars are the same. So they are its key in an operand cache (operand_cache.py), and it is loaded, converted and packed
 only once.

@@ -59,7 +59,12 @@ def _is_crowded(loop: Op, team: Team) -> bool:
 
 @compiler_pass
 def load_for_each_dot(function: Function, team: Team) -> Function:
-    """For operands that come by block copies: B always, and in a crowded loop A. Remove dead code afterwards."""
+    """For operands that come by block copies: B always, and in a crowded loop A. Remove dead code afterwards.
+
+        k = load(p); s = dot(q, k.T); o = dot(s, k)   →   s = dot(q, load(p).T); o = dot(s, load(p))
+
+    A load that a write follows stays where it is.
+    """
     paths: dict[Op, list[Op]] = {}
     facts = IndexAnalysis(function)
 
@@ -115,7 +120,12 @@ def _sink(block: Block) -> None:
 
 @compiler_pass
 def sink_block_reads(function: Function) -> Function:
-    """In place, on lane IR whose barriers are placed. A read moves down to its first use, or to the next write."""
+    """In place, on lane IR whose barriers are placed. A read moves down to its first use, or to the next write.
+
+        x = read; y = read; dpas(x); dpas(y)   →   x = read; dpas(x); y = read; dpas(y)
+
+    No read passes a branch or a loop.
+    """
     for block in list(_blocks(function)):
         _sink(block)
     return function

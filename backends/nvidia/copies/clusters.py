@@ -63,7 +63,11 @@ def _branch_together(block: Block) -> None:
 @compiler_pass
 def paired_producer(function: Function) -> Function | None:
     """Finishes a kernel that was specialised in pairs. None if it cannot be: lanes that stand for different programs
-    can share neither branches nor tiles."""
+    can share neither branches nor tiles.
+
+        if regular: nv.tma_load    →   if nv.from_lane(regular, 0) & nv.from_lane(regular, 1): nv.tma_load
+        else: copy(own tile)           else: copy(lane 0's tile)
+    """
     _branch_together(_producer(function))
     function = remove_dead_code(function)
     ops = list(_producer(function).walk())

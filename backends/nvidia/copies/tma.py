@@ -1,5 +1,10 @@
 """Turns the asynchronous copies and the stores of affine tiles into TMA, and records why when one cannot be.
 
+    ring.async_copy %pointers, %mask, …, %slot   →   if the tile is regular:
+                                                         nv.tma_load %origin, %columns, %rows, %pitch, %slot
+                                                     else:
+                                                         ring.async_copy %pointers, %mask, …, %slot, rare=True
+
 What it assumes of a tile (that it is affine, aligned and does not wrap) is proven, or tested at run time beside a plain
 access. A TMA store lands late, so its memory may have no later access but the same store's next iteration, which waits.
 """

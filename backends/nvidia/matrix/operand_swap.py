@@ -1,5 +1,7 @@
 """Operand swap: computes A·B as the transpose of Bᵀ·Aᵀ where B cannot go straight to the tensor cores.
 
+    dot(x, cast(load(w)), total)   →   dot(cast(load(w)).T, x.T, total.T).T
+
 wgmma takes its left operand from registers, but its right one only from shared memory, and transposes only 16-bit
 types. So weights that are converted on the way, or an fp32 or fp8 matrix whose rows run along N, belong on the left.
 Otherwise they make a second trip through shared memory, between two barriers.

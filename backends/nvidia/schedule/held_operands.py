@@ -16,7 +16,10 @@ _MARGIN = 16  # registers; the gain is a tenth, but where ptxas runs short it wa
 @compiler_pass
 def hold_in_registers(function: Function, team: Team, room: int) -> None:
     """Says of each dot whose A is from before its loop whether that waits in registers, of which there are `room`, or
-    in shared memory. One that is there already moves only for a narrow dot."""
+    in shared memory. One that is there already moves only for a narrow dot.
+
+        for …: dot %queries, %keys   →   for …: dot %queries, %keys, a_in_registers=True
+    """
     for body in (op.regions[0] for op in function.body.walk() if op.name == "for"):
         dots, inside = [op for op in body.ops if uses_wgmma(op)], body.defined()
         fresh = [dot.operands[0] for dot in dots if dot.operands[0] in inside and not slot_of(dot.operands[0])]
@@ -59,7 +62,10 @@ def _carried(tile: Value, loop: Op) -> Value:
 def renew_held_operands(function: Function) -> None:
     """In place, once tiles have layouts. ptxas 12.8 and 13.0 may give such an operand's registers to a later wgmma of
     the same iteration, and never restore them. They do not if it looks as though each iteration might change the
-    tile."""
+    tile.
+
+        for …: dot %queries, %keys   →   for …: %queries = nv.renew %queries; dot %queries, %keys
+    """
     carried: dict[tuple[Value, Op], Value] = {}
 
     def visit(block: Block, loop: Op | None) -> None:

@@ -1,11 +1,13 @@
 """Two warpgroups take turns to start a rotated loop's dots, so that one's softmax runs under the other's dots.
 
-for rotated=True                    for rotated=True
-    scores = dot(q, k)       →          nv.ping_pong_wait
-    total = dot(p, v, total)            scores = dot(q, k)
-    p = softmax(scores)                 total = dot(p, v, total)
-                                        nv.ping_pong_pass
-                                        p = softmax(scores)
+    for rotated=True                    for rotated=True
+        scores = dot(q, k)       →          nv.ping_pong_wait
+        total = dot(p, v, total)            scores = dot(q, k)
+        p = softmax(scores)                 total = dot(p, v, total)
+                                            nv.ping_pong_pass
+                                            p = softmax(scores)
+
+The turns are named barriers, so a turn may hold no barrier of the whole partition.
 """
 
 from __future__ import annotations

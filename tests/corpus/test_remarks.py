@@ -1,0 +1,31 @@
+"""Every load in a loop has a remark that says how it is fetched ahead, or why not."""
+
+import pytest
+
+from tilewright.backends.nvidia import variants as nvidia
+from tilewright.compiler.passes.simplify import simplify
+
+from .cases import all_cases
+from .test_round_trip import GPUS, PINNED, build_of
+
+QUICK = "products.int4_weights"
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        pytest.param(target, name, marks=() if name == QUICK else pytest.mark.slow)
+        for target in GPUS
+        for name in all_cases()
+        if "does not fit" not in PINNED[target].get(name, "")
+    ],
+)
+def test_every_load_in_a_loop_has_a_remark(target, name):
+    build = build_of(name, target)
+    loops = [op for op in simplify(build.function).body.walk() if op.name in ("for", "while")]
+    if loads := {op.location for loop in loops for op in loop.walk() if op.name == "load"}:
+        if target.startswith("sm_"):  # its `stages` waits for ptxas
+            planned = nvidia.lower(build.function, build.target, build.options).planned
+        else:
+            planned = build.backend.stages(build.function, build.target, build.options).functions["layouts"]
+        assert loads <= {remark.location for remark in planned.remarks if remark.topic == "pipeline"}
