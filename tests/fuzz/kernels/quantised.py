@@ -29,7 +29,8 @@ def _table(k, dtype, values, depth, columns, runs, line=None):
     base = k.buffer(dtype, 0, (height - 1) * down + (width - 1) * across, values=values).name
     masks = [f"(d < {depth.size})"] * (not line and (depth.ragged or k.chance(20)))
     masks += [f"(n < {columns.size})"] * (columns.ragged or k.chance(20))
-    offsets = f"{line or 'd'} // {runs[0]} * {k.number(down, 0)} + n // {runs[1]} * {k.number(across, 0)}"
+    deep, wide = (k.number(run, 0) if run > 8 and k.chance(50) else run for run in runs)  # a word's are constants
+    offsets = f"{line or 'd'} // {deep} * {k.number(down, 0)} + n // {wide} * {k.number(across, 0)}"
     masked = f", mask={' & '.join(masks)}, other=0" if masks else ""
     return k.assign("v", f"tl.load({base} + {offsets}{masked})")
 
@@ -62,12 +63,12 @@ def packed_weights(k):
         line = at if k.chance(70) and group % depth.block == 0 else None
         zero = k.pick(2 ** (bits - 1) - 1, 0, "loaded")
         zero = _table(k, "int32", (0, 2**bits - 1), depth, columns, (group, 1), line) if zero == "loaded" else zero
-        scales = _table(k, dtype, (-2, 2), depth, columns, (group, k.pick(1, 1, 1, 16)), line)
+        scales = _table(k, dtype, (-2, 2), depth, columns, (group, k.pick(1, 1, 1, 16, 128, 128, 48)), line)
         whole = k.assign("v", f"{digits} - {zero}")
         ways = [
             f"tl.dot({x}, {whole}.to(tl.{dtype}) * {scales})",
             f"tl.dot({x}, ({whole}.to(tl.float32) * {scales}.to(tl.float32)).to(tl.{dtype}))",
-            *[f"tl.dot({x}, {whole}.to(tl.{dtype})) * {scales}.to(tl.float32)"] * bool(line),
+            *[f"tl.dot({x}, {whole}.to(tl.{dtype})) * {scales}.to(tl.float32)"] * 2 * bool(line),
         ]
         k.say(f"acc += {k.pick(*ways)}")
         a.advance()
@@ -78,7 +79,7 @@ def microscaled(k):
     """Its terms are multiples of a sixteenth, and few enough to add exactly."""
     formats = k.pick(*[(a, b) for a in _FORMATS for b in _FORMATS if b != "bf16"], ("e2m1", "e2m1"), ("e4m3", "e4m3"))
     rows, row_start, columns, column_start = _start(k, (128, 128, 64, 32, 16), (128, 64, 32))
-    block, tiles = k.pick(128, 128, 64, 256), k.pick(2, 1, 3)
+    block, tiles = k.pick(128, 128, 64, 128 if "bf16" in formats else 256), k.pick(2, 1, 3)
     depth, groups = Axis(block, block * tiles, k.number(block * tiles)), block // _SCALED_TOGETHER
     sides = []
     for format, axis, start in zip(formats, (rows, columns), (row_start, column_start)):

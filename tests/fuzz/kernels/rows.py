@@ -17,6 +17,7 @@ class _Rows:
         self.shape, self.axis = ((height, block), 1) if height > 1 else ((block,), 0)
         self.across, self.down = ("[:, None]", "[None, :]") if height > 1 else ("", "")
         self.width = block * trips - k.pick(0, 0, 0, 1, 3, block // 4, k.between(0, block - 1)) % block
+        self.width = block * trips if k.is_tidy and k.chance(50) else self.width
         self.pitch = self.width + k.pick(0, 0, 0, 1, 3, -self.width % 16)
         programs = math.prod(k.grid)
         self.count = max(programs * height - k.pick(0, 0, 0, 1, 3), 1)
@@ -125,7 +126,7 @@ def _added_up(k, matrix, x):
     return x
 
 
-_STEPS = (*[_centred] * 5, _weighted, _weighted, _with_another, _reordered, _in_some_programs, _summarised, _added_up)
+_STEPS = (*[_centred] * 5, *[_weighted, _added_up] * 2, _with_another, _reordered, _in_some_programs, _summarised)
 
 
 def _finish(k, matrix, x, source):
