@@ -59,6 +59,7 @@ KINDS = {
     "tall": partial(products.matmul, tall=True),
     "large": partial(products.matmul, large=True),
     "chain": chains.chain,
+    "powers": chains.powers,
     "quantised": quantised.packed_weights,
     "scaled": quantised.microscaled,
     "tiny": _tiny,
@@ -76,7 +77,7 @@ KINDS = {
 _ROTATION = (
     "general matmul stream general attention in-place general matmul total general "
     "stream matmul general softmax rows matmul chain total long rows "
-    "recurrence quantised tiny chain large rows scaled recurrence general repeats cancellation"
+    "recurrence quantised tiny chain large rows scaled recurrence general repeats cancellation powers"
 ).split()
 
 

@@ -92,3 +92,20 @@ def chain(k):
         for matrix in (left, *rights):
             matrix.advance()
     write(k, total, rows, first, columns, "0")
+
+
+def powers(k):
+    """Dots of earlier dots' results, on either side and perhaps transposed, as in the inverse of a triangular block."""
+    dtype, shape = k.pick("float32", "float32", "float16", "bfloat16"), (k.pick(16, 32, 64),) * 2
+    k.keep_regular(60)
+    k.start((k.pick(1, 2),))
+    tiles = [accesses.load(k, shape, dtype) for _ in range(2)]
+    for _ in range(k.pick(2, 3, 4)):
+        with k.choices.scope():
+            a, b = (_operand(k, k.pick(tiles[-1], tiles[-1], *tiles), dtype, 100) for _ in range(2))
+            a, b = (replace(x, text=f"tl.trans({x})") if k.chance(20) else x for x in (a, b))
+            addend = cast(tiles[-1], "float32") if k.chance(30) else None
+            bound = a.bound * b.bound * shape[0] + (addend.bound if addend else 0)
+            tiles.append(k.let(result(product(k, a, b, addend), shape, "float32", bound)))
+    for x in tiles[-k.pick(1, 2) :]:
+        accesses.store(k, x)
