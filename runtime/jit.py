@@ -273,6 +273,10 @@ def _check_pointer(name: str, kind: Kind, runs_on_host: bool) -> None:
         raise ValueError(f"argument `{name}`: its address is not a multiple of the size of {element}; clone it")
 
 
+# Read now, since a library may replace the constructor.
+_SETTINGS = list(inspect.signature(JITFunction.__init__).parameters)[2:]
+
+
 @overload
 def jit(fn: Callable[..., Any]) -> JITFunction: ...
 @overload
@@ -280,7 +284,6 @@ def jit(**settings: Any) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def jit(fn: Callable[..., Any] | None = None, **settings: Any) -> Any:
     """Make a function a kernel. `do_not_specialize` and `do_not_specialize_on_alignment` list parameters, by name or
     position, whose values are not to cause a recompilation; `debug` turns assertions on."""
-    known = list(inspect.signature(JITFunction.__init__).parameters)[2:]
-    if unknown := [name for name in settings if name not in known]:
-        raise TypeError(f"jit has no keyword `{unknown[0]}`; {advice(unknown[0], known)}")
+    if unknown := [name for name in settings if name not in _SETTINGS]:
+        raise TypeError(f"jit has no keyword `{unknown[0]}`; {advice(unknown[0], _SETTINGS)}")
     return partial(JITFunction, **settings) if fn is None else JITFunction(fn, **settings)
