@@ -22,7 +22,8 @@ from dataclasses import dataclass, field
 
 from ..analysis.index import IndexAnalysis
 from ..analysis.running_totals import running_totals
-from ..analysis.sources import inputs_first
+from ..analysis.sources import inputs_first, sources
+from ..cost.registers import REGISTER_BYTES
 from ..cost.tiles import COMBINING, access_cost, combining_cost, conversion_cost, elementwise_cost
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
@@ -32,10 +33,11 @@ from .accesses import Access, describe_access
 from .hardware import Hardware
 from .mma import SCALES, outer_product_layout
 from .registers import Layout, Team
-from .rules import MOVES, backward, forward, keeps_layout
+from .rules import MOVES, backward, before_reducing, forward, keeps_layout
 from .shared import WIDEST_ACCESS, SharedLayout
 
 Node = Value | Op  # an operation stands for the layout that it works in
+_Asked = defaultdict[Value, dict[Layout, None]]  # the layouts that each free tile is wanted in, in order
 _FROM_OPERAND, _FROM_USER, _FROM_MEMORY = range(3)  # between equal sizes, the earlier wins
 _LOOP_WEIGHT = 8
 _ADDRESSING = ("add", "sub", "offset", "cast", "and", "lt", "le")  # any chain of these is worth building again
@@ -50,6 +52,7 @@ class _Group:
     team: Team
     members: list[Node] = field(default_factory=list)
     layout: Layout | None = None
+    suggested: Layout | None = None  # the first, while larger groups are being settled
 
 
 def dot_layout(dot: Op, team: Team) -> Layout:
@@ -72,7 +75,8 @@ class LayoutChoice:
         self._weight: dict[Op, int] = {}
         self._queue: list[tuple[int, int, int, _Group, Layout | None]] = []
         self._order = itertools.count()
-        self._asked: defaultdict[Value, set[Layout]] = defaultdict(set)
+        self._asked: _Asked = defaultdict(dict)
+        self._staying: set[Op] = set()  # accesses that keep to their group's layout
         self._compares_costs = function.allows("layout-costs")
         self._collect(function.body, hardware.team, 1)
         if function.allows("reduction-sinking"):
@@ -186,7 +190,7 @@ class LayoutChoice:
             while self._queue:
                 *_, group, layout = heapq.heappop(self._queue)
                 if group.layout is None:
-                    self._settle(group, layout or self._best_for_memory(group))
+                    self._settle(group, layout or self._agreeing(group, self._best_for_memory(group)))
 
     def _layouts_in_flight(self) -> dict[Node, Layout]:
         """A tile cannot be converted while a dot is still computing it, and converting one that is being loaded ahead
@@ -222,11 +226,10 @@ class LayoutChoice:
 
     def _push(self, group: _Group, layout: Layout | None, priority: int) -> None:
         if group.layout is None:
+            group.suggested = group.suggested or layout
             heapq.heappush(self._queue, (-math.prod(group.shape), priority, next(self._order), group, layout))
 
-    def _reached(
-        self, start: Node, first: Layout | None, asked: defaultdict[Value, set[Layout]]
-    ) -> Iterator[tuple[_Group, Layout]]:
+    def _reached(self, start: Node, first: Layout | None, asked: _Asked) -> Iterator[tuple[_Group, Layout]]:
         """The groups that a layout for `start` comes to, through free tiles that have not been `asked` for it yet."""
         work = [(start, first)]
         while work:
@@ -236,7 +239,7 @@ class LayoutChoice:
             if node in self._groups:
                 yield self._groups[node], layout
             elif isinstance(node, Value) and node in self.free and node.op and layout not in asked[node]:
-                asked[node].add(layout)
+                asked[node][layout] = None
                 work += [(operand, backward(node.op, layout)) for operand in node.op.operands]
 
     def _suggest(self, start: Node, first: Layout | None, priority: int) -> None:
@@ -263,7 +266,7 @@ class LayoutChoice:
     def _estimate(self, start: _Group, first: Layout) -> float:
         """The cost of a group in a layout, and of the open groups that would follow it."""
         total, followed, seen, work = 0.0, 0, {start}, [(start, first)]
-        asked: defaultdict[Value, set[Layout]] = defaultdict(set)
+        asked: _Asked = defaultdict(dict)
         for group, layout in work:
             followed += len(group.members) if group is not start else 0
             if followed + len(asked) > _MOST_FOLLOWED:
@@ -293,6 +296,10 @@ class LayoutChoice:
         accesses = {op: access for op, access in accesses.items() if not op.attrs.get("rare")} or accesses
         if not accesses:
             tile = next((value for op in ops for value in op.operands if value in self.shared), None)
+            for op in ops if tile is None else ():
+                # It is made from indices alone, like those that a sort carries, so its users know best.
+                if op.name == "reduce" and op.results[0].shape and (wanted := self._groups[op.results[0]].layout):
+                    return before_reducing(op, wanted)
             if tile is None:
                 return group.team.coalesced(group.shape, len(group.shape) - 1, 4, combined)
             axis = self.shared[tile].inner_axis % len(group.shape)
@@ -314,6 +321,30 @@ class LayoutChoice:
         best = min(estimates, key=estimates.__getitem__)
         return best if estimates[best] < _WORTHWHILE * estimates[plain] else plain
 
+    def _agreeing(self, group: _Group, best: Layout) -> Layout:
+        """`best`, or a layout in which the group's free operands are built anyway, if that saves more conversions of
+        what they are built from than it costs the group's accesses."""
+        ops = [member for member in group.members if isinstance(member, Op)]
+        operands = [tile for op in ops for tile in op.operands if tile in self.free and tile.shape == group.shape]
+        behind = sources(operands, lambda op: op.definition.elementwise and op.result in self.free)
+        tiles = [*operands, *(tile for op in behind for tile in op.operands)]
+        built_in = dict.fromkeys(layout for tile in tiles for layout in self._asked.get(tile, ()))
+        others = [layout for layout in built_in if layout != best and len(layout.threads) == len(best.threads)]
+        if not others or not self._compares_costs:
+            return best
+
+        def cost(layout: Layout) -> float:
+            asked: _Asked = defaultdict(dict)
+            reached = (each for tile in operands for each in self._reached(tile, layout, asked))
+            converted = [wanted for other, wanted in reached if (other.layout or other.suggested or wanted) != wanted]
+            own = sum(self._weight[op] * self._cost_of(op, layout, group.team) for op in ops)
+            return own + sum(conversion_cost(wanted.count, REGISTER_BYTES, self.chip) for wanted in converted)
+
+        if (chosen := min([best, *others], key=cost)) != best:
+            # In a layout of its own, a store would have its free tile built again after all.
+            self._staying.update(op for op in ops if op.name == "store" and op.value in self.free)
+        return chosen
+
     def _access_cost(self, access: Access, layout: Layout, team: Team) -> tuple[float, Layout]:
         own, kept = access.coalesced_near(layout, team, self.hardware), access_cost(access, layout, self.hardware)
         moved = access_cost(access, own, self.hardware) + conversion_cost(layout.count, access.itemsize, self.chip)
@@ -324,11 +355,8 @@ class LayoutChoice:
         access, layout, team = self.accesses[op], self[op], self.team(op)
         if op.name in ROW_ACCESSES:
             return layout if layout == team.coalesced(layout.shape, 0, layout.run(0)) else access.coalesced(team)
-        return (
-            layout
-            if op.attrs.get("rare") and op.name != "ring.async_copy"
-            else self._access_cost(access, layout, team)[1]
-        )
+        stays = op in self._staying or op.attrs.get("rare") and op.name != "ring.async_copy"
+        return layout if stays else self._access_cost(access, layout, team)[1]
 
     def team(self, op: Op) -> Team:
         return self._groups[op].team

@@ -8,6 +8,7 @@ from __future__ import annotations
 from ..ir import Op
 from ..ir.effects import ACCESSES
 from ..ir.planned import ROW_ACCESSES
+from .bits import axis_bits, stride
 from .registers import Layout
 
 # Their results depend only on their operands, element by element, so they can be built again in any layout.
@@ -50,6 +51,17 @@ def forward(op: Op, layout: Layout) -> Layout | None:
     if op.name == "join":
         return layout.renamed(shape, lambda bit: 2 * bit)
     return layout if keeps_layout(op) else None
+
+
+def before_reducing(reduction: Op, layout: Layout) -> Layout:
+    """The operands' layout that gives results in `layout`. Threads that hold copies of a result share out its terms."""
+    shape, axis = reduction.source.shape, reduction.attrs["axis"]
+    step, terms = stride(shape, axis), iter(axis_bits(shape, axis))
+    lanes, subgroups = (
+        tuple(bit * shape[axis] if bit >= step else bit or next(terms, 0) for bit in bits)
+        for bits in (layout.lanes, layout.subgroups)
+    )
+    return Layout(shape, lanes, subgroups)
 
 
 def backward(op: Op, layout: Layout) -> Layout | None:

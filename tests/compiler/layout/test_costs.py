@@ -78,3 +78,33 @@ def test_warps_that_share_an_operand_do_not_repeat_its_maths():
     full = torch.empty(16)
     compiled = decayed_product.compile(full, full.bfloat16(), full, full, 256, num_warps=8, target="sm_90a")
     assert compiled.asm["ptx"].count("ex2.approx") == 32 * 32 // (8 * 32)
+
+
+@tw.jit
+def both_of_each_pair(tile, step: tl.constexpr):
+    shape: tl.constexpr = (tile.numel // step // 2, 2, step)
+    pairs, is_second = tl.reshape(tile, shape), tl.arange(0, 2)[None, :, None]
+    first, second = tl.sum(pairs * (1 - is_second), 1, keep_dims=True), tl.sum(pairs * is_second, 1, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(first, shape), tile.shape), tl.reshape(tl.broadcast_to(second, shape), tile.shape)
+
+
+@tw.jit
+def merged_with_places(x, out, places):
+    """The places are made from indices alone, and meet the values only through broadcasts."""
+    at = tl.arange(0, 32)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    values, where = tl.load(x + at), at % 64
+    for power in tl.static_range(5, -1, -1):
+        (low, high), (left, right) = both_of_each_pair(values, 1 << power), both_of_each_pair(where, 1 << power)
+        values, where = values ^ tl.where(low > high, low ^ high, 0), where ^ tl.where(low > high, left ^ right, 0)
+    tl.store(out + at, values)
+    tl.store(places + at, where.to(tl.int64))
+
+
+def test_indices_that_follow_values_take_their_layout():
+    rising = torch.stack([torch.randperm(64, generator=torch.Generator().manual_seed(n)) for n in range(32)])
+    x = torch.cat([rising[:, :32].sort().values, rising[:, 32:].sort(descending=True).values], 1).int()
+    out, places = torch.empty_like(x), torch.empty_like(rising)
+    with tw.target("gfx942"):
+        compiled = merged_with_places[(1,)](x, out, places)
+    assert torch.equal(out, x.sort().values) and torch.equal(places, x.argsort())
+    assert "= convert" not in compiled.asm["layouts"]
