@@ -23,7 +23,7 @@ from .codegen.linker import link
 from .codegen.lowering import AmdLowering
 from .codegen.ping_pong import ping_pong
 from .codegen.writer import AmdWriter, Schedule
-from .copies.direct import pin_direct_loads
+from .copies.direct import has_wide_loads, pin_direct_loads
 from .copies.staging import keep_invariants_in_registers, lay_out_rings, plan_fetches, swizzle_operands
 from .matrix.arrangement import arrange_dots
 from .matrix.atoms import AmdHardware
@@ -47,10 +47,26 @@ def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Func
     return gpu.within_shared_memory(function, lambda each: _fastest_that_fits(each, target, options))
 
 
-def _fastest_that_fits(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
+def _ring_depths(function: Function, target: AmdTarget, options: Options) -> range:
+    """Those to try, the deepest first. Narrow direct loads take more instructions than loads into registers, so they
+    must run further ahead than those. They cannot if one of those is among them, since loads return in order."""
     asked = [options.num_stages or DEFAULT_STAGES, *(op.attrs.get("num_stages", 0) for op in function.body.walk())]
-    has_rings = "direct_to_lds" in target.capabilities and function.allows("asynchronous-copies")
-    for most_slots in range(min(max(asked), _MOST_SLOTS) if has_rings else 1, 0, -1):
+    most = 1 if target.is_rdna or not function.allows("asynchronous-copies") else min(max(asked), _MOST_SLOTS)
+    if has_wide_loads(target):
+        return range(most, 1, -1)
+    if most <= DEFAULT_STAGES or not any(op.name == "dot" for op in function.body.walk()):
+        return range(0)
+    scheduled = _scheduled(function.forked(), AmdHardware(target, options), options, most)
+    loops = [op for op in scheduled.body.walk() if op.name in ("for", "while")]
+    bodies = [loop.body for loop in loops if any(op.name == "ring.wait" for op in loop.body.ops)]
+    rings = [op.attrs["ring"] for op in scheduled.body.walk() if op.name == "ring.new"]
+    is_deep = all(ring.stages > DEFAULT_STAGES for ring in rings)
+    is_all_direct = not any(op.name == "load" for body in bodies for op in body.walk())
+    return range(most, DEFAULT_STAGES, -1) if rings and is_deep and is_all_direct else range(0)
+
+
+def _fastest_that_fits(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
+    for most_slots in (*_ring_depths(function, target, options), 1):
         with suppress(OutOfResources):
             return _lower(function, target, options, most_slots)
     # Every tile that was fetched ahead lies in LDS at once, so this gives up fetching ahead.
@@ -60,13 +76,17 @@ def _fastest_that_fits(function: Function, target: AmdTarget, options: Options) 
     return _lower(frugal, target, options, 1)
 
 
+def _scheduled(function: Function, hardware: AmdHardware, options: Options, most_slots: int) -> Function:
+    function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team, hardware)))
+    function = plan_fetches(gpu.choose_atoms(function, hardware), hardware)  # while loads lead straight to their dots
+    return simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES, max(most_slots, 2)))
+
+
 def _lower(function: Function, target: AmdTarget, options: Options, most_slots: int) -> tuple[Function, LaneProgram]:
     """With one slot there are no rings, and a dot's operands wait in registers."""
     hardware = AmdHardware(target, options, with_rings=most_slots > 1)
-    function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team, hardware)))
-    function = plan_fetches(gpu.choose_atoms(function, hardware), hardware)  # while loads lead straight to their dots
-    function = simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES, max(most_slots, 2)))
-    function = pin_direct_loads(arrange_dots(function), hardware.team)  # arranging asks which operands are in a ring
+    function = _scheduled(function, hardware, options, most_slots)
+    function = pin_direct_loads(arrange_dots(function), hardware.team, target)  # arranging looks for rings
     function = keep_invariants_in_registers(assign_layouts(function, hardware))
     _refuse_long_accesses(function)
     function = lay_out_rings(swizzle_operands(function, hardware), hardware)  # last, when every reader of LDS is known

@@ -82,15 +82,7 @@ class WaveSimulator(Simulator):
 
 class CdnaSimulator(WaveSimulator):
     model: CdnaModel
-
-    def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
-        if not reads or size < 16:
-            return super().bank_phases(size, reads)
-        return _phases_of((0, 20), (4, 16), (8, 28), (12, 24)), 32
-
-
-class Cdna4Simulator(CdnaSimulator):
-    banked = Simulator.banked | {"amd.read_transposed": Banked(reads=True)}
+    direct_sizes: tuple[int, ...] = (4,)  # the bytes that a lane can load straight to LDS
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -101,7 +93,7 @@ class Cdna4Simulator(CdnaSimulator):
     def _load_to_lds(self, op: Op, places: tuple[Array, Array], address: Array) -> None:
         """The address comes from the scalar register M0, and the hardware adds the lane's own place to it."""
         size, offsets = op.attrs["size"], op.attrs["offsets"]
-        if size not in (4, 12, 16):
+        if size not in self.direct_sizes:
             raise ExecutionError(f"no direct load moves {size} bytes", op.location)
         for offset, data in zip(offsets, as_bytes(self.memory.load(op, *places, np.uint32(0), uint32), len(offsets))):
             targets = self.uniform(op, address) + offset + size * self.lane
@@ -120,6 +112,16 @@ class Cdna4Simulator(CdnaSimulator):
 
     def do_amd_set_priority(self, op: Op) -> None:
         """It changes only which wave goes first, and the scheduler's order is random anyway."""
+
+    def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
+        if not reads or size < 16:
+            return super().bank_phases(size, reads)
+        return _phases_of((0, 20), (4, 16), (8, 28), (12, 24)), 32
+
+
+class Cdna4Simulator(CdnaSimulator):
+    banked = Simulator.banked | {"amd.read_transposed": Banked(reads=True)}
+    direct_sizes = 4, 12, 16
 
     def bank_phases(self, size: int, reads: bool) -> tuple[Array, int]:
         if not reads or size < 8:

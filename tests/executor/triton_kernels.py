@@ -89,6 +89,7 @@ def softmax(x, out, sums, N, BLOCK: tl.constexpr):
 def compiled(kernel, architecture, types, constants, options, small_tensors=False):
     """`architecture` is NVIDIA's number or AMD's name. On AMD, small tensors go through buffer instructions."""
     function = globals()[kernel]
+    triton.knobs.amd.use_async_copy = options.pop("direct_loads", None)  # by default only gfx950 has them
     signature = dict(zip(function.arg_names, types)) | dict.fromkeys(constants, "constexpr")
     aligned = {(n,): [["tt.divisibility", 16]] for n, type in enumerate(types) if not type.startswith("tensordesc")}
     for (n,), attributes in aligned.items() if small_tensors else ():

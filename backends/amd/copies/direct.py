@@ -1,4 +1,4 @@
-"""Direct loads: CDNA 4 copies from global memory to LDS without passing through registers.
+"""Direct loads: CDNA copies from global memory to LDS without passing through registers.
 
 Each lane says what it reads, but not where that goes: a wave's lanes always write consecutive pieces of LDS. So a slot
 is laid out in the order of the lanes that fill it, and a swizzle is applied to the source instead. A lane then loads
@@ -20,16 +20,24 @@ from ....compiler.layout.accesses import Access, describe_access
 from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.layout.registers import Layout, Team
 from ....compiler.schedule.operands import fills_with_zeros
+from ..targets import AmdTarget
 
-WIDE, NARROW = 16, 4  # the bytes that a lane can move; it can also move 12
-_MOST_NARROW = 2  # instructions for one tile. That is enough for scales; a dot's operand is better off in registers
+WIDE, NARROW = 16, 4  # the bytes that a lane can move. Before CDNA 4 it can move only 4
+# Narrow instructions for one tile. Beside wide ones they are for scales. Where there are no others they are for the
+# operands of short iterations, which end before memory answers; a longer one is better off loading into registers.
+_MOST_NARROW, _MOST_NARROW_ALONE = 2, 8
 
 
-def _bytes_each(access: Access, team: Team) -> int | None:
+def has_wide_loads(target: AmdTarget) -> bool:
+    return "direct_to_lds" in target.capabilities
+
+
+def _bytes_each(access: Access, team: Team, target: AmdTarget) -> int | None:
     total, widest = math.prod(access.shape) * access.itemsize, access.widest * access.itemsize
-    if widest >= WIDE and total >= WIDE * team.subgroup_size:
+    if has_wide_loads(target) and widest >= WIDE and total >= WIDE * team.subgroup_size:
         return WIDE
-    is_small = NARROW * team.subgroup_size <= total <= _MOST_NARROW * NARROW * team.size
+    most = _MOST_NARROW if has_wide_loads(target) else _MOST_NARROW_ALONE
+    is_small = NARROW * team.subgroup_size <= total <= most * NARROW * team.size
     return NARROW if is_small and access.itemsize <= NARROW <= widest else None
 
 
@@ -45,10 +53,10 @@ def _can_swizzle(copy: Op, axis: int) -> bool:
     return False
 
 
-def direct_layout(load: Op, facts: IndexAnalysis, team: Team) -> Layout | None:
+def direct_layout(load: Op, facts: IndexAnalysis, team: Team, target: AmdTarget) -> Layout | None:
     """In which a load can be direct, if it can. Waves for which a small tile has no part repeat another's."""
     access = describe_access(load, facts)
-    size, shape = _bytes_each(access, team), access.shape
+    size, shape = _bytes_each(access, team, target), access.shape
     if size is None or len(shape) > 2 or not _can_swizzle(load, access.axis):
         return None
     if load.attrs.get("layout") not in (None, access.coalesced(team)):  # it is to be transposed in registers
@@ -59,7 +67,7 @@ def direct_layout(load: Op, facts: IndexAnalysis, team: Team) -> Layout | None:
 
 
 @compiler_pass
-def pin_direct_loads(function: Function, team: Team) -> Function:
+def pin_direct_loads(function: Function, team: Team, target: AmdTarget) -> Function:
     """In place, before layouts are assigned. Gives each copy into a ring the layout that makes it direct.
 
         ring.async_copy %p, …   →   ring.async_copy %p, …, layout=<16 bytes a lane, and a wave's lanes side by side>
@@ -68,7 +76,7 @@ def pin_direct_loads(function: Function, team: Team) -> Function:
     """
     facts = IndexAnalysis(function)
     for op in function.body.walk():
-        if op.name == "ring.async_copy" and (layout := direct_layout(op, facts, team)):
+        if op.name == "ring.async_copy" and (layout := direct_layout(op, facts, team, target)):
             op.attrs["layout"] = layout
     return function
 

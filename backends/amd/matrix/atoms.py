@@ -147,14 +147,13 @@ class AmdHardware(Hardware):
 
     def __init__(self, target: AmdTarget, options: Options, with_rings: bool = True) -> None:
         super().__init__(Team(target.subgroup_size, options.num_warps))
-        # Older chips load directly too, but only 4 bytes a lane, which takes more instructions than registers do.
-        self.narrowest_async_copy = NARROW if with_rings and "direct_to_lds" in target.capabilities else None
+        self.narrowest_async_copy = NARROW if with_rings and not target.is_rdna else None
         self.target, self.chip, self.asked_size = target, chip_of(target), options.matrix_instr_nonkdim
         self.rounds_to_bf16 = target.family is CDNA4
         self.shared_loads = (TRANSPOSING_READ,) if target.family is CDNA4 else ()
 
     def can_copy_asynchronously(self, load: Op, facts: IndexAnalysis) -> bool:
-        return direct_layout(load, facts, self.team) is not None
+        return direct_layout(load, facts, self.team, self.target) is not None
 
     def mma_atom(self, dot: Op) -> MmaAtom | None:
         """The instruction for the product of B's and A's transposes: see arrangement.py."""

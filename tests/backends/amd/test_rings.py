@@ -1,4 +1,4 @@
-"""gfx950's rings of direct loads, and ping-pong on them, in the simulator and in the text of the assembly."""
+"""CDNA's rings of direct loads, and ping-pong on them, in the simulator and in the text of the assembly."""
 
 import re
 

@@ -39,6 +39,7 @@ def run(compile_by_triton):
         ("gfx942", F16, (64, 64, 32), "kn", {"matrix_instr_nonkdim": 16}, "16x16x16_f16 buffer_load"),
         ("gfx942", BF16, (64, 64, 32), "mk", {"small_tensors": False}, "32x32x8_bf16 global_load"),
         ("gfx942", torch.float8_e4m3fnuz, (64, 32, 64), "kk", {}, "32x32x16_fp8_fp8"),
+        ("gfx942", F16, (32, 32, 64), "kk", {"direct_loads": True, "num_stages": 3}, r"dword\s.*offen\slds"),
         ("gfx942", I8, (32, 32, 64), "kk", {"matrix_instr_nonkdim": 16}, "16x16x32_i8"),
         ("gfx942", F32, (32, 32, 16), "kn", {"matrix_instr_nonkdim": 16}, "16x16x8_xf32"),
         ("gfx950", F32, (32, 32, 16), "kn", {"matrix_instr_nonkdim": 16}, "16x16x4_f32"),

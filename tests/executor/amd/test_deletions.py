@@ -78,7 +78,7 @@ def delete_each(check):
 
 
 def a_ring():
-    test_rings.run(num_stages=3, k=336)
+    test_rings.run("nt", num_stages=3, k=336)
 
 
 def ping_pong():
@@ -89,6 +89,7 @@ def ping_pong():
     "check, target",
     [
         *((check, name) for check in (products, attentions) for name in ("gfx942", "gfx950", "gfx1100", "gfx1201")),
+        (a_ring, "gfx942"),
         (a_ring, "gfx950"),
         (ping_pong, "gfx950"),
     ],
@@ -97,7 +98,7 @@ def test_a_deletion_is_caught(check, target):
     with tw.target(target):
         count, unnoticed = delete_each(check)
     assert {line: text for line, text in unnoticed.items() if not _REDUNDANT.search(text)} == {}
-    assert count >= 6 and len(unnoticed) <= (target == "gfx950")
+    assert count >= 6 and len(unnoticed) <= (target == "gfx950" or check is a_ring)
 
 
 @pytest.mark.parametrize("target, wait", [("gfx1100", "s_waitcnt_vscnt"), ("gfx1201", "s_wait_storecnt")])

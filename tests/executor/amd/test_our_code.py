@@ -66,6 +66,14 @@ def test_a_ring_of_direct_loads(options, instruction):
 
 
 @slow
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942"])
+@pytest.mark.parametrize("options", [{}, {"num_warps": 8, "disable": "buffer-addressing"}], ids=str)
+def test_a_ring_of_narrow_direct_loads(target, options):
+    with tw.target(target), executing():
+        assert "lds" in test_rings.main_loop(test_rings.run("nt", num_stages=4, k=336, **options))
+
+
+@slow
 @pytest.mark.parametrize(
     "target, formats, size",
     [
