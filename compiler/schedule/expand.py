@@ -114,7 +114,7 @@ class _LoopWriter:
                 new = self._index(self.first, ahead) if self.first else self.b.constant(ahead, old.type)
             elif old is self.exists:
                 new = self._exists(ahead)
-            elif any((names.get(old), ahead - 1) in self.known for names in (self.handed_on, self.yields)):
+            elif old in self.yields and (ahead % self.unroll or (self.yields[old], ahead - 1) in self.known):
                 new = self._next(old, ahead - 1)
             else:
                 new = self.from_before(old, ahead)

@@ -135,13 +135,14 @@ def test_a_load_under_a_condition_reads_only_where_it_holds(tw_target, how, word
 
 @tw.jit
 def running_sums(x, out, last, n):
-    """The pointers move, and the total before is carried too."""
+    """Its address passes through three variables, and the total before is carried too."""
     i = tl.arange(0, 128)
     x, out, total, before = x + i, out + i, tl.zeros((128,), tl.float32), tl.full((128,), -1, tl.float32)
+    row, second, third = 0, 1, 2
     for _ in range(n):
-        total, before = 2 * total + tl.load(x), total
+        total, before = 2 * total + tl.load(x + row * 128), total
         tl.store(out, total)
-        x += 128
+        row, second, third = second, third, third + 1
         out += 128
     tl.store(last + i, before)
 
