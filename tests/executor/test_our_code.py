@@ -108,6 +108,9 @@ def test_a_tutorial(name, absent_target, load, capsys):  # noqa: F811 (the fixtu
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kind", ["general", "matmul", "attention", "stream"])
 def test_a_random_kernel(kind, target):
-    case, _ = generate(sum(target.encode()), kind=kind)  # each target has its own kernels
-    verdict = judge(case, f"ptx:{target}", run(case, "interpreter"))
+    first = sum(target.encode())  # each target has its own kernels
+    for seed in range(first, first + 3):  # of which some need more shared memory than Turing has
+        case, _ = generate(seed, kind=kind)
+        if (verdict := judge(case, f"ptx:{target}", run(case, "interpreter"))).kind != "too big":
+            break
     assert verdict.kind == "agrees", f"{verdict.detail}\n{case}"

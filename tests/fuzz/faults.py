@@ -70,7 +70,6 @@ _THROUGH_SHUFFLES = """self.facts)
                 lines[op.result] = op.result if op.name == "arange" else lines[op.source]
         self.reader._forms |= {tile: self.reader.form(line) for tile, line in lines.items() if tile.shape == line.shape}
 """
-_ROTATOR = "backends.nvidia.schedule.rotation:_LoopRotator"
 # fmt: off
 FAULTS = {
     "huge scores, scaled after their maximum": Fault(
@@ -120,17 +119,13 @@ FAULTS = {
         "matmul", "sm_80", 29, "compiler.passes.unwrap:_Unwrapper.__init__",
         "self.facts)\n", _THROUGH_SHUFFLES,
     ),
-    "a rotated dot that takes the first one's result": Fault(
-        "chain", "sm_90a", 73, f"{_ROTATOR}.visit",
-        "with self.own_mapping():  # A or C", "if True:  #",
-    ),
     "a rotated dot whose result the first one reads": Fault(
-        "chain", "sm_90a", 35, f"{_ROTATOR}._trailing",
-        "any(total in op.operands for op in leading_dots(body))", "False",
+        "chain", "sm_90a", 88, "compiler.schedule.overlap:_rotation",
+        "any(totals.intersection(op.operands) for op in leading)", "False",
     ),
     "a rotated dot's load, moved behind a store": Fault(
-        "chain", "sm_90a", 31, f"{_ROTATOR}.visit",
-        "inner.effect is Effect.NONE and ", "",
+        "chain", "sm_90a", 28, "compiler.schedule.overlap:_rotation",
+        "op.effect is Effect.NONE and ", "",
     ),
     "a dot moved behind its slot's release": Fault(
         "chain", "sm_90a", 108, "compiler.passes.simplify:_BlockSimplifier._may_move_here",
@@ -151,10 +146,6 @@ FAULTS = {
     "an offset that wraps as it is narrowed": Fault(
         "repeats", "cpu", 3, "compiler.analysis.index.steps:Steps._own",
         '[op.result] if op.name == "cast" and op.result.dtype is int32 else ', "",
-    ),
-    "a product that is fused in one of its two layouts": Fault(
-        "cancellation", "sm_90a", 1, "compiler.passes.assign_layouts:_Assigner._build_free",
-        "len(self.wanted[op.result]) > 1", "False",
     ),
 }
 # fmt: on

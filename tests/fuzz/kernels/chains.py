@@ -29,6 +29,12 @@ def _perhaps_masked(k, x, columns, iteration):
     return replace(x, text=f"tl.where({columns.line}[None, :] < {k.pick(*limits)}, {x}, 0.0)")
 
 
+def _own_tile(k, dtype, rows, first, columns):
+    """Pointers to a new tensor, in which each program has a tile to itself."""
+    base = k.buffer(dtype, 0, rows.tiles * rows.block * columns.block - 1, written=True).name
+    return k.assign("q", f"{base} + ({first} + {rows.line})[:, None] * {columns.block} + {columns.line}[None, :]")
+
+
 def _exchanged(k, pointers, x, dtype):
     """What is kept in memory, where x may then take its place."""
     accesses.order_lanes(k)
@@ -54,8 +60,7 @@ def chain(k):
     left = Matrix(k, dtype, rows, first, steps, False)
     depth_fastest = True if k.is_regular and dtype == "float32" else None  # or tensor cores cannot read it in place
     rights = [Matrix(k, dtype, columns, "0", steps, True, depth_fastest) for _ in range(k.pick(*[2] * 6, 1, 3))]
-    kept = k.buffer(dtype, 0, rows.tiles * rows.block * width - 1, written=True).name
-    kept = k.assign("q", f"{kept} + ({first} + {rows.line})[:, None] * {width} + {columns.line}[None, :]")
+    kept = _own_tile(k, dtype, rows, first, columns)
     accumulates = not k.chance(35)
     start = k.pick(f"tl.zeros({shape}, tl.float32)", f"{fixed}.to(tl.float32)")
     total = Tile(k.assign("acc", start), shape, "float32", 2**21 if accumulates else _EXACT_IN_TF32)
@@ -75,7 +80,10 @@ def chain(k):
                 a = a or (_exchanged(k, kept, previous, dtype) if source == "kept" else left.load(at))
                 a = _operand(k, a, dtype, _EXACT_IN_TF32 if not is_last else 1024 if accumulates else 4)
                 b, bound = right.load(at), a.bound * DATA_BOUND * width
-                addend = k.pick(*[None] * 5, previous, previous, previous or total)
+                stored = "kept" if previous and not accumulates else None
+                addend = k.pick(None, None, None, stored, stored, previous, previous, previous or total)
+                if addend == "kept":
+                    addend = _exchanged(k, _own_tile(k, "float32", rows, first, columns), previous, "float32")
                 if is_last and accumulates:
                     carried = k.pick(total.text, total.text, f"(-{total})")
                     alone = _perhaps_masked(k, Tile(product(k, a, b), shape, "float32", bound), columns, iteration)
