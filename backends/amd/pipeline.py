@@ -22,6 +22,7 @@ from .codegen.float_writer import converts_natively
 from .codegen.linker import link
 from .codegen.lowering import AmdLowering
 from .codegen.ping_pong import ping_pong
+from .codegen.signed_zeros import with_zeros_kept
 from .codegen.writer import AmdWriter, Schedule
 from .copies.direct import has_wide_loads, pin_direct_loads
 from .copies.staging import keep_invariants_in_registers, lay_out_rings, plan_fetches, swizzle_operands
@@ -117,7 +118,7 @@ class _Attempt:
 
 def _attempt(code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> _Attempt:
     writer, machine = AmdWriter(code, target, options, schedule), machine_for(target)
-    module = optimised_module(llvm := writer.text(), machine)
+    module = with_zeros_kept(optimised_module(llvm := writer.text(), machine))
     return _Attempt(writer, llvm, module, machine.emit_assembly(module.clone()))  # emitting changes a module
 
 

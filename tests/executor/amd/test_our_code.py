@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+import tilewright.language as tl
 from tests.backends.amd import test_amd_kernels, test_rings
 from tests.fuzz.compare import judge, run
 from tests.fuzz.generate import generate
@@ -119,3 +120,31 @@ def test_a_random_kernel(kind, target):
     case, _ = generate(sum(target.encode()), kind=kind)  # each target has its own kernels
     verdict = judge(case, f"asm:{target}", run(case, "interpreter"))
     assert verdict.kind == "agrees", f"{verdict.detail}\n{case}"
+
+
+@tw.jit
+def negations(x, out, N: tl.constexpr):
+    i = tl.arange(0, N)
+    value, factor = tl.load(x + i), tl.load(x + N + i)
+    tl.store(out + i, -value * factor)
+    tl.store(out + N + i, 1 / -value)
+    tl.store(out + 2 * N + i, tl.fma(value, -1.0, 0.0) * factor * factor)
+
+
+@pytest.mark.parametrize(
+    "target, dtype, n",
+    [
+        ("gfx942", torch.float32, 1),
+        *(
+            pytest.param(target, dtype, n, marks=slow)
+            for target in ("gfx950", "gfx1201")
+            for dtype, n in ((torch.float32, 1024), (torch.float16, 1), (torch.float16, 256), (torch.float64, 256))
+        ),
+    ],
+    ids=str,
+)
+def test_zero_less_zero_has_no_sign_in_the_instruction_that_uses_it(target, dtype, n):
+    x, out = torch.tensor([[0.0], [3.0]], dtype=dtype).repeat(1, n), torch.empty(3, n, dtype=dtype)
+    with tw.target(target), executing():
+        negations[(1,)](x, out, n)
+    assert not out.signbit().any() and out[:, 0].tolist() == [0, torch.inf, 0]
