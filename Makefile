@@ -23,7 +23,7 @@ test-all: lint
 test-inductor: $(VENV)/.installed-dev
 	$(PYTEST) --slow tests/inductor $(ARGS)
 
-# Executes the PTX of every NVIDIA target, and Triton's, which calibrates the executor. Triton takes 1 GB.
+# Executes NVIDIA's PTX and AMD's assembly: ours, and Triton's, which calibrates the executors. Triton takes 1 GB.
 TRITON := build/triton
 test-executor: $(VENV)/.installed-dev $(TRITON)/.installed
 	TRITON_SITE_PACKAGES=$(abspath $(TRITON)) $(PYTEST) --slow tests/executor $(ARGS)
