@@ -98,6 +98,7 @@ _LOOP = {
     "unroll": optional(int),  # the factor that the kernel asks for
     "num_stages": optional(int),
     "rolled": optional(bool),  # it exists to keep the code small, so nothing may unroll it
+    "takes_turns": optional(bool),  # groups of its threads start their dots one after another, so those stay in place
     "rotated": optional(bool),  # its last dots are those of the iteration before, and its order is settled
     "over_programs": optional(bool),  # each iteration is a program of a persistent kernel
 }

@@ -82,7 +82,8 @@ class _Waiter(Builder):
     def schedule(self, loop: Op | None) -> list[Op]:
         """Returns what must follow the loop, if this block is the body of one that leaves dots running."""
         self.is_rotated = loop is not None and "rotated" in loop.attrs
-        leading = leading_dots(self.block, self.hardware, _only_takes_a_slot) if loop and not self.is_rotated else []
+        may_reorder = loop is not None and not self.is_rotated and "takes_turns" not in loop.attrs
+        leading = leading_dots(self.block, self.hardware, _only_takes_a_slot) if may_reorder else []
         ops = [*leading, *(op for op in self.block.ops if op not in leading)]
         self.block.ops = []
         for position, op in enumerate(ops):

@@ -10,7 +10,7 @@ from ....compiler.ir.rules import Rules
 from ....compiler.layout.bits import log2
 from ....compiler.layout.mma import TiledMma
 from ....compiler.layout.shared import SharedLayout
-from ....compiler.lowering import conversions, dots
+from ....compiler.lowering import conversions, dots, reductions
 from ....compiler.lowering.dots import chunks_of, fragments, from_fragments, in_chunks
 from ..matrix.atoms import uses_wgmma
 from ..matrix.descriptors import ADDRESS_MASK, CHUNK, derive_descriptor
@@ -28,6 +28,19 @@ def lower_convert(ctx: NvidiaLowering, op: Op, values: Value) -> Value:
     if ctx.has_wgmma and isinstance(op.result.layout, SharedLayout):
         ctx.emit("nv.proxy_fence")
     return result
+
+
+@RULES.on("reduce")
+def lower_reduce(ctx: NvidiaLowering, op: Op, *operands: Value) -> list[Value]:
+    """ptxas cannot see that a butterfly leaves all lanes with one number. After a branch on it, a wgmma's descriptors
+    would no longer stay in uniform registers. It does see that a shuffle from lane 0 gives one."""
+
+    def uniform(value: Value) -> Value:
+        return ctx.op("take", ctx.shuffled("shuffle", value, ctx.constant(0)), indices=0)
+
+    results = reductions.lower_reduce(ctx, op, *operands)
+    may_steer = ctx.has_wgmma and op not in ctx.deferred and not op.results[0].shape
+    return [uniform(value) if may_steer and value.dtype.is_int() else value for value in results]
 
 
 def _wgmma_operand(ctx: NvidiaLowering, op: Op, operand: str) -> tuple[Callable[[int], Value], int | None, bool]:

@@ -8,25 +8,41 @@
                                             p = softmax(scores)
 
 The turns are named barriers, so a turn may hold no barrier of the whole partition.
+
+So they do for a loop with one dot whose result is then worked on, as by a block's scales. Left alone the two fall into
+step, and the tensor cores rest while both compute.
 """
 
 from __future__ import annotations
 
-from ....compiler.ir import Function, Op, compiler_pass
+from collections.abc import Mapping, Sequence
+
+from ....compiler.ir import Function, Op, Value, compiler_pass
 from ....compiler.layout.registers import Team
+from ..matrix.atoms import uses_wgmma
 from ..targets import CONSUMERS, WARPGROUP
+
+
+def _works_on_its_dot(loop: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
+    dots = [op for op in loop.walk() if op.name == "dot"]
+    is_alone = len(dots) == 1 and dots[0] in loop.body.ops and uses_wgmma(dots[0])
+    return is_alone and users[dots[0].result] != [loop]
 
 
 @compiler_pass
 def play_ping_pong(function: Function, team: Team) -> None:
     """In place, in a specialised kernel."""
     consumers = function.body.ops[-1].regions[CONSUMERS]
-    loops = [op for op in consumers.walk() if "rotated" in op.attrs]
+    users, loops = consumers.users(), [op for op in consumers.walk() if op.name == "for"]
+    own = (loop for loop in loops if not loop.attrs.get("over_programs"))
+    loops = [loop for loop in own if "rotated" in loop.attrs or _works_on_its_dot(loop, users)]
     if not loops or team.subgroups != 2 * WARPGROUP or not function.allows("ping-pong"):
         return
     consumers.ops.insert(0, Op("nv.ping_pong_begin", (), {}))
-    for ops in (loop.body.ops for loop in loops):
-        first, *_, last = (op for op in ops if op.name == "dot")
+    for loop in loops:
+        loop.attrs["takes_turns"], ops = True, loop.body.ops
+        dots = [op for op in ops if op.name == "dot"]
+        first, last = dots[0], dots[-1]
         ops.insert(ops.index(first), Op("nv.ping_pong_wait", (), {}, location=first.location))
         ops.insert(ops.index(last) + 1, Op("nv.ping_pong_pass", (), {}, location=last.location))
 

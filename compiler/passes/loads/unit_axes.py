@@ -12,12 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...analysis.sources import SHAPE_CHANGES
 from ...ir import Block, Function, Op, Rewriter, Value, compiler_pass
 from ...ir.effects import ACCESSES, CONTROL_FLOW
 from ...ir.types import Shape, Type
 
-_UNDERSTOOD = (*ACCESSES, *CONTROL_FLOW, "constant", "arange", "broadcast", "reshape", "permute", "hint")
-_UNDERSTOOD += ("reduce", "scan", "anywhere", "assert")
+_UNDERSTOOD = (*ACCESSES, *CONTROL_FLOW, *SHAPE_CHANGES, "constant", "arange", "reduce", "scan", "anywhere", "assert")
 
 
 def _long_axes(shape: Shape) -> Shape:

@@ -86,8 +86,8 @@ def block_scaled(a, b, row_scales, column_scales, c, steps, ALTERNATING: tl.cons
     tl.store(c + tile, total)
 
 
-@pytest.mark.parametrize("alternating", [False, True])
-def test_each_product_meets_its_own_scales_in_order(tw_target, alternating):
+@pytest.mark.parametrize(("alternating", "warps"), [(False, 4), (True, 4), (True, 8)])
+def test_each_product_meets_its_own_scales_in_order(tw_target, alternating, warps):
     torch.manual_seed(0)
     (a, b), (rows, columns) = torch.randint(-2, 3, (2, 9, 64, 64)).float(), torch.randint(1, 9, (2, 9, 64)).float()
     terms = a @ b.mT * rows[:, :, None] * columns[:, None, :]
@@ -96,7 +96,8 @@ def test_each_product_meets_its_own_scales_in_order(tw_target, alternating):
     ]
     for steps in (0, 2, 3, 9):
         c = torch.empty(64, 64, device=tw_target.device)
-        block_scaled[(1,)](*inputs, c, steps, alternating)
+        compiled = block_scaled[(1,)](*inputs, c, steps, alternating, num_warps=warps)
+        assert ("ping_pong" in compiled.asm["lanes"]) == (warps == 8)
         signs = (-1.0 if alternating else 1.0) ** torch.arange(steps).flip(0)
         assert torch.equal(c.cpu(), (terms[:steps] * signs[:, None, None]).sum(0))
 
