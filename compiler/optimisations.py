@@ -39,6 +39,7 @@ OPTIMISATIONS = {
     "scaled-instructions": "gives `dot_scaled`'s operands to the matrix units as they are, without decoding them first",
     "software-pipelining": "fetches a loop's tiles some iterations ahead",
     "auxiliary-loads": "fetches a loop's scales and gates through the ring of its dots' operands",
+    "ring-deepening": "gives a ring of tiny tiles four slots in place of two, where that keeps no program out",
     "ring-trimming": "gives a ring fewer slots where that fits more programs on a multiprocessor",
     "register-prefetching": "starts a loop's other loads an iteration early, in registers",
     "load-lifting": "masks a load that is under an `if` in a loop by the condition, so that it can be fetched ahead",

@@ -9,9 +9,10 @@ from __future__ import annotations
 from ..ir import Op
 from ..layout.hardware import Hardware
 from .registers import BESIDE_TILES, RegisterPressure
-from .residency import residency
+from .residency import idle_shared, residency
 
 _OTHER_BUFFERS = 4096  # bytes, for conversions and reductions
+_TINY_SLOT, _FOR_TINY_SLOTS = 4096, 4  # bytes; and the stages for such slots, whose iterations are over at once
 _ENOUGH_SUBGROUPS = 4  # for each scheduler, to fill one another's gaps
 
 
@@ -32,3 +33,9 @@ def ring_depth(loop: Op, stages: int, slot_bytes: int, pressure: RegisterPressur
     held = {tile for dot in dots for tile in (dot.a, dot.b)} - loop.body.defined()  # these are in shared memory too
     size = stages * slot_bytes + sum(tile.type.numel * tile.dtype.itemsize for tile in held)
     return stages - lets_more_in(size, size - slot_bytes, pressure, hardware)
+
+
+def depth_for_tiny_slots(stages: int, slot_bytes: int, pressure: RegisterPressure, hardware: Hardware) -> int:
+    """Two stages leave such a loop waiting for memory in every iteration. More are free if they keep no program out."""
+    room = idle_shared(hardware.chip, hardware.team, min(pressure.peak + BESIDE_TILES, hardware.most_registers))
+    return _FOR_TINY_SLOTS if stages == 2 and 0 < slot_bytes <= min(_TINY_SLOT, room // _FOR_TINY_SLOTS) else stages

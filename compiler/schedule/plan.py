@@ -21,7 +21,7 @@ from ..analysis.index import IndexAnalysis
 from ..analysis.sources import is_arithmetic, is_index_arithmetic, sources
 from ..cost.registers import BESIDE_TILES, REGISTER_BYTES, RegisterPressure
 from ..cost.residency import idle_shared
-from ..cost.rings import ring_depth
+from ..cost.rings import depth_for_tiny_slots, ring_depth
 from ..ir import Block, Function, Op
 from ..ir.planned import Ring
 from ..layout.bits import log2
@@ -181,6 +181,9 @@ class Planner:
         stages = self._stages_of(loop)
         if self.function.allows("ring-trimming"):
             stages = ring_depth(loop, stages, bytes_of(loads), self.pressure, self.hardware)
+        is_a_hint = "num_stages" not in loop.attrs and not self.hardware.rings_only_feed_dots
+        if is_a_hint and self.function.allows("ring-deepening"):
+            stages = depth_for_tiny_slots(stages, bytes_of(loads), self.pressure, self.hardware)
         return self._planned(loop, loads, ring_for(loads, stages, self.facts, self.hardware))
 
     def _streamed(self, loop: Op) -> Plan | None:

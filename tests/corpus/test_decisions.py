@@ -74,6 +74,7 @@ WITNESSES = [
     ("persistent-programs", "sm_90a", MATMUL),
     ("sum-splitting", "sm_90a", "reductions.matrix_vector"),
     ("dependent-launch", "sm_90a", MATMUL),
+    ("ring-deepening", "sm_90a", "products.thin_adapter"),
     ("half-sums", "sm_90a", "products.fp16_partial_sums"),
     ("bit-tricks", "sm_90a", "products.int4_weights"),
     ("longest-first", "sm_90a", ATTENTION),

@@ -188,6 +188,13 @@ def with_ragged_depth(a, b, c, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.
     tl.store(c + m[:, None] * N + n[None, :], acc)
 
 
+def case_thin_adapter(t):
+    m, k = t.size((4096, 4096), (64, 160))
+    a, b, c = t.normal(m, k), t.normal(k, 16), t.zeros(m, 16)
+    call = launch(with_ragged_depth, (m // 32, 1), a, b, c, 16, k, BM=32, BN=16, BK=32, num_stages=2)
+    return call.gives(c, by=lambda: [a @ b])
+
+
 def case_odd_vocabulary(t):
     m, n, k = t.size((4096, 768, 50257), (128, 128, 145))
     a, b, c = t.normal(m, k), t.normal(k, n), t.zeros(m, n)
