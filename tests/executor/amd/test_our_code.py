@@ -117,8 +117,11 @@ def test_a_tutorial(name, absent_target, load, capsys):  # noqa: F811 (the fixtu
 @pytest.mark.parametrize("target", TARGET_NAMES)
 @pytest.mark.parametrize("kind", ["general", "matmul", "attention", "stream"])
 def test_a_random_kernel(kind, target):
-    case, _ = generate(sum(target.encode()), kind=kind)  # each target has its own kernels
-    verdict = judge(case, f"asm:{target}", run(case, "interpreter"))
+    """Each target has its own kernels, and takes the first that fits its LDS."""
+    for seed in range(first := sum(target.encode()), first + 4):
+        case, _ = generate(seed, kind=kind)
+        if (verdict := judge(case, f"asm:{target}", run(case, "interpreter"))).kind != "too big":
+            break
     assert verdict.kind == "agrees", f"{verdict.detail}\n{case}"
 
 
