@@ -19,6 +19,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 from ..analysis.index import IndexAnalysis
 from ..analysis.running_totals import running_totals
@@ -333,14 +334,18 @@ class LayoutChoice:
         if not others or not self._compares_costs:
             return best
 
-        def cost(layout: Layout) -> float:
+        @cache
+        def conversions(layout: Layout) -> float:
             asked: _Asked = defaultdict(dict)
             reached = (each for tile in operands for each in self._reached(tile, layout, asked))
             converted = [wanted for other, wanted in reached if (other.layout or other.suggested or wanted) != wanted]
-            own = sum(self._weight[op] * self._cost_of(op, layout, group.team) for op in ops)
-            return own + sum(conversion_cost(wanted.count, REGISTER_BYTES, self.chip) for wanted in converted)
+            return sum(conversion_cost(wanted.count, REGISTER_BYTES, self.chip) for wanted in converted)
 
-        if (chosen := min([best, *others], key=cost)) != best:
+        def cost(layout: Layout) -> float:
+            return conversions(layout) + sum(self._weight[op] * self._cost_of(op, layout, group.team) for op in ops)
+
+        saving = [layout for layout in others if conversions(layout) < conversions(best)]
+        if (chosen := min([best, *saving], key=cost)) != best:
             # In a layout of its own, a store would have its free tile built again after all.
             self._staying.update(op for op in ops if op.name == "store" and op.value in self.free)
         return chosen
