@@ -194,13 +194,19 @@ def _best_that_fits(
 
 
 def build(function: Function, target: NvidiaTarget, options: Options) -> tuple[Lowered, Artifact]:
-    """The budget only estimates registers. Where ptxas runs short, fewer programs share them. (A simulation, which
-    does not wait for ptxas, keeps to the first plan.)"""
+    """The budget only estimates registers. Where ptxas runs short, fewer programs share them, and then a lone one
+    holds less. (A simulation, which does not wait for ptxas, keeps to the first plan.)"""
     lowered = lower(function, target, options)
     artifact = assemble(function, lowered, target, options)
     while lowered.resident > 1 and _is_short_of_registers(artifact, lowered.resident):
         lowered = lower(function, target, options, lowered.resident - 1)
         artifact = assemble(function, lowered, target, options)
+    for name in ("register-operands", "loop-rotation"):
+        is_rotated = any("rotated" in op.attrs for op in lowered.planned.body.walk())
+        if is_rotated and _is_short_of_registers(artifact, 1):
+            function = replace(function, disabled=function.disabled | {name})
+            lowered = lower(function, target, options, 1)
+            artifact = assemble(function, lowered, target, options)
     return lowered, artifact
 
 

@@ -12,6 +12,7 @@ page, so reading them cannot fault, and they are dropped. The mask must be a bou
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 _WORD = 4  # bytes
+_MOST_VECTORS = 8  # of one slot, for each thread; all are under way at once, twice over
 
 
 def _is_misaligned(access: Access) -> bool:
@@ -57,6 +59,11 @@ class _Widener(Builder):
     def __init__(self, function: Function, threads: int) -> None:
         super().__init__()
         self.function, self.facts, self.threads = function, IndexAnalysis(function), threads
+        copies = {op.tile: op for op in function.body.walk() if op.name == "ring.async_copy" and "rare" not in op.attrs}
+        self.misaligned_bytes: Counter[Op | None] = Counter()  # by the slot that they go to
+        for tile, copy in copies.items():
+            if _is_misaligned(describe_access(copy, self.facts)):
+                self.misaligned_bytes[tile.op] += tile.type.numel * tile.dtype.itemsize
 
     def rewrite(self, block: Block) -> None:
         ops, block.ops = block.ops, []
@@ -69,8 +76,9 @@ class _Widener(Builder):
 
     def _widened(self, copy: Op) -> bool:
         access, reader = describe_access(copy, self.facts), AffineReader(self, self.facts)
-        fills_threads = copy.pointer.type.numel * access.itemsize >= WIDEST_ACCESS * self.threads // 2
-        if copy.attrs.get("rare") or not (_is_misaligned(access) and fills_threads and fills_with_zeros(copy)):
+        vectors = self.misaligned_bytes[copy.tile.op] / WIDEST_ACCESS / self.threads
+        suits_threads = 1 / 2 <= vectors <= _MOST_VECTORS
+        if copy.attrs.get("rare") or not (_is_misaligned(access) and suits_threads and fills_with_zeros(copy)):
             return False
         if not (box := reader.box(copy.mask)) or not reader.are_likely(box.conditions):
             return False

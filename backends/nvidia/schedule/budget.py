@@ -38,7 +38,9 @@ def enough_warps(function: Function, warps: int, has_producer: bool) -> int:
     if warps > WARPGROUP or not function.allows("extra-warps"):
         return warps
     heights = [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
-    if heights and RegisterPressure(function, warps * WARP).peak + shifting_registers(function, warps) >= _SPILLING:
+    held = RegisterPressure(function, warps * WARP).peak if heights else 0
+    # With a small accumulator, two programs that load narrowly do better than one that shifts.
+    if held + (shifting_registers(function, warps) if held >= _SPILLING // 2 else 0) >= _SPILLING:
         return 2 * warps
     tall = min(heights, default=0) >= 2 * WGMMA_ROWS
     crowded = result_registers(function.body, warps * WARP) >= _CROWDED
