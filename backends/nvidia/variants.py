@@ -17,6 +17,7 @@ from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.schedule.fetches import Fetch, find_fetches
+from ...compiler.schedule.operands import bytes_of, dots_fed_by
 from ...compiler.schedule.packing import may_pack
 from ...compiler.schedule.partition import obstacle_to_a_partition
 from ..interface import Artifact
@@ -28,7 +29,7 @@ from .grid.assembly import with_assembly_respected
 from .grid.dependent_launch import overlap_launches
 from .grid.halves import halve_programs
 from .grid.split_sums import find_long_sum, split_sums
-from .matrix.atoms import NvidiaHardware
+from .matrix.atoms import NvidiaHardware, uses_wgmma
 from .matrix.tcgen05 import blocks_per_dot, has_tcgen05_dots, uses_tcgen05
 from .pipeline import DEFAULT_STAGES, Lowered
 from .schedule.accumulators import place_accumulators
@@ -40,6 +41,7 @@ from .schedule.hand_overs import hand_over_operands
 from .targets import TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
 
 _MOST_CONSUMERS = 4 * WARPGROUP
+_LARGE_STAGE = 32 << 10  # bytes
 _MOST_SPILLS = 16  # registers
 _PADDING = 3 * TILE_ALIGNMENT  # by which the same buffers may need more shared memory in one plan than in another
 
@@ -86,8 +88,23 @@ def _scheduled(function: Function, target: NvidiaTarget, options: Options, most_
     if not function.allows("warpgroup-dots"):
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
     function, hardware = pipeline.with_atoms(function, target, options)
+    if "wgmma" in target.capabilities and _pays_to_feed_mma_sync(function):
+        target = replace(target, capabilities=target.capabilities - {"wgmma"})
+        hardware = NvidiaHardware(hardware.team, target, options.maxnreg)
     lowered = _with_producers(function, hardware, options, most_resident)
     return lowered or _deepest_that_fits(function, hardware, options.num_stages or DEFAULT_STAGES)
+
+
+def _pays_to_feed_mma_sync(function: Function) -> bool:
+    """Whether a kernel whose dots are too short for wgmma should get producers all the same. They cost a plain product
+    about what they save it. They pay where warps compute between dots, as in decoding, and the rings leave room for
+    few other programs anyway."""
+    dots = list(filter(_is_dot, function.body.walk()))
+    if len(dots) < 2 or any(map(uses_wgmma, dots)):
+        return False
+    users, bodies = function.body.users(), [op.body.ops for op in function.body.walk() if op.name in ("for", "while")]
+    operands = ([op for op in ops if dots_fed_by(op, users)] for ops in bodies if sum(map(_is_dot, ops)) > 1)
+    return any(bytes_of(loads) >= _LARGE_STAGE for loads in operands)
 
 
 def _may_specialise(function: Function, options: Options) -> bool:

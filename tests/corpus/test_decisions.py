@@ -32,7 +32,7 @@ WITNESSES = [
     ("fewer-warps", "sm_90a", "pointwise.channel_bias_on_too_many_warps"),
     ("redundant-loads", "sm_90a", "products.int4_weights"),
     ("auxiliary-loads", "sm_90a", "products.fp8_block_scales"),
-    ("ring-trimming", "sm_90a", "attention.paged_decode"),
+    ("ring-trimming", "sm_80", "attention.paged_decode"),
     ("ring-trimming", "sm_90a", "attention.gated_states"),
     ("register-prefetching", "sm_90a", "sequences.recurrent_attention"),
     ("load-lifting", "sm_80", "attention.block_sparse"),

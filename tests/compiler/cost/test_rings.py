@@ -48,5 +48,6 @@ def two_products(q, k, v, out, length, D: tl.constexpr):
 )
 def test_a_stage_is_given_up_only_for_another_program(width, asked, given):
     half = torch.float16
-    compiled = two_products.compile(half, half, half, torch.float32, 4096, width, num_stages=asked, target="sm_90a")
+    options = {"num_stages": asked, "disable": "warp-specialisation", "target": "sm_90a"}
+    compiled = two_products.compile(half, half, half, torch.float32, 4096, width, **options)
     assert f"pipelined through {given} stages of shared memory" in [remark.text for remark in compiled.remarks]
