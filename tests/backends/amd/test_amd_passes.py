@@ -57,9 +57,8 @@ def test_b_is_laid_out_along_k_once_its_writers_and_readers_are_known():
 
 
 def test_a_slot_is_laid_out_in_the_order_of_the_lanes_that_fill_it():
-    function = pin_direct_loads(
-        arrange_dots(simplify(software_pipeline(tiled(PRODUCT, CDNA4), CDNA4, 2))), CDNA4.team, CDNA4.target
-    )
+    function = arrange_dots(simplify(software_pipeline(tiled(PRODUCT, CDNA4), CDNA4, 2)))
+    pin_direct_loads(function, CDNA4.team, CDNA4.target)
     assert all(copy.attrs["layout"].run(1) == 8 for copy in named(function, "ring.async_copy"))
     for copy in named(lay_out_rings(assign_layouts(function, CDNA4), CDNA4), "ring.async_copy"):
         # A swizzle changes only lower bits.

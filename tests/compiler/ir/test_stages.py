@@ -16,7 +16,8 @@ from tilewright.compiler.ir.stages import LEGAL_IN
 from tilewright.compiler.parser import parse
 
 PACKAGE = Path(tilewright.__file__).parent
-NO_OPERATIONS = re.compile(r"(type|scalar|target|backend|family|atom|parameter|mask)\.name$")  # other things with names
+# Other things with names.
+NO_OPERATIONS = re.compile(r"(type|scalar|target|backend|family|atom|parameter|mask|error)\.name$")
 COPY = """
     kernel copy(%x: pointer<fp32>, %live: int1, %zero: fp32):
       %value = load %x, %live, %zero
