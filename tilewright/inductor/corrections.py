@@ -35,7 +35,7 @@ def _magnitude(expression: Any, extents: Mapping[Any, Any], found: list[Any]) ->
             divisor = expression.args[1]
             is_fixed = divisor.is_positive and not divisor.free_symbols & extents.keys()
             return expression.func(parts[0], divisor) if is_fixed else parts[0]
-        case "Pow":
+        case "Pow" | "PowByNatural":
             found.append(parts[0] ** parts[1])
         case "Mul":
             found.append(math.prod(parts))
