@@ -9,9 +9,6 @@ from the leading ones, move into the next iteration. The computation then runs u
         output(j)                            softmax(j + 1)
                                          output(last)
 
-So does what follows the first use of a lone dot's result, as in `total += dot * row_scales * column_scale`. Once the
-first product is made the dot's registers are free, and the second is made under the next dot.
-
 Where a partition of its own issues the dots, it *looks ahead*: it starts the next iteration's first dots before it
 waits for the consumers. They then find the next scores ready, and both dots run under their softmax.
 
@@ -29,10 +26,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ..analysis.index import AffineReader, IndexAnalysis
-from ..analysis.sources import is_index_arithmetic, sources
+from ..analysis.sources import sources
 from ..cost.registers import registers_of
-from ..ir import Block, Builder, Effect, Function, Op, Value, compiler_pass
+from ..ir import Block, Effect, Function, Op, Value, compiler_pass
 from ..ir.planned import CONSUMERS, PRODUCERS, Ring
 from ..layout.hardware import Hardware
 from .expand import Guard, Schedule, Step, expand
@@ -136,49 +132,6 @@ def _rotation(loop: Op, hardware: Hardware, users: Mapping[Value, Sequence[Op]],
     return Schedule(loop, steps, attrs={"rotated": True}, is_peeled=True)
 
 
-def _late_sums(loop: Op, hardware: Hardware, users: Mapping[Value, Sequence[Op]], room: int) -> Schedule | None:
-    body, dots = loop.body, [op for op in loop.walk() if op.name == "dot"]
-    first = leading_dots(body, hardware, _prepares) if len(dots) == 1 else []
-    if not first or dots[0].c.constant is None or len(users[dots[0].result]) != 1:
-        return None
-    (use,), inside = users[dots[0].result], {*body.args, *(value for op in body.ops for value in op.results)}
-    is_quiet = all(op.effect is not Effect.WRITE or op.regions or "ring" in op.attrs for op in body.walk())
-    if not is_quiet or use not in body.ops or use.name != "mul" or any(op.regions and is_busy(op) for op in body.ops):
-        return None
-    sums, made = list[Op](), {use.result}
-    for op in body.ops:
-        if made.intersection(Step(0, [op]).inputs):
-            sums.append(op)
-            made.update(op.results)
-    # Late values may only be added up: nothing that runs early may want them, and they may be seen only at the end.
-    totals = {arg for arg, value in zip(body.args[1:], body.yields) if value in made}
-    rest = [op for op in body.ops if op not in sums and op not in first]
-    if use.result in body.yields or totals.intersection(Step(0, [*first, *rest]).inputs):
-        return None
-    # A lone sum is one FMA with the first product, and any other work is too little to be worth the registers.
-    if not any(op.name == "mul" and op.result.shape == use.result.shape for top in sums for op in top.walk()):
-        return None
-    rebuilt = _slice(Step(0, sums).inputs, body, lambda op: op.name == "broadcast" or _is_on_indices(op))
-    late = [op for op in body.ops if op in sums or op in rebuilt]
-    handed = [value for value in Step(0, late).inputs if value.shape and value in inside]
-    if any(value.shape != use.result.shape or value.made_by("ring.wait", "permute") for value in handed):
-        return None
-    if registers_of([dots[0].result, *handed], hardware.team.size) > room:
-        return None
-    return Schedule(loop, [Step(1, first), Step(0, late), Step(1, rest)], attrs={"rotated": True}, is_peeled=True)
-
-
-def _is_on_indices(op: Op) -> bool:
-    return is_index_arithmetic(op) and not op.result.dtype.is_floating()
-
-
-def _gathers(function: Function) -> bool:
-    """Whether the producer works out an operand's addresses, for which it takes the consumers' spare registers."""
-    reader, producer = AffineReader(Builder(), IndexAnalysis(function)), function.body.ops[-1].regions[PRODUCERS]
-    copies = [op for op in producer.walk() if op.name == "ring.async_copy" and not op.attrs.get("auxiliary")]
-    return any(reader.form(copy.pointer) is None for copy in copies)
-
-
 def _has_a_slot_to_spare(taken: Sequence[Ring]) -> bool:
     return len(set(taken)) == len(taken) and all(ring.stages > 1 for ring in taken)
 
@@ -232,11 +185,6 @@ def overlap_dots(function: Function, hardware: Hardware, room: int) -> Function:
         for loop in (op for op in partition.walk() if op.name == "for" and not op.attrs.get("over_programs")):
             if number == CONSUMERS and (schedule := _rotation(loop, hardware, users, room)):
                 function.remark("pipeline", "each iteration's last dots run under the next one's work", loop.location)
-                schedules.append(schedule)
-            elif (
-                number == CONSUMERS and (schedule := _late_sums(loop, hardware, users, room)) and not _gathers(function)
-            ):
-                function.remark("pipeline", "each iteration's sum is made under the next one's dot", loop.location)
                 schedules.append(schedule)
             elif number > PRODUCERS and (schedule := _lookahead(loop, partitions[PRODUCERS])):
                 function.remark("pipeline", "the next iteration's first dots start early", loop.location)

@@ -128,31 +128,3 @@ def test_one_scale_stands_for_a_tile_only_where_all_are_that_one(tw_target, writ
         chosen = scales.view(3, 256)[:, 64 + (first + i).fmod(size).div(group, rounding_mode="trunc")]
         assert torch.equal(c.cpu(), (a.float() @ b.float().mT * chosen.where(i < live, 3.0)[:, None]).sum(0))
         assert any("as one number" in remark.text for remark in compiled.remarks) != writes
-
-
-@tw.jit
-def scaled_twice(a, b, row_scales, scales, c, steps, PEEKS: tl.constexpr):
-    i = tl.arange(0, 64)
-    total, tile = tl.zeros((64, 64), tl.float32), i[:, None] * 64 + i[None, :]
-    for step in range(steps):
-        rows = tl.load(row_scales + step * 64 + i)[:, None]
-        if PEEKS:
-            rows = tl.where(total > 0, rows, 1)
-        product = tl.dot(tl.load(a + step * 4096 + tile), tl.load(b + step * 4096 + tile).T)
-        total += product * rows * (tl.load(scales + step) + step)
-    tl.store(c + tile, total)
-
-
-@pytest.mark.parametrize("peeks", [False, True])
-def test_a_sum_is_made_an_iteration_late_only_if_nothing_wants_it_sooner(tw_target, peeks):
-    torch.manual_seed(0)
-    (a, b), rows, scales = torch.randint(-2, 3, (2, 9, 64, 64)).half(), torch.randint(9, (9, 64)), torch.randperm(9)
-    inputs, total = [each.to(tw_target.device) for each in (a, b, rows.float(), scales.float())], torch.zeros(64, 64)
-    for steps in range(9):
-        c = torch.empty(64, 64, device=tw_target.device)
-        if steps in (0, 2, 3, 8):
-            compiled = scaled_twice[(1,)](*inputs, c, steps, peeks)
-            assert torch.equal(c.cpu(), total)
-        factors = rows[steps, :, None].where(total > 0, 1) if peeks else rows[steps, :, None]
-        total += a[steps].float() @ b[steps].float().T * factors * (scales[steps] + steps)
-    assert any("sum is made under" in remark.text for remark in compiled.remarks) != peeks
