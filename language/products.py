@@ -77,8 +77,8 @@ def _split_product(a: tensor, b: tensor, narrow: str, count: int) -> tensor:
     for order in range(count - 1, 0, -1):
         for n in range(order + 1):
             total = _product(left[n], right[order - n], total, "tf32")
-    # An infinite operand leaves NaN in the corrections; the leading product alone has the right answer then.
-    return _product(left[0], right[0], where(total == total, total, 0), "tf32")
+    # An infinite operand leaves NaN or either infinity in the corrections; the leading product alone is right then.
+    return _product(left[0], right[0], where(primitive("abs", total) < float("inf"), total, 0), "tf32")
 
 
 def _result_dtype(a: tensor, b: tensor, out_dtype: Any) -> t.DType:
