@@ -11,7 +11,7 @@ from .evaluate.simulator import LaneProgram
 from .ir import Function, OutOfResources, Stage, Target, to_text, verify_structure
 from .layout.hardware import Hardware
 from .layout.registers import Team
-from .passes.allocate_shared import allocate_shared
+from .passes.allocate_shared import SHARED_MEMORY, allocate_shared
 from .passes.barriers import place_barriers
 from .passes.carried_offsets import carry_offsets
 from .passes.contraction import contract, round_addressing
@@ -46,7 +46,7 @@ def within_shared_memory(function: Function, lower: Callable[[Function], Lowered
         try:
             return lower(function.forked())
         except OutOfResources as error:
-            if error.name != "shared memory":
+            if error.name != SHARED_MEMORY:
                 raise
         function = replace(function.forked(), disabled=function.disabled | given_up)
         text = f"switched off, or shared memory would overflow: {', '.join(sorted(given_up))}"

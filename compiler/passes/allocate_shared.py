@@ -31,6 +31,8 @@ from ..ir.lanes import Buffer
 # Reusing memory costs a barrier, so small buffers each keep their own, up to a total of `spare_bytes`.
 _SMALL = 512
 
+SHARED_MEMORY = "shared memory"  # the name of this resource in an `OutOfResources`
+
 
 def touched_buffers(op: Op) -> tuple[Buffer, ...]:
     return (*op.attrs.get("reads", ()), *op.attrs.get("writes", ()))
@@ -89,5 +91,5 @@ def allocate_shared(function: Function, limit: int, spare_bytes: int) -> int:
     totals = itertools.accumulate(buffer.size for buffer in small)
     size = _place(lives, {buffer for buffer, total in zip(small, totals) if total <= spare_bytes})
     if size > limit and (size := _place(lives, set())) > limit:
-        raise OutOfResources(size, limit, "shared memory")
+        raise OutOfResources(size, limit, SHARED_MEMORY)
     return size

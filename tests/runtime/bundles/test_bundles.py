@@ -296,13 +296,13 @@ def test_code_that_asks_for_the_size_of_a_card_that_is_not_there(deployment, mon
     count = "tw.runtime.driver.active.utils.get_device_properties(0)['multiprocessor_count']"
     script = with_main(f"run(BLOCK=64 if {count} == 132 else 32)")
     with pytest.warns(match="set TILEWRIGHT_MULTIPROCESSORS"):
-        assert deployment.build(script, "--target", "sm_80") == 0
+        assert deployment.build(script, "--target", "sm_100") == 0
     monkeypatch.setenv("TILEWRIGHT_MULTIPROCESSORS", "132")
-    assert deployment.build(script, "--target", "sm_80") == 0
+    assert deployment.build(script, "--target", "sm_100") == 0
     names = deployment.serve(KERNELS)
-    with tw.target("sm_80"):
+    with tw.target("sm_100"):
         assert doubles(*names["run"](BLOCK=64))
-        assert configurations._machine.__wrapped__(torch.device("cpu"), "sm_80").processors == 132
+        assert configurations._machine.__wrapped__(torch.device("cpu"), "sm_100").processors == 132
         monkeypatch.setenv("TILEWRIGHT_MULTIPROCESSORS", "-1")
         with pytest.raises(ValueError, match="TILEWRIGHT_MULTIPROCESSORS must be a positive"):
             eval(count)
