@@ -21,7 +21,7 @@ def load(tw_target, monkeypatch):
         sys.modules.pop(path.stem, None)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", [*SCRIPTS, "09_quantised_matmul", "10_paged_decoding"])
 def test_tutorial(name, load, capsys):
     load(name).main()
     assert "matches PyTorch" in capsys.readouterr().out
