@@ -13,11 +13,11 @@ from tilewright.hardware import place
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text("utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 # One quotes the inside of a back end. The other's alias has to be taken back, so tests/libraries runs it.
-ELSEWHERE = ("docs/adding-a-back-end.md", "docs/libraries.md")
+ELSEWHERE = ("docs/contributing/adding-a-back-end.md", "docs/libraries.md")
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_the_examples_run(page, examples_of, tmp_path, monkeypatch, capsys):
             for test in tests:
                 test(place("sm_90a"))
     for shown in re.findall(r"```python\n(?:(?!```).)*```\n\n```text\n(.*?)```", PAGES[page], re.DOTALL):
-        assert shown in printed
+        assert shown.rstrip() in printed
     for kernel, stage, listing in re.findall(r"```mlir (\w+) (\w+)\n(.*?)```", PAGES[page], re.DOTALL):
         lines = iter(names[kernel].asm[stage].splitlines())
         for quoted in listing.splitlines():
@@ -42,12 +42,34 @@ def test_the_examples_run(page, examples_of, tmp_path, monkeypatch, capsys):
             assert any(re.fullmatch(pattern, line.strip()) for line in lines), quoted
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_links_lead_somewhere(page):
+def links_of(page):
+    """Each link's file, and its anchor or nothing."""
     prose = re.sub(r"```.*?```|`[^`]*`", "", PAGES[page], flags=re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        path = (ROOT / page).parent / file if file else ROOT / page
+        yield ((ROOT / page).parent / file).resolve() if file else ROOT / page, anchor
+
+
+def anchors_of(path):
+    prose = re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.DOTALL)  # a comment is no heading
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in links_of(page):
         assert path.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchors_of(path).count(anchor) == 1, f"{path.name}#{anchor}"
+
+
+def test_a_link_leads_to_every_page():
+    linked = {path for page in PAGES for path, _ in links_of(page) if path != ROOT / page}
+    assert [page for page in PAGES if ROOT / page not in linked] == ["README.md"]
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = "backends", "benchmarks", "compiler", "language", "runtime", "tutorials"
+    sources = [path.read_text("utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = {page for source in sources for page in re.findall(r"docs/[\w/-]+\.md", source)}
+    assert named and named <= set(PAGES)

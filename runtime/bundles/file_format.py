@@ -1,4 +1,4 @@
-"""Reads and writes the bundle file, which docs/deploying.md specifies. It is data only: JSON, zlib and binaries."""
+"""Reads and writes the file that docs/contributing/bundle-format.md specifies: only JSON, zlib and binaries."""
 
 from __future__ import annotations
 

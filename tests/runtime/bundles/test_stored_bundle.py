@@ -22,7 +22,7 @@ from tilewright.hardware import place
 
 STORED = Path(__file__).with_name("version_1.bundle")
 SOURCE = STORED.with_suffix(".py").read_text()
-GUIDE = (Path(__file__).parents[3] / "docs" / "deploying.md").read_text("utf-8")
+GUIDE = (Path(__file__).parents[3] / "docs" / "guides" / "deploying.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90a", "gfx942", "bmg"])
