@@ -20,6 +20,11 @@ def may_alias(first: Roots, second: Roots) -> bool:
     return bool(first and second and (first & second or UNKNOWN in first | second))
 
 
+def addresses_given_to(assembly: Op) -> list[Value]:
+    """Assembly reaches memory through the pointers that it is given, or through 64-bit integers."""
+    return [value for value in assembly.operands if value.dtype.bits == 64 and not value.dtype.is_floating()]
+
+
 class AliasAnalysis:
     def __init__(self, function: Function) -> None:
         self.function = function
@@ -42,9 +47,7 @@ class AliasAnalysis:
         if op.name == "row.store":
             return self[op.operands[1]]
         if op.name == "inline_asm" and op.attrs.get("volatile"):
-            # Assembly reaches memory through the pointers that it is given, or through 64-bit integers.
-            addresses = [value for value in op.operands if value.dtype.bits == 64 and not value.dtype.is_floating()]
-            return frozenset().union(*(self[value] or {UNKNOWN} for value in addresses))
+            return frozenset().union(*(self[value] or {UNKNOWN} for value in addresses_given_to(op)))
         return self[op.operands[0]] if op.name in ACCESSES and op.name != "load" else frozenset()
 
     def _block(self, block: Block) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..analysis.alias import AliasAnalysis, Roots, may_alias
+from ..analysis.alias import AliasAnalysis, Roots, addresses_given_to, may_alias
 from ..ir import Effect, Function, Op
 from .operands import dots_fed_by
 
@@ -54,11 +54,20 @@ class Dependences:
         for op in addressing:
             if op.name == "dot" or not op.regions and op.effect is Effect.WRITE:
                 return "whether or where it reads depends on the kernel's own results"
+            if unguarded := _unguarded_read(op):
+                return f"its address comes from {unguarded}, which cannot be masked off for an early start"
             if op is not load and dots_fed_by(op, self.users):
                 return "its address depends on a dot's operand"
             if op.name == "load" and (conflict := self.conflict(op, overtaken)):
                 return conflict
         return self.conflict(load, overtaken) if load else None
+
+
+def _unguarded_read(op: Op) -> str | None:
+    """What goes first may run for an iteration or a branch that never comes, and only a `load` has a mask for that."""
+    if op.name == "inline_asm":
+        return "assembly that may read memory" if addresses_given_to(op) else None
+    return "a row that may start anywhere" if op.name == "row.load" else None
 
 
 def _acquires(atomic: Op) -> bool:

@@ -48,6 +48,43 @@ def test_each_link_of_a_chain_is_fetched_ahead():
 
 
 @tw.jit
+def gathered_by_ragged_rows(table, indices, out, count, length, HOW: tl.constexpr):
+    i, total = tl.arange(0, 1024), tl.zeros((1024,), tl.float32)
+    for step in range(count):
+        if HOW == "rewritten":
+            at = tl.load(indices + step * 1024 + i, i < length, 0)
+            total += tl.load(table + at)
+            tl.store(indices + (step + 1) * 1024 + i, at // 2, i < length)
+        elif HOW == "all" or step < count - 1:
+            total += tl.load(table + tl.load(indices + step * length + i, i < length, 0))
+    tl.store(out + i, total, i < length)
+
+
+@pytest.mark.parametrize("how", ["all", "all but the last", "rewritten"])
+def test_a_ragged_row_of_indices_is_not_read_early(how):
+    table, out = torch.randint(9, (50,)).float(), torch.empty(1001)
+    indices = torch.randint(50, (4, 1024) if how == "rewritten" else (3, 1001), dtype=torch.int32)
+    rows = torch.stack([indices[0, :1001] >> n for n in range(3)]) if how == "rewritten" else indices
+    with tw.target("sm_80"):
+        compiled = gathered_by_ragged_rows[(1,)](table, indices, out, 3 + (how == "all but the last"), 1001, how)
+    assert "row.load" in compiled.asm["layouts"] and torch.equal(out, table[rows.long()].sum(0))
+
+
+@tw.jit
+def gathered_by_assembly(table, rows, out, count):
+    i, total = tl.arange(0, 128), tl.zeros((128,), tl.float32)
+    for step in range(count):
+        row = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [rows + step], tl.int32, True, 1)
+        total += tl.load(table + row * 128 + i)
+    tl.store(out + i, total)
+
+
+def test_assembly_that_may_read_runs_for_no_iteration_that_does_not_exist():
+    compiled = gathered_by_assembly.compile(torch.float32, torch.int32, torch.float32, 3, target="sm_90a")
+    assert compiled.asm["layouts"].count("inline_asm") == 1
+
+
+@tw.jit
 def recurrence(source, target, first, count):
     i = tl.arange(0, 128)
     for step in range(count):
