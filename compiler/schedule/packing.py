@@ -31,6 +31,7 @@ from ..ir.types import int32
 from ..layout.accesses import describe_access
 from ..layout.bits import log2
 from ..layout.registers import Team
+from ..passes.allocate_shared import touched_buffers
 
 MOST_SUBGROUPS = 8  # of a packed workgroup
 _FEWEST_UNPACKED = 2  # subgroups; workgroups of one would fill only half of a multiprocessor
@@ -133,8 +134,11 @@ class _Packer(Rewriter):
         return all(op.definition.elementwise or op.name in ("constant", "num_programs") for op in makers)
 
     def _both_arms(self, op: Op) -> list[Value]:
-        condition, arms = self[op.operands[0]], []
+        condition, arms = self[op.operands[0]], list[list[Value]]()
+        both_share = all(any(map(touched_buffers, region.walk())) for region in op.regions)
         for region, taken in zip(op.regions, (condition, self.logical_not(condition))):
+            if arms and both_share:  # their buffers may overlap, and barriers were placed for one arm or the other
+                self.emit("subgroup_barrier")
             with self._only_where(taken):
                 arms.append(self.inline(region, ()))
         return [self.select(condition, *pair) for pair in zip(*arms)]

@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
+from tests.executor.plugin import executing
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -61,6 +62,26 @@ def test_programs_that_share_a_warp_go_their_own_ways(grid, columns, together):
     rows = torch.where(is_even[:, None], x.cumsum(1) + numbers[:, None], odd).where(lengths[:, None] > 0, -1)
     assert compiled.metadata.packed == together and torch.equal(visits.cpu(), numbers + 5 * is_even)
     assert torch.equal(out[:-1].cpu(), rows) and (out[-1] == -1).all()
+
+
+@tw.jit
+def permuted_either_way(x, flags, out):
+    number, i = tl.program_id(0), tl.arange(0, 128)
+    row = tl.load(x + number * 128 + i).to(tl.float64)
+    if tl.load(flags + number) > 0:
+        row = tl.gather(row + 1, 127 - i, 0)
+    else:
+        row = tl.gather(row * 2, i * 3 % 128, 0)
+    tl.store(out + number * 128 + i, row)
+
+
+def test_the_second_arm_waits_before_it_reuses_the_first_arm_s_shared_memory():
+    """Only the executor sees a race between the lanes of a warp."""
+    x, flags, i = torch.randint(9, (9, 128)).half(), torch.arange(9) % 2, torch.arange(128)
+    out = torch.empty_like(x)
+    with tw.target("sm_80"), executing():
+        assert permuted_either_way[(9,)](x, flags, out).metadata.packed > 1
+    assert torch.equal(out, torch.where(flags[:, None] > 0, x.flip(1) + 1, x[:, i * 3 % 128] * 2))
 
 
 @tw.jit
