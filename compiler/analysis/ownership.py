@@ -91,7 +91,7 @@ class OwnershipAnalysis:
         form = self.reader.form(pointer)
         if form and not form.conditions and all(stride.constant is not None for stride in form.strides):
             return self._strided(form.origin, tuple(stride.constant for stride in form.strides), pointer.shape)
-        contiguous = any(axis.contiguity == pointer.type.numel for axis in self.facts[pointer].axes)
+        contiguous = any(axis.contiguity == pointer.type.numel for axis in self.facts.strict[pointer].axes)
         return _Addresses(pointer, [pointer]) if contiguous else None
 
     def footprint(self, op: Op) -> Footprint:

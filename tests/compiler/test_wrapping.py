@@ -132,3 +132,20 @@ def test_one_row_may_have_any_stride(tw_target, stride, scale):
     out = torch.zeros(1, 64, device=tw_target.device)
     one_row[(1,)](a, b, out, 1, 128, stride, scale)
     assert torch.equal(out, a.float() @ b.float())
+
+
+@tw.jit
+def through_a_hinted_remainder(counts, packed, out, N):
+    """`max_contiguous` allows indices that fall back to 0, so it shows neither that they differ nor that they go on."""
+    i = tl.arange(0, 256)
+    n = tl.max_contiguous(i % N, 256)
+    tl.store(counts + n, tl.load(counts + n) + 1)
+    tl.store(out + i, tl.load(packed + tl.multiple_of(n, 256) // 2))
+
+
+@pytest.mark.parametrize("tw_target", ["sm_80", "gfx942"], indirect=True)
+def test_indices_that_wrap_under_a_hint_repeat_and_stay_in_range(tw_target):
+    storage = torch.arange(63.0, device=tw_target.device)
+    counts, packed, out = storage[1:], storage[:31].clone(), torch.empty(256, device=tw_target.device)
+    through_a_hinted_remainder[(1,)](counts, packed, out, 62, disable=("program-packing", "fewer-warps"))
+    assert torch.equal(counts.cpu(), torch.arange(2.0, 64)) and torch.equal(out.cpu(), torch.arange(256.0) % 62 // 2)

@@ -7,7 +7,8 @@ aligned vectors that its own 16 bytes lie in, and shifts them together:
     wanted               x  x   x  x               → a2 a3 b0 b1
 
 A vector is loaded only if it holds a live element. The bytes beside that one may be outside the tensor, but share its
-page, so reading them cannot fault, and they are dropped. The mask must be a bound on each axis.
+page, so reading them cannot fault, and they are dropped. The mask must be a bound on each axis, and the rows
+contiguous by proof, not by a hint.
 """
 
 from __future__ import annotations
@@ -59,6 +60,7 @@ class _Widener(Builder):
     def __init__(self, function: Function, threads: int) -> None:
         super().__init__()
         self.function, self.facts, self.threads = function, IndexAnalysis(function), threads
+        self.strict = self.facts.strict  # while the function is whole
         copies = {op.tile: op for op in function.body.walk() if op.name == "ring.async_copy" and "rare" not in op.attrs}
         self.misaligned_bytes: Counter[Op | None] = Counter()  # by the slot that they go to
         for tile, copy in copies.items():
@@ -79,6 +81,8 @@ class _Widener(Builder):
         vectors = self.misaligned_bytes[copy.tile.op] / WIDEST_ACCESS / self.threads
         suits_threads = 1 / 2 <= vectors <= _MOST_VECTORS
         if copy.attrs.get("rare") or not (_is_misaligned(access) and suits_threads and fills_with_zeros(copy)):
+            return False
+        if self.strict[copy.pointer].axes[access.axis].contiguity * access.itemsize < WIDEST_ACCESS:
             return False
         if not (box := reader.box(copy.mask)) or not reader.are_likely(box.conditions):
             return False

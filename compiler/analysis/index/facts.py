@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from ...ir import Block, Function, Op, Value
 from ...ir.effects import CONTROL_FLOW, carried_groups
@@ -14,6 +15,10 @@ from .runs import ANY, RULES, Axis, Facts, lowest_bit, moved_axes, run_limits
 
 def _has_one_result(op: Op) -> bool:
     return len(op.results) == 1 and not op.regions
+
+
+def _is_contiguity_hint(op: Op) -> bool:
+    return op.name == "hint" and op.attrs["fact"] == "contiguity"
 
 
 def _is_likely_non_negative(op: Op, operands: list[Facts]) -> bool:
@@ -40,8 +45,9 @@ def _step_of(argument: Value, following: Value) -> tuple[Value, bool] | None:
 class IndexAnalysis:
     """`facts[value]` is a value's facts. It also answers for values built later from those that it has seen."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, trusts_contiguity_hints: bool = True) -> None:
         self.function, self.most_programs = function, function.most_programs
+        self._trusts_contiguity_hints = trusts_contiguity_hints
         self._known: dict[Value, Facts] = {}
         for value, parameter in zip(function.body.args, function.parameters):
             interval = Interval.of_type(value.dtype)
@@ -57,6 +63,13 @@ class IndexAnalysis:
             if value not in self._known:
                 self._known[value] = self._unknown(value)
         return self._known[value]
+
+    @cached_property
+    def strict(self) -> IndexAnalysis:
+        """The facts without `tl.max_contiguous`, which lets indices fall back to 0 inside a run, as `% N` makes them.
+        The hint may widen an aligned access. It does not show that addresses differ, or that a whole run exists."""
+        has_hints = any(map(_is_contiguity_hint, self.function.body.walk()))
+        return IndexAnalysis(self.function, trusts_contiguity_hints=False) if has_hints else self
 
     def inherit(self, new: Value, old: Value) -> None:
         """For a pass that asks about the function that it is building: `new` stands for `old`."""
@@ -155,7 +168,7 @@ class IndexAnalysis:
             return self._make(result, [Axis()], Interval(0, self.most_programs - 1))
         if op.name == "num_programs":
             return self._make(result, [Axis()], Interval(1, self.most_programs))
-        if op.name == "convert":
+        if op.name == "convert" or _is_contiguity_hint(op) and not self._trusts_contiguity_hints:
             return operands[0]
         if op.name == "hint" and op.attrs["fact"] == "non_negative":
             interval = operands[0].interval

@@ -57,3 +57,22 @@ def test_a_base_from_a_table_is_copied_widely_only_if_it_is_aligned(tw_target, f
     compiled = from_a_table[(1,)](a, torch.tensor([b.data_ptr()], device=a.device), c, 192)
     assert torch.equal(c, a.float() @ b.float().T)
     assert "nv.load_misaligned" not in compiled.asm["lanes"] and compiled.asm["ptx"].count("cp.async.cg") >= 4
+
+
+@tw.jit
+def with_wrapped_columns(a, b, c, N, K):
+    m = tl.arange(0, 64)
+    n = tl.max_contiguous(tl.multiple_of(m % N, 64), 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for start in range(0, K, 64):
+        k = start + tl.arange(0, 64)
+        total += tl.dot(tl.load(a + m[:, None] * K + k[None, :]), tl.load(b + k[:, None] * N + n[None, :]))
+    tl.store(c + m[:, None] * 64 + m[None, :], total)
+
+
+def test_columns_that_wrap_under_a_hint_are_not_read_as_one_run(tw_target):
+    torch.manual_seed(0)
+    a, b = (torch.randint(-3, 4, shape).to(tw_target.device, torch.float16) for shape in [(64, 128), (128, 61)])
+    c = torch.empty(64, 64, device=a.device)
+    with_wrapped_columns[(1,)](a, b, c, 61, 128)
+    assert torch.equal(c, a.float() @ b.float()[:, torch.arange(64) % 61])
