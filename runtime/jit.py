@@ -33,6 +33,7 @@ from .launch.listeners import serialize_specialization_data  # noqa: F401
 from .launch.options import OPTION_NAMES, checked_grid, parse_options
 from .launch.overlap import Extent, alias_groups, pointer_extents
 from .launch.splitting import split_if_possible, split_rule
+from .launch.traces import named_in_traces
 from .wrappers import MockTensor, TensorWrapper, named_tensors, reinterpret, storage_bytes
 
 __all__ = ["JITFunction", "KernelInterface", "MockTensor", "TensorWrapper", "constexpr_function", "jit", "reinterpret"]
@@ -254,7 +255,7 @@ class JITFunction(SourceFunction, KernelInterface):
             is_repeat = device in compiled._launches
             self._has_repeated |= is_repeat
             launch = compiled.loaded_on(device)
-            launch(*grid, *numbers)
+            named_in_traces(launch, compiled.name)(*grid, *numbers)
             # With no tensors, or with host tensors beside a GPU's, the key does not say all that was checked above.
             key_says_all = key is not None and tensors and all(tensor.device == device for _, tensor in tensors)
             if key_says_all and not hooks.HOOKS and (is_repeat or not compiled.build.is_bundled):

@@ -29,6 +29,7 @@ from .generated import TARGET_KEY, generate
 from .options import checked_grid
 from .overlap import AliasGroups, Extent, alias_groups, bytes_spanned, overlap
 from .splitting import SplitRule
+from .traces import callee_source
 
 MAX_FAST_KEYS = 4096  # for one kernel; more would only be a leak
 _MOST_PAIRS = 256  # of pointers that a launcher compares one by one; past that, sorting them is cheaper
@@ -260,7 +261,7 @@ def _make_launcher(
         "  if not (x and y and z): return $compiled",
         f"  if max(x, y, z) > {most}: return None",
         *[other_split] * bool(rule),
-        f" $launch(x, y, z{numbers})",
+        f" {callee_source('$launch', '$compiled.name')}(x, y, z{numbers})",
         " return $compiled",
     ]
     return generate(compiled.name, lines, names)

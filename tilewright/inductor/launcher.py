@@ -17,6 +17,7 @@ from ..runtime.hooks import HOOKS
 from ..runtime.launch.arguments import LARGEST_SMALL
 from ..runtime.launch.generated import TARGET_KEY, generate
 from ..runtime.launch.overlap import bytes_spanned
+from ..runtime.launch.traces import callee_source
 from ..runtime.pytorch import internals
 from .description import ALIGNMENT, Description, Kind
 
@@ -70,7 +71,7 @@ def make_launcher(
         *(f" {statement}" for statement in grid_statements(description.facts, blocks)),
         *(f" ${pointer.name} = {pointer.name}.data_ptr()" for pointer in description.pointers),
         f" if $hooks or {' or '.join(_doubts(description, limits))}: return $general(($x, $y, $z), {', '.join(names)})",
-        f" $launch($x, $y, $z, {', '.join(numbers)}{tensors})",
+        f" {callee_source('$launch', '$kernel.name')}($x, $y, $z, {', '.join(numbers)}{tensors})",
     ]
     return generate(name, lines, {"setting": current_setting(), "hooks": HOOKS, "launch": launch, "general": general})
 

@@ -16,6 +16,7 @@ from ...runtime.caching.specialisation import is_current
 from ...runtime.launch.arguments import passed, read
 from ...runtime.launch.generated import generate
 from ...runtime.launch.options import checked_grid
+from ...runtime.launch.traces import callee_source
 from ...runtime.sizes import cdiv
 from ..configurations import dot_precision
 from .recording import Launch, Node, Recording
@@ -146,7 +147,8 @@ class _Writer:
             if scope.partition(".")[0] != _PACKAGE:
                 self.conditions.append(f"{self.named(is_current)}({self.named(dependency)})")
         grid = checked_grid(recorded.grid, compiled.build.backend.grid_limits(compiled.target))
-        return f"{self.named(compiled.loaded_on(self.device))}({', '.join([*map(self.named, grid), *numbers])})"
+        callee = callee_source(self.named(compiled.loaded_on(self.device)), self.named(compiled.name))
+        return f"{callee}({', '.join([*map(self.named, grid), *numbers])})"
 
     def function(
         self, arity: int, conditions: Sequence[str], statements: Sequence[str], first: str = ""
