@@ -146,6 +146,74 @@ def _add_explain(subcommands: Any) -> None:
     parser.set_defaults(run=_explain)
 
 
+def _profile_words(arguments: argparse.Namespace) -> tuple[Path, str | None, list[str]]:
+    """The script, the page and the script's own arguments. `--html` may stand on either side of the script."""
+    html, words = arguments.html, [*filter(None, [arguments.script]), *arguments.arguments]
+    if html and html.endswith(".py"):  # what argparse took for the page is the script
+        html, words = "", [html, *words]
+    if not words:
+        raise ValueError("profile takes a script to run")
+    script = Path(words.pop(0))
+    if html is None and words and words[0].partition("=")[0] == "--html":
+        html = words.pop(0).partition("=")[2]
+        if not html and words and words[0].endswith((".html", ".htm")):
+            html = words.pop(0)
+    if words[:1] == ["--args"]:
+        return script, html, words[1:]
+    if html is None and "--html" in words:
+        _complain("this --html goes to the script; for a page, put it right after the script's name")
+    return script, html, words
+
+
+def _profile(arguments: argparse.Namespace) -> int:
+    try:
+        script, html, words = _profile_words(arguments)
+        if not script.is_file():
+            raise ValueError(f"there is no script {script}")
+        path = _page_path(html, script)
+    except ValueError as error:
+        _complain(error)
+        return 2
+
+    from .profiling import page, text
+    from .profiling.recording import Recording
+    from .profiling.report import report_on
+    from .scripts import run_script
+
+    status, absolute, recording, output = 0, os.path.abspath(script), Recording(), sys.stdout
+    try:
+        with recording.watching():
+            run_script(script, words)
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
+        _print_failure(error, absolute)
+        _complain("the script failed, so only what it launched until then is profiled")
+        status = 1
+    try:
+        report = report_on(recording)
+    except KeyboardInterrupt:
+        _complain("the profile was interrupted")
+        return 1
+    print(f"\n{text.render(report)}", file=output)
+    if path:
+        try:
+            path.write_text(page.document(report, script.name), "utf-8", "backslashreplace")
+        except OSError as error:
+            _complain(f"the page cannot be written: {error}")
+            return 1
+        print(f"\nwrote {path}", file=output)
+    return status
+
+
+def _add_profile(subcommands: Any) -> None:
+    summary = "run a script, and rank its kernels by time, each with its bandwidth and FLOP/s beside the device's"
+    usage = "%(prog)s SCRIPT [--html [FILE]] [ARGS ...]"
+    parser = subcommands.add_parser("profile", help=summary, description=summary, usage=usage)
+    parser.add_argument("--html", nargs="?", const="", metavar="FILE", help="also write a page, by default SCRIPT.html")
+    parser.add_argument("script", nargs="?", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="the script's own")
+    parser.set_defaults(run=_profile)
+
+
 def _bundle(arguments: argparse.Namespace) -> int:
     from . import bundling
 
@@ -209,7 +277,7 @@ def _add_selftest(subcommands: Any) -> None:
     parser.set_defaults(run=_selftest)
 
 
-_SUBCOMMANDS = (_add_targets, _add_selftest, _add_explain, _add_bundle, _add_cache)
+_SUBCOMMANDS = (_add_targets, _add_selftest, _add_explain, _add_profile, _add_bundle, _add_cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,156 @@
+"""Watches a script's launches, sorts them into cases that do the same work, and has each case timed and counted."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from ..compiler.evaluate.evaluator import Grid
+from ..runtime import hooks
+from ..runtime.jit import JITFunction
+from ..runtime.launch.arguments import passed
+from ..runtime.launch.overlap import Extent, pointer_extents
+from ..runtime.launch.traces import named_in_traces
+from ..runtime.pytorch import internals
+from ..runtime.wrappers import named_tensors
+from .clocks import Clock, Times
+from .work import Work, WorkCounter
+
+COUNTING_SECONDS = 2.0  # for each kernel, once its counting kernel is compiled
+_TENSORS_SHOWN = 2
+
+
+@dataclass
+class Case:
+    """Launches of one binary that agree in their grid, in their tensors' sizes and in the numbers that steer them."""
+
+    label: str
+    counter: WorkCounter | None
+    grid: Grid
+    numbers: Sequence[Any]
+    extents: Mapping[int, Extent]
+    times: Times = field(default_factory=Times)
+    counted: int = 0  # launches
+    work: Work = field(default_factory=Work)  # of those together
+
+    @property
+    def depends_on_data(self) -> bool:
+        return self.counter is not None and self.counter.kernel.reads_tensors
+
+
+@dataclass
+class KernelRecord:
+    kernel: JITFunction
+    device: torch.device
+    cases: dict[Any, Case] = field(default_factory=dict)
+    counters: dict[str, WorkCounter | None] = field(default_factory=dict)  # by binary
+    counting_seconds: float = 0
+    failure: str = ""  # why its work, or some of it, could not be counted
+
+    @contextlib.contextmanager
+    def surviving_failure(self) -> Iterator[None]:
+        """The script goes on, and the kernel keeps its time, whatever goes wrong with counting."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = first_line(error)
+
+    def count(self, case: Case) -> None:
+        if case.counter is None or self.failure or self.counting_seconds > COUNTING_SECONDS:
+            return
+        with self.surviving_failure():
+            case.counter.prepare(self.device)
+            if self.device.type != "cpu":  # or the kernels that are queued would use up the time for counting
+                torch.accelerator.current_stream(self.device).synchronize()
+            start = time.perf_counter()
+            case.work += case.counter.count(self.device, case.grid, case.numbers, case.extents)
+            case.counted += 1
+            self.counting_seconds += time.perf_counter() - start
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _label(launch: hooks.PendingLaunch, steering: Mapping[str, Any]) -> str:
+    x, y, z = launch.grid
+    grid = "x".join(map(str, (x, y, z) if z > 1 else (x, y) if y > 1 else (x,)))
+    tensors = [f"{name}{list(tensor.shape)}" for name, tensor in named_tensors(launch.arguments)]
+    numbers = [f"{name}={value}" for name, value in steering.items()]
+    return " ".join([f"grid {grid}:", *tensors[:_TENSORS_SHOWN], *numbers[:_TENSORS_SHOWN]])
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.kernels: dict[tuple[JITFunction, torch.device], KernelRecord] = {}
+        self.simulated: Counter[str] = Counter()  # launches, by target
+        self.fault = ""
+        self.clock = Clock()
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with hooks.intercept(self._launch), self.clock.watching_graphs():
+            yield
+
+    def _launch(self, launch: hooks.PendingLaunch, proceed: Callable[[], None]) -> None:
+        compiled, device = launch.compiled, launch.device
+        # What is launched while `torch.compile` is at work is one of Inductor's trials.
+        if not all(launch.grid) or internals.TracingContext.try_get() is not None:
+            return proceed()
+        if compiled.is_simulated_on(device):
+            self.simulated[compiled.target.name] += 1
+            return proceed()
+        compiled.complete()
+        loaded = named_in_traces(compiled.loaded_on(device), compiled.name)
+        values, kinds = launch.kernel._read(launch.arguments)
+        numbers = [reduce(operator.getitem, path, x) for x, kind in zip(values, kinds) for path, _ in passed(kind)]
+        extents = pointer_extents(list(launch.arguments.values()), values, kinds)
+        with self._lock:
+            record = self.kernels.setdefault((launch.kernel, device), KernelRecord(launch.kernel, device))
+            case = _case_of(record, launch, numbers, extents)
+            # Any other case is counted when the script has ended, where that disturbs no cache.
+            if case.depends_on_data and self.clock.may_wait_for(device):
+                case.numbers, case.extents = numbers, extents
+                record.count(case)
+        is_only_hook = len(hooks.HOOKS) == 1  # then microseconds of Python can be left out of the time
+        self.clock.time(partial(loaded, *launch.grid, *numbers) if is_only_hook else proceed, device, case.times)
+
+    def finish(self) -> None:
+        """Once the script has ended: wait for the device, and count the longest cases first."""
+        try:
+            self.clock.finish()
+        except RuntimeError as error:
+            self.fault = first_line(error)
+        for record in self.kernels.values():
+            for case in sorted(record.cases.values(), key=lambda case: case.times.total or 0, reverse=True):
+                if case.times.launches and not case.depends_on_data and not case.counted:
+                    record.count(case)
+
+
+def _case_of(
+    record: KernelRecord, launch: hooks.PendingLaunch, numbers: Sequence[Any], extents: Mapping[int, Extent]
+) -> Case:
+    binary = launch.compiled.hash
+    if binary not in record.counters:
+        record.counters[binary] = None
+        with record.surviving_failure():
+            record.counters[binary] = WorkCounter(launch.compiled)
+    counter, steering = record.counters[binary], {}
+    if counter:
+        steering = {counter.kernel.function.parameters[n].name: numbers[n] for n in counter.kernel.steering}
+    starts = [start for start, _ in extents.values()]
+    sizes = tuple((starts.index(start), end - start) for start, end in extents.values())  # with which of them are one
+    key = binary, launch.grid, tuple(steering.values()), sizes
+    if key not in record.cases:
+        record.cases[key] = Case(_label(launch, steering), counter, launch.grid, numbers, extents)
+    return record.cases[key]
