@@ -26,7 +26,7 @@ def _end_alike(then: Block, otherwise: Block) -> bool:
 def write_if(w: LaneWriter, op: Op, condition: Registers) -> list[Registers]:
     def arm(region: Block) -> Registers:
         yielded = w.packed(region.yields, w.write(region))
-        if region is op.regions[1] and _end_alike(*op.regions):
+        if w.has_inline_assembly and region is op.regions[1] and _end_alike(*op.regions):
             w.assembly("void", "", "")  # or LLVM merges the ends, and selects among all of their operands
         return yielded
 

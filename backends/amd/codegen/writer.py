@@ -40,6 +40,7 @@ class AmdWriter(LaneWriter):
     rules = {**LaneWriter.rules, **thread_writer.RULES, **float_writer.RULES, **instructions.RULES, **log_writer.RULES}
 
     sync_scopes = {"program": "workgroup", "device": "agent"}
+    has_inline_assembly = True
     line_emission = "LineTablesOnly"
 
     def __init__(self, code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> None:

@@ -36,6 +36,7 @@ class NvidiaWriter(LaneWriter):
     }
 
     sync_scopes = {"program": "block", "device": "device"}
+    has_inline_assembly = True
     launch_sizes_shared, shared_alignment = True, TILE_ALIGNMENT
     line_emission = "DebugDirectivesOnly"  # ptxas builds the table from `.loc`
 

@@ -42,6 +42,25 @@ def test_the_language_s_operations_are_valid(target, narrow):
     assert "correctly-rounded" in kernel.metadata.build_options
 
 
+@tw.jit
+def adds_a_product_either_way(x, out, flag):
+    i = tl.arange(0, 512)
+    total = tl.load(out + i)
+    if flag > 0:
+        total += tl.load(x + i) * 3
+    else:
+        total += tl.load(x + i) * tl.load(x + 512 + i)
+    tl.store(out + i, total)
+
+
+def test_arms_that_end_alike_are_not_kept_apart_by_assembly():
+    for flag, expected in ((2, 7), (-2, 5)):
+        out = torch.ones(512)
+        with tw.target("bmg"):
+            kernel = adds_a_product_either_way[(1,)](torch.full((1024,), 2.0), out, flag)
+        assert kernel.binary and " asm " not in kernel.asm["llvm"] and (out == expected).all()
+
+
 @needs_validator
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
 def test_products_are_valid(dtype):
