@@ -58,7 +58,7 @@ def test_arms_that_end_alike_are_not_kept_apart_by_assembly():
         out = torch.ones(512)
         with tw.target("bmg"):
             kernel = adds_a_product_either_way[(1,)](torch.full((1024,), 2.0), out, flag)
-        assert kernel.binary and " asm " not in kernel.asm["llvm"] and (out == expected).all()
+        assert kernel.binary and " asm " not in kernel.asm["llir"] and (out == expected).all()
 
 
 @needs_validator
