@@ -144,8 +144,10 @@ def through_a_hinted_remainder(counts, packed, out, N):
 
 
 @pytest.mark.parametrize("tw_target", ["sm_80", "gfx942"], indirect=True)
-def test_indices_that_wrap_under_a_hint_repeat_and_stay_in_range(tw_target):
-    storage = torch.arange(63.0, device=tw_target.device)
+@pytest.mark.parametrize("count", [61, 62])
+def test_indices_that_wrap_under_a_hint_repeat_and_stay_in_range(tw_target, count):
+    storage = torch.arange(count + 1.0, device=tw_target.device)
     counts, packed, out = storage[1:], storage[:31].clone(), torch.empty(256, device=tw_target.device)
-    through_a_hinted_remainder[(1,)](counts, packed, out, 62, disable=("program-packing", "fewer-warps"))
-    assert torch.equal(counts.cpu(), torch.arange(2.0, 64)) and torch.equal(out.cpu(), torch.arange(256.0) % 62 // 2)
+    through_a_hinted_remainder[(1,)](counts, packed, out, count, disable=("program-packing", "fewer-warps"))
+    assert torch.equal(counts.cpu(), torch.arange(count) + 2.0)
+    assert torch.equal(out.cpu(), torch.arange(256.0) % count // 2)

@@ -89,7 +89,7 @@ class _Thinner(Builder):
         """Every `run`-th of some consecutive numbers, divided by a factor of `run`, counts up by this. Otherwise 0."""
         if op.name not in ("quot", "shr") or op.operands[1].constant not in range(run + 1):
             return 0
-        dividend, by = self.facts.strict[op.operands[0]], op.operands[1].constant
+        dividend, by = self.facts[op.operands[0]], op.operands[1].constant
         divisor = by if op.name == "quot" else 1 << by
         counts_up = dividend.non_negative and dividend.axes[axis].contiguity == op.result.shape[axis]
         return run // divisor if counts_up and divisor and run % divisor == 0 else 0
@@ -113,7 +113,7 @@ def load_repeated_elements_once(function: Function) -> Function:
     """Takes simplified IR. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
     if not function.allows("redundant-loads"):
         return function
-    facts, thinned = IndexAnalysis(function), {}
+    facts, thinned = IndexAnalysis(function, trusts_contiguity_hints=False), {}
     for load in (op for op in function.body.walk() if op.name == "load" and not op.attrs.get("volatile")):
         thinner = _Thinner(facts)
         thinner.location = load.location
