@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from . import testing as testing
     from . import tools as tools
     from .alias import alias_triton as alias_triton
-    from .compiler.evaluate.checks import checking as checking
     from .compiler.ir import CompilationError as CompilationError
     from .compiler.ir import ExecutionError as ExecutionError
     from .compiler.ir import OutOfResources as OutOfResources
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from .runtime import reinterpret as reinterpret
     from .runtime.bundles.building import compile_only as compile_only
     from .runtime.bundles.serving import load_bundle as load_bundle
+    from .runtime.checking import checking as checking
     from .runtime.driver import set_allocator as set_allocator
     from .runtime.errors import BundleError as BundleError
     from .runtime.errors import NotCompiled as NotCompiled
@@ -53,7 +53,6 @@ if not os.path.isdir(os.path.join(__path__[0], "runtime")):  # a checkout withou
 _SUBMODULES = ("backends", "compiler", "inductor", "knobs", "language", "ops", "runtime", "testing", "tools")
 _NAMES_BY_MODULE = {
     ".alias": "alias_triton",
-    ".compiler.evaluate.checks": "checking",
     ".compiler.ir": "CompilationError ExecutionError OutOfResources",
     ".explanation": "explain",
     ".language.semantics.aggregates": "aggregate",
@@ -62,6 +61,7 @@ _NAMES_BY_MODULE = {
     ".runtime.autotuner": "autotune heuristics",
     ".runtime.bundles.building": "compile_only",
     ".runtime.bundles.serving": "load_bundle",
+    ".runtime.checking": "checking",
     ".runtime.driver": "set_allocator",
     ".runtime.errors": "BundleError NotCompiled",
     ".runtime.jit": "jit reinterpret",

@@ -17,8 +17,9 @@ import numpy as np
 from ..analysis.alias import UNKNOWN, AliasAnalysis, Roots
 from ..ir import Block, CompilationError, ExecutionError, Function, Op
 from ..ir.effects import ACCESSES
-from ..ir.numbers import Array
+from ..ir.numbers import Array, to_python
 from .checks import current_checks
+from .collisions import colliding_elements
 from .evaluator import Grid, Step, argument_arrays
 from .interpreter import Interpreter, programs_of
 from .memory import Memory
@@ -142,7 +143,19 @@ class Checker(Interpreter):
 
     def do_store(self, op: Op, pointer: Array, mask: Array, value: Array) -> None:
         self._check(op, pointer, mask)
+        if self.launch.checks.collisions and (pair := colliding_elements(pointer, mask, value, op.value.dtype)):
+            raise self._collision(op, pointer, value, pair)
         super().do_store(op, pointer, mask, value)
+
+    def _collision(self, op: Op, pointer: Array, value: Array, pair: tuple[int, int]) -> ExecutionError:
+        first, second = (tuple(map(int, np.unravel_index(position, pointer.shape))) for position in pair)
+        one, other = (to_python(value[index], op.value.dtype) for index in (first, second))
+        message = (
+            f"colliding store in program {self.program}: indices {list(first)} and {list(second)} of the tile write "
+            f"{one} and {other} to {self.launch.place(op, int(pointer[first]))}, and either may remain. Mask one off, "
+            "or use an atomic; if either will do, use tw.checking(collisions=False)"
+        )
+        return ExecutionError(message, op.location)
 
     def do_atomic(self, op: Op, *operands: Array) -> Array:
         self._check(op, *operands[:2])

@@ -70,6 +70,9 @@ class Interpreter(Evaluator):
         for index in np.ndindex(op.attrs.get("extent", tiles[0].shape) if tiles else ()):
             print_line(op, self.program, index, [tile[index] for tile in tiles])
 
+    def do_callback(self, op: Op, *tiles: Array) -> None:
+        op.attrs["call"](self.program, tiles)
+
 
 def programs_of(grid: Grid) -> Iterator[Grid]:
     return ((x, y, z) for z, y, x in itertools.product(*map(range, grid[::-1])))

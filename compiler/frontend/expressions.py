@@ -20,6 +20,7 @@ from ...language.semantics.source import SourceFunction
 from ...language.semantics.values import constexpr, known, known_int, show, tensor, unwrap
 from ..ir import CompilationError, Location
 from ..ir import types as t
+from .callbacks import Field, FormattedText, is_interpreted, kernel_breakpoint, kernel_print
 from .dependencies import is_ours
 from .lists import Lists
 from .python_builtins import BUILTINS, call_marked_builtin, construct, unrolled
@@ -265,8 +266,28 @@ class Expressions:
         combine = operators.logical_and if conjunction else operators.logical_or
         return functools.reduce(combine, tensors) if tensors else last
 
+    def _printed(self, node: ast.expr) -> list[Any]:
+        """An argument of the interpreter's `print`, where an f-string may have run-time values in it."""
+        if not isinstance(node, ast.JoinedStr):
+            return self.items([node])
+        parts = [
+            Field(self.visit(part.value), part.conversion, self.visit(part.format_spec) if part.format_spec else "")
+            if isinstance(part, ast.FormattedValue)
+            else self.visit(part)
+            for part in node.values
+        ]
+        return [FormattedText(tuple(parts))]
+
     def on_Call(self, node: ast.Call) -> Any:
-        callee, args = self.visit(node.func), self.items(node.args)
+        callee = self.visit(node.func)
+        if callee is builtins.breakpoint:
+            if node.args or node.keywords:
+                raise TypeError("breakpoint() takes no arguments in a kernel")
+            return kernel_breakpoint(self.function, self.scope)
+        if callee is kernel_print and is_interpreted() and all(keyword.arg != "hex" for keyword in node.keywords):
+            args = [value for argument in node.args for value in self._printed(argument)]
+        else:
+            args = self.items(node.args)
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)

@@ -8,10 +8,11 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ...language import debugging, loops, math, operators
+from ...language import loops, math, operators
 from ...language.semantics.promotion import cast, is_number
 from ...language.semantics.values import Composite, constexpr, like, sequence, show, tensor, unwrap
 from ..ir import types as t
+from .callbacks import kernel_print
 
 
 def unrolled(iterable: Any) -> tuple[Any, ...]:
@@ -61,7 +62,8 @@ BUILTINS: dict[str, Any] = {name: getattr(builtins, name) for name in _UNCHANGED
     "len": _len,
     "abs": _abs,
     "range": loops.range,
-    "print": debugging.device_print,
+    "print": kernel_print,
+    "breakpoint": builtins.breakpoint,  # a call of it needs the variables, so expressions.py takes it
     "min": _extreme(min, operators.minimum),
     "max": _extreme(max, operators.maximum),
 }

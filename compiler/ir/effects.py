@@ -56,6 +56,8 @@ define("barrier", declared_types, takes(explicit=optional(bool), **TOUCHES), eff
 # Prints `prefix` and the operands (of one shape), a line per element; in hexadecimal if `hex`. After padding,
 # `extent` is the shape of the real elements.
 define("print", declared_types, takes("*values", prefix=str, hex=bool, extent=optional(Integers)), effect=Effect.WRITE)
+# Calls Python with the program's number and the operands, for `print` and `breakpoint`. Only the interpreter has it.
+define("callback", declared_types, takes("*values", call=InstanceOf("Callback")), effect=Effect.WRITE)
 # Stops the launch with `message` where an element of its operand is false.
 define("assert", declared_types, takes("condition", message=str), effect=Effect.WRITE)
 # Elementwise assembly: `text`, `constraints`, `pack` elements at a time, with results `types`; `volatile` if impure.

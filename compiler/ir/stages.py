@@ -30,7 +30,7 @@ legalise(
     "arange reshape permute join split butterfly gather histogram reduce scan dot hint bounded anywhere", *TILE_STAGES
 )
 legalise("load store atomic atomic_cas print", *TILE_STAGES)
-legalise("dot_scaled", Stage.BLOCK)
+legalise("dot_scaled callback", Stage.BLOCK)
 legalise("row.load row.store row.indices", *FROM_PREPARED)
 legalise("ring.new ring.acquire ring.async_copy ring.part ring.commit", *FROM_SCHEDULED)
 legalise("ring.wait ring.release ring.drain ring.held ring.read ring.write ring.hand_over", *FROM_SCHEDULED)

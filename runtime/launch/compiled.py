@@ -20,6 +20,7 @@ from ...compiler.frontend import Dependency
 from ...compiler.ir import Function, Remark, Target
 from .. import driver, targets
 from ..build import COMPILING, Build
+from ..checking import refuse_unchecked_launch
 from . import listeners
 from .arguments import PLAIN_TENSORS, Kind
 from .options import OPTION_NAMES
@@ -171,10 +172,14 @@ class CompiledKernel:
         """Load the binary, if the current GPU is one that it was compiled for."""
         device = targets.default_device()
         if device != targets.HOST and self.build.backend.runs_on(self.target, device):
-            self.loaded_on(device)
+            self._load(device)
 
     def loaded_on(self, device: torch.device) -> Launch:
         """The back end's launch function. The binary is loaded onto the device the first time."""
+        refuse_unchecked_launch(self.name, device)
+        return self._load(device)
+
+    def _load(self, device: torch.device) -> Launch:
         with COMPILING:
             if device not in self._launches:
                 with listeners.loading(self):

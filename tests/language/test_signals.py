@@ -39,7 +39,7 @@ def relay(rows, flags):
 
 def test_a_poll_sees_what_was_written_before_the_store(tw_target):
     rows = torch.arange(256, device=tw_target.device).repeat(5, 1)
-    with tw.checking():
+    with tw.checking(races=tw_target.simulated):
         relay[(4,)](rows, torch.zeros(8, dtype=torch.int16, device=tw_target.device))
     assert rows[4].tolist() == list(range(6, 262))
 

@@ -184,6 +184,26 @@ def test_races_are_found_on_request_and_a_lock_prevents_them(monkeypatch):
 
 
 @tw.jit
+def scatter(places, values, out):
+    i = tl.arange(0, 2)[:, None] * 3 + tl.arange(0, 3)
+    place = tl.load(places + i)
+    tl.store(out + place, tl.load(values + i), mask=place >= 0)
+
+
+def test_two_elements_of_a_store_may_share_an_address_only_with_one_value():
+    places, out, nan = torch.tensor([4, -1, 1, -1, 0, 1]), torch.zeros(5, dtype=torch.bfloat16), float("nan")
+    for first, second in (7, 7), (0.0, -0.0), (nan, -nan):
+        scatter[(1,)](places, torch.tensor([1, 2, first, 3, 4, second], dtype=out.dtype), out)
+    for first, second in (nan, 7.0), (2.5, 7.0):
+        text = report(scatter[(1,)], places, values := torch.tensor([1, 2, first, 3, 4, second], dtype=out.dtype), out)
+        assert mentions(text, "colliding store", "[0, 2] and [1, 2]", f"{first} and 7.0", "element 1 of `out`")
+    assert "tl.store(out + place" in text and out[1].isnan()
+    with tw.checking(collisions=False):
+        scatter[(1,)](places, values, out)
+    assert out[1] in (2.5, 7)
+
+
+@tw.jit
 def count_and_say(total):
     tl.device_print("before", tl.atomic_add(total, 1))
 
