@@ -26,14 +26,13 @@ from .clocks import Clock, Times
 from .work import Work, WorkCounter
 
 COUNTING_SECONDS = 2.0  # for each kernel, once its counting kernel is compiled
-_TENSORS_SHOWN = 2
 
 
 @dataclass
 class Case:
     """Launches of one binary that agree in their grid, in their tensors' sizes and in the numbers that steer them."""
 
-    label: str
+    details: list[str]
     counter: WorkCounter | None
     grid: Grid
     numbers: Sequence[Any]
@@ -81,12 +80,16 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
-def _label(launch: hooks.PendingLaunch, steering: Mapping[str, Any]) -> str:
-    x, y, z = launch.grid
-    grid = "x".join(map(str, (x, y, z) if z > 1 else (x, y) if y > 1 else (x,)))
-    tensors = [f"{name}{list(tensor.shape)}" for name, tensor in named_tensors(launch.arguments)]
-    numbers = [f"{name}={value}" for name, value in steering.items()]
-    return " ".join([f"grid {grid}:", *tensors[:_TENSORS_SHOWN], *numbers[:_TENSORS_SHOWN]])
+def _details(launch: hooks.PendingLaunch, steering: Mapping[str, Any]) -> list[str]:
+    """What may tell a case from the kernel's others, the likeliest first."""
+    tensors, constants = named_tensors(launch.arguments), launch.compiled.constants
+    numbers = {name: value for name, value in steering.items() if "." not in name}  # not the parts of tuples
+    settings = {name: value for name, value in constants.items() if isinstance(value, int | float | str)}
+    return [
+        *(f"{name}{list(tensor.shape)}" for name, tensor in tensors),
+        *(f"{name}={str(tensor.dtype).removeprefix('torch.')}" for name, tensor in tensors),
+        *(f"{name}={value}" for name, value in (numbers | settings | launch.options).items()),
+    ]
 
 
 class Recording:
@@ -152,5 +155,5 @@ def _case_of(
     sizes = tuple((starts.index(start), end - start) for start, end in extents.values())  # with which of them are one
     key = binary, launch.grid, tuple(steering.values()), sizes
     if key not in record.cases:
-        record.cases[key] = Case(_label(launch, steering), counter, launch.grid, numbers, extents)
+        record.cases[key] = Case(_details(launch, steering), counter, launch.grid, numbers, extents)
     return record.cases[key]

@@ -14,6 +14,7 @@ from .recording import Case, KernelRecord, Recording
 from .work import Work
 
 CASES_SHOWN = 3
+_DETAILS_SHOWN = 2
 _SOME_COUNTED = "only some of its launches were counted, and stand for the rest"
 
 
@@ -71,17 +72,24 @@ def _longest_first(entries: Sequence[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.seconds or 0, reverse=True)
 
 
-def _of_case(case: Case) -> Entry:
+def _label(case: Case, in_all: set[str]) -> str:
+    x, y, z = case.grid
+    grid = "x".join(map(str, (x, y, z) if z > 1 else (x, y) if y > 1 else (x,)))
+    return ", ".join([f"grid {grid}", *[detail for detail in case.details if detail not in in_all][:_DETAILS_SHOWN]])
+
+
+def _of_case(case: Case, in_all: set[str]) -> Entry:
     launches = case.times.launches
     work = case.work * (launches / case.counted) if case.counted else None
     if work and case.depends_on_data and case.counted < launches:
         work = work.doubted(_SOME_COUNTED)
-    return Entry(case.label, launches, case.times.total, work)
+    return Entry(_label(case, in_all), launches, case.times.total, work)
 
 
 def _of_kernel(record: KernelRecord, name: str) -> Entry:
     launched = [case for case in record.cases.values() if case.times.launches]
-    cases, notes = _longest_first([_of_case(case) for case in launched]), []
+    in_all = set(launched[0].details).intersection(*(case.details for case in launched))
+    cases, notes = _longest_first([_of_case(case, in_all) for case in launched]), []
     timed = [case for case in cases if case.seconds is not None]
     seconds = sum(case.seconds or 0 for case in timed) if timed else None
     if untimed := sum(case.launches for case in cases if case.seconds is None):

@@ -109,7 +109,7 @@ def test_the_page_has_a_point_for_each_case_and_keeps_names_as_text(profile, tmp
     parser.feed((tmp_path / "a&b.html").read_text())
     names = [tag for tag, _ in tags]
     assert names.count("circle") == 2 and not {"b", "script", "link", "img"} & set(names)
-    assert {"<b>&x", "Profile of a&b.py", "grid 8: x[1000] n=500"} <= set(words)
+    assert {"<b>&x", "Profile of a&b.py", "grid 8, n=500"} <= set(words)
     assert len({attrs["cx"] for tag, attrs in tags if tag == "circle"}) == 1  # both do an eighth of a FLOP for a byte
 
 
