@@ -37,7 +37,7 @@ class LaneWriter(ArithmeticWriter):
     shared_alignment = 1024  # at least `Hardware.tile_alignment`
     launch_sizes_shared = False  # whether shared memory's size comes from the launch, and not from the binary
     sync_scopes: dict[str, str] = {}  # LLVM's names for "program", "device" and "system", where it has one
-    has_inline_assembly = False  # whether LLVM can write any for this target, which it cannot as SPIR-V
+    has_inline_assembly = False  # whether LLVM can write any for this target
     llvm_contracts = False  # passes/contraction.py has done so
     line_emission: str | None = None  # see LineTable; None leaves the binary without line information
 
