@@ -6,6 +6,8 @@ import linecache
 from dataclasses import dataclass
 from typing import Any
 
+_LONGEST_QUOTE = 60  # bytes
+
 
 @dataclass(frozen=True)
 class Location:
@@ -39,6 +41,12 @@ class Location:
     def user(self) -> Location:
         """The innermost line that the user wrote."""
         return self.chain()[-1]
+
+    def quoted(self, otherwise: str) -> str:
+        """The user's own expression in backticks, if it is short and its file can be read."""
+        user = self.user
+        raw = linecache.getline(user.file, user.line).encode()[user.column : user.end_column]
+        return f"`{raw.decode(errors='ignore')}`" if 0 < len(raw) <= _LONGEST_QUOTE else otherwise
 
     def excerpt(self) -> str:
         head = f'  File "{self.file}", line {self.line}, in {self.function}'

@@ -17,6 +17,11 @@ from .hardware import Hardware
 from .registers import Layout, Team
 from .shared import WIDEST_ACCESS
 
+# Why an access is narrow. None suggests a hint: a false one gives wrong results, and nothing here knows it to be true.
+NOT_ADJACENT = "neighbouring elements are not known to be adjacent"
+UNALIGNED_ROWS = "rows are not known to start at multiples of 16 bytes; pad the stride"
+RAGGED_MASK = "the mask may change inside a vector"
+
 
 @dataclass(frozen=True)
 class Access:
@@ -95,9 +100,9 @@ def why_narrow(op: Op, access: Access, facts: IndexAnalysis) -> str:
     if not facts.function.allows("vectorisation"):
         return "vectorisation is disabled"
     if access.contiguity < full:
-        return "neighbouring elements are not known to be adjacent; a stride of 1 or tl.max_contiguous would say so"
+        return NOT_ADJACENT
     if facts.vector_width(pointer, access.axis) < full:
-        return "rows are not known to start at multiples of 16 bytes; pad the stride, or promise it with tl.multiple_of"
+        return UNALIGNED_ROWS
     if op.name.startswith("atomic"):
         return "this atomic works on one element at a time"
-    return f"the mask may change inside a vector; a bound that is a multiple of {full} would not"
+    return f"{RAGGED_MASK}; a bound that is a multiple of {full} would not"

@@ -39,7 +39,11 @@ _SPOKEN = {
     "row.load": "load",
     "row.store": "store",
     "ring.write": "dot",
+    "ring.hand_over": "dot",
+    "reduce": "reduction",
+    "atomic_cas": "atomic",
 }
+_CALLED_SO = ("dot", "load", "store", "atomic", "scan", "gather", "histogram")  # in the language too
 
 
 class _Assigner(Rewriter):
@@ -247,15 +251,21 @@ class _Assigner(Rewriter):
         return {"axis": access.axis, "width": width}
 
 
+def _in_users_words(op: Op) -> str:
+    if op.name in (*_SPOKEN, *_CALLED_SO):
+        return f"the {_SPOKEN.get(op.name, op.name)}"
+    return op.location.quoted("its next use") if op.location else "its next use"
+
+
 def _why_converted(value: Value, layout: AnyLayout, user: Op) -> str:
-    name = _SPOKEN.get(user.name, user.name)
+    name, tile = _in_users_words(user), value.dtype.with_shape(value.shape)
     if isinstance(layout, SharedLayout):
-        return f"{value.type} is written to shared memory, from where it is read by the {name}"
+        return f"{tile} is written to shared memory, from where it is read by {name}"
     if isinstance(value.layout, SharedLayout):
-        return f"{value.type} is read from shared memory into registers, for the {name}"
+        return f"{tile} is read from shared memory into registers, for {name}"
     assert layout
     route = "lanes" if value.layout.subgroups == layout.subgroups else "subgroups, through shared memory"
-    return f"{value.type} moves between {route}, because another layout suits the {name}"
+    return f"{tile} moves between {route}, because another layout suits {name}"
 
 
 @compiler_pass

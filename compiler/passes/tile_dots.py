@@ -17,9 +17,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..ir import Function, Op, Value, compiler_pass
+from ..ir.types import float32
 from ..layout.hardware import Hardware
 from ..layout.mma import tile_mma
 
+BY_FMA = "scalar FMA, which is slow"
 _MOST_PACKED = 8  # values in one word, such as 4-bit weights; a broadcast by more spreads a scale
 
 
@@ -68,7 +70,8 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
 def _in_words(dot: Op) -> str:
     if (mma := dot.attrs["mma"]) is None:
         cause = f"this target has no matrix instruction for {dot.a.type} times {dot.b.type}"
-        return f"scalar FMA, which is slow: {cause}; try 16-bit operands (or tf32), at least 16 along each side"
+        cause += f' at the precision "{dot.attrs["precision"]}"' * (dot.a.dtype is float32)
+        return f"{BY_FMA}: {cause}"
     levels = (mma.workgroup_tile, mma.subgroup_tile, mma.mma_shape)
     whole, own, atom = ("x".join(map(str, level)) for level in levels)
     return f"atom {mma.atom.name}; workgroup tile {whole}, subgroup tile {own}, MMA shape {atom}"

@@ -122,7 +122,8 @@ class FormReader:
             return "its tile of pointers is recast, as those to bools always are; recast the base before adding indices"
         if op.definition.elementwise and not is_index_type(value.dtype):
             return f"its indices are computed in {value.dtype}, which may wrap or round; use int32 or int64"
-        return f"its addresses are not a base plus indices times strides, because of a `{op.name}`"
+        cause = op.location and op.location.quoted("")
+        return "its addresses are not a base plus indices times strides" + (f", because of {cause}" if cause else "")
 
     def _fits(self, form: Affine, shape: Shape, dtype: Type) -> tuple[Value, ...]:
         """The conditions under which stepping from the origin stays inside the type's range."""
