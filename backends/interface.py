@@ -14,7 +14,7 @@ from ..compiler.ir import Function, Options, Parameter, Remark, Target
 if TYPE_CHECKING:
     import torch
 
-    from ..compiler.cost.prediction import Prediction
+    from ..compiler.cost.prediction import Model, Prediction, Subject
     from ..compiler.cost.sampling import Allocation
     from ..compiler.evaluate.simulator import LaneProgram, Simulator
     from .c_launchers import CLauncher
@@ -48,6 +48,8 @@ class Stages:
     functions: dict[str, Function]  # under their names in `Artifact.asm`
     code: LaneProgram | None = None
     simulator: type[Simulator] | None = None  # that knows the target's instructions, and its banks of shared memory
+    model: Callable[[Subject], Model] | None = None  # of a launch, for the cost model; without it there are no findings
+    timed_on: str | None = None  # the card whose rates that has; with none it only ranks findings, and gives no times
 
     @staticmethod
     def of_gpu(source: Function, planned: Function, code: LaneProgram, **rest: Any) -> Stages:

@@ -129,7 +129,7 @@ def _explain(arguments: argparse.Namespace) -> int:
         _print_failure(error, script)
         _complain("the script failed, so only what it launched until then is explained")
         status = 1
-    print(explanation)
+    print(explanation.text(arguments.decisions))
     if page:
         explanation.html(page)
         print(f"\nwrote {page}")
@@ -137,10 +137,11 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 
 def _add_explain(subcommands: Any) -> None:
-    summary = "run a script, and show what the compiler made of each kernel that it launches"
+    summary = "run a script, and say what bounds each kernel that it launches, and what to change"
     parser = subcommands.add_parser("explain", help=summary, description=summary)
     parser.add_argument("script", type=Path)
     parser.add_argument("--target", help="by default, the one that the kernels run on; no device is needed")
+    parser.add_argument("--decisions", action="store_true", help="list every decision of the compiler under its line")
     parser.add_argument("--html", nargs="?", const="", metavar="FILE", help="also write a page, by default SCRIPT.html")
     parser.add_argument("--args", dest="arguments", nargs=argparse.REMAINDER, default=[], help="the script's own")
     parser.set_defaults(run=_explain)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ...compiler.evaluate.evaluator import Grid
@@ -67,10 +68,13 @@ class AmdBackend(Backend):
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import lower
+        from .prediction import model_of
         from .simulator import SIMULATORS
 
         assert isinstance(target, AmdTarget)
-        return Stages.of_gpu(function, *lower(function, target, options), simulator=SIMULATORS[target.family.name])
+        planned, code = lower(function, target, options)
+        simulator, model = SIMULATORS[target.family.name], partial(model_of, code, target)
+        return Stages.of_gpu(function, planned, code, simulator=simulator, model=model)
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         return self.stages(function, target, options).simulation()

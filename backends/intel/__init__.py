@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...compiler.ir import Function, Options, Target
@@ -50,10 +51,13 @@ class IntelBackend(Backend):
         from . import driver  # noqa: F401
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
+        from ...compiler.cost.prediction import plain_model
         from .pipeline import lower
         from .simulator import XeSimulator
+        from .targets import CHIP
 
-        return Stages.of_gpu(function, *lower(function, target, options), simulator=XeSimulator)
+        planned, code = lower(function, target, options)
+        return Stages.of_gpu(function, planned, code, simulator=XeSimulator, model=partial(plain_model, code, CHIP))
 
     def simulator(self, function: Function, target: Target, options: Options) -> Simulation:
         return self.stages(function, target, options).simulation()

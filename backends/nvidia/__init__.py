@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...compiler.evaluate.evaluator import Grid
@@ -74,11 +74,21 @@ class NvidiaBackend(Backend):
             _launch_kernel()
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
+        from .chips import MEASURED, chip_of
+        from .prediction import model_of
         from .simulation.simulator import MatrixSimulator
         from .variants import build
 
-        lowered, _ = build(function, TARGETS[target.name], options)
-        return Stages.of_gpu(function, lowered.planned, lowered.code, simulator=MatrixSimulator)
+        own = TARGETS[target.name]
+        lowered, artifact = build(function, own, options)
+        return Stages.of_gpu(
+            function,
+            lowered.planned,
+            lowered.code,
+            simulator=MatrixSimulator,
+            model=partial(model_of, lowered, chip_of(own)),
+            timed_on="an H100" if own.architecture == MEASURED and "n_regs" in artifact.metadata else None,
+        )
 
     def predict(
         self,
@@ -91,15 +101,16 @@ class NvidiaBackend(Backend):
         allocations: Sequence[Allocation],
         figures: Mapping[str, Any],
     ) -> Prediction | None:
+        from ...compiler.cost.prediction import Subject, predict
         from .chips import MEASURED, chip_of
-        from .prediction import predict_launch
+        from .prediction import model_of
         from .variants import lower
 
         own, metadata = TARGETS[target.name], artifact.metadata
         if own.architecture != MEASURED or "n_regs" not in metadata:
             return None
-        lowered, chip = lower(function, own, options, metadata["resident"]), replace(chip_of(own), **figures)
-        return predict_launch(lowered, metadata, grid, numbers, allocations, chip)
+        lowered = lower(function, own, options, metadata["resident"])
+        return predict(model_of(lowered, chip_of(own), Subject(grid, numbers, allocations, metadata, figures)))
 
     def figures_of(self, device: torch.device) -> dict[str, Any]:
         import torch

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...compiler.cost.chip import Chip, Pipe
-from ...compiler.cost.instructions import Cost, Instructions
-from ...compiler.cost.prediction import Launch, Prediction, predict
+from ...compiler.cost.instructions import Cost, Instructions, products
+from ...compiler.cost.prediction import Launch, Model, Subject
 from ...compiler.cost.residency import residency
-from ...compiler.cost.sampling import Allocation, Sampler, Transfer
+from ...compiler.cost.sampling import Sampler, Transfer
 from ...compiler.cost.workload import bytes_loaded
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.evaluate.simulator import LaneProgram
@@ -23,16 +23,11 @@ from ...compiler.layout.shared import BANK_ROW
 from .copies.tensor_maps import HIGH_BITS, LOW_BITS, TensorMap, pitch_source
 from .grid import shapes
 from .pipeline import Lowered
-from .targets import WARPGROUP
+from .targets import WARP, WARPGROUP
 
 _MMA_SYNC_SHARE = 0.62  # of wgmma's rate, which is all that mma.sync reaches on Hopper
+_SHIFTING = 24  # selects, shifts and masks, that make one vector of two aligned ones
 _WGMMA_LATENCY, _MBARRIER_LATENCY, _BULK_LATENCY = 60, 20, 40  # cycles
-
-
-def _products(op: Op) -> float:
-    """Of one matrix instruction, in 16-bit multiply-adds or as many others as take the same time."""
-    atom = op.attrs["atom"]
-    return math.prod(atom.shape) * {1: 0.5, 2: 1, 4: 2, 8: 15}[atom.dtypes[0].itemsize]
 
 
 class _Instructions(Instructions):
@@ -41,23 +36,23 @@ class _Instructions(Instructions):
     cost_nv_computed = cost_nv_shared_address = cost_nv_map_base = Instructions.free
 
     def cost_nv_mma(self, op: Op) -> Cost:
-        rows, columns, _ = op.attrs["atom"].shape
-        count = op.result.type.numel * 32 // (rows * columns)
-        work = {Pipe.ARITHMETIC: count, Pipe.MATRIX: count * _products(op) / _MMA_SYNC_SHARE}
-        return Cost(work, self.chip.latencies[Pipe.MATRIX])
+        return self.multiplication(op, _MMA_SYNC_SHARE)
 
     def cost_nv_wgmma(self, op: Op) -> Cost:
         (rows, columns, depth), size = op.attrs["atom"].shape, op.attrs["atom"].dtypes[0].itemsize
         read = (columns + rows * (op.attrs["a_high"] is not None)) * depth * size / BANK_ROW
-        return Cost(
-            {Pipe.MATRIX: _products(op) / WARPGROUP, Pipe.SHARED: read / WARPGROUP}, _WGMMA_LATENCY, joins="dots"
-        )
+        work = {Pipe.MATRIX: products(op.attrs["atom"]) / WARPGROUP, Pipe.SHARED: read / WARPGROUP}
+        return Cost(work, _WGMMA_LATENCY, joins="dots")
 
     def cost_nv_wgmma_commit(self, op: Op) -> Cost:
         return Cost(commits="dots")
 
     def cost_nv_wgmma_wait(self, op: Op) -> Cost:
         return Cost({Pipe.ARITHMETIC: 1}, is_fence=True, awaits="dots")
+
+    def cost_nv_load_misaligned(self, op: Op) -> Cost:
+        vectors = op.operand("pointers").type.numel
+        return Cost({Pipe.ACCESS: 2 * vectors, Pipe.LOGIC: _SHIFTING * vectors}, self.chip.latencies[Pipe.LOGIC])
 
     def cost_nv_cp_async(self, op: Op) -> Cost:
         return Cost({Pipe.ACCESS: op.pointer.type.numel}, joins="copies")
@@ -80,7 +75,7 @@ class _Instructions(Instructions):
 
 
 class _Sampler(Sampler):
-    addressing = Sampler.addressing | {"nv.cp_async": ("pointer", "mask")}
+    addressing = Sampler.addressing | {"nv.cp_async": ("pointer", "mask"), "nv.load_misaligned": ("pointers", "room")}
     addressing |= dict.fromkeys(("nv.bulk_load", "nv.bulk_store"), ("mask", "coordinates"))
     maps: Sequence[tuple[TensorMap, int]]  # each with its pitch
     cluster: int
@@ -98,6 +93,11 @@ class _Sampler(Sampler):
 
     def touch_nv_cp_async(self, op: Op, runs: Array, pointers: Array, masks: Array) -> Transfer:
         return self.transfer(op, "copy", runs, pointers, masks, op.attrs["size"])
+
+    def touch_nv_load_misaligned(self, op: Op, runs: Array, pointers: Array, room: Array) -> Transfer:
+        size = op.result.type.numel // len(pointers) * op.result.dtype.itemsize
+        transfer = self.transfer(op, "load", runs, pointers, room > 0, size, op.operand("pointers"))
+        return replace(transfer, lines=2 * transfer.lines)
 
     def touch_nv_bulk_load(self, op: Op, runs: Array, masks: Array, coordinates: Array) -> Transfer:
         """tensor_maps.py explains the coordinates."""
@@ -133,17 +133,10 @@ def _as_launched(
     return code, grid, numbers, cluster
 
 
-def predict_launch(
-    lowered: Lowered,
-    metadata: Mapping[str, Any],
-    grid: Grid,
-    numbers: Sequence[Any],
-    allocations: Sequence[Allocation],
-    chip: Chip,
-) -> Prediction:
-    """`metadata` is the binary's, with what ptxas has said of its registers."""
-    code, grid, numbers, cluster = _as_launched(lowered, grid, numbers, metadata["n_regs"], chip)
-    sampler, names = _Sampler(code, grid, allocations, chip), {f"a{n}": number for n, number in enumerate(numbers)}
+def model_of(lowered: Lowered, chip: Chip, subject: Subject) -> Model:
+    chip, registers = replace(chip, **subject.figures), subject.metadata.get("n_regs", 0)
+    code, grid, numbers, cluster = _as_launched(lowered, subject.grid, subject.numbers, registers, chip)
+    sampler, names = _Sampler(code, grid, subject.allocations, chip), {f"a{n}": each for n, each in enumerate(numbers)}
     sampler.maps, sampler.cluster = [(each, eval(pitch_source(each.pitch), names)) for each in lowered.maps], cluster
-    launch = Launch(code, math.prod(grid), metadata["n_regs"], metadata["n_spills"])
-    return predict(launch, sampler.profiles(numbers), _Instructions(code.function, chip).costs, chip)
+    launch = Launch(code, math.prod(grid), registers, subject.metadata.get("n_spills", 0))
+    return Model(launch, sampler.profiles(numbers), _Instructions(code.function, chip, WARP).costs, chip)

@@ -106,6 +106,7 @@ class Chip:
     cache_rate: float = 13e6
     cache_latency: float = 0.2
     atomic_weight: float = 3  # how many bytes the cache could serve in the time that it updates one
+    atomic_interval: float = 0.001  # between two updates of one address
     memory_rate: float = 3.05e6
     memory_latency: float = 0.6
     start_rate: float = 1600  # of workgroups

@@ -7,6 +7,7 @@ the registers are numbered one by one here, as that generator's value numbering 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
+from ..layout.mma import MmaAtom
 from .chip import Chip, Pipe, Work, elementwise_work
 
 _WORD = 4  # bytes
@@ -118,11 +120,16 @@ class _Numbering:
         return _Register(self._instruction(op, (name, *inputs), inputs))
 
 
+def products(atom: MmaAtom) -> float:
+    """Of one matrix instruction, in 16-bit multiply-adds or as many others as take the same time."""
+    return math.prod(atom.shape) * {1: 0.5, 2: 1, 4: 2, 8: 15}[atom.dtypes[0].itemsize]
+
+
 class Instructions:
     """A back end's subclass adds `cost_<name>` for its own operations. One without a cost is one plain instruction."""
 
-    def __init__(self, function: Function, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, function: Function, chip: Chip, lanes: int) -> None:
+        self.chip, self.lanes = chip, lanes
         used = inputs_first(_Numbering(function).used, lambda instruction: instruction.inputs)
         self.computed = Counter(instruction.op for instruction in used)
         self.costs: Mapping[Op, Cost] = {op: self._cost(op) for op in function.body.walk()}
@@ -130,10 +137,19 @@ class Instructions:
     def _cost(self, op: Op) -> Cost:
         if own := getattr(self, f"cost_{op.name.replace('.', '_')}", None):
             return own(op)
+        if isinstance(op.attrs.get("atom"), MmaAtom):
+            return self.multiplication(op)
         if not op.definition.elementwise:
             return Cost({Pipe.ARITHMETIC: 1})
         work = {pipe: each * self.computed[op] for pipe, each in elementwise_work(op).items()}
         return Cost(work, self.latency_of(work))
+
+    def multiplication(self, op: Op, share: float = 1) -> Cost:
+        """By a subgroup's own matrix instructions, which reach this share of the matrix units' rate."""
+        rows, columns, _ = op.attrs["atom"].shape
+        count = op.result.type.numel * self.lanes // (rows * columns)
+        work = {Pipe.ARITHMETIC: count, Pipe.MATRIX: count * products(op.attrs["atom"]) / share}
+        return Cost(work, self.chip.latencies[Pipe.MATRIX])
 
     def latency_of(self, work: Work) -> float:
         return max((self.chip.latencies[pipe] for pipe, count in work.items() if count), default=0)

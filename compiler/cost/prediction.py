@@ -11,21 +11,24 @@ import enum
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from ..evaluate.evaluator import Grid
 from ..evaluate.simulator import LaneProgram
 from ..ir import Location, Op
 from ..ir.numbers import Array
 from .chip import LOAD_STORE_UNIT, Chip, Pipe, Work
-from .instructions import Cost
+from .instructions import Cost, Instructions
 from .latency import cycles_alone
 from .residency import Residency, residency
-from .sampling import SAMPLES, Profile
+from .sampling import SAMPLES, Allocation, Profile, Sampler
 from .traffic import traffic
 
 _SHARPNESS = 4  # of the smooth maximum, which is a norm: two equal times take a fifth longer than one
+_SHORTEST_PROGRAM = 3  # trips to memory, however little a program has to do
 
 
 class Bound(enum.Enum):
@@ -46,6 +49,37 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Model:
+    """All that a prediction follows from. To learn what a fault costs, predict again from a copy that lacks it."""
+
+    launch: Launch
+    profiles: Sequence[Profile]
+    costs: Mapping[Op, Cost]
+    chip: Chip
+    fetched_ahead: frozenset[Op] = frozenset()  # suppose that nothing waited for these loads
+    spread: int = 1  # and that each workgroup's work were shared among so many
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a back end makes a `Model` of: a launch, as the kernel's author sees it."""
+
+    grid: Grid
+    numbers: Sequence[Any]  # the kernel's arguments
+    allocations: Sequence[Allocation]
+    metadata: Mapping[str, Any]  # the binary's, with what the assembler has said of its registers
+    figures: Mapping[str, Any]  # that replace those of the back end's `Chip`
+
+
+def plain_model(code: LaneProgram, chip: Chip, subject: Subject, sampler: type[Sampler] = Sampler) -> Model:
+    """For a back end that starts one workgroup for each program."""
+    chip, metadata = replace(chip, **subject.figures), subject.metadata
+    launch = Launch(code, math.prod(subject.grid), metadata.get("n_regs", 0), metadata.get("n_spills", 0))
+    profiles = sampler(code, subject.grid, subject.allocations, chip).profiles(subject.numbers)
+    return Model(launch, profiles, Instructions(code.function, chip, code.team.subgroup_size).costs, chip)
+
+
+@dataclass(frozen=True)
 class Prediction:
     microseconds: float
     bounds: Mapping[Bound, float]  # the microseconds that each would take by itself
@@ -55,6 +89,7 @@ class Prediction:
     cache_bytes: float
     work: Mapping[Op, Work]  # of each lane operation in the whole launch, counted for each subgroup
     guesses: Sequence[Location | None]  # of the loops and branches that depend on data which was not at hand
+    contention: float = 0  # the microseconds that the atomics on one address take, which is part of memory's bound
 
     @property
     def bound(self) -> Bound:
@@ -77,8 +112,9 @@ def _work(profiles: Sequence[Profile], costs: Mapping[Op, Cost], chip: Chip) -> 
     return work
 
 
-def predict(launch: Launch, profiles: Sequence[Profile], costs: Mapping[Op, Cost], chip: Chip) -> Prediction:
-    code, workgroups = launch.code, launch.workgroups
+def predict(model: Model) -> Prediction:
+    launch, profiles, costs, chip = model.launch, model.profiles, model.costs, model.chip
+    code, workgroups, started = launch.code, launch.workgroups, launch.workgroups * model.spread
     fit = residency(chip, code.team, launch.registers, code.shared_bytes)
     work, slots = _work(profiles, costs, chip), max(1, fit.programs) * chip.multiprocessors
     totals = {pipe: sum((each[pipe] for each in work.values() if pipe in each), np.zeros(SAMPLES)) for pipe in Pipe}
@@ -87,15 +123,21 @@ def predict(launch: Launch, profiles: Sequence[Profile], costs: Mapping[Op, Cost
     effort = sum(cycles.values(), np.ones(SAMPLES))
     longest = float(effort.max() / effort.mean())  # a program's length, of the average one's
     moved = traffic(profiles, workgroups, min(workgroups, slots), 4 * launch.spills * code.team.size, chip)
+    unseen = dict.fromkeys(model.fetched_ahead, 0.0)
+    moved = replace(moved, latencies={**moved.latencies, **unseen}, durations={**moved.durations, **unseen})
+    contended = max((each.subgroups * t.contended for each in profiles for t in each.transfers.values()), default=0)
 
     def on_busiest(each_program: Array) -> float:
         """Microseconds, from the cycles of each sample's program."""
-        return float(each_program.mean()) * max(math.ceil(workgroups / chip.multiprocessors), longest) / chip.clock
+        in_turn = max(math.ceil(started / chip.multiprocessors), longest)
+        return float(each_program.mean()) / model.spread * in_turn / chip.clock
 
     alone = max(cycles_alone(code.function, profile, costs, moved, chip) for profile in profiles) / chip.clock
     alone += 8 * launch.spills * code.team.size / chip.port_width / chip.clock
     if len(profiles) > 1:  # a producer has at most a ring's worth on its way, and its consumers wait for the first
         alone = chip.memory_latency + max(alone, moved.copied_bytes / max(1, code.shared_bytes) * chip.memory_latency)
+    alone = min(alone, alone / model.spread + _SHORTEST_PROGRAM * chip.memory_latency)
+    contention = contended * workgroups * chip.atomic_interval
     cache_bytes = float(moved.cache_bytes.mean()) * workgroups
     pipes = issued * chip.cycles[Pipe.ARITHMETIC], cycles[Pipe.LOGIC], cycles[Pipe.SPECIAL]
     bounds = {
@@ -103,11 +145,12 @@ def predict(launch: Launch, profiles: Sequence[Profile], costs: Mapping[Op, Cost
             moved.memory_bytes / chip.memory_rate,
             cache_bytes / chip.cache_rate,
             on_busiest(moved.cache_bytes / chip.port_width),
+            contention,
         ),
         Bound.MATRIX_UNITS: on_busiest(cycles[Pipe.MATRIX]),
         Bound.INSTRUCTIONS: max(map(on_busiest, (*pipes, sum(cycles[pipe] for pipe in LOAD_STORE_UNIT)))),
         Bound.WAITING: max(
-            (chip.start_latency + alone) * max(math.ceil(workgroups / slots), longest), workgroups / chip.start_rate
+            (chip.start_latency + alone) * max(math.ceil(started / slots), longest), started / chip.start_rate
         ),
     }
     return Prediction(
@@ -119,4 +162,5 @@ def predict(launch: Launch, profiles: Sequence[Profile], costs: Mapping[Op, Cost
         cache_bytes,
         {op: {pipe: float(count.mean()) * workgroups for pipe, count in each.items()} for op, each in work.items()},
         list(dict.fromkeys(op.location for profile in profiles for op in profile.guesses)),
+        contention,
     )

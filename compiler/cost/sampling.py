@@ -28,6 +28,8 @@ from .chip import Chip
 
 SAMPLES = 64
 _LONGEST_WHILE = 24  # bits of its trip count
+_GLOBAL_ACCESSES = ("global.load", "global.store", "global.atomic", "global.prefetch")
+_FEWEST_RIVALS = 4  # samples that must update an address, for it to be no chance that they met there
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,18 @@ class Allocation:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    """Where the lanes of a subgroup point, in an access whose addresses are known."""
+
+    width: int  # bytes that a lane moves at a time
+    spacing: int  # the usual number of bytes from one address to the next higher
+    live: float  # the share of the addresses that the mask lets through
+    distinct: float  # the share of those that differ
+    used: float  # the share of the touched sectors' bytes that is asked for
+    sectors: float  # that it touches each time
+
+
+@dataclass(frozen=True)
 class Transfer:
     """What one operation does to global memory. The amounts are for each sample's subgroup, over its whole program."""
 
@@ -48,6 +62,8 @@ class Transfer:
     runs: Array
     size: Array  # bytes, in whole sectors
     lines: Array  # of the cache, counted again for each instruction
+    pattern: Pattern | None = None
+    contended: float = 0  # how often an average subgroup's atomics update the address that is updated most
 
 
 @dataclass
@@ -66,12 +82,36 @@ def _distinct(numbers: Array, live: Array) -> Array:
     return (ordered[..., 0] > 0) + (ordered[..., 1:] != ordered[..., :-1]).sum(-1)
 
 
+def _pattern(addresses: Array, live: Array, runs: Array, width: int, sectors: Array, sector: int) -> Pattern | None:
+    """The arrays have a row for each sample."""
+    if not live.any():
+        return None
+    distinct, active = _distinct(addresses, live), live.sum(-1)
+    steps = np.diff(np.unique(addresses[active.argmax()][live[active.argmax()]]))
+    return Pattern(
+        width,
+        spacing=int(np.sort(steps)[len(steps) // 2]) if len(steps) else 0,
+        live=float(runs @ active / runs.sum() / live.shape[-1]),
+        distinct=float(runs @ distinct / (runs @ active)),
+        used=min(1, float(runs @ distinct * width / (runs @ sectors * sector))),
+        sectors=float(sectors[active > 0].mean()),
+    )
+
+
+def _contended(addresses: Array, live: Array, runs: Array) -> float:
+    if not live.any():
+        return 0
+    values, counts = np.unique(addresses[live], return_counts=True)
+    updates = (live & (addresses == values[counts.argmax()])).sum(-1)
+    return float((updates * runs).mean()) if np.count_nonzero(updates) >= _FEWEST_RIVALS else 0
+
+
 class Sampler:
     """For one partition. A back end's subclass adds `do_<name>` for an operation that gives a value, and for one that
     moves data `touch_<name>` and an entry in `addressing`."""
 
     # For each operation that reaches global memory, the operands that say where.
-    addressing = dict.fromkeys(("global.load", "global.store", "global.atomic", "global.prefetch"), ("pointer", "mask"))
+    addressing: dict[str, tuple[str, ...]] = dict.fromkeys(_GLOBAL_ACCESSES, ("pointer", "mask"))
 
     def __init__(self, code: LaneProgram, grid: Grid, allocations: Sequence[Allocation], chip: Chip) -> None:
         self.code, self.grid, self.allocations, self.chip = code, grid, allocations, chip
@@ -286,18 +326,24 @@ class Sampler:
         middle = int(np.partition(used, used.size // 2)[used.size // 2])
         return next((each for each in self.allocations if 0 <= middle - each.address < each.size), None)
 
-    def transfer(self, op: Op, kind: str, runs: Array, pointers: Array, masks: Array, size: int) -> Transfer:
+    def transfer(
+        self, op: Op, kind: str, runs: Array, pointers: Array, masks: Array, size: int, where: Value | None = None
+    ) -> Transfer:
         """Of an access in which each pointer serves `size` bytes. A guessed mask counts as true, and guessed
-        addresses as coalesced."""
-        masks = np.ones(1, bool) if op.mask in self.guessed else masks
+        addresses as coalesced. `where` is the operand that stands for both, if it has no pointer and mask."""
+        has_mask, has_addresses = (value not in self.guessed for value in (where or op.mask, where or op.pointer))
+        masks = masks if has_mask else np.ones(1, bool)
         pointers, live = np.broadcast_arrays(self.by_sample(pointers), self.by_sample(masks) & (runs > 0)[:, None])
         allocation, sector, line = self.allocation_at(pointers, live), self.chip.sector, self.chip.cache_line
-        if op.pointer in self.guessed:
+        if not has_addresses:
             pointers = (np.arange(len(pointers) * self.lanes, dtype="u8") * size).reshape(-1, 1, self.lanes)
             pointers = np.broadcast_to(pointers, live.shape)
         lines = _distinct(pointers // line, live).sum(0)
-        sectors = _distinct(*(np.moveaxis(each, 1, 0).reshape(SAMPLES, -1) for each in (pointers // sector, live)))
-        return Transfer(kind, allocation, runs, runs * sectors * sector * math.ceil(size / sector), runs * lines)
+        pointers, live = (np.moveaxis(each, 1, 0).reshape(SAMPLES, -1) for each in (pointers, live))
+        sectors = _distinct(pointers // sector, live) * math.ceil(size / sector)
+        pattern = _pattern(pointers, live, runs, size, sectors, sector) if has_addresses else None
+        contended = _contended(pointers, live, runs) if kind == "atomic" and has_addresses and has_mask else 0
+        return Transfer(kind, allocation, runs, runs * sectors * sector, runs * lines, pattern, contended)
 
     def touch_global_load(self, op: Op, runs: Array, pointers: Array, masks: Array) -> Transfer:
         data = op.operands[-1]

@@ -49,9 +49,9 @@ def traffic(profiles: Sequence[Profile], programs: int, at_once: int, spilled: i
         return min(size, allocation.size) if allocation else size
 
     once = {key: within(key[0], sum(sizes.values())) for key, sizes in groups.items()}
-    working_set = sum(once.values()) * at_once / programs
+    working_set = (sum(once.values()) / programs + spilled) * at_once
     evicted = max(0, 1 - chip.cache_bytes / max(working_set, 1))
-    moved = {False: 0.0, True: 0.0}  # by whether they are written
+    moved = dict.fromkeys((False, True), evicted * spilled * programs)  # by whether they are written
     for (allocation, writes), sizes in groups.items():
         again = sum(within(allocation, size) for size in sizes.values()) - once[allocation, writes]
         missed = once[allocation, writes] + evicted * again

@@ -11,9 +11,12 @@ import torch
 
 from ...compiler.cost.prediction import Prediction
 from ...compiler.cost.sampling import Allocation
+from ...compiler.evaluate.evaluator import Grid
+from ...compiler.ir.numbers import Array
 from .. import targets
 from ..wrappers import named_tensors
 from .arguments import passed
+from .compiled import CompiledKernel
 from .options import checked_grid
 from .splitting import split_if_possible, split_rule
 
@@ -21,13 +24,40 @@ if TYPE_CHECKING:
     from ..jit import JITFunction
 
 _LARGEST_TABLE = 1 << 24  # bytes; a larger tensor of integers is taken to be data, on which no time depends
+_FAR_APART = 1 << 40  # bytes
 
 
-def _allocation(tensor: torch.Tensor, reads_integers: bool) -> Allocation:
+def _contents(tensor: torch.Tensor, reads_integers: bool) -> Array | None:
     storage = tensor.untyped_storage()
     is_table = reads_integers and not tensor.dtype.is_floating_point and storage.nbytes() <= _LARGEST_TABLE
-    contents = torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy() if is_table else None
-    return Allocation(storage.data_ptr(), storage.nbytes(), contents)
+    return torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy() if is_table and storage.nbytes() else None
+
+
+def on_a_card(
+    numbers: Sequence[Any], arguments: Mapping[str, Any], reads_integers: bool
+) -> tuple[list[Any], list[Allocation]]:
+    """The numbers, and the memory that they point into. A card's allocations start on a line of its cache, and the
+    host's need not, so those are moved. Their alignment within a vector stays, since the code depends on it."""
+    by_storage = {tensor.untyped_storage().data_ptr(): tensor for _, tensor in named_tensors(arguments)}
+    moved, allocations = list(numbers), []
+    for count, (address, tensor) in enumerate(by_storage.items(), 1):
+        size, start = tensor.untyped_storage().nbytes(), count * _FAR_APART + address % 16 if tensor.is_cpu else address
+        allocations.append(Allocation(start, size, _contents(tensor, reads_integers)))
+        for place, number in enumerate(numbers):
+            if isinstance(number, int) and 0 <= number - address < size:
+                moved[place] = number - address + start
+    return moved, allocations
+
+
+def numbers_of(kernel: JITFunction, arguments: Mapping[str, Any]) -> list[Any]:
+    """What the binary receives."""
+    values, kinds = kernel._read(arguments)
+    return [reduce(operator.getitem, path, value) for value, kind in zip(values, kinds) for path, _ in passed(kind)]
+
+
+def variant_for(compiled: CompiledKernel, grid: Grid, numbers: Sequence[Any], device: torch.device) -> CompiledKernel:
+    rule = split_rule(compiled, device)
+    return split_if_possible(compiled, grid) if rule and rule.holds(grid, numbers) else compiled
 
 
 def predict(
@@ -47,14 +77,10 @@ def predict(
     grid = checked_grid(grid(dict(arguments)) if callable(grid) else grid, backend.grid_limits(compiled.target))
     if not all(grid):
         return None
-    values, kinds = kernel._read(arguments)
-    numbers = [reduce(operator.getitem, path, value) for value, kind in zip(values, kinds) for path, _ in passed(kind)]
-    device = targets.common_device(tensors)
-    if (rule := split_rule(compiled, device)) and rule.holds(grid, numbers):
-        compiled = split_if_possible(compiled, grid)
-    by_storage = {tensor.untyped_storage().data_ptr(): tensor for _, tensor in tensors}
-    allocations = [_allocation(tensor, reads_integers) for tensor in by_storage.values()]
-    build, figures = compiled.build, backend.figures_of(device) if figures is None else figures
+    numbers, device = numbers_of(kernel, arguments), targets.common_device(tensors)
+    build = variant_for(compiled, grid, numbers, device).build
+    numbers, allocations = on_a_card(numbers, arguments, reads_integers)
+    figures = backend.figures_of(device) if figures is None else figures
     return backend.predict(
         build.function, build.target, build.options, build.artifact, grid, numbers, allocations, figures
     )

@@ -73,7 +73,8 @@ def notes_under(text, source):
 
 
 def test_a_script_with_large_tensors_is_explained_for_any_target(tw_target, script, tmp_path, capsys):
-    assert cli.main(["explain", str(script), "--target", tw_target.name, "--html", str(tmp_path / "page.html")]) == 0
+    flags = ["--target", tw_target.name, "--decisions", "--html", str(tmp_path / "page.html")]
+    assert cli.main(["explain", str(script), *flags]) == 0
     text, page = capsys.readouterr().out, Page((tmp_path / "page.html").read_text("utf-8"))
     assert text.startswith("right\n") and text.count(f"double for {tw_target.name}") == 1
     assert "2, on a grid of (4096, 1, 1)" in text and "\x1b" not in text
@@ -83,20 +84,23 @@ def test_a_script_with_large_tensors_is_explained_for_any_target(tw_target, scri
     if tw_target.subgroup_size > 1:
         assert "load moves 4 bytes at a time: neighbouring elements are not known" in notes_under(text, "tl.store(")
         assert page.tags["svg"] >= 2
+        assert "1. strided access" in text and "`x + i * step` reads elements of `x` that are 2 apart" in text
+        assert "1. strided access" in page.text and "x + i * step reads" in page.text
 
 
 def test_the_dot_its_loads_and_its_resources(tw_target):
     if tw_target.subgroup_size == 1:
         pytest.skip("it has no matrix instructions")
     explanation = tw.explain(product, torch.half, torch.half, torch.float, 256, 258, target=tw_target.name)
-    text, metadata = str(explanation), explanation.kernels[0].compiled.metadata
-    dot = notes_under(text, "tl.dot(")
+    metadata, text = explanation.kernels[0].compiled.metadata, explanation.text(decisions=True)
+    source = text[text.index("def product(") :]
+    dot = notes_under(source, "tl.dot(")
     assert metadata.mma_atom in dot and "workgroup tile 64x64x64" in dot
     assert f"MMA shape {'x'.join(map(str, metadata.mma_shape))}" in dot
-    assert "pad the stride" in notes_under(text, "x = tl.load") and "pad" not in notes_under(text, "y = tl.load")
+    assert "pad the stride" in notes_under(source, "x = tl.load") and "pad" not in notes_under(source, "y = tl.load")
     assert f"{metadata.shared:,} of" in text and "spills" in text
     if "tma" in tw_target.capabilities:
-        assert "not TMA" in notes_under(text, "x = tl.load") and "tma: TMA" in notes_under(text, "y = tl.load")
+        assert "not TMA" in notes_under(source, "x = tl.load") and "tma: TMA" in notes_under(source, "y = tl.load")
     assert "<svg" in explanation._repr_html_() and "<html" not in explanation._repr_html_()
 
 

@@ -1,4 +1,4 @@
-"""`tw.explain`: what the compiler made of each kernel that some code launches, beside the kernel's source."""
+"""`tw.explain`: what bounds each kernel that some code launches, what to change, and what the compiler made of it."""
 
 from .recording import Explanation, explain
 

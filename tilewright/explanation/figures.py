@@ -18,11 +18,12 @@ class Figure(NamedTuple):
     text: str
 
 
-def launches(grids: Sequence[Grid]) -> Figure:
+def launches(grids: Sequence[Grid], judged: Grid | None) -> Figure:
     different = [str(grid) for grid in dict.fromkeys(grids)]
     if len(different) > _GRIDS_SHOWN:
         different[_GRIDS_SHOWN:] = ["others"]
-    return Figure("launches", f"{len(grids)}, on a grid of {' or '.join(different)}")
+    which = f"; the verdict is on the slowest, {judged}" if judged and len(different) > 1 else ""
+    return Figure("launches", f"{len(grids)}, on a grid of {' or '.join(different)}{which}")
 
 
 def _argument(parameter: Parameter) -> str:
@@ -31,7 +32,8 @@ def _argument(parameter: Parameter) -> str:
 
 
 def _threads(code: LaneProgram, num_warps: int) -> str:
-    text = f"{code.team.size}, in {code.team.subgroups} subgroups of {code.team.subgroup_size} lanes"
+    team = code.team
+    text = f"{team.size}, in {team.subgroups} subgroup{'s' * (team.subgroups > 1)} of {team.subgroup_size} lanes"
     if code.team.subgroups > num_warps:
         text += f" (num_warps is {num_warps}; the compiler added the rest)"
     return text
@@ -43,10 +45,7 @@ def _registers(compiled: CompiledKernel) -> str:
         if compiled.target.vendor == "nvidia":
             return "they and any spills are known only to ptxas: `pip install cuda-bindings nvidia-cuda-nvrtc`"
         return "the driver's compiler allocates them, so they and any spills are known only on a device"
-    text = f"{metadata.n_regs} for each lane, and {metadata.n_spills} spills"
-    if metadata.n_spills:
-        text += "; smaller tiles or more warps would leave each lane less to hold"
-    return text
+    return f"{metadata.n_regs} for each lane, and {metadata.n_spills} spills"
 
 
 def figures_of(compiled: CompiledKernel, code: LaneProgram | None, conflicts: int) -> Iterator[Figure]:
@@ -64,5 +63,6 @@ def figures_of(compiled: CompiledKernel, code: LaneProgram | None, conflicts: in
     if getattr(metadata, "persistent", False):
         yield Figure("grid", "persistent: each resident program works through several of the grid's")
     yield Figure("shared memory", f"{code.shared_bytes:,} of {compiled.target.shared_memory_limit:,} bytes")
-    yield Figure("bank conflicts", f"at {conflicts} places, marked `banks` below" if conflicts else "none")
+    yield Figure("bank conflicts", f"{conflicts}, marked `banks` in the notes" if conflicts else "none")
     yield Figure("registers", _registers(compiled))
+    yield from (Figure("warning", each.text) for each in compiled.remarks if each.topic in ("fit", "ptxas"))

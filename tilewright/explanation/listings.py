@@ -36,10 +36,14 @@ def _assembly(text: str, paths: Mapping[str, str]) -> Iterator[tuple[str, Line |
         yield line, place
 
 
+def paths_in_binaries(files: Collection[str]) -> dict[str, str]:
+    """From a file's name in a line table to its real one."""
+    return {plain_path(file): file for file in files}
+
+
 def listings_of(
-    asm: Mapping[str, str], functions: Mapping[str, Function], files: Collection[str]
+    asm: Mapping[str, str], functions: Mapping[str, Function], paths: Mapping[str, str]
 ) -> dict[str, Listing]:
-    paths = {plain_path(file): file for file in files}
     listings: dict[str, Listing] = {}
     for stage, text in asm.items():
         if stage in functions:

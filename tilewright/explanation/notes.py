@@ -18,15 +18,6 @@ class Note:
     text: str
 
 
-def never_tma(remarks: Sequence[Remark]) -> Iterator[Remark]:
-    """For the accesses that were not even candidates, on which the compiler is silent."""
-    judged = {remark.location for remark in remarks if remark.topic == "tma"}
-    for remark in remarks:
-        if remark.topic == "access" and remark.location not in judged and not remark.text.startswith("atomic"):
-            text = "not TMA, which serves only the operands and results of the dots that producer warps feed"
-            yield Remark("tma", text, remark.location)
-
-
 def _rank(remark: Remark) -> int:
     return _TOPICS.index(remark.topic) if remark.topic in _TOPICS else len(_TOPICS)
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from itertools import groupby
 
 from . import pictures
 from .excerpts import Line
 from .report import KernelReport
-from .text import NOTHING
+from .text import NOTHING, headline, no_findings
+from .verdict import roughly
 
 _STYLE = """
 .tw { font: 14px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1240px; padding: 8px 20px; }
@@ -29,7 +31,7 @@ _STYLE = """
   overflow-wrap: anywhere; background: none; color: inherit; }
 .tw .links { font-size: 11px; line-height: 19px; opacity: .45; }
 .tw .row:hover .links, .tw .row:target .links { opacity: 1; }
-.tw .notes { margin: 2px 0 8px 88px; padding: 4px 10px; background: #eef4fc; border-left: 3px solid #1558b0;
+.tw .notes { margin: 2px 0 8px 130px; padding: 4px 10px; background: #eef4fc; border-left: 3px solid #1558b0;
   gap: 1px 12px; grid-template-columns: 84px 1fr; font-size: 13px; }
 .tw .notes dt { font-weight: 600; color: #1558b0; }
 .tw figure { margin: 0 0 18px; }
@@ -39,6 +41,19 @@ _STYLE = """
 .tw rect { stroke: #fff; stroke-width: 1; }
 .tw svg text { font: 10px sans-serif; text-anchor: middle; dominant-baseline: central; pointer-events: none; }
 .tw svg .axis { fill: #7a8494; }
+.tw code { font: 12.5px monospace; background: #eef0f4; color: inherit; padding: 0 3px; border-radius: 3px; }
+.tw .verdict { padding: 10px 14px; background: #f3f5f9; border-radius: 6px; gap: 4px 18px; }
+.tw .verdict dd:first-of-type { font-weight: 600; }
+.tw .bars { display: grid; grid-template-columns: max-content minmax(60px, 360px) max-content; gap: 2px 10px;
+  align-items: center; margin-top: 4px; font-size: 13px; }
+.tw .bar { height: 10px; min-width: 1px; background: #a9b6c9; }
+.tw .bar.largest { background: #1558b0; }
+.tw .finding { margin: 10px 0; padding: 6px 14px; background: #fff8ee; border-left: 4px solid #c9610a; }
+.tw .finding p { margin: 4px 0; max-width: 900px; }
+.tw .finding pre { margin: 4px 0; padding: 4px 8px; font: 12.5px/19px monospace; white-space: pre-wrap;
+  overflow-wrap: anywhere; background: #fff; color: inherit; }
+.tw .row.blamed { background: #fff0dc; }
+.tw .share { flex: 0 0 30px; text-align: right; color: #8a4a0b; font: 12px/19px monospace; }
 .tw summary { cursor: pointer; padding: 3px 0; }
 .tw details .row { border-top: 1px solid #eef0f4; }
 """
@@ -46,6 +61,20 @@ _STYLE = """
 
 def _definitions(pairs: Iterable[tuple[str, str]]) -> str:
     return "".join(f"<dt>{term}</dt><dd>{meaning}</dd>" for term, meaning in pairs)
+
+
+def _prose(text: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
+
+
+def _bars(times: Mapping[str, float]) -> str:
+    longest = max(times.values())
+    rows = (
+        f'<span>{escape(name)}</span><span class="bar{" largest" * (time == longest)}" '
+        f'style="width: {time / longest:.1%}"></span><span>{roughly(time)} µs</span>'
+        for name, time in times.items()
+    )
+    return f'<div class="bars">{"".join(rows)}</div>'
 
 
 def _link(anchor: str, text: str) -> str:
@@ -73,6 +102,24 @@ class _Section:
         text = f"line {line.number}"
         return _link(self.anchors[line], text) if line in self.anchors else text
 
+    def _verdict(self) -> str:
+        verdict, rows = self.report.verdict, []
+        for name, text in verdict.figures:
+            rows.append((escape(name), _prose(text) + (_bars(verdict.bounds) if name == "predicted" else "")))
+        return f'<dl class="verdict">{_definitions(rows)}</dl>'
+
+    def _findings(self) -> Iterator[str]:
+        if self.report.findings:
+            yield "<h3>Findings</h3>"
+        elif text := no_findings(self.report):
+            yield f"<p>{text}</p>"
+        for number, finding in enumerate(self.report.findings, 1):
+            where = ", and likewise ".join(map(self._mention, (finding.line, *finding.also)))
+            yield f'<div class="finding" id="{self.id}-finding{number}">'
+            yield f"<p><b>{number}. {escape(headline(finding, self.report))}</b> · {where}</p>"
+            yield f"<pre>{escape(self.report.source(finding.line).strip())}</pre><p>{_prose(finding.problem)}</p>"
+            yield f"<p><b>To do:</b> {_prose(finding.advice)}</p></div>"
+
     def _stages(self) -> Iterator[str]:
         yield '<h3>Stages</h3><p class="hint">A number in the margin leads to that line of the source.</p>'
         for n, (stage, listing) in enumerate(self.report.listings.items()):
@@ -84,8 +131,11 @@ class _Section:
             yield "</details>"
 
     def _notes(self, line: Line) -> Iterator[tuple[str, str]]:
+        for number, finding in enumerate(self.report.findings, 1):
+            if line in (finding.line, *finding.also):
+                yield "finding", _link(f"{self.id}-finding{number}", f"{number}. {finding.kind}")
         for note in self.report.notes.get(line, ()):
-            yield escape(note.topic), escape(note.text)
+            yield escape(note.topic), _prose(note.text)
         drawn = [
             _link(f"{self.id}-layout{n}", ", ".join(uses.roles[line]))
             for n, uses in enumerate(self.report.layouts)
@@ -95,12 +145,21 @@ class _Section:
             yield "pictures", " · ".join(drawn)
 
     def _source(self) -> Iterator[str]:
+        hot, findings = self.report.hot_loop, self.report.findings
+        shares = hot.share_by_line() if hot else {}
+        blamed = {line for finding in findings for line in (finding.line, *finding.also)}
+        yield "<h3>Source and decisions</h3>"
+        if hot:
+            what = "kernel" if hot.is_whole_kernel else "hot loop"
+            yield f"<p class=\"hint\">A percentage is the line's share of the {what}'s instructions.</p>"
         for excerpt in self.report.excerpts:
             yield f'<p class="file"><b>{escape(excerpt.function)}</b> in {escape(excerpt.file)}</p>'
             for number, source in excerpt.lines.items():
                 line = Line(excerpt.file, number)
                 links = " ".join(_link(anchor, stage) for stage, anchor in self.first.get(line, {}).items())
-                yield f'<div class="row" id="{self.anchors[line]}"><span class="at">{number}</span>'
+                share = f"{shares[line]:.0%}" if shares.get(line, 0) >= 0.005 else ""
+                yield f'<div class="row{" blamed" * (line in blamed)}" id="{self.anchors[line]}">'
+                yield f'<span class="at">{number}</span><span class="share">{share}</span>'
                 yield f'<pre>{escape(source)}</pre><span class="links">{links}</span></div>'
                 if notes := _definitions(self._notes(line)):
                     yield f'<dl class="notes">{notes}</dl>'
@@ -117,9 +176,10 @@ class _Section:
 
     def html(self) -> str:
         stages = list(self._stages())  # first, since the source links to what they anchor
-        figures = _definitions((escape(name), escape(text)) for name, text in self.report.head())
-        head = f'<h2 id="{self.id}">{escape(self.report.title)}</h2><dl>{figures}</dl>'
-        return "\n".join([head, *self._source(), *self._layouts(), *stages])
+        figures = _definitions((escape(name), _prose(text)) for name, text in self.report.head())
+        head = f'<h2 id="{self.id}">{escape(self.report.title)}</h2>{self._verdict()}'
+        resources = f"<h3>Resources</h3><dl>{figures}</dl>"
+        return "\n".join([head, *self._findings(), resources, *self._source(), *self._layouts(), *stages])
 
 
 def fragment(reports: Sequence[KernelReport]) -> str:
@@ -133,5 +193,6 @@ def fragment(reports: Sequence[KernelReport]) -> str:
 
 def document(reports: Sequence[KernelReport]) -> str:
     title = escape(", ".join(dict.fromkeys(report.title for report in reports)) or "Tilewright")
-    head = f'<head><meta charset="utf-8"><title>{title}</title></head>'
+    viewport = '<meta name="viewport" content="width=device-width">'
+    head = f'<head><meta charset="utf-8">{viewport}<title>{title}</title></head>'
     return f'<!DOCTYPE html>\n<html lang="en">{head}<body>{fragment(reports)}</body></html>\n'

@@ -6,17 +6,31 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..backends import registry
 from ..compiler.ir import CompilationError, OutOfResources
 from ..runtime import hooks, targets
 from ..runtime.launch.compiled import CompiledKernel
+from ..runtime.launch.foreign import as_tensors
 from ..runtime.launch.launchable import KernelInterface
+from ..runtime.launch.options import checked_grid
+from ..runtime.launch.prediction import numbers_of, variant_for
+from ..runtime.wrappers import MockTensor, named_tensors
 from ..scripts import run_script
 from . import page, text
 from .report import KernelReport, report_on
+
+
+def _arguments_of(compiled: CompiledKernel, kernel: KernelInterface, given: dict[str, Any]) -> dict[str, Any]:
+    """All of them, with those that an autotuner or a heuristic has added."""
+    candidates, constants = kernel._candidates(given), compiled.constants
+    chosen = max(candidates, key=lambda each: sum(each.get(name) is value for name, value in constants.items()))
+    return as_tensors(compiled.kernel.bind((), {**chosen, **constants})[0], compiled.kernel.params)
 
 
 class Explanation:
@@ -51,7 +65,8 @@ class Explanation:
         compiled, settings = launch.compiled, {**launch.arguments, **launch.options}
         if self.target not in (None, compiled.target.name):
             compiled = launch.kernel.compile_for(self.target, **settings)
-        self.add(compiled).grids.append(launch.grid)
+            compiled = variant_for(compiled, launch.grid, numbers_of(launch.kernel, launch.arguments), launch.device)
+        self.add(compiled).note_launch(launch.grid, launch.arguments, launch.device)
         if not launch.compiled.is_simulated_on(launch.device):
             return proceed()
         try:
@@ -61,6 +76,22 @@ class Explanation:
             reason = str(error).partition("\n")[0]
             print(f"tilewright: simulating {compiled.name}, since it cannot run on the CPU: {reason}", file=sys.stderr)
             proceed()
+
+    def _compile(self, kernel: KernelInterface, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """With a `grid` it is judged as a launch, though nothing runs."""
+        grid = None if "grid" in kernel.arg_names else kwargs.pop("grid", None)
+        compiled = kernel.compile(*args, target=self.target, **kwargs)
+        find_arguments = partial(_arguments_of, compiled, kernel, {**dict(zip(kernel.arg_names, args)), **kwargs})
+        if grid is None:
+            return self.add(compiled).note_arguments(find_arguments)
+        arguments = find_arguments()
+        limits = compiled.build.backend.grid_limits(compiled.target)
+        grid = checked_grid(grid(dict(arguments)) if callable(grid) else grid, limits)
+        for name, value in arguments.items():
+            if isinstance(value, MockTensor | torch.dtype) and name not in compiled.constants:
+                raise TypeError(f"with a grid, `{name}` must be a tensor, since its size matters: use torch.empty")
+        numbers, device = numbers_of(compiled.kernel, arguments), targets.common_device(named_tensors(arguments))
+        self.add(variant_for(compiled, grid, numbers, device)).note_launch(grid, arguments, device)
 
     def run_script(self, path: str | os.PathLike[str], arguments: Sequence[str] = ()) -> None:
         """As `python path arguments` would."""
@@ -74,18 +105,23 @@ class Explanation:
             Path(path).write_text(document, "utf-8", "backslashreplace")
         return document
 
+    def text(self, decisions: bool = False) -> str:
+        """Each kernel's verdict and findings. With `decisions`, also its source and all of the compiler's notes."""
+        return text.render(self.kernels, decisions)
+
     def _repr_html_(self) -> str:
         return page.fragment(self.kernels)
 
     def __repr__(self) -> str:
-        return text.render(self.kernels)
+        return self.text()
 
 
 def explain(subject: Any = None, /, *args: Any, target: str | None = None, **kwargs: Any) -> Explanation:
     """Explain kernels for `target`, which by default is the one that they run on. It needs no device.
 
     `subject` is a script's path, or a function, which is run with the arguments; or a kernel, which is only compiled
-    for them; or a compiled kernel. With none, `with tw.explain() as explanation:` takes the launches inside.
+    for them, and for the keyword `grid` if that is given; or a compiled kernel. With none,
+    `with tw.explain() as explanation:` takes the launches inside.
     """
     explanation = Explanation(target)
     if isinstance(subject, CompiledKernel):
@@ -93,7 +129,7 @@ def explain(subject: Any = None, /, *args: Any, target: str | None = None, **kwa
             raise ValueError(f"{subject!r} cannot be explained for {target}: pass the kernel and its arguments")
         explanation.add(subject)
     elif isinstance(subject, KernelInterface):
-        explanation.add(subject.compile(*args, target=target, **kwargs))
+        explanation._compile(subject, args, kwargs)
     elif isinstance(subject, str | os.PathLike):
         if kwargs:
             raise TypeError(f"a script takes no keyword arguments, but was given {', '.join(kwargs)}")

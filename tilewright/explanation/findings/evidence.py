@@ -1,0 +1,121 @@
+"""What detectors go by: the kernel as it was written, joined by places in the source to what it became."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...compiler.analysis.alias import AliasAnalysis
+from ...compiler.analysis.sources import inputs_first
+from ...compiler.cost.sampling import Pattern, Transfer
+from ...compiler.ir import Location, Op, Parameter, Value
+from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
+from ...runtime.launch.compiled import CompiledKernel
+from ..hot_loop import HotLoop
+from ..scenarios import Scenario
+from .cures import Cure
+
+
+@dataclass(frozen=True)
+class Suspect:
+    kind: str
+    site: Location
+    problem: str
+    advice: str
+    cure: Cure
+    cause: Hashable = None  # suspects of one kind and one cause are one finding
+    burden: Cure | None = None  # adds a cost of the fault that the model does not have
+
+
+@dataclass(frozen=True)
+class Access:
+    """A load, store or atomic of the source."""
+
+    op: Op  # of block IR
+    site: Location
+    became: Sequence[Op]  # in lane IR
+    transfers: Sequence[Transfer]  # of those that ran, the largest first
+    bytes_moved: float  # by the whole launch, to or from the cache
+    tensor: str  # its name, ready for a sentence
+
+    @property
+    def pattern(self) -> Pattern | None:
+        return self.transfers[0].pattern
+
+    @property
+    def verb(self) -> str:
+        return {"load": "reads", "store": "writes"}.get(self.op.name, "updates")
+
+    @property
+    def itemsize(self) -> int:
+        return self.op.pointer.dtype.element_ty.itemsize
+
+
+def named(parameters: Iterable[Parameter]) -> str:
+    return " and ".join(f"`{parameter.name}`" for parameter in parameters)
+
+
+class Evidence:
+    def __init__(self, compiled: CompiledKernel, scenario: Scenario, hot: HotLoop, is_timed: bool) -> None:
+        self.compiled, self.scenario, self.hot, self.is_timed = compiled, scenario, hot, is_timed
+        self.model, self.prediction, self.function = scenario.model, scenario.prediction, compiled.function
+        self.threads = compiled.metadata.num_warps * compiled.target.subgroup_size
+        self.users, self._aliases = self.function.body.users(), AliasAnalysis(self.function)
+        self._parameters = dict(zip(self.function.body.args, self.function.parameters))
+        self._became = defaultdict[Location, list[Op]](list)
+        for op in self.model.launch.code.function.body.walk():
+            if op.location:
+                self._became[op.location.user].append(op)
+        self._flows = {
+            target: incoming
+            for op in self.function.body.walk()
+            if op.name in CONTROL_FLOW
+            for incoming, targets in carried_groups(op)
+            for target in targets
+        }
+        self.accesses = list(self._accesses())
+
+    def sites(self, wanted: Callable[[Op], object]) -> Iterator[tuple[Op, Location]]:
+        """For each place in the source, the first such operation of block IR that it gave."""
+        seen = set[Location]()
+        for op in self.function.body.walk():
+            if op.location and wanted(op) and op.location.user not in seen:
+                seen.add(op.location.user)
+                yield op, op.location.user
+
+    def became(self, site: Location) -> list[Op]:
+        return self._became[site]
+
+    def remarks(self, site: Location, topic: str) -> list[str]:
+        remarks = self.compiled.remarks
+        return [each.text for each in remarks if each.topic == topic and each.location and each.location.user == site]
+
+    def origins(self, values: Iterable[Value], through: Callable[[Op], object] = lambda op: True) -> list[Value]:
+        """These and all that they are computed from, also in earlier iterations."""
+
+        def inputs(value: Value) -> Sequence[Value]:
+            if value in self._flows:
+                return self._flows[value]
+            return value.op.operands if value.op and through(value.op) else ()
+
+        return inputs_first(values, inputs)
+
+    def parameters_among(self, values: Iterable[Value]) -> list[Parameter]:
+        return [self._parameters[value] for value in dict.fromkeys(values) if value in self._parameters]
+
+    def tensors_of(self, pointer: Value) -> list[Parameter]:
+        return [self.function.parameters[n] for n in sorted(self._aliases.arguments(pointer)) if n >= 0]
+
+    def _accesses(self) -> Iterator[Access]:
+        for op, site in self.sites(lambda op: op.name in ACCESSES):
+            sized = [
+                (float(transfer.size.mean()) * profile.subgroups * self.model.launch.workgroups, transfer)
+                for profile in self.model.profiles
+                for transfer in map(profile.transfers.get, self.became(site))
+                if transfer and transfer.kind != "prefetch"
+            ]
+            transfers = [transfer for _, transfer in sorted(sized, key=lambda pair: -pair[0])]
+            tensor = " or ".join(f"`{each.name.partition('.')[0]}`" for each in self.tensors_of(op.pointer))
+            if transfers:
+                yield Access(op, site, self.became(site), transfers, sum(n for n, _ in sized), tensor or "its tensor")

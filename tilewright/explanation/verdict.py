@@ -1,0 +1,135 @@
+"""Says what bounds a launch, how many of its programs fit a multiprocessor, and what its hot loop is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..compiler.cost.chip import LOAD_STORE_UNIT, Pipe
+from ..compiler.cost.prediction import Bound
+from ..runtime.launch.compiled import CompiledKernel
+from .excerpts import line_of
+from .figures import Figure
+from .hot_loop import HotLoop
+from .scenarios import Scenario
+
+_SHORTEST_MICROSECONDS = 5  # a launch from Python takes about as long
+_LIMITS = {"programs": "the hardware's count of programs"}
+_IN_THE_LOAD_STORE_UNIT = {Pipe.SHUFFLE: "shuffles", Pipe.SHARED: "accesses to shared memory"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The times are None, or empty, unless a grid is known and the target's rates have been measured."""
+
+    figures: list[Figure]  # all of it in words
+    microseconds: float | None = None
+    bound: str | None = None  # "memory", "matrix units", "other instructions" or "waiting"
+    bounds: dict[str, float] = field(default_factory=dict)  # the microseconds that each would take by itself
+    programs: int | None = None  # that fit a multiprocessor
+    limit: str | None = None  # what keeps one more out: "registers", "shared memory", "threads" or "programs"
+    instructions: dict[str, int] = field(default_factory=dict)  # of the hot loop, by kind
+
+
+def roughly(number: float) -> str:
+    """To two digits, which is more than the model knows."""
+    return f"{float(f'{number:.2g}'):,.10g}"
+
+
+def _size(count: float) -> str:
+    unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if count >= each[0]), (1e3, "kB"))
+    return f"{roughly(count / unit)} {name}"
+
+
+def _busiest_pipe(scenario: Scenario) -> str:
+    cycles = {pipe: scenario.prediction.total(pipe) * scenario.model.chip.cycles[pipe] for pipe in Pipe}
+    moving = _IN_THE_LOAD_STORE_UNIT.get(max(LOAD_STORE_UNIT, key=cycles.__getitem__), "accesses to global memory")
+    units = {
+        "arithmetic": max(cycles[Pipe.ARITHMETIC] + cycles[Pipe.LOGIC] / 2, cycles[Pipe.LOGIC]),
+        "special functions and conversions": cycles[Pipe.SPECIAL],
+        moving: sum(cycles[pipe] for pipe in LOAD_STORE_UNIT),
+    }
+    return max(units, key=units.__getitem__)
+
+
+def _bound(scenario: Scenario) -> str:
+    prediction, chip = scenario.prediction, scenario.model.chip
+    memory = f"it moves {_size(prediction.memory_bytes)} to and from memory"
+    if prediction.bounds[Bound.MEMORY] == prediction.contention:
+        memory = "atomics on one address take turns"
+    elif prediction.bounds[Bound.MEMORY] > 1.01 * prediction.memory_bytes / chip.memory_rate:
+        memory = f"the limit is the L2 cache, which serves {_size(prediction.cache_bytes)}; {memory}"
+    return {
+        Bound.MEMORY: f"memory: {memory}",
+        Bound.MATRIX_UNITS: "the matrix units",
+        Bound.INSTRUCTIONS: f"other instructions, mostly {_busiest_pipe(scenario)}",
+        Bound.WAITING: "waiting: too little runs at once to hide the latency of loads, barriers and arithmetic",
+    }[prediction.bound]
+
+
+def _times(scenario: Scenario, card: str) -> Iterator[Figure]:
+    prediction = scenario.prediction
+    yield Figure("bound by", _bound(scenario))
+    each = ", ".join(f"{bound.value} {roughly(time)}" for bound, time in prediction.bounds.items() if time)
+    where = "this card" if scenario.is_own_card else card
+    text = f"about {roughly(prediction.microseconds)} us on {where}; each alone: {each}"
+    if prediction.microseconds < _SHORTEST_MICROSECONDS:
+        text += ". Launching it takes as long, so explain it at its real size"
+    yield Figure("predicted", text)
+    if lines := sorted({line_of(location).number for location in prediction.guesses if location}):
+        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+        yield Figure("guessed", f"the data decides how often the code on {where} runs, so the time may be far off")
+
+
+def _residency(compiled: CompiledKernel, scenario: Scenario) -> Figure:
+    (programs, limit), launch = scenario.prediction.residency, scenario.model.launch
+    is_packed = getattr(compiled.metadata, "packed", 0)
+    text = f"{programs} {'group' if is_packed else 'program'}{'s' * (programs != 1)}"
+    text += " of tiny programs" if is_packed else ""
+    text += f" on a multiprocessor, limited by {_LIMITS.get(limit, limit)}"
+    if not launch.registers:
+        return Figure("occupancy", f"at most {text}; registers are not known here, and may allow fewer")
+    threads = programs * launch.code.team.size
+    return Figure("occupancy", f"{text} ({threads:,} of {scenario.model.chip.most_threads:,} threads)")
+
+
+def _instructions(compiled: CompiledKernel, hot: HotLoop) -> Figure:
+    counts, line = hot.by_kind(), hot.loop and hot.loop.location and line_of(hot.loop.location).number
+    where = f"line {line}" if line else "none, or most of the work is outside loops"
+    if hot.is_whole_kernel:
+        where += ", which is unrolled; the kernel has" if line else "; the kernel has"
+    else:
+        where += ", with"
+    total, each = sum(count for _, count in counts), ", ".join(f"{kind} {count:,}" for kind, count in counts)
+    if hot.counted_in:
+        return Figure("hot loop", f"{where} {total:,} instructions in {hot.counted_in}: {each}")
+    why = "the driver makes the machine code"
+    if compiled.target.vendor == "nvidia":
+        why = "the real ones need ptxas and an nvdisasm that knows this target: `pip install nvidia-cuda-nvdisasm`"
+    return Figure("hot loop", f"{where} about {total:,} instructions: {each}. These are estimates; {why}")
+
+
+def without_a_model(compiled: CompiledKernel, failure: str | None) -> Verdict:
+    if failure:
+        return Verdict([Figure("bound by", f"not known: the cost model failed on this kernel ({failure})")])
+    text = f"not known: the cost model is for GPUs, so {compiled.target.name} gets no prediction and no findings. "
+    return Verdict([Figure("bound by", text + "For a GPU's, which need no device, name a target such as sm_90a")])
+
+
+def verdict_on(compiled: CompiledKernel, scenario: Scenario, hot: HotLoop, timed_on: str | None) -> Verdict:
+    """`timed_on` is the card whose rates the model has, if it has any."""
+    prediction = scenario.prediction
+    static = [_residency(compiled, scenario), _instructions(compiled, hot)]
+    programs, limit = prediction.residency
+    if timed_on and scenario.grid:
+        bounds = {bound.value: float(time) for bound, time in prediction.bounds.items()}
+        figures, bound = [*_times(scenario, timed_on), *static], prediction.bound.value
+        return Verdict(figures, float(prediction.microseconds), bound, bounds, programs, limit, dict(hot.by_kind()))
+    if timed_on:
+        why = "no grid is known. Explain a launch, or pass tensors and `grid=`. Findings assume a large grid"
+    elif compiled.target.vendor == "nvidia" and not scenario.model.launch.registers:
+        why = "only ptxas knows the registers. Findings are ranked without them"
+    else:
+        why = f"no speed has been measured on {compiled.target.name}. Findings are ranked by a typical GPU's rates"
+    figures = [Figure("bound by", f"not predicted: {why}"), *static]
+    return Verdict(figures, programs=programs, limit=limit, instructions=dict(hot.by_kind()))
