@@ -60,7 +60,7 @@ OPTIMISATIONS = {
     "fewer-warps": "lowers `num_warps` where a short kernel's threads would each have less than a vector",
     "asynchronous-copies": "copies from global to shared memory without passing through registers",
     "direct-copies": "copies a dot's operand straight to shared memory even if it is not pipelined",
-    "warpgroup-dots": "uses wgmma in place of mma.sync",
+    "warpgroup-dots": "lets four warps multiply together from shared memory, and not each by itself from registers",
     "tensor-memory": "uses tcgen05, with accumulators in tensor memory, in place of mma.sync",
     "asynchronous-dots": "waits for a dot only where its result is needed",
     "warp-specialisation": "gives the fetching of tiles to producer warps",
