@@ -17,7 +17,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 # One quotes the inside of a back end. The other's alias has to be taken back, so tests/libraries runs it.
-ELSEWHERE = ("docs/contributing/adding-a-back-end.md", "docs/libraries.md")
+ELSEWHERE = ("docs/adding-a-back-end.md", "docs/libraries.md")
 
 
 @pytest.mark.parametrize(

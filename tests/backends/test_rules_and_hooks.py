@@ -1,4 +1,4 @@
-"""A back end may give its rules in a table or as methods, as docs/contributing/adding-a-back-end.md says."""
+"""A back end may give its rules in a table or as methods, as docs/adding-a-back-end.md says."""
 
 import llvmlite.binding as llvm
 import pytest

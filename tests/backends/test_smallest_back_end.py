@@ -1,4 +1,4 @@
-"""The passes in docs/contributing/adding-a-back-end.md make a whole back end, for a GPU unlike any real one."""
+"""The passes that docs/adding-a-back-end.md lists make a whole back end, here for a GPU unlike any real one."""
 
 import numpy as np
 import torch
