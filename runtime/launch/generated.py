@@ -15,12 +15,12 @@ from .traces import GENERATED_NAMES
 
 # Two parts of a key: the chosen target, and the optimisations that are off. `os.environ.get` takes as long as all the
 # rest of a small launch, so this reads its dictionary.
-TARGET_KEY = "$chosen() or $environment.get($VARIABLE), $environment.get($DISABLE)"
+TARGET_KEY = "$chosen() or $getenv($VARIABLE), $getenv($DISABLE)"
 _NAMES: dict[str, Any] = {builtin.__name__: builtin for builtin in (type, int, float, tuple, len, callable)} | {
     **GENERATED_NAMES,
     "TENSORS": PLAIN_TENSORS,
     "chosen": targets.CHOSEN.get,
-    "environment": vars(os.environ)["_data"],
+    "getenv": vars(os.environ)["_data"].get,
     "VARIABLE": os.environ.encodekey(targets.VARIABLE),
     "DISABLE": os.environ.encodekey(optimisations.VARIABLE),
 }
