@@ -16,6 +16,7 @@ import torch
 
 from ..compiler.evaluate.evaluator import Grid
 from ..runtime import hooks
+from ..runtime.bundles.recording import DEFERRED
 from ..runtime.jit import JITFunction
 from ..runtime.launch.arguments import passed
 from ..runtime.launch.overlap import Extent, pointer_extents
@@ -107,8 +108,8 @@ class Recording:
 
     def _launch(self, launch: hooks.PendingLaunch, proceed: Callable[[], None]) -> None:
         compiled, device = launch.compiled, launch.device
-        # What is launched while `torch.compile` is at work is one of Inductor's trials.
-        if not all(launch.grid) or internals.TracingContext.try_get() is not None:
+        # Inside `compile_only` nothing runs, and what runs while `torch.compile` is at work is Inductor's trial.
+        if not all(launch.grid) or DEFERRED or internals.TracingContext.try_get() is not None:
             return proceed()
         if compiled.is_simulated_on(device):
             self.simulated[compiled.target.name] += 1

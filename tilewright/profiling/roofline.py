@@ -12,7 +12,7 @@ from .report import DeviceReport
 from .text import figure, shown_cases, size
 
 WIDTH, HEIGHT = 960, 520
-_LEFT, _RIGHT, _TOP, _BOTTOM = 76, WIDTH - 220, 16, HEIGHT - 52
+_LEFT, _RIGHT, _TOP, _BOTTOM = 96, WIDTH - 220, 16, HEIGHT - 52
 _LINE = 16  # the height of a label
 
 
@@ -117,8 +117,10 @@ def roofline(device: DeviceReport) -> str | None:
     if not (points and limits.bandwidth and limits.flops):
         return None
     bandwidth, ceilings = limits.bandwidth / 1e9, dict[float, list[str]]()
-    for kind, rate in limits.flops.items():
-        ceilings.setdefault(rate / 1e9, []).append(kind)
+    # A stray scalar in fp64 would otherwise draw a roof that nothing is held against.
+    held_against = {each.slowest_kind(limits) for kernel in device.kernels for each in (kernel, *kernel.cases)}
+    for kind in sorted(filter(None, held_against)):
+        ceilings.setdefault(limits.flops[kind] / 1e9, []).append(kind)
     ridges = [rate / bandwidth for rate in ceilings]
     x = _Axis.spanning([*(point.intensity for point in points), min(ridges) / 4, 2 * max(ridges)], _LEFT, _RIGHT)
     y = _Axis.spanning([*(point.rate for point in points), min(ceilings) / 4, *ceilings], _BOTTOM, _TOP)

@@ -142,6 +142,10 @@ def test_trials_and_compilation_do_not_count_and_the_longest_comes_first(monkeyp
 
     def script():
         clear[(1,)](counts)
+        with tw.compile_only():
+            clear[(1,)](counts)
+        with torch._guards.tracing(torch._guards.TracingContext(None)):  # as Inductor's trials are
+            clear[(1,)](counts)
         for steps in 1, 10_000_000:
             tuned[(1,)](counts, torch.tensor([steps]))
 
