@@ -44,6 +44,9 @@ class _Instructions(Instructions):
         work = {Pipe.MATRIX: products(op.attrs["atom"]) / WARPGROUP, Pipe.SHARED: read / WARPGROUP}
         return Cost(work, _WGMMA_LATENCY, joins="dots")
 
+    def cost_nv_tcgen05_mma(self, op: Op) -> Cost:
+        return Cost({Pipe.ARITHMETIC: 1, Pipe.MATRIX: products(op.attrs["atom"])})
+
     def cost_nv_wgmma_commit(self, op: Op) -> Cost:
         return Cost(commits="dots")
 

@@ -47,7 +47,9 @@ def pair(fault):
     return FAULTS[fault](Tensors(blank=True))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(fault, marks=[pytest.mark.slow] * (fault in ("spill", "dot on FMA"))) for fault in FAULTS]
+)
 def test_the_first_finding_names_the_fault_on_its_line_in_the_users_words(fault):
     (kernel,), (source, words) = explained(pair(fault).slow).kernels, EXPECTED[fault]
     first = kernel.findings[0]
@@ -161,9 +163,19 @@ def test_an_unmeasured_target_gets_findings_and_no_times(target):
     assert kinds(case.slow, target) == ["strided access"] and kinds(case.mended, target) == []
 
 
+@pytest.mark.slow
+def test_every_gpu_finds_the_matrix_instructions(tw_target):
+    if tw_target.subgroup_size == 1:
+        pytest.skip("it has no cost model")
+    case = pair("load not pipelined")
+    slow, mended = (explained(launch, tw_target.name).kernels[0] for launch in (case.slow, case.mended))
+    assert slow.verdict.instructions["matrix"] and mended.verdict.instructions["matrix"]
+    assert "load not pipelined" not in [finding.kind for finding in mended.findings]
+
+
 def test_the_cpu_gets_no_verdict_and_says_so():
     explanation = explained(pair("strided access").slow, "cpu")
-    assert "the cost model is for GPUs" in str(explanation) and "No findings" not in str(explanation)
+    assert "there is no cost model for cpu" in str(explanation) and "No findings" not in str(explanation)
 
 
 def test_without_a_grid_there_are_findings_and_no_time():

@@ -92,7 +92,7 @@ def _estimated(ops: Iterable[Op], model: Model, prediction: Prediction) -> Count
             counts[Instruction(kinds.MATRIX, line)] += cost.work.get(Pipe.ARITHMETIC, 1)
             continue
         usual = kinds.FLOAT if any(value.dtype.is_floating() for value in op.operands) else kinds.INTEGER
-        usual = kinds.GLOBAL if op in moves_data else kinds.WAITS if cost.is_fence else usual
+        usual = kinds.GLOBAL if op in moves_data or "atom" in op.attrs else kinds.WAITS if cost.is_fence else usual
         for pipe, count in cost.work.items():
             counts[Instruction(_KINDS.get(pipe, usual), line)] += count
     return counts

@@ -105,7 +105,11 @@ class _Section:
     def _verdict(self) -> str:
         verdict, rows = self.report.verdict, []
         for name, text in verdict.figures:
-            rows.append((escape(name), _prose(text) + (_bars(verdict.bounds) if name == "predicted" else "")))
+            shown = _prose(text)
+            if name == "predicted":  # the bars take the place of the list
+                shown = re.sub(r" us (.*?); each alone: [^A-Z]*\d", r" µs \1", shown)
+                shown += f". Each of these alone would take:{_bars(verdict.bounds)}"
+            rows.append((escape(name), shown))
         return f'<dl class="verdict">{_definitions(rows)}</dl>'
 
     def _findings(self) -> Iterator[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..compiler.cost.chip import LOAD_STORE_UNIT, Pipe
 from ..compiler.cost.prediction import Bound
+from ..compiler.ir.effects import CONTROL_FLOW
 from ..runtime.launch.compiled import CompiledKernel
 from .excerpts import line_of
 from .figures import Figure
@@ -67,7 +68,7 @@ def _bound(scenario: Scenario) -> str:
     }[prediction.bound]
 
 
-def _times(scenario: Scenario, card: str) -> Iterator[Figure]:
+def _times(compiled: CompiledKernel, scenario: Scenario, card: str) -> Iterator[Figure]:
     prediction = scenario.prediction
     yield Figure("bound by", _bound(scenario))
     each = ", ".join(f"{bound.value} {roughly(time)}" for bound, time in prediction.bounds.items() if time)
@@ -76,7 +77,8 @@ def _times(scenario: Scenario, card: str) -> Iterator[Figure]:
     if prediction.microseconds < _SHORTEST_MICROSECONDS:
         text += ". Launching it takes as long, so explain it at its real size"
     yield Figure("predicted", text)
-    if lines := sorted({line_of(location).number for location in prediction.guesses if location}):
+    written = {op.location for op in compiled.function.body.walk() if op.name in CONTROL_FLOW}
+    if lines := sorted({line_of(at).number for at in prediction.guesses if at and at in written}):
         where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
         yield Figure("guessed", f"the data decides how often the code on {where} runs, so the time may be far off")
 
@@ -112,7 +114,7 @@ def _instructions(compiled: CompiledKernel, hot: HotLoop) -> Figure:
 def without_a_model(compiled: CompiledKernel, failure: str | None) -> Verdict:
     if failure:
         return Verdict([Figure("bound by", f"not known: the cost model failed on this kernel ({failure})")])
-    text = f"not known: the cost model is for GPUs, so {compiled.target.name} gets no prediction and no findings. "
+    text = f"not known: there is no cost model for {compiled.target.name}, so it gets no prediction and no findings. "
     return Verdict([Figure("bound by", text + "For a GPU's, which need no device, name a target such as sm_90a")])
 
 
@@ -123,7 +125,7 @@ def verdict_on(compiled: CompiledKernel, scenario: Scenario, hot: HotLoop, timed
     programs, limit = prediction.residency
     if timed_on and scenario.grid:
         bounds = {bound.value: float(time) for bound, time in prediction.bounds.items()}
-        figures, bound = [*_times(scenario, timed_on), *static], prediction.bound.value
+        figures, bound = [*_times(compiled, scenario, timed_on), *static], prediction.bound.value
         return Verdict(figures, float(prediction.microseconds), bound, bounds, programs, limit, dict(hot.by_kind()))
     if timed_on:
         why = "no grid is known. Explain a launch, or pass tensors and `grid=`. Findings assume a large grid"

@@ -102,7 +102,8 @@ def _misalignment(access: Access, evidence: Evidence) -> tuple[str, str]:
     if bases:
         cause = f"{named(bases)} does not start at a multiple of {WIDEST_ACCESS} bytes, as happens to a slice"
         return cause, f"Allocate {named(bases)} by itself, or start the slice at a multiple of {vector} elements."
-    advice = f"Allocate {tensor} with its rows padded to a multiple of {vector} elements, and index it by that stride."
+    advice = f"Allocate {tensor} with its rows padded to a multiple of {vector} elements"
+    advice += ", and index it by that stride, which must not double as a size."
     if strides:
         names = " or ".join(_with_value(each, evidence) for each in strides)
         return f"The rows of {tensor} are not aligned, since {names} is not a multiple of {vector}", advice
@@ -128,8 +129,9 @@ def narrow(evidence: Evidence) -> Iterator[Suspect]:
             mask = wording.argument(site, 1 + (access.op.name == "store"), "mask", "its mask")
             problem = f"The mask of this {access.op.name}, {mask}, may end inside a vector. So {effect}"
             advice = (
-                f"Pad the rows of {tensor} to a multiple of {WIDEST_ACCESS // access.itemsize} elements, fill the "
-                "padding with values that do not change the result, and pass the padded size as the bound."
+                f"Allocate {tensor} with its rows padded to a multiple of {WIDEST_ACCESS // access.itemsize} elements"
+                f"{', filled with the value of `other`' * (access.op.name == 'load')}. Pass the padded size as a new "
+                "argument, and use it in this mask alone."
             )
             yield Suspect("ragged mask", site, problem, advice, cure)
         elif NOT_ADJACENT in said and pattern and pattern.distinct == 1 and pattern.spacing == width < WIDEST_ACCESS:

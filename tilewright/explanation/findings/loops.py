@@ -33,7 +33,7 @@ def _way_ahead(obstacle: str, access: Access, evidence: Evidence) -> tuple[str, 
             f"results in a tensor that does not overlap {access.tensor}."
         )
         return f"a store in the loop may change {access.tensor}", advice
-    if "more registers" in obstacle:
+    if "more registers" in obstacle and access.op.result.type.numel > evidence.threads:
         advice = "Raise `num_warps`, or take fewer elements in each iteration, and more iterations."
         return "its threads have no registers to hold the next tile in", advice
     return None

@@ -86,7 +86,8 @@ def few_programs(evidence: Evidence) -> Iterator[Suspect]:
         problem += f", which could hold {spread} times as many, and switch to another whenever one waits."
     advice = "Divide the work among more programs: give each a smaller tile, and enlarge the grid to cover the data."
     if any(evidence.sites(lambda op: op.name == "num_programs")):
-        advice += " Where a loop steps by `tl.num_programs`, only the grid has to grow."
+        advice += " Where a loop steps by `tl.num_programs`, only the grid has to grow, with any tensor that has a "
+        advice += "place for each program."
     elif (loop := evidence.hot.loop) and loop.location:
         advice += (
             f" If the iterations of the loop on line {loop.location.user.line} are independent, share them among more "
