@@ -38,32 +38,40 @@ def multiply(a, b, BM=128, BN=128, num_warps=8):
 def show(title, explanation):
     """In a notebook, leave the explanation as a cell's value instead: it appears as the page."""
     print(f"\n\n# {title}\n\n{explanation}")
-    return str(explanation)
+    return [finding.kind for finding in explanation.kernels[0].findings]
 
 
 def main():
-    # 1. A slice of a wider matrix, whose rows are an odd number of elements apart.
+    # 1. A slice of a wider matrix, whose rows are an odd number of elements apart, and small tiles.
     #
-    # The head gives the kernel's resources. Below it, each note stands under the line that it is about. `dot` names the
-    # matrix instruction (the atom) and three tile levels: what a program computes, what one subgroup or team of them
-    # does, and what one instruction does. The two loads look alike, but `b` comes by TMA, Hopper's copy engine, and `a`
-    # two bytes at a time. The notes say why, and what would mend it.
+    # The verdict comes first: what bounds the kernel, how many programs fit a multiprocessor, and the instructions of
+    # its hot loop. Here other instructions take far longer than the matrix units. The findings say why, the most
+    # costly first, each on its line and with what to do.
     a, b = torch.randn(SIZE, SIZE + 1).half()[:, :SIZE], torch.randn(SIZE, SIZE).half()
-    text = show("Rows that are not aligned", tw.explain(multiply, a, b, target="sm_90a"))
-    assert "not TMA: the stride between rows is not a multiple of 16 bytes" in text
+    found = show("Two faults", tw.explain(multiply, a, b, BM=32, BN=32, num_warps=4, target="sm_90a"))
+    assert set(found) == {"small dot", "unaligned rows"}
 
-    # 2. Do as it says. The kernel is the same; only its argument has changed.
+    # 2. Use larger tiles, and ask again. One fault can hide another, so the shares change.
+    assert show("Larger tiles", tw.explain(multiply, a, b, target="sm_90a")) == ["unaligned rows"]
+
+    # 3. Align the rows. The kernel is the same; only its argument has changed. A fast kernel has no findings.
     a = a.contiguous()
-    assert "not TMA" not in show("Aligned rows", tw.explain(multiply, a, b, target="sm_90a"))
+    explanation = tw.explain(multiply, a, b, target="sm_90a")
+    assert show("Aligned rows", explanation) == []
 
-    # 3. On another vendor's GPU the same source takes another route: through registers into shared memory, which is
-    # what the `conversion` notes record. Here the tile is also too large for two waves. Their accumulators alone need
-    # all the registers that a lane has, so the head reports spills, each of which is a trip to memory.
+    # 4. Every decision of the compiler is there on request, under the line that it is about. `dot` names the matrix
+    # instruction (the atom) and three tile levels: what a program computes, what one subgroup or team of them does,
+    # and what one instruction does.
+    print(f"\n\n# Every decision\n\n{explanation.text(decisions=True)}")
+
+    # 5. No speed has been measured on AMD's GPUs, so they get findings but no times. Here the tile is too large for
+    # two waves: the accumulators alone need all the registers that a lane has.
     with tw.explain(target="gfx1100") as explanation:
         multiply(a, b, num_warps=2)
-    assert "and 0 spills" not in show("Too few warps", explanation)
+    assert "spill" in show("Too few warps", explanation)
 
-    # `explanation.html("matmul.html")` would write the page, which also draws the lane that holds each element.
+    # `explanation.html("matmul.html")` would write the page, which also has the machine code, and draws the lane that
+    # holds each element.
     print("\nmatmul matches PyTorch")
 
 
