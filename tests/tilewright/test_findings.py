@@ -16,6 +16,7 @@ from tilewright.runtime.launch.prediction import predict
 pytest.importorskip("cuda.bindings", reason="times and spills need ptxas")
 needs_nvdisasm = pytest.mark.skipif(not machine_code._nvdisasm(), reason="nvdisasm is not installed")
 PROMISES = re.compile(r"multiple_of|max_contiguous|max_constancy|assume\(|fast_math")
+SLOW_TO_COMPILE = ("spill", "dot on FMA", "small dot", "masked tile", "load not pipelined")
 # Part of the line that each fault is blamed on, and the user's words that its finding must have.
 EXPECTED = {
     "strided access": ("values = tl.load(", "4,096 apart, because of `width`"),
@@ -48,7 +49,7 @@ def pair(fault):
 
 
 @pytest.mark.parametrize(
-    "fault", [pytest.param(fault, marks=[pytest.mark.slow] * (fault in ("spill", "dot on FMA"))) for fault in FAULTS]
+    "fault", [pytest.param(fault, marks=[pytest.mark.slow] * (fault in SLOW_TO_COMPILE)) for fault in FAULTS]
 )
 def test_the_first_finding_names_the_fault_on_its_line_in_the_users_words(fault):
     (kernel,), (source, words) = explained(pair(fault).slow).kernels, EXPECTED[fault]
@@ -153,7 +154,7 @@ def test_a_store_in_the_loop_is_blamed_only_where_the_tensors_overlap():
     assert "load not pipelined" not in [finding.kind for finding in apart.findings]
 
 
-@pytest.mark.parametrize("target", ["gfx942", "bmg", "sm_80"])
+@pytest.mark.parametrize("target", ["gfx942", "bmg", pytest.param("sm_80", marks=pytest.mark.slow)])
 def test_an_unmeasured_target_gets_findings_and_no_times(target):
     case = pair("strided access")
     explanation = explained(case.slow, target)
