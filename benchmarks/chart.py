@@ -1,4 +1,4 @@
-"""Draws the results of `benchmarks.gpu --json`: `python -m benchmarks.chart results.json docs/performance.svg`."""
+"""Draws the results of `benchmarks.gpu --json`: `python -m benchmarks.chart results.json docs/images/performance.svg`."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def draw(report: dict[str, Any]) -> Figure:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("picture", type=Path, nargs="?", default=Path("docs/performance.svg"))
+    parser.add_argument("picture", type=Path, nargs="?", default=Path("docs/images/performance.svg"))
     args = parser.parse_args()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "tilewright"}):
         draw(json.loads(args.results.read_text())).savefig(args.picture, metadata={"Date": None})

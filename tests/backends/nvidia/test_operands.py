@@ -203,3 +203,38 @@ def test_left_operands_in_registers_last_through_the_loop(tw_target, depth, comp
     assert torch.equal(out.cpu(), expected)
     # Only a card shows what ptxas makes of them without this.
     assert depth != 64 or compiled.asm["lanes"].count("nv.renew") == 2
+
+
+@tw.jit
+def gram_of_padded_rows(x, out, OTHER: tl.constexpr):
+    i = tl.arange(0, T)
+    rows = tl.load(x + i[:, None] * T + i[None, :], i[:, None] < 60, OTHER)
+    tl.store(out + i[:, None] * T + i[None, :], tl.dot(tl.trans(rows), rows))
+
+
+@tw.jit
+def widens_padding(x, out, trips):
+    i = tl.arange(0, 2048)
+    total = tl.zeros((2048,), tl.float32)
+    for trip in range(trips):
+        total += tl.load(x + trip * 2048 + i, (i << 8) % 256 > 0, -2.0).to(tl.float32) * (trip + 1)
+    tl.store(out + i, total)
+
+
+@on_hopper
+@pytest.mark.parametrize("other", [0.0, 1.0])
+def test_a_left_operand_with_constant_registers(tw_target, other):
+    """The simulator never sees ptxas's fault, so without a card only the last line can."""
+    x, out = integers(64, 64, dtype=torch.float32), torch.empty(64, 64, device=tw_target.device)
+    compiled = gram_of_padded_rows[(1,)](x.to(tw_target.device), out, other)
+    x[60:] = other
+    assert torch.equal(out.cpu(), x.T @ x)
+    assert "hidden" in compiled.asm["ptx"]
+
+
+@on_hopper
+def test_constant_fp8_values_are_widened(tw_target):
+    x, out = integers(3, 2048, dtype=torch.float8_e4m3fn), torch.empty(2048, device=tw_target.device)
+    compiled = widens_padding[(1,)](x.to(tw_target.device), out, 3)
+    assert (out == -12).all()
+    assert "hidden" in compiled.asm["ptx"]

@@ -257,7 +257,7 @@ def test_a_launch_that_the_script_gives_up_on_is_left_out(deployment, monkeypatc
 
 
 def test_explain_takes_a_kernel_from_a_bundle(plain):
-    assert "callee(tl.load" in str(tw.explain(plain.serve(KERNELS)["run"]))
+    assert "callee(tl.load" in tw.explain(plain.serve(KERNELS)["run"]).text(decisions=True)
 
 
 def test_compile_only_fills_the_cache(plain, monkeypatch):
