@@ -51,7 +51,7 @@ WITNESSES = [
     ("reduction-sinking", "sm_90a", "reductions.kl_divergence"),
     ("layout-costs", "sm_90a", "sequences.cumsum_down_chunks"),
     ("reduce-scatter", "sm_90a", "reductions.column_sums"),
-    ("shuffle-conversions", "sm_90a", "sequences.recurrent_attention"),
+    ("shuffle-conversions", "sm_90a", "products.mixture_of_experts"),
     ("dot-chaining", "sm_90a", "products.triangular_inverse"),
     ("barrier-elision", "sm_90a", "pointwise.swiglu_backward_in_place"),
     ("register-operands", "sm_90a", "attention.paged_decode_from_fp8"),

@@ -24,7 +24,12 @@ REDUNDANT = {
         " synchronous."
     ),
     r"\[tcgen05\.fence::before_thread_sync\] ; bar\.sync": "Nothing has touched tensor memory since the last fence.",
-    r"\[mbarrier\.arrive\S*\] ; barrier\.cluster": "It releases the last slot, for which the producer has no more use.",
+    r"\[mbarrier\.arrive\S*\] ; barrier\.cluster|sm_90a: bar\.warp\.sync ; \[mbarrier\.arrive\S*\] ; bar\.sync": (
+        "It releases the last slot, for which the producer has no more use."
+    ),
+    r"sm_90a: mbarrier\.arrive\S* ; \[bar\.sync\] ; st\.shared": (
+        "It frees the ring's memory for what follows the loop, and here that was given other memory."
+    ),
     r"\[bar\.sync\] ; barrier\.cluster|barrier\.cluster\S* ; \[bar\.sync\]": (
         "Barriers are placed as if the cluster's were not there, and that one orders the block's own warps too."
     ),
@@ -39,14 +44,21 @@ def products():
     multiply(m=150, n=64, k=208, tile=(64, 64, 32))
 
 
-def attentions():
+def attentions(tile=(64, 64)):
     """A long loop fills the rings of keys and values, and many short ones that of the queries."""
     for queries, keys in ((64, 64 * 5), (64 * 4, 30)):
-        attend(queries, keys, (64, 64))
+        attend(queries, keys, tile)
+
+
+def narrow_attentions():
+    """Here sm_80 stages the result where the ring was, so that the wait after the loop is needed."""
+    attentions((64, 32))
 
 
 CASES = [
-    *itertools.product([products, attentions], ["sm_75", "sm_80", "sm_90a", "sm_120"]),
+    *itertools.product([products, attentions], ["sm_75", "sm_90a", "sm_120"]),
+    (products, "sm_80"),
+    (narrow_attentions, "sm_80"),
     (products, "sm_100"),
     (split_a_sum, "sm_90a"),
 ]

@@ -8,7 +8,7 @@ import tilewright.language as tl
 from tilewright.compiler.analysis.index import AffineReader, IndexAnalysis
 from tilewright.compiler.analysis.index.addresses import terms_of
 from tilewright.compiler.analysis.sources import inputs_first
-from tilewright.compiler.ir import Builder, Function, Value
+from tilewright.compiler.ir import Builder, Function, Location, Value
 from tilewright.compiler.ir import types as t
 
 
@@ -76,12 +76,14 @@ def test_a_dot_whose_addressing_is_unrolled(tw_target):
         (t.uint32, False, (8, 8), "computed in uint32"),
         (t.int16, False, (8, 8), "computed in int16"),
         (t.int32, True, (8, 8), "recast"),
-        (t.int32, False, (4, 16), "`reshape`"),
+        (t.int32, False, (4, 16), "because of `tl.reshape(x, 4, 16)`"),
     ],
     ids=str,
 )
-def test_a_tile_that_is_not_affine_is_told_why(index_type, recast, shape, cause):
+def test_a_tile_that_is_not_affine_is_told_why(index_type, recast, shape, cause, tmp_path):
+    (source := tmp_path / "kernel.py").write_text("tl.reshape(x, 4, 16)\n")
     b = Builder()
+    b.location = Location(str(source), 1, 0, 20)
     indices = b.cast(b.add(b.mul(b.indices((8, 8), 0), 100), b.indices((8, 8), 1)), index_type)
     pointers = b.offset(Value(t.PointerType(t.int1)), b.reshape(indices, shape))
     pointers = b.bitcast(pointers, t.PointerType(t.int8)) if recast else pointers

@@ -292,11 +292,12 @@ def test_targets_with_no_card_are_built_in_parallel_while_the_cpu_runs_the_scrip
         assert "folder1" in names["scale"].compile(torch.float32, torch.float32, 3).asm["ptx"]
 
 
-def test_code_that_asks_for_the_size_of_a_card_that_is_not_there(deployment, monkeypatch):
+def test_code_that_asks_for_the_size_of_a_card_that_is_not_there(deployment, monkeypatch, recwarn, capfd):
     count = "tw.runtime.driver.active.utils.get_device_properties(0)['multiprocessor_count']"
     script = with_main(f"run(BLOCK=64 if {count} == 132 else 32)")
-    with pytest.warns(match="set TILEWRIGHT_MULTIPROCESSORS"):
-        assert deployment.build(script, "--target", "sm_100") == 0
+    assert deployment.build(script, "--target", "sm_100") == 0
+    # Beside a card, the script runs in a child process, whose warnings are printed.
+    assert "set TILEWRIGHT_MULTIPROCESSORS" in capfd.readouterr().err + "".join(str(each.message) for each in recwarn)
     monkeypatch.setenv("TILEWRIGHT_MULTIPROCESSORS", "132")
     assert deployment.build(script, "--target", "sm_100") == 0
     names = deployment.serve(KERNELS)
