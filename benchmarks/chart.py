@@ -1,4 +1,4 @@
-"""Draws the results of `benchmarks.gpu --json`: `python -m benchmarks.chart results.json docs/images/performance.svg`."""
+"""Draws the results of `benchmarks.gpu --json`: `python -m benchmarks.chart results.json chart.svg`."""
 
 from __future__ import annotations
 
