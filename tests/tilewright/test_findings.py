@@ -179,6 +179,14 @@ def test_the_cpu_gets_no_verdict_and_says_so():
     assert "there is no cost model for cpu" in str(explanation) and "No findings" not in str(explanation)
 
 
+def test_an_empty_grid_is_not_called_an_unknown_one():
+    slow = pair("strided access").slow
+    explanation = tw.explain(slow.kernel, *slow.args, grid=(0,), target="sm_90a", **slow.settings)
+    assert explanation.kernels[0].verdict.microseconds is None
+    assert "the grid is empty" in str(explanation) and "no grid is known" not in str(explanation)
+    assert "no grid is known" in str(tw.explain(explanation.kernels[0].compiled))
+
+
 def test_without_a_grid_there_are_findings_and_no_time():
     slow = pair("strided access").slow
     types = [torch.float32] * 3

@@ -128,7 +128,9 @@ class KernelReport:
                 scenario = known.slowest or assumed(compiled, stages.model, known.numbers)
                 hot = hot_loop(scenario.model, scenario.prediction, machine_code(self.listings))
                 findings = findings_in(Evidence(compiled, scenario, hot, bool(stages.timed_on)))
-                return _Judgement(verdict_on(compiled, scenario, hot, stages.timed_on), findings, hot)
+                is_empty = bool(self.grids) and all(0 in grid for grid in self.grids)
+                verdict = verdict_on(compiled, scenario, hot, stages.timed_on, is_empty)
+                return _Judgement(verdict, findings, hot)
         return _Judgement(without_a_model(compiled, known.failure), [], None)
 
 

@@ -118,8 +118,10 @@ def without_a_model(compiled: CompiledKernel, failure: str | None) -> Verdict:
     return Verdict([Figure("bound by", text + "For a GPU's, which need no device, name a target such as sm_90a")])
 
 
-def verdict_on(compiled: CompiledKernel, scenario: Scenario, hot: HotLoop, timed_on: str | None) -> Verdict:
-    """`timed_on` is the card whose rates the model has, if it has any."""
+def verdict_on(
+    compiled: CompiledKernel, scenario: Scenario, hot: HotLoop, timed_on: str | None, is_empty: bool
+) -> Verdict:
+    """`timed_on` is the card whose rates the model has, if it has any. `is_empty` says that no launch had a program."""
     prediction = scenario.prediction
     static = [_residency(compiled, scenario), _instructions(compiled, hot)]
     programs, limit = prediction.residency
@@ -127,7 +129,9 @@ def verdict_on(compiled: CompiledKernel, scenario: Scenario, hot: HotLoop, timed
         bounds = {bound.value: float(time) for bound, time in prediction.bounds.items()}
         figures, bound = [*_times(compiled, scenario, timed_on), *static], prediction.bound.value
         return Verdict(figures, float(prediction.microseconds), bound, bounds, programs, limit, dict(hot.by_kind()))
-    if timed_on:
+    if timed_on and is_empty:
+        why = "the grid is empty, so no program runs. Findings assume a large grid"
+    elif timed_on:
         why = "no grid is known. Explain a launch, or pass tensors and `grid=`. Findings assume a large grid"
     elif compiled.target.vendor == "nvidia" and not scenario.model.launch.registers:
         why = "only ptxas knows the registers. Findings are ranked without them"
