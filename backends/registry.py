@@ -37,7 +37,8 @@ def by_name(name: str) -> tuple[Backend, Target]:
     for backend in backends():
         if target := backend.target(name):
             return backend, target
-    close = difflib.get_close_matches(name, target_names(), n=1)
+    # A card's name is no misspelt target: `h100` looks like `sm_100`, which is another chip.
+    close = difflib.get_close_matches(name, [each for each in target_names() if each[0] == name[:1].lower()], n=1)
     advice = f"did you mean {close[0]!r}? " if close else ""
     raise ValueError(f"unknown target {name!r}; {advice}the targets are {', '.join(target_names())}")
 

@@ -394,6 +394,7 @@ def test_a_cpu_binary_is_served_only_where_its_instructions_are(deployment, monk
         ("1 / 0", [], 1, "ZeroDivisionError"),
         ("pass", [], 1, "launched and compiled no kernel"),
         ("pass", ["--target", "sm90a"], 2, "did you mean 'sm_90a'"),
+        ("pass", ["--target", "h100"], 2, "unknown target 'h100'; the targets are"),
         ("pass", ["-o", "no/such/folder"], 2, "a folder that exists"),
         ("pass", ["-o", "model.py"], 2, "would overwrite"),
     ],
