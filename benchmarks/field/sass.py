@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+
+from tilewright.explanation.machine_code import find_nvdisasm
 
 SHORTEST_LOOP = 8  # shorter ones only wait for a barrier
 _LABEL = re.compile(r"(\.L_x_\d+):")
@@ -17,18 +16,13 @@ _INSTRUCTION = re.compile(r"\s+/\*\w+\*/\s+(@\S+ )?([\w.]+)(.*);")
 _WIDTH_MATTERS = re.compile(r"LD[GSL]|ST[GSL]")
 
 
-def _nvdisasm() -> str:
-    from_wheel = (str(path) for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/nvdisasm"))
-    if found := shutil.which("nvdisasm") or next(from_wheel, None):
-        return found
-    raise FileNotFoundError("nvdisasm is not on the PATH: pip install nvidia-cuda-nvdisasm")
-
-
 def disassemble(cubin: bytes, only_code: bool = True) -> str:
+    if not (program := find_nvdisasm()):
+        raise FileNotFoundError("nvdisasm is not on the PATH: pip install nvidia-cuda-nvdisasm")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [_nvdisasm(), *["-c"] * only_code, file.name]
+        command = [program, *["-c"] * only_code, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

@@ -14,7 +14,7 @@ from tilewright.explanation import machine_code, report
 from tilewright.runtime.launch.prediction import predict
 
 pytest.importorskip("cuda.bindings", reason="times and spills need ptxas")
-needs_nvdisasm = pytest.mark.skipif(not machine_code._nvdisasm(), reason="nvdisasm is not installed")
+needs_nvdisasm = pytest.mark.skipif(not machine_code.find_nvdisasm(), reason="nvdisasm is not installed")
 PROMISES = re.compile(r"multiple_of|max_contiguous|max_constancy|assume\(|fast_math")
 SLOW_TO_COMPILE = ("spill", "dot on FMA", "small dot", "masked tile", "load not pipelined")
 # Part of the line that each fault is blamed on, and the user's words that its finding must have.
@@ -225,7 +225,7 @@ def test_the_hot_loop_is_the_one_that_multiplies(source, monkeypatch):
     """A tile of 128 x 128 x 64 is four wgmma of 64 x 128 x 16 for each of two warpgroups, or 32 MFMA of 16 x 16 x 16
     for each of eight waves."""
     if source == "estimates":
-        monkeypatch.setattr(machine_code, "_nvdisasm", lambda: None)
+        monkeypatch.setattr(machine_code, "find_nvdisasm", lambda: None)
     target, count = ("gfx942", 32) if "AMD" in source else ("sm_90a", 4)
     explanation = explained(pair("unaligned rows").mended, target)
     (kernel,) = explanation.kernels

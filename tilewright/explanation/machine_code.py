@@ -81,7 +81,7 @@ class MachineCode:
     loops: list[list[Instruction]]  # each with those of the loops inside it
 
 
-def _nvdisasm() -> str | None:
+def find_nvdisasm() -> str | None:
     from_wheel = (str(path) for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/nvdisasm*"))
     return shutil.which("nvdisasm") or next(from_wheel, None)
 
@@ -100,7 +100,7 @@ def _with_lines(text: str, symbol: str, paths: Mapping[str, str]) -> Iterator[tu
 
 def sass_of(binary: bytes, symbol: str, paths: Mapping[str, str]) -> Listing | None:
     """None if there is no nvdisasm, or it is too old for this binary, or the binary is still PTX."""
-    if not binary.startswith(b"\x7fELF") or not (program := _nvdisasm()):
+    if not binary.startswith(b"\x7fELF") or not (program := find_nvdisasm()):
         return None
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")

@@ -5,6 +5,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
+from benchmarks.advice.kernels import ancestor
 from tilewright.compiler.cost.chip import Pipe
 from tilewright.compiler.cost.prediction import Bound
 from tilewright.runtime.launch.prediction import predict
@@ -102,17 +103,9 @@ def test_a_product_does_its_multiplications_once_however_its_grid_is_shaped(size
     assert prediction.bound is bound if bound else prediction.workgroups > (size // tall) * (size // wide)
 
 
-@tw.jit
-def chase(links, out, steps):
-    at = tl.program_id(0)
-    for _ in range(steps):
-        at = tl.load(links + at)
-    tl.store(out + tl.program_id(0), at)
-
-
 def test_dependent_loads_wait_for_one_another():
     links, out = torch.empty(1 << 26, dtype=torch.int32), torch.empty(8, dtype=torch.int32)
-    prediction = predicted(chase, (8,), links, out, 1000, figures={"memory_latency": 2.0})
+    prediction = predicted(ancestor, (8,), links, out, 1000, figures={"memory_latency": 2.0})
     assert prediction.bound is Bound.WAITING
     assert prediction.microseconds == pytest.approx(2000, rel=0.05)
 
