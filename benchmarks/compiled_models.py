@@ -34,7 +34,7 @@ class Subject:
             sys.modules["triton"] = None  # type: ignore[assignment]
         import torch
 
-        from .model_cases import GPU_MODELS
+        from .cases.models import GPU_MODELS
 
         torch.manual_seed(0)
         self.torch, self.device, self.compiler, self.mode = torch, device, compiler, mode

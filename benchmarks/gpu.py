@@ -19,8 +19,7 @@ import torch
 from tilewright.backends import registry
 from tilewright.runtime.targets import chosen_target
 
-from . import attention_cases, matmul_cases, memory_cases, serving_cases
-from .cases import Inputs, Row
+from .cases import Inputs, Row, attention, matmul, memory, serving
 from .compilers import TILEWRIGHT, TRITON, Compiler, Machine, precompile
 from .harness import DeviceLost, Result, Trial, measure
 from .processes import Child, describe
@@ -151,7 +150,7 @@ def main() -> int:
     """The status is 1 if a kernel of Tilewright's was wrong or a row has no result. A missed goal is only printed."""
     args, began = _arguments(), time.monotonic()
     sys.stdout.reconfigure(line_buffering=True)
-    tables = memory_cases, matmul_cases, attention_cases, serving_cases
+    tables = memory, matmul, attention, serving
     rows = [row for table in tables for row in table.rows(args.tiny)]
     rows = [row for row in rows if re.search(args.rows, row.name)]
     if args.list or not rows:
@@ -186,7 +185,7 @@ def main() -> int:
             report = {"device": machine.name, "versions": versions, "means": _summary(done)}
             args.json.write_text(json.dumps({**report, "rows": [_record(*pair) for pair in done]}, indent=1))
     for group, means in _summary(done).items():
-        goal = matmul_cases.PLAIN_MEAN
+        goal = matmul.PLAIN_MEAN
         verdict = f"  [{goal}] {VERDICTS[goal.met(means)]}" if group == "matmul" else ""
         print(f"geometric mean, {group}: " + "  ".join(f"{peer} ={mean:.2f}" for peer, mean in means.items()) + verdict)
     print(f"{time.monotonic() - began:.0f} s in all")

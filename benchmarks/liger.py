@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 
+from .cases.liger import CASES, check, forward_and_backward, make_inputs
 from .harness import ROUNDS, RUNS, timings
-from .liger_cases import CASES, check, forward_and_backward, make_inputs
 from .processes import describe
 
 COMPILERS = ("Tilewright", "Triton")

@@ -16,9 +16,9 @@ import tilewright as tw
 import tilewright.language as tl
 
 from .cases import Inputs, Launch
+from .cases.matmul import LARGE, matmul
 from .compilers import TILEWRIGHT, TRITON, Compiler
 from .harness import timings
-from .matmul_cases import LARGE, matmul
 
 CHAIN, WIDTH, RUNS = 100, 4096, 15
 HOLDING_NANOSECONDS = 8_000_000

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import tilewright as tw
-from benchmarks import attention_cases, matmul_cases, memory_cases, serving_cases, training
-from benchmarks.cases import Goal, Inputs
+from benchmarks import training
+from benchmarks.cases import Goal, Inputs, attention, matmul, memory, serving
 from benchmarks.compilers import TILEWRIGHT
 from benchmarks.harness import measure
 from benchmarks.processes import Child
 
-TABLES = memory_cases, matmul_cases, attention_cases, serving_cases
+TABLES = memory, matmul, attention, serving
 ROWS = {row.name: row for table in TABLES for row in table.rows(tiny=True)}
 
 

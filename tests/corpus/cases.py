@@ -11,8 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention_cases, matmul_cases, memory_cases
-from benchmarks.cases import Described, Inputs
+from benchmarks.cases import Described, Inputs, attention, matmul, memory
 from tilewright.tools.tensor_descriptor import TensorDescriptor
 
 FAMILIES = ("sm_90a", "sm_80", "sm_100", "gfx942", "gfx950", "bmg", "cpu")
@@ -121,7 +120,7 @@ def _benchmark_launch(row, config, number, tensors):
 def benchmark_cases(every_config=False):
     """The rows of the GPU's table, each at its first configuration. Rows that compile alike are one case."""
     cases, seen = {}, set()
-    rows = [row for table in (matmul_cases, attention_cases, memory_cases) for row in table.rows(tiny=False)]
+    rows = [row for table in (matmul, attention, memory) for row in table.rows(tiny=False)]
     # First configurations come first, so that they have the same names with the others as without.
     for rank in range(max(len(row.configs) for row in rows) if every_config else 1):
         for row in (row for row in rows if rank < len(row.configs)):

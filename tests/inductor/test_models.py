@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from benchmarks.model_cases import MODELS
+from benchmarks.cases.models import MODELS
 
 pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from benchmarks.liger_cases import CASES, check, make_inputs
+from benchmarks.cases.liger import CASES, check, make_inputs
 
 
 @pytest.fixture(scope="module")

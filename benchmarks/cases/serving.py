@@ -9,9 +9,9 @@ import torch
 
 from tilewright import next_power_of_2
 
-from .cases import Case, Config, Goal, Inputs, Launch, Row
-from .matmul_cases import LARGE, Shape, configs, matmul, tiles
-from .memory_cases import rms_norm, softmax
+from . import Case, Config, Goal, Inputs, Launch, Row
+from .matmul import LARGE, Shape, configs, matmul, tiles
+from .memory import rms_norm, softmax
 
 GROUP = 128  # weights that share a scale, along each axis that is scaled
 BLOCK_SCALED = configs((128, 128, 128, 8, 4), (64, 128, 128, 4, 4), (64, 128, 128, 4, 3), (256, 128, 128, 8, 3))

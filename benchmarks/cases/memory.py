@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tilewright import cdiv, next_power_of_2
 
-from .cases import NO_SLOWER, Case, Config, Goal, Inputs, Launch, Row
+from . import NO_SLOWER, Case, Config, Goal, Inputs, Launch, Row
 
 ODD_ROWS = Goal({"Triton": 1.7, "copy": 0.85}, either=True)
 

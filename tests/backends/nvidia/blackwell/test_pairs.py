@@ -7,7 +7,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tests.backends.nvidia.test_tcgen05 import integers, multiply
+from tests.backends.nvidia.blackwell.test_tcgen05 import integers, multiply
 from tests.executor.plugin import executing
 
 pytestmark = [pytest.mark.parametrize("tw_target", ["sm_100"], indirect=True), pytest.mark.slow]

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright import cdiv
 
-from .cases import Case, Config, Goal, Inputs, Launch, Row
+from . import Case, Config, Goal, Inputs, Launch, Row
 
 FORWARD, BACKWARD = Goal({"cuDNN": 0.9, "Triton": 1.15}), Goal({"Triton": 1.05})
 LOG2_E = math.log2(math.e)

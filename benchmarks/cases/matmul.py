@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from tilewright import cdiv
 
-from .cases import NO_SLOWER, Case, Config, Described, Goal, Inputs, Launch, Row
+from . import NO_SLOWER, Case, Config, Described, Goal, Inputs, Launch, Row
 
 Shape = tuple[int, int, int]  # M, N, K
 SHAPES = [
