@@ -16,9 +16,8 @@ from typing import NamedTuple
 from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
 from ..layout.mma import MmaAtom
+from ..layout.registers import REGISTER_BYTES
 from .chip import Chip, Pipe, Work, elementwise_work
-
-_WORD = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,7 @@ class Instructions:
     def cost_shared_load(self, op: Op) -> Cost:
         """Swizzles keep the lanes to different banks."""
         data = op.result if op.results else op.value
-        rows = max(op.operands[0].type.numel, data.type.numel * data.dtype.itemsize // _WORD)
+        rows = max(op.operands[0].type.numel, data.type.numel * data.dtype.itemsize // REGISTER_BYTES)
         return Cost({Pipe.SHARED: rows}, self.chip.latencies[Pipe.SHARED] if op.results else 0)
 
     cost_shared_store = cost_shared_add = cost_shared_load

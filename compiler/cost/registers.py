@@ -8,8 +8,8 @@ from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import CONTROL_FLOW
 from ..ir.planned import SLOTS
+from ..layout.registers import REGISTER_BYTES
 
-REGISTER_BYTES = 4
 BESIDE_TILES = 32  # registers for addresses, counters and temporaries
 _MARGIN = 24  # registers by which the estimate of a loop's pressure may fall short
 _VIEWS = ("broadcast", "reshape", "permute", "hint")

@@ -11,7 +11,6 @@ A scalar is an array over the lanes of all samples, and a vector has an axis of 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,15 +19,15 @@ import numpy as np
 
 from ..analysis.sources import inputs_first
 from ..evaluate.evaluator import Grid
-from ..evaluate.simulator import LaneProgram, as_bytes, as_registers
+from ..evaluate.simulator import LaneProgram, Simulator, as_registers
 from ..ir import Block, Op, Value
-from ..ir.effects import CONTROL_FLOW, carried_groups
+from ..ir.effects import CONTROL_FLOW, carried_groups, inflows
+from ..ir.lanes import GLOBAL_ACCESSES
 from ..ir.numbers import Array, from_python, storage
 from .chip import Chip
 
 SAMPLES = 64
 _LONGEST_WHILE = 24  # bits of its trip count
-_GLOBAL_ACCESSES = ("global.load", "global.store", "global.atomic", "global.prefetch")
 _FEWEST_RIVALS = 4  # samples that must update an address, for it to be no chance that they met there
 
 
@@ -111,7 +110,7 @@ class Sampler:
     moves data `touch_<name>` and an entry in `addressing`."""
 
     # For each operation that reaches global memory, the operands that say where.
-    addressing: dict[str, tuple[str, ...]] = dict.fromkeys(_GLOBAL_ACCESSES, ("pointer", "mask"))
+    addressing: dict[str, tuple[str, ...]] = dict.fromkeys(GLOBAL_ACCESSES, ("pointer", "mask"))
 
     def __init__(self, code: LaneProgram, grid: Grid, allocations: Sequence[Allocation], chip: Chip) -> None:
         self.code, self.grid, self.allocations, self.chip = code, grid, allocations, chip
@@ -136,15 +135,14 @@ class Sampler:
         return profiles
 
     def _needed(self) -> set[Value]:
-        steering, flows = list[Value](), defaultdict[Value, list[Value]](list)
+        steering, flows = list[Value](), inflows(self.code.function.body)
         for op in self.code.function.body.walk():
             steering += [op.operand(name) for name in self.addressing.get(op.name, ())]
             if op.name in CONTROL_FLOW:
                 steering += op.test.yields if op.name == "while" else op.operands[:1]
-                flows.update({target: incoming for incoming, targets in carried_groups(op) for target in targets})
 
         def inputs(value: Value) -> Sequence[Value]:
-            return value.op.operands if value.op and self._meaning(value.op) else flows[value]
+            return value.op.operands if value.op and self._meaning(value.op) else flows.get(value, ())
 
         return set(inputs_first(steering, inputs))
 
@@ -268,23 +266,15 @@ class Sampler:
             self.profile.guesses.append(loop)
         return np.where(is_endless, 1, np.maximum(trips, int(loop in self.profile.guesses)))
 
-    def do_constant(self, op: Op) -> Array:
-        return np.full((*op.result.shape, 1), from_python(op.attrs["value"], op.result.dtype))
-
-    def do_literal(self, op: Op) -> Array:
-        return np.array(op.attrs["values"], storage(op.result.dtype))[:, None]
-
-    def do_broadcast(self, op: Op, value: Array) -> Array:
-        return np.broadcast_to(value, (op.result.type.numel, value.shape[-1]))
+    # These do not depend on how many lanes there are.
+    do_constant, do_literal = Simulator.do_constant, Simulator.do_literal
+    do_broadcast, do_repack = Simulator.do_broadcast, Simulator.do_repack
 
     def do_take(self, op: Op, *operands: Array) -> Array:
         width = max(part.shape[-1] for part in operands)
         rows = [row for part in operands for row in np.atleast_2d(part)]
         taken = np.array([np.broadcast_to(rows[index], width) for index in np.atleast_1d(op.attrs["indices"])])
         return taken if op.result.shape else taken[0]
-
-    def do_repack(self, op: Op, registers: Array) -> Array:
-        return as_registers(as_bytes(np.atleast_2d(registers), 1), storage(op.result.dtype))
 
     def do_program_id(self, op: Op) -> Array:
         return self.programs[op.attrs["axis"]].astype("i4")

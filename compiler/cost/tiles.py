@@ -6,11 +6,10 @@ from ..ir import Op
 from ..layout.accesses import Access
 from ..layout.bits import axis_bits
 from ..layout.hardware import Hardware
-from ..layout.registers import Layout
+from ..layout.registers import REGISTER_BYTES, Layout
 from .chip import Chip, Pipe, elementwise_work
 
 COMBINING = ("reduce", "scan", "butterfly")
-_WORD = 4  # bytes; a subgroup that moves one for each lane fills a row of the banks
 
 
 def elementwise_cost(op: Op, layout: Layout, chip: Chip) -> float:
@@ -24,8 +23,9 @@ def access_cost(access: Access, layout: Layout, hardware: Hardware) -> float:
 
 
 def conversion_cost(registers: int, itemsize: int, chip: Chip) -> float:
-    """Through shared memory: a barrier and a write, then a barrier and a read."""
-    return 2 * (chip.cycles[Pipe.BARRIER] + registers * max(2, itemsize) / _WORD * chip.cycles[Pipe.SHARED])
+    """Through shared memory: a barrier and a write, then a barrier and a read. A register of each lane fills a row
+    of the banks."""
+    return 2 * (chip.cycles[Pipe.BARRIER] + registers * max(2, itemsize) / REGISTER_BYTES * chip.cycles[Pipe.SHARED])
 
 
 def shuffles_pay(words: int, candidates: int, is_private: bool, chip: Chip) -> bool:
@@ -33,7 +33,7 @@ def shuffles_pay(words: int, candidates: int, is_private: bool, chip: Chip) -> b
     memory. There, a conversion that `is_private` to each subgroup needs no barriers."""
     by_shuffles = words * (candidates * chip.cycles[Pipe.SHUFFLE] + (candidates - 1) * chip.cycles[Pipe.LOGIC])
     privately = chip.exchange_cycles + 2 * words * chip.cycles[Pipe.SHARED]
-    return by_shuffles < (privately if is_private else conversion_cost(words, _WORD, chip))
+    return by_shuffles < (privately if is_private else conversion_cost(words, REGISTER_BYTES, chip))
 
 
 def scatters(layout: Layout, axis: int, chip: Chip) -> bool:
@@ -51,7 +51,7 @@ def _step_cost(chip: Chip) -> float:
 def _reduction_cost(layout: Layout, axis: int, chip: Chip) -> float:
     (lanes, subgroups), results = map(len, layout.along(axis)), layout.without(axis).count
     steps = min(lanes, 2.5) if scatters(layout, axis, chip) else lanes
-    exchange = conversion_cost(results * min(1 << subgroups, 4), _WORD, chip) if subgroups else 0
+    exchange = conversion_cost(results * min(1 << subgroups, 4), REGISTER_BYTES, chip) if subgroups else 0
     return results * steps * _step_cost(chip) + exchange
 
 
@@ -63,7 +63,7 @@ def _scan_cost(layout: Layout, axis: int, chip: Chip) -> float:
         elif bit in layout.lanes:
             total += totals * (_step_cost(chip) + 2 * chip.cycles[Pipe.ARITHMETIC])
         else:
-            total += conversion_cost(totals, _WORD, chip)
+            total += conversion_cost(totals, REGISTER_BYTES, chip)
     return total
 
 
@@ -76,4 +76,4 @@ def combining_cost(op: Op, layout: Layout, chip: Chip) -> float:
         return tiles * _scan_cost(layout, axis, chip)
     crossed = {bit for n, bit in enumerate(axis_bits(layout.shape, axis)) if op.attrs["mask"] >> n & 1}
     shuffles = layout.count * _step_cost(chip) if crossed & set(layout.lanes) else 0
-    return shuffles + (conversion_cost(layout.count, _WORD, chip) if crossed & set(layout.subgroups) else 0)
+    return shuffles + (conversion_cost(layout.count, REGISTER_BYTES, chip) if crossed & set(layout.subgroups) else 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .core import Effect, Op, Value, declared_types, define, require
+from .core import Block, Effect, Op, Value, declared_types, define, require
 from .schema import InstanceOf, Integers, optional, takes
 from .types import Type, awaited, int1, int32, uint64
 
@@ -128,3 +128,9 @@ def carried_groups(op: Op) -> list[tuple[list[Value], list[Value]]]:
         ([op.operands[first + n], op.regions[-1].yields[n]], [*(r.args[first + n] for r in op.regions), result])
         for n, result in enumerate(op.results)
     ]
+
+
+def inflows(block: Block) -> dict[Value, list[Value]]:
+    """For each value that control flow carries, anywhere in a block: the values that flow into it."""
+    groups = (group for op in block.walk() if op.name in CONTROL_FLOW for group in carried_groups(op))
+    return {target: incoming for incoming, targets in groups for target in targets}

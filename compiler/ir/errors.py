@@ -6,7 +6,12 @@ import linecache
 from dataclasses import dataclass
 from typing import Any
 
-_LONGEST_QUOTE = 60  # bytes
+_LONGEST_QUOTE = 60  # characters
+
+
+def quoted(source: str, otherwise: str) -> str:
+    """A piece of the user's source in backticks, if it is short enough for a sentence."""
+    return f"`{source}`" if 0 < len(source) <= _LONGEST_QUOTE else otherwise
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Location:
         """The user's own expression in backticks, if it is short and its file can be read."""
         user = self.user
         raw = linecache.getline(user.file, user.line).encode()[user.column : user.end_column]
-        return f"`{raw.decode(errors='ignore')}`" if 0 < len(raw) <= _LONGEST_QUOTE else otherwise
+        return quoted(raw.decode(errors="ignore"), otherwise)
 
     def excerpt(self) -> str:
         head = f'  File "{self.file}", line {self.line}, in {self.function}'

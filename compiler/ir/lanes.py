@@ -96,6 +96,7 @@ define("shuffle", lambda op: [op.operands[0].type], takes("source lane"), effect
 define("shuffle_xor", lambda op: [op.operands[0].type], takes("source", mask=int), effect=Effect.READ)
 define("subgroup_barrier", declared_types, takes(), effect=Effect.WRITE)
 
+GLOBAL_ACCESSES = ("global.load", "global.store", "global.atomic", "global.prefetch")  # each starts (pointer, mask)
 GLOBAL_ACCESS = {**ACCESS, **TOUCHES}
 # Each pointer and mask serves an equal share of the values, as one aligned vector.
 # A load's masked-off registers get `other`. The block dialect's attributes carry over.

@@ -24,7 +24,6 @@ from functools import cache
 from ..analysis.index import IndexAnalysis
 from ..analysis.running_totals import running_totals
 from ..analysis.sources import inputs_first, sources
-from ..cost.registers import REGISTER_BYTES
 from ..cost.tiles import COMBINING, access_cost, combining_cost, conversion_cost, elementwise_cost
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
@@ -33,7 +32,7 @@ from ..ir.types import Shape, int1
 from .accesses import Access, describe_access
 from .hardware import Hardware
 from .mma import SCALES, outer_product_layout
-from .registers import Layout, Team
+from .registers import REGISTER_BYTES, Layout, Team
 from .rules import MOVES, backward, before_reducing, forward, keeps_layout
 from .shared import WIDEST_ACCESS, SharedLayout
 

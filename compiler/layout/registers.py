@@ -10,6 +10,8 @@ from functools import cached_property
 from ..ir.types import Shape
 from .bits import axis_bits, coordinate, log2, moved_bits, powers_below, span
 
+REGISTER_BYTES = 4
+
 
 @dataclass(frozen=True)
 class Layout:

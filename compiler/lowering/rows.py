@@ -17,7 +17,7 @@ from ..ir import Op, Value
 from ..ir.rules import Rules
 from ..ir.types import int32, int64, integer, uint32, uint64
 from ..layout.bits import log2, powers_below, span
-from ..layout.registers import Layout
+from ..layout.registers import REGISTER_BYTES, Layout
 from ..layout.shared import WIDEST_ACCESS
 from .memory import access_attributes
 
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from .context import Lowering
 
 RULES = Rules()
-
-_WORD = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -96,14 +94,14 @@ def _realigned(ctx: Lowering, row: _Row, skew: Value) -> Value:
     dtype, count = row.given.dtype, len(row.starts)
     heads, masks = _vectors(ctx, row, ctx.shr(skew, log2(dtype.itemsize)), 2 * row.width)
     halves = [_move(ctx, row, ctx.offset(heads, step), masks, row.given) for step in (0, row.width)]
-    words, size = [ctx.op("repack", half, to=uint32) for half in halves], row.width * dtype.itemsize // _WORD
+    words, size = [ctx.op("repack", half, to=uint32) for half in halves], row.width * dtype.itemsize // REGISTER_BYTES
     columns = [ctx.take(half, range(n, count * size, size)) for half in words for n in range(size)]
     for step in reversed(powers_below(size)):
-        far = ctx.ne(ctx.and_(skew, step * _WORD), 0)
+        far = ctx.ne(ctx.and_(skew, step * REGISTER_BYTES), 0)
         columns = [ctx.select(far, columns[n + step], columns[n]) for n in range(size + step)]
-    if dtype.itemsize < _WORD:
+    if dtype.itemsize < REGISTER_BYTES:
         bits, wide = (
-            ctx.cast(ctx.mul(ctx.and_(skew, _WORD - 1), 8), uint64),
+            ctx.cast(ctx.mul(ctx.and_(skew, REGISTER_BYTES - 1), 8), uint64),
             [ctx.cast(c, uint64) for c in columns],
         )
         columns = [
@@ -120,7 +118,7 @@ def _pinned(ctx: Lowering, row: _Row) -> _Row:
 def _edge(ctx: Lowering, row: _Row, values: Value, place: Value, needed: Value, among_first: bool) -> Value:
     """Move the vector that `place` is in."""
     layout, width, dtype = row.layout, row.width, values.dtype
-    starts, word = row.near_starts if among_first else row.starts, integer(min(8 * _WORD, width * dtype.bits))
+    starts, word = row.near_starts if among_first else row.starts, integer(min(8 * REGISTER_BYTES, width * dtype.bits))
 
     def move() -> list[Value]:
         start = ctx.and_(ctx.op("pinned", place), layout.shape[0] - width)
@@ -177,7 +175,7 @@ def lower_row_indices(ctx: Lowering, op: Op, shift: Value) -> Value:
 def lower_row_access(ctx: Lowering, op: Op, *operands: Value) -> list[Value]:
     row, ctx.owner = _Row(op, operands[0], ctx.op("pinned", operands[1]), *operands[2:]), "if"
     width, itemsize, end = row.width, row.given.dtype.itemsize, ctx.add(row.count, row.shift)
-    straddles = not op.attrs["aligned"] and not row.stores and width * itemsize >= _WORD
+    straddles = not op.attrs["aligned"] and not row.stores and width * itemsize >= REGISTER_BYTES
     address = ctx.sub(ctx.cast(ctx.bitcast(row.origin, int64), int32), ctx.mul(row.shift, itemsize))
     skew = ctx.constant(0) if op.attrs["aligned"] else ctx.and_(address, width * itemsize - 1)
     (values,) = ctx.branch(

@@ -26,7 +26,7 @@ from collections.abc import Mapping, Sequence
 
 from ..analysis.sources import inputs_first
 from ..ir import Block, Function, Op, Rewriter, Value, compiler_pass
-from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
+from ..ir.effects import ACCESSES, CONTROL_FLOW, inflows
 from .dead_code import remove_dead_code
 
 
@@ -101,9 +101,8 @@ def round_addressing(function: Function) -> None:
     if not any(op.name in ("for", "while") for op in ops):
         return
     deciding = [value for op in ops if op.name == "load" for value in (op.pointer, op.mask)]
-    inflow: dict[Value, list[Value]] = {}
+    inflow = inflows(function.body)
     for op in (op for op in ops if op.name in CONTROL_FLOW):
-        inflow |= {target: incoming for incoming, targets in carried_groups(op) for target in targets}
         if any(inner.name == "load" for inner in op.walk()):
             deciding += op.test.yields if op.name == "while" else op.operands[:1]
 

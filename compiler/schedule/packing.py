@@ -26,6 +26,7 @@ from ..cost.workload import bytes_moved
 from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
 from ..ir.effects import ACCESSES
+from ..ir.lanes import GLOBAL_ACCESSES
 from ..ir.planned import ROW_ACCESSES
 from ..ir.types import int32
 from ..layout.accesses import describe_access
@@ -40,7 +41,6 @@ _SHORT = 256  # instructions of one lane, which delay even a lone program by onl
 _PER_ACCESS = 4  # instructions, with its address and its mask
 _MOST_SHARED = 4096  # bytes, for each subgroup
 _LEFT_ALONE = ("for", "while", "dot", "dot_scaled", "print", "assert", "inline_asm")
-_MASKED = ("global.load", "global.store", "global.atomic", "global.prefetch")  # the mask is their second operand
 
 
 def _largest_tile(function: Function) -> int:
@@ -159,7 +159,7 @@ class _Packer(Rewriter):
         operands = self.mapped(op.operands)
         if op.name == "if" and not self._is_the_same_in_all(op.operands[0]):
             return self._both_arms(op)
-        if op.name in _MASKED:
+        if op.name in GLOBAL_ACCESSES:
             operands[1] = self.and_(operands[1], self.is_active)
         if op.name == "shuffle":
             first_lane = self.and_(self.op("thread_id"), self.subgroup_size - self.lanes)

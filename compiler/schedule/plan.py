@@ -19,13 +19,14 @@ from functools import cached_property
 
 from ..analysis.index import IndexAnalysis
 from ..analysis.sources import is_arithmetic, is_index_arithmetic, sources
-from ..cost.registers import BESIDE_TILES, REGISTER_BYTES, RegisterPressure
+from ..cost.registers import BESIDE_TILES, RegisterPressure
 from ..cost.residency import idle_shared
 from ..cost.rings import depth_for_tiny_slots, ring_depth
 from ..ir import Block, Function, Op
 from ..ir.planned import Ring
 from ..layout.bits import log2
 from ..layout.hardware import Hardware
+from ..layout.registers import REGISTER_BYTES
 from ..passes.dead_code import needed_for
 from .addressing import Addressing
 from .dependences import Dependences

@@ -16,6 +16,7 @@ import operator
 import re
 import struct
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -282,3 +283,8 @@ def passed(kind: Kind, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
         yield from passed(kind[1], path)
     elif kind[0] not in ("constant", "one"):
         yield path, kind
+
+
+def received(values: Sequence[Any], kinds: Sequence[Kind]) -> list[Any]:
+    """The numbers that the binary gets, from the values and the kinds of a launch's arguments."""
+    return [reduce(operator.getitem, path, value) for value, kind in zip(values, kinds) for path, _ in passed(kind)]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +13,7 @@ from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir.numbers import Array
 from .. import targets
 from ..wrappers import named_tensors
-from .arguments import passed
+from .arguments import received
 from .compiled import CompiledKernel
 from .options import checked_grid
 from .splitting import split_if_possible, split_rule
@@ -51,8 +49,7 @@ def on_a_card(
 
 def numbers_of(kernel: JITFunction, arguments: Mapping[str, Any]) -> list[Any]:
     """What the binary receives."""
-    values, kinds = kernel._read(arguments)
-    return [reduce(operator.getitem, path, value) for value, kind in zip(values, kinds) for path, _ in passed(kind)]
+    return received(*kernel._read(arguments))
 
 
 def variant_for(compiled: CompiledKernel, grid: Grid, numbers: Sequence[Any], device: torch.device) -> CompiledKernel:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ..compiler.evaluate.evaluator import Grid
 from ..runtime import hooks
 from ..runtime.bundles.recording import DEFERRED
 from ..runtime.jit import JITFunction
-from ..runtime.launch.arguments import passed
+from ..runtime.launch.arguments import received
 from ..runtime.launch.overlap import Extent, pointer_extents
 from ..runtime.launch.traces import named_in_traces
 from ..runtime.pytorch import internals
@@ -117,7 +116,7 @@ class Recording:
         compiled.complete()
         loaded = named_in_traces(compiled.loaded_on(device), compiled.name)
         values, kinds = launch.kernel._read(launch.arguments)
-        numbers = [reduce(operator.getitem, path, x) for x, kind in zip(values, kinds) for path, _ in passed(kind)]
+        numbers = received(values, kinds)
         extents = pointer_extents(list(launch.arguments.values()), values, kinds)
         with self._lock:
             record = self.kernels.setdefault((launch.kernel, device), KernelRecord(launch.kernel, device))

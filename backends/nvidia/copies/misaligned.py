@@ -23,6 +23,7 @@ from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir import types as t
 from ....compiler.ir.rules import Rules
 from ....compiler.layout.accesses import Access, describe_access
+from ....compiler.layout.registers import REGISTER_BYTES
 from ....compiler.layout.shared import WIDEST_ACCESS
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
 
 RULES = Rules()
 
-_WORD = 4  # bytes
 _MOST_VECTORS = 8  # of one slot, for each thread; all are under way at once, twice over
 
 
@@ -120,7 +120,7 @@ def loaded_misaligned(ctx: NvidiaLowering, copy: Op, pointers: Value, room: Valu
 
 
 def _aligned_words(w: NvidiaWriter, address: Typed, is_needed: Typed, offset: int) -> Registers:
-    count = WIDEST_ACCESS // _WORD
+    count = WIDEST_ACCESS // REGISTER_BYTES
     # The line's other vectors are wanted next, whatever the pitch.
     text = f"@${count + 1} ld.global.L2::128B.v{count}.b32 {operand_list(0, count)}, [${count}+{offset}];"
     return w.ptx(text, address, is_needed, outputs=["i32"] * count)
@@ -129,7 +129,7 @@ def _aligned_words(w: NvidiaWriter, address: Typed, is_needed: Typed, offset: in
 def _shifted(w: NvidiaWriter, words: Sequence[Typed], skew: Typed, count: int) -> Registers:
     """The `count` words that start `skew` bytes in."""
     for step in (2, 1):
-        is_set = w.compare("icmp ne", w.binary("and", skew, step * _WORD), w.int32(0))
+        is_set = w.compare("icmp ne", w.binary("and", skew, step * REGISTER_BYTES), w.int32(0))
         words = [w.select(is_set, later, own) for own, later in zip(words, words[step:])]
     bits = w.binary("shl", skew, 3)  # the funnel shift takes it modulo 32
     return [w.intrinsic("fshr", high, low, bits) for low, high in zip(words[:count], words[1:])]
@@ -146,9 +146,9 @@ def write_load_misaligned(w: NvidiaWriter, op: Op, pointers: Registers, rooms: R
         reaches_next = w.compare("icmp sgt", w.binary("add", skew, live), w.int32(WIDEST_ACCESS))
         words = _aligned_words(w, aligned, w.compare("icmp sgt", live, w.int32(0)), 0)
         words += _aligned_words(w, aligned, reaches_next, WIDEST_ACCESS)
-        words = _shifted(w, words, skew, -(-size // _WORD))
+        words = _shifted(w, words, skew, -(-size // REGISTER_BYTES))
         for n, word in enumerate(words):
-            bits = w.binary("shl", w.intrinsic("smax", w.binary("sub", live, n * _WORD), w.int32(0)), 3)
+            bits = w.binary("shl", w.intrinsic("smax", w.binary("sub", live, n * REGISTER_BYTES), w.int32(0)), 3)
             (dead,) = w.ptx("shl.b32 $0, 0xffffffff, $1;", bits, outputs=["i32"], pure=True)  # 0 from 32 bits on
             words[n] = w.binary("and", word, w.binary("xor", dead, -1))
         found += w.repacked(words, t.int32, dtype)[: size // dtype.itemsize]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from ....compiler.cost.chip import Chip
-from ....compiler.cost.registers import BESIDE_TILES, REGISTER_BYTES, RegisterPressure, result_registers
+from ....compiler.cost.registers import BESIDE_TILES, RegisterPressure, result_registers
 from ....compiler.cost.residency import registers_for, rounded_registers, shared_for
 from ....compiler.ir import Function
 from ....compiler.ir.planned import Ring
-from ....compiler.layout.registers import Team
+from ....compiler.layout.registers import REGISTER_BYTES, Team
 from ....compiler.lowering.rings import slot_sizes
 from ....compiler.passes.program_order import deals_out_tiles
 from ....compiler.schedule.fetches import Fetch

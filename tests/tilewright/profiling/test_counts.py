@@ -1,8 +1,5 @@
 """A launch's bytes and FLOPs, against counts that are worked out here from its sizes."""
 
-import operator
-from functools import reduce
-
 import pytest
 import torch
 
@@ -10,7 +7,7 @@ import tilewright as tw
 import tilewright.language as tl
 from tilewright.profiling import work as works
 from tilewright.runtime import hooks
-from tilewright.runtime.launch.arguments import passed
+from tilewright.runtime.launch.arguments import received
 from tilewright.runtime.launch.overlap import pointer_extents
 
 
@@ -28,7 +25,7 @@ def work_of(kernel, grid, *args, **kwargs):
 
     def count(launch, proceed):
         values, kinds = launch.kernel._read(launch.arguments)
-        numbers = [reduce(operator.getitem, path, x) for x, kind in zip(values, kinds) for path, _ in passed(kind)]
+        numbers = received(values, kinds)
         extents = pointer_extents(list(launch.arguments.values()), values, kinds)
         found.append(works.WorkCounter(launch.compiled).count(launch.device, launch.grid, numbers, extents))
 

@@ -1,8 +1,6 @@
 """The counted bytes of random kernels, against the addresses that the interpreter touches when it runs them."""
 
-import operator
 from collections import defaultdict
-from functools import reduce
 from unittest.mock import patch
 
 import pytest
@@ -14,7 +12,7 @@ from tilewright.compiler.ir import Rewriter
 from tilewright.compiler.passes.dead_code import remove_dead_code
 from tilewright.profiling.work import WorkCounter
 from tilewright.runtime import hooks
-from tilewright.runtime.launch.arguments import passed
+from tilewright.runtime.launch.arguments import received
 from tilewright.runtime.launch.overlap import pointer_extents
 from tilewright.runtime.wrappers import named_tensors
 
@@ -42,7 +40,7 @@ def counted_and_seen(seed, target):
 
     def both(launch, proceed):
         values, kinds = launch.kernel._read(launch.arguments)
-        numbers = [reduce(operator.getitem, path, x) for x, kind in zip(values, kinds) for path, _ in passed(kind)]
+        numbers = received(values, kinds)
         extents = pointer_extents(list(launch.arguments.values()), values, kinds)
         work = WorkCounter(launch.compiled).count(launch.device, launch.grid, numbers, extents)
         memory = Watched(named_tensors(launch.arguments))

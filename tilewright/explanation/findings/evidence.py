@@ -10,7 +10,7 @@ from ...compiler.analysis.alias import AliasAnalysis
 from ...compiler.analysis.sources import inputs_first
 from ...compiler.cost.sampling import Pattern, Transfer
 from ...compiler.ir import Location, Op, Parameter, Value
-from ...compiler.ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
+from ...compiler.ir.effects import ACCESSES, inflows
 from ...runtime.launch.compiled import CompiledKernel
 from ..hot_loop import HotLoop
 from ..scenarios import Scenario
@@ -67,13 +67,7 @@ class Evidence:
         for op in self.model.launch.code.function.body.walk():
             if op.location:
                 self._became[op.location.user].append(op)
-        self._flows = {
-            target: incoming
-            for op in self.function.body.walk()
-            if op.name in CONTROL_FLOW
-            for incoming, targets in carried_groups(op)
-            for target in targets
-        }
+        self._flows = inflows(self.function.body)
         self.accesses = list(self._accesses())
 
     def sites(self, wanted: Callable[[Op], object]) -> Iterator[tuple[Op, Location]]:

@@ -7,8 +7,7 @@ import linecache
 from functools import lru_cache
 
 from ...compiler.ir import Location
-
-_LONGEST_QUOTE = 60  # characters
+from ...compiler.ir.errors import quoted
 
 
 @lru_cache(maxsize=8)
@@ -24,7 +23,7 @@ def _nodes(site: Location) -> list[ast.AST]:
 
 
 def _quoted(node: ast.AST | None, otherwise: str) -> str:
-    return f"`{ast.unparse(node)}`" if node and len(ast.unparse(node)) <= _LONGEST_QUOTE else otherwise
+    return quoted(ast.unparse(node), otherwise) if node else otherwise
 
 
 def argument(site: Location, place: int, keyword: str, otherwise: str) -> str:
