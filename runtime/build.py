@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..backends.interface import Artifact, Backend
 from ..compiler.analysis.alias import UNKNOWN, AliasAnalysis
-from ..compiler.ir import Function, Location, Options, Parameter, Remark, Target
+from ..compiler.ir import Function, Options, Parameter, Remark, Target
 from ..language.semantics.values import Composite
 from . import cache
 from .bundles import loaded
@@ -42,7 +42,7 @@ def _encode(artifact: Artifact, conditions: _Conditions, places: Sequence[Place]
 def _decode(content: bytes) -> tuple[Artifact, _Conditions, tuple[Place, ...]]:
     head, _, binary = content.partition(b"\n")
     asm, metadata, remarks, written, most_programs, places = json.loads(head)
-    remarks = [Remark(each["topic"], each["text"], Location.from_dict(each["location"])) for each in remarks]
+    remarks = [Remark.from_dict(each) for each in remarks]
     conditions = _Conditions(frozenset(written), most_programs)
     return Artifact(binary, asm, metadata, remarks), conditions, tuple(Place(*place) for place in places)
 

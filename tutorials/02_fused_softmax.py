@@ -32,7 +32,7 @@ def softmax(x):
     """Along the rows of a matrix. For rows too long for registers, see the running maximum in tutorial 05."""
     x = x if x.stride(1) == 1 else x.contiguous()
     out, block = x.new_empty(x.shape), tw.next_power_of_2(x.shape[1])
-    # num_warps is how many subgroups of threads share a program. A longer row needs more of their registers.
+    # num_warps is how many warps share a program. A longer row needs more of their registers.
     warps = min(16, max(4, block // 1024))
     softmax_kernel[(x.shape[0],)](x, out, x.stride(0), out.stride(0), x.shape[1], BLOCK=block, num_warps=warps)
     return out

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 
-from ...compiler.ir import Target
+from ...compiler.ir import Target, Words
 from ...compiler.ir import types as t
 from ...compiler.ir.types import DType
 
@@ -70,4 +70,5 @@ def by_name(name: str) -> AmdTarget | None:
         shared_memory_limit=family.lds_kib * 1024,
         tell_compact_apart=True,
         chip=chip,
+        words=Words("wave", "workgroup", "WGP" if family in (RDNA3, RDNA4) else "CU"),
     )

@@ -15,7 +15,7 @@ from ...compiler.layout.bits import powers_below
 from ...compiler.layout.hardware import Hardware
 from ...compiler.layout.mma import Fragment, MmaAtom, columns, rows
 from .copies.block_plan import is_aligned_block_copy
-from .targets import CHIP, SUBGROUP
+from .targets import CHIP, SUBGROUP, WORDS
 
 _NAMES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.int8: "i8", t.uint8: "u8"}
 _ROWS = 8  # the largest repeat count
@@ -38,7 +38,7 @@ def dpas(a: DType, b: DType, c: DType) -> MmaAtom:
 
 
 class XeHardware(Hardware):
-    chip = CHIP
+    chip, words = CHIP, WORDS
     has_tile_prefetches = True
     panel_width = 32  # each 16-bit element that is gathered from shared memory arrives in a whole register
 

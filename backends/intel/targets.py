@@ -6,9 +6,10 @@ from typing import Any
 
 from ...compiler.cost.chip import Chip
 from ...compiler.cost.residency import registers_for
-from ...compiler.ir import Target
+from ...compiler.ir import Target, Words
 from ...compiler.layout.registers import Team
 
+WORDS = Words("sub-group", "work-group", "Xe core")
 SUBGROUP = 16  # the only size at which DPAS and the 2D block copies are defined on these GPUs
 
 # Ponte Vecchio and Battlemage differ in nothing that shows in SPIR-V: the driver compiles it for the device.
@@ -22,6 +23,7 @@ TARGETS = {
         native_math=frozenset({"exp2", "log2", "rsqrt"}),
         default_dot_precision="tf32",
         shared_memory_limit=128 * 1024,
+        words=WORDS,
     )
     for name in ("pvc", "bmg")
 }

@@ -12,6 +12,7 @@ from ...compiler import gpu
 from ...compiler.cost.workload import Workload
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options
+from ...compiler.ir.remarks import pipelined
 from ...compiler.layout.registers import Team
 from ...compiler.layout.shared import BANK_ROW
 from ...compiler.passes.assign_layouts import assign_layouts
@@ -123,9 +124,8 @@ def specialised(
     """Producer warps fetch, and with tcgen05 one more warp issues the dots."""
     for fetch in fetches:
         for load in fetch.loads:
-            function.remark(
-                "pipeline", f"fetched by producer warps, in {plan.stages[fetch.ring]} stages", load.location
-            )
+            text = pipelined(f"fetched by producer warps, in {plan.stages[fetch.ring]} stages")
+            function.remark("pipeline", text, load.location)
     team, mma_warps = hardware.team, (1,) * has_tcgen05_dots(function)
     partitioning = Partitioning((team.subgroups, WARPGROUP, *mma_warps), fetches, plan.stages, order, SHARES)
     split = _in_partitions(function, hardware, partitioning, plan.resident)

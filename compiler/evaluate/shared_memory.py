@@ -77,13 +77,13 @@ class SharedMemory:
 
     def note_read(self, op: Op, clock: Clock, words: Array) -> None:
         if self._unseen_writes(op, clock, words).any():
-            raise self._fail(op, "race: it reads what another subgroup wrote, with no barrier between")
+            raise self._fail(op, "race: it reads what other threads wrote, with no barrier between")
         self.read_at[clock.subgroup][words] = clock.known[clock.subgroup]
 
     def check_write(self, op: Op, clock: Clock, words: Array) -> Array:
         """Returns which of the words another subgroup has written, unseen."""
         if (self.read_at.take(words, 1) > clock.known[:, None]).any():
-            raise self._fail(op, "race: it overwrites what another subgroup read, with no barrier between")
+            raise self._fail(op, "race: it overwrites what other threads read, with no barrier between")
         if self.held[words].any():
             raise self._fail(op, "it overwrites what an asynchronous read has not finished with")
         return self._unseen_writes(op, clock, words)
@@ -106,7 +106,7 @@ class SharedMemory:
         self.land(clock, addresses, data, words)
         # Subgroups that hold copies of a tile all write the same values, which is harmless.
         if size >= _WORD and (before != self.bytes.view("u4")[contested]).any():
-            raise self._fail(op, "race: two subgroups write it, with no barrier between")
+            raise self._fail(op, "race: two threads write it, with no barrier between")
 
     def begin_copy(self, op: Op, clock: Clock, addresses: Array, size: int) -> Array:
         """Start an asynchronous write. Until `land` is given the words that this returns, nobody may touch them."""

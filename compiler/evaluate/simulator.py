@@ -118,7 +118,7 @@ class Simulator(Evaluator):
 
     def uniform(self, op: Op, array: Array) -> Any:
         if array.size > 1 and (array != array.flat[0]).any():
-            raise ExecutionError(f"the lanes of a subgroup disagree at `{op.name}`", op.location)
+            raise ExecutionError(f"lanes that run in step disagree at `{op.name}`", op.location)
         return array.flat[0].item()
 
     def do_constant(self, op: Op) -> Array:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .errors import InvalidIR, Location
+from .remarks import Remark
 from .schema import Schema, did_you_mean
 from .types import Shape, Type
 
@@ -225,15 +226,6 @@ class Parameter:
     alias_group: int | None = None  # pointers with one number here may overlap; see analysis/alias.py
 
 
-@dataclass(frozen=True)
-class Remark:
-    """A decision of the compiler, in words for the kernel's author."""
-
-    topic: str
-    text: str
-    location: Location | None
-
-
 @dataclass(eq=False)
 class Function:
     """A kernel with every call inlined. `body.args` are the values of `parameters`."""
@@ -255,6 +247,6 @@ class Function:
         return replace(self, remarks=list(self.remarks))
 
     def remark(self, topic: str, text: str, location: Location | None) -> None:
-        remark = Remark(topic, text, location)
+        remark = Remark.saying(topic, text, location)
         if remark not in self.remarks:
             self.remarks.append(remark)

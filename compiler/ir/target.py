@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # The most that the storage of a compact tensor holds. From this far before it, an int32 reaches every byte.
 COMPACT_BYTES = 2**30 - 16
+
+
+@dataclass(frozen=True)
+class Words:
+    """What a vendor calls the parts of its GPUs. Whatever a kernel's author reads uses these."""
+
+    subgroup: str = "subgroup"
+    workgroup: str = "workgroup"
+    multiprocessor: str = "multiprocessor"
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Target:
     tell_compact_apart: bool = False  # whether code is specialised on which arguments are compact
     imprecise_fp8_sums: bool = False  # whether its matrix unit adds fp8 products in fewer bits than fp32 has
     splits_sums: bool = False  # whether it knows `Options.split_sums`
+    words: Words = field(default=Words(), repr=False)
 
 
 @dataclass(frozen=True)

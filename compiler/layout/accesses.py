@@ -11,16 +11,12 @@ from dataclasses import dataclass
 from ..analysis.index import IndexAnalysis
 from ..ir import Op
 from ..ir.planned import ROW_ACCESSES, has_room
+from ..ir.remarks import Cause, reason
 from ..ir.types import Shape
 from .bits import axis_bits, log2
 from .hardware import Hardware
 from .registers import Layout, Team
 from .shared import WIDEST_ACCESS
-
-# Why an access is narrow. None suggests a hint: a false one gives wrong results, and nothing here knows it to be true.
-NOT_ADJACENT = "neighbouring elements are not known to be adjacent"
-UNALIGNED_ROWS = "rows are not known to start at multiples of 16 bytes; pad the stride"
-RAGGED_MASK = "the mask may change inside a vector"
 
 
 @dataclass(frozen=True)
@@ -93,16 +89,18 @@ def describe_access(op: Op, facts: IndexAnalysis) -> Access:
 
 
 def why_narrow(op: Op, access: Access, facts: IndexAnalysis) -> str:
-    """What keeps an access from being wider, and what would mend it."""
+    """What keeps an access from being wider, and what would mend it. No answer suggests a hint: a false one gives
+    wrong results, and nothing here knows it to be true."""
     pointer, full = op.operands[0], min(WIDEST_ACCESS // access.itemsize, access.shape[access.axis])
     if access.widest >= full:
         return ""
     if not facts.function.allows("vectorisation"):
         return "vectorisation is disabled"
     if access.contiguity < full:
-        return NOT_ADJACENT
+        return reason(Cause.NOT_ADJACENT, "neighbouring elements are not known to be adjacent")
     if facts.vector_width(pointer, access.axis) < full:
-        return UNALIGNED_ROWS
+        return reason(Cause.UNALIGNED_ROWS, "rows are not known to start at multiples of 16 bytes; pad the stride")
     if op.name.startswith("atomic"):
         return "this atomic works on one element at a time"
-    return f"{RAGGED_MASK}; a bound that is a multiple of {full} would not"
+    text = f"the mask may change inside a vector; a bound that is a multiple of {full} would not"
+    return reason(Cause.RAGGED_MASK, text)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..analysis.index import IndexAnalysis
 from ..cost.chip import Chip
-from ..ir import Op, Value
+from ..ir import Op, Value, Words
 from ..ir.planned import CONSUMERS
 from ..ir.types import Shape
 from .mma import MmaAtom, TiledMma
@@ -16,6 +16,7 @@ from .shared import BANK_ROW, CopyAtom, SharedLayout, swizzled
 
 class Hardware:
     chip = Chip()  # its capacities and rates, for the cost model
+    words = Words()  # for remarks
     # The defaults are the most common values, in bytes. A wrong one of the first three costs only speed.
     bank_row = BANK_ROW  # what all the banks of shared memory serve at a time
     cache_line = 128  # what the lanes of one access to global memory should cover together

@@ -139,7 +139,7 @@ def vote(ctx: Lowering, flag: Value) -> Value:
 @RULES.on("anywhere")
 def lower_anywhere(ctx: Lowering, op: Op, flags: Value) -> Value:
     steered = (inner for branch in ctx.users[op.result] for inner in branch.walk())
-    require(all(inner.name != "convert" for inner in steered), op, "subgroups that branch apart cannot share a tile")
+    require(all(inner.name != "convert" for inner in steered), op, "threads that branch apart cannot share a tile")
     return ctx.vote(reduce(ctx.or_, (ctx.op("take", flags, indices=n) for n in range(flags.type.numel))))
 
 

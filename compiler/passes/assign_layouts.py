@@ -17,8 +17,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..ir import Block, Function, Op, Rewriter, Stage, Value, compiler_pass
+from ..ir import Block, Function, Op, Rewriter, Stage, Value, Words, compiler_pass
 from ..ir.effects import CONTROL_FLOW, carried_groups
+from ..ir.remarks import because
 from ..layout.accesses import why_narrow
 from ..layout.bits import powers_below
 from ..layout.choice import LayoutChoice, dot_layout
@@ -185,7 +186,7 @@ class _Assigner(Rewriter):
             if old != new:
                 between = self.team.transposing(value.shape, old, new, WIDEST_ACCESS // value.dtype.itemsize)
             value = self._convert(value, between, user)
-        reason = _why_converted(value, layout, user)
+        reason = _why_converted(value, layout, user, self.hardware.words)
         if user.location and self.location and user.location.user.line != self.location.user.line:
             reason += f" on line {user.location.user.line}"
         self.function.remark("conversion", reason, self.location)
@@ -242,12 +243,12 @@ class _Assigner(Rewriter):
         access = self.choice.accesses[op]
         width, cause = access.width(layouts[0]), why_narrow(op, access, self.choice.facts)
         if width < access.widest:
-            own = f"each lane holds runs of only {width}"
+            own = f"each thread holds only {width} adjacent element{'s' * (width > 1)}"
             small = "; a larger tile or fewer warps would give it more"
-            cause = own + (small if layouts[0].count == width else ", to suit the tile's users")
+            cause = own + (small if layouts[0].count == width else ", to suit what uses the tile")
         text = f"{_SPOKEN.get(op.name, op.name)} moves {width * access.itemsize} bytes at a time"
         if op.name != "prefetch":
-            self.function.remark("access", f"{text}: {cause}" if cause else text, op.location)
+            self.function.remark("access", because(text, cause) if cause else text, op.location)
         return {"axis": access.axis, "width": width}
 
 
@@ -257,14 +258,14 @@ def _in_users_words(op: Op) -> str:
     return op.location.quoted("its next use") if op.location else "its next use"
 
 
-def _why_converted(value: Value, layout: AnyLayout, user: Op) -> str:
+def _why_converted(value: Value, layout: AnyLayout, user: Op, words: Words) -> str:
     name, tile = _in_users_words(user), value.dtype.with_shape(value.shape)
     if isinstance(layout, SharedLayout):
         return f"{tile} is written to shared memory, from where it is read by {name}"
     if isinstance(value.layout, SharedLayout):
         return f"{tile} is read from shared memory into registers, for {name}"
     assert layout
-    route = "lanes" if value.layout.subgroups == layout.subgroups else "subgroups, through shared memory"
+    route = "lanes" if value.layout.subgroups == layout.subgroups else f"{words.subgroup}s, through shared memory"
     return f"{tile} moves between {route}, because another layout suits {name}"
 
 

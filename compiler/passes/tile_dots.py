@@ -16,12 +16,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..ir import Function, Op, Value, compiler_pass
+from ..ir import Function, Op, Value, Words, compiler_pass
+from ..ir.remarks import Cause, because, reason
 from ..ir.types import float32
 from ..layout.hardware import Hardware
 from ..layout.mma import tile_mma
 
-BY_FMA = "scalar FMA, which is slow"
 _MOST_PACKED = 8  # values in one word, such as 4-bit weights; a broadcast by more spreads a scale
 
 
@@ -60,21 +60,21 @@ def tile_dots(function: Function, hardware: Hardware) -> Function:
         # An atom that reads B from shared memory is the more efficient the wider it is.
         whole_rows = dot in by_rows or atom is not None and atom.b is None
         dot.attrs["mma"] = atom and tile_mma(atom, shape, depth, hardware.team, whole_rows)
-        text = (
-            _in_words(dot) if function.allows("matrix-instructions") else "scalar FMA: matrix-instructions is disabled"
-        )
-        function.remark("dot", text, dot.location)
+        if function.allows("matrix-instructions"):
+            function.remark("dot", _in_words(dot, hardware.words), dot.location)
+        else:
+            function.remark("dot", because("scalar FMA", "matrix-instructions is disabled"), dot.location)
     return function
 
 
-def _in_words(dot: Op) -> str:
+def _in_words(dot: Op, words: Words) -> str:
     if (mma := dot.attrs["mma"]) is None:
         cause = f"this target has no matrix instruction for {dot.a.type} times {dot.b.type}"
         cause += f' at the precision "{dot.attrs["precision"]}"' * (dot.a.dtype is float32)
-        return f"{BY_FMA}: {cause}"
+        return reason(Cause.NO_MATRIX_INSTRUCTION, f"scalar FMA, which is slow: {cause}")
     levels = (mma.workgroup_tile, mma.subgroup_tile, mma.mma_shape)
     whole, own, atom = ("x".join(map(str, level)) for level in levels)
-    return f"atom {mma.atom.name}; workgroup tile {whole}, subgroup tile {own}, MMA shape {atom}"
+    return f"{mma.atom.name}; {words.workgroup} tile {whole}, {words.subgroup} tile {own}, MMA shape {atom}"
 
 
 def tile_levels(function: Function) -> dict[str, object]:

@@ -13,6 +13,7 @@ from ..analysis.index import IndexAnalysis
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import CONTROL_FLOW
 from ..ir.planned import Ring
+from ..ir.remarks import because
 from ..layout.hardware import Hardware
 from ..passes.dead_code import needed_for
 from .dependences import Dependences, Overtaken
@@ -92,7 +93,7 @@ class _Finder:
         by_dots: defaultdict[frozenset[Op], list[Op]] = defaultdict(list)
         for load in (op for op in block.ops if op in self.fed):
             if obstacle := self._obstacle(load):
-                self.function.remark("tma", f"not fetched by the producer warps: {obstacle}", load.location)
+                self.function.remark("tma", because("not fetched by the producer warps", obstacle), load.location)
             else:
                 by_dots[self.fed[load]].append(load)
         groups = list(by_dots.values())

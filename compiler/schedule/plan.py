@@ -24,6 +24,7 @@ from ..cost.residency import idle_shared
 from ..cost.rings import depth_for_tiny_slots, ring_depth
 from ..ir import Block, Function, Op
 from ..ir.planned import Ring
+from ..ir.remarks import Cause, because, pipelined, reason
 from ..layout.bits import log2
 from ..layout.hardware import Hardware
 from ..layout.registers import REGISTER_BYTES
@@ -94,7 +95,7 @@ class Planner:
         elif load.name == "row.load":
             cause = "its row may start anywhere"
         elif self._has_one_stage(loop):
-            cause = "its loop has one stage"
+            cause = reason(Cause.ONE_STAGE, "its loop has one stage")
         elif load not in loop.body.walk():
             cause = "it decides whether its loop goes on"
         elif load not in loop.body.ops:
@@ -103,7 +104,7 @@ class Planner:
             cause = "no one instruction prefetches it, and the dots need the registers"
         else:
             cause = "its tile is part of a later load's address"
-        return f"not pipelined: {cause}"
+        return because("not pipelined", cause)
 
     def _keeps_its_registers(self, loop: Op) -> bool:
         return self.hardware.has_tile_prefetches and _has_dots(loop)
@@ -131,9 +132,9 @@ class Planner:
             if any(op.name == "inline_asm" for op in addressing):
                 obstacle = obstacle or "its address comes from assembly, which may be safe only under the condition"
             if registers > max(room, 0):
-                obstacle = obstacle or f"its tile would hold {registers} more registers than are to spare"
+                obstacle = obstacle or _short_of(registers)
             if obstacle:
-                self.verdicts[load] = f"not pipelined: {obstacle}"
+                self.verdicts[load] = because("not pipelined", obstacle)
             else:
                 chosen.append(load)
                 room -= registers
@@ -152,7 +153,7 @@ class Planner:
             if has_inner_dots or inner_loops and not dots_fed_by(load, self.users):
                 obstacle = obstacle or "its tile would have to wait through an inner loop"
             if obstacle:
-                self.verdicts[load] = f"not pipelined: {obstacle}"
+                self.verdicts[load] = because("not pipelined", obstacle)
             else:
                 free[load] = addressing
         return free
@@ -160,7 +161,7 @@ class Planner:
     def _planned(self, loop: Op, loads: list[Op], ring: Ring | None, batch: int = 1) -> Plan | None:
         where = f"{ring.stages} stages of shared memory" if ring else "2 stages, in registers"
         where += f", {batch} iterations at a time" * (batch > 1)
-        self.verdicts |= dict.fromkeys(loads, f"pipelined through {where}")
+        self.verdicts |= dict.fromkeys(loads, pipelined(f"pipelined through {where}"))
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands))
         return Plan(loads, addressing, ring, batch=batch) if loads else None
 
@@ -231,7 +232,7 @@ class Planner:
                 loads.append(load)
                 room -= needed
             else:
-                self.verdicts[load] = f"not pipelined: its tile would hold {needed} more registers than are to spare"
+                self.verdicts[load] = because("not pipelined", _short_of(needed))
         return self._planned(loop, sorted(loads, key=body.ops.index), None, self._batch(loop, loads))
 
     def _batch(self, loop: Op, loads: list[Op]) -> int:
@@ -279,6 +280,10 @@ class Planner:
         self.verdicts |= dict.fromkeys(loads, verdict)
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
         return Plan(loads, addressing, None, distance, most_programs) if loads else None
+
+
+def _short_of(registers: int) -> str:
+    return reason(Cause.NO_REGISTERS, f"its tile would hold {registers} more registers than are to spare")
 
 
 def _has_dots(loop: Op) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...backends.interface import Artifact
-from ...compiler.ir import Location, Remark
+from ...compiler.ir import Remark
 from ..caching.fingerprints import Place
 from ..errors import BundleError
 from .identity import Identity, Words
@@ -132,7 +132,7 @@ def _binary(fields: Any, data: memoryview) -> Binary:
         return content
 
     listings = {stage: stored(*span).decode() for stage, span in _typed(fields["listings"], dict).items()}
-    remarks = [Remark(each["topic"], each["text"], Location.from_dict(each["location"])) for each in fields["remarks"]]
+    remarks = [Remark.from_dict(each) for each in fields["remarks"]]
     return Binary(
         _identity(fields),
         _texts(fields["requires"]),

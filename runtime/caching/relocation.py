@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ...backends.interface import Artifact
-from ...compiler.ir import Location, Remark
+from ...compiler.ir import Location
 from ...compiler.llvm.line_table import plain_path
 from .fingerprints import Place
 from .line_tables import with_renamed_files
@@ -41,7 +41,7 @@ def _renamed_listing(text: str, names: Mapping[str, str]) -> str:
 def relocated(artifact: Artifact, before: Sequence[Place], now: Sequence[Place]) -> Artifact:
     """Remarks and assertions follow their functions to the line. Line tables follow only to the file."""
     moves = list(zip(before, now))
-    remarks = [Remark(remark.topic, remark.text, _moved(remark.location, moves)) for remark in artifact.remarks]
+    remarks = [dataclasses.replace(each, location=_moved(each.location, moves)) for each in artifact.remarks]
     metadata = dict(artifact.metadata)
     if sites := metadata.get("sites"):
         locations = [_moved(Location.from_dict(site["location"]), moves) for site in sites]

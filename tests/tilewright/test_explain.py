@@ -88,6 +88,9 @@ def test_a_script_with_large_tensors_is_explained_for_any_target(tw_target, scri
         assert "1. strided access" in page.text and "x + i * step reads" in page.text
 
 
+WORDS = {"nvidia": ("block", "warp"), "amd": ("workgroup", "wave"), "intel": ("work-group", "sub-group")}
+
+
 def test_the_dot_its_loads_and_its_resources(tw_target):
     if tw_target.subgroup_size == 1:
         pytest.skip("it has no matrix instructions")
@@ -95,7 +98,9 @@ def test_the_dot_its_loads_and_its_resources(tw_target):
     metadata, text = explanation.kernels[0].compiled.metadata, explanation.text(decisions=True)
     source = text[text.index("def product(") :]
     dot = notes_under(source, "tl.dot(")
-    assert metadata.mma_atom in dot and "workgroup tile 64x64x64" in dot
+    workgroup, subgroup = WORDS[tw_target.vendor]
+    assert metadata.mma_atom in dot and f"{workgroup} tile 64x64x64, {subgroup} tile" in dot
+    assert "subgroup" not in text and ("workgroup" in text) == (tw_target.vendor == "amd")
     assert f"MMA shape {'x'.join(map(str, metadata.mma_shape))}" in dot
     assert "pad the stride" in notes_under(source, "x = tl.load") and "pad" not in notes_under(source, "y = tl.load")
     assert f"{metadata.shared:,} of" in text and "spills" in text

@@ -70,7 +70,7 @@ def _conflict(access: _Access, simulator: Simulator) -> Remark | None:
     if not lost:
         return None
     least = len(access.addresses) * int(access.live[phases].any(1).sum())
-    what = f"{'reads from' if reads else 'writes to'} shared memory, of {access.size} bytes a lane,"
+    what = f"{'reads from' if reads else 'writes to'} shared memory, of {access.size} bytes a thread,"
     text = f"{1 + lost / least:.2g}-way bank conflict: {what} take {least + lost} cycles instead of {least}"
     return Remark("banks", text, access.op.location)
 

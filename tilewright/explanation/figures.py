@@ -31,9 +31,9 @@ def _argument(parameter: Parameter) -> str:
     return f"{text} (x{parameter.divisor})" if parameter.divisor > 1 else text
 
 
-def _threads(code: LaneProgram, num_warps: int) -> str:
+def _threads(code: LaneProgram, num_warps: int, word: str) -> str:
     team = code.team
-    text = f"{team.size}, in {team.subgroups} subgroup{'s' * (team.subgroups > 1)} of {team.subgroup_size} lanes"
+    text = f"{team.size}, in {team.subgroups} {word}{'s' * (team.subgroups > 1)} of {team.subgroup_size}"
     if code.team.subgroups > num_warps:
         text += f" (num_warps is {num_warps}; the compiler added the rest)"
     return text
@@ -45,7 +45,7 @@ def _registers(compiled: CompiledKernel) -> str:
         if compiled.target.vendor == "nvidia":
             return "they and any spills are known only to ptxas: `pip install cuda-bindings nvidia-cuda-nvrtc`"
         return "the driver's compiler allocates them, so they and any spills are known only on a device"
-    return f"{metadata.n_regs} for each lane, and {metadata.n_spills} spills"
+    return f"{metadata.n_regs} for each thread, and {metadata.n_spills} spills"
 
 
 def figures_of(compiled: CompiledKernel, code: LaneProgram | None, conflicts: int) -> Iterator[Figure]:
@@ -59,7 +59,7 @@ def figures_of(compiled: CompiledKernel, code: LaneProgram | None, conflicts: in
         if hasattr(metadata, "scratch"):
             yield Figure("scratch memory", f"{metadata.scratch:,} bytes for each thread")
         return
-    yield Figure("threads", _threads(code, metadata.num_warps))
+    yield Figure("threads", _threads(code, metadata.num_warps, compiled.target.words.subgroup))
     if getattr(metadata, "persistent", False):
         yield Figure("grid", "persistent: each resident program works through several of the grid's")
     yield Figure("shared memory", f"{code.shared_bytes:,} of {compiled.target.shared_memory_limit:,} bytes")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..compiler.ir import Location, Remark
+from ..compiler.ir.remarks import Cause
 from .excerpts import Line, line_of
 
 _TOPICS = ("dot", "tma", "block copy", "access", "pipeline", "conversion", "banks")  # in this order; others follow
@@ -16,6 +17,7 @@ _TOPICS = ("dot", "tma", "block copy", "access", "pipeline", "conversion", "bank
 class Note:
     topic: str
     text: str
+    cause: Cause | None = None
 
 
 def _rank(remark: Remark) -> int:
@@ -29,12 +31,12 @@ def _qualified(callers: dict[Note, set[int]]) -> Iterator[Note]:
         if lines == every_caller:
             yield note
         else:
-            yield Note(note.topic, f"{note.text} (when called from line {', '.join(map(str, sorted(lines)))})")
+            yield replace(note, text=f"{note.text} (when called from line {', '.join(map(str, sorted(lines)))})")
 
 
 def notes_by_line(remarks: Sequence[Remark], kernel: Location) -> dict[Line, list[Note]]:
     callers: dict[Line, dict[Note, set[int]]] = defaultdict(lambda: defaultdict(set))
     for remark in sorted(remarks, key=_rank):
         location = remark.location or kernel
-        callers[line_of(location)][Note(remark.topic, remark.text)].add(location.chain()[0].line)
+        callers[line_of(location)][Note(remark.topic, remark.text, remark.cause)].add(location.chain()[0].line)
     return {line: list(_qualified(by_note)) for line, by_note in callers.items()}

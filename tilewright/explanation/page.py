@@ -11,7 +11,7 @@ from . import pictures
 from .excerpts import Line
 from .report import KernelReport
 from .text import NOTHING, headline, no_findings
-from .verdict import roughly
+from .verdict import EACH_ALONE, PREDICTED, predicted, roughly
 
 _STYLE = """
 .tw { font: 14px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1240px; padding: 8px 20px; }
@@ -103,14 +103,12 @@ class _Section:
         return _link(self.anchors[line], text) if line in self.anchors else text
 
     def _verdict(self) -> str:
-        verdict, rows = self.report.verdict, []
-        for name, text in verdict.figures:
-            shown = _prose(text)
-            if name == "predicted":  # the bars take the place of the list
-                shown = re.sub(r" us (.*?); each alone: [^A-Z]*\d", r" µs \1", shown)
-                shown += f". Each of these alone would take:{_bars(verdict.bounds)}"
-            rows.append((escape(name), shown))
-        return f'<dl class="verdict">{_definitions(rows)}</dl>'
+        verdict = self.report.verdict
+        rows = {escape(name): _prose(text) for name, text in verdict.figures}
+        if verdict.microseconds is not None and verdict.card:
+            rows[PREDICTED] = escape(predicted(verdict.microseconds, verdict.card, "µs"))
+            rows[EACH_ALONE] = _bars(verdict.bounds)
+        return f'<dl class="verdict">{_definitions(rows.items())}</dl>'
 
     def _findings(self) -> Iterator[str]:
         if self.report.findings:
@@ -169,14 +167,16 @@ class _Section:
                     yield f'<dl class="notes">{notes}</dl>'
 
     def _layouts(self) -> Iterator[str]:
+        word = self.report.compiled.target.words.subgroup
         if self.report.layouts:
-            yield '<h3>Layouts</h3><p class="hint">Left: the whole tile, numbered and coloured by subgroup. Right: the '
+            yield f'<h3>Layouts</h3><p class="hint">Left: the whole tile, numbered and coloured by {word}. Right: the '
             yield "lane that holds each element, with lane 0 darker. Point at a cell for its register.</p>"
         for n, uses in enumerate(self.report.layouts):
             named = [f"{escape(', '.join(roles))} on {self._mention(line)}" for line, roles in uses.roles.items()]
             yield f'<figure id="{self.id}-layout{n}"><figcaption><b>{"; ".join(named)}</b><br>'
             yield f'{pictures.caption(uses.layout)}</figcaption><div class="pictures">'
-            yield f"{pictures.subgroups_picture(uses.layout)}{pictures.lanes_picture(uses.layout)}</div></figure>"
+            yield pictures.subgroups_picture(uses.layout, word) + pictures.lanes_picture(uses.layout, word)
+            yield "</div></figure>"
 
     def html(self) -> str:
         stages = list(self._stages())  # first, since the source links to what they anchor

@@ -46,7 +46,7 @@ def _box(x: float, y: float, width: float, height: float, fill: str, number: int
     return f'<rect {place} fill="{fill}"><title>{tip}</title></rect>{label}'
 
 
-def subgroups_picture(layout: Layout) -> str:
+def subgroups_picture(layout: Layout, word: str = "subgroup") -> str:
     rows, columns = _plane(layout)
     height, width = _blocks(layout.subgroups, rows, columns)
     height, width = max(height, rows // _MOST_BLOCKS), max(width, columns // _MOST_BLOCKS)
@@ -57,12 +57,12 @@ def subgroups_picture(layout: Layout) -> str:
             for column in range(0, columns, width):
                 subgroup = holder(layout.subgroups, row * columns + column)
                 size = width * across, height * down
-                yield _box(column * across, row * down, *size, colour(subgroup), subgroup, f"subgroup {subgroup}")
+                yield _box(column * across, row * down, *size, colour(subgroup), subgroup, f"{word} {subgroup}")
 
-    return _svg(columns * across, rows * down, "the subgroup that holds each part of the tile", shapes())
+    return _svg(columns * across, rows * down, f"the {word} that holds each part of the tile", shapes())
 
 
-def lanes_picture(layout: Layout) -> str:
+def lanes_picture(layout: Layout, word: str = "subgroup") -> str:
     all_rows, all_columns = _plane(layout)
     rows, columns = min(all_rows, _ROWS), min(all_columns, _COLUMNS)
     height, width = map(min, _blocks(layout.threads, all_rows, all_columns), (rows, columns))
@@ -76,7 +76,7 @@ def lanes_picture(layout: Layout) -> str:
             for column in range(0, columns, width):
                 index = row * all_columns + column
                 lane, subgroup = holder(layout.lanes, index), holder(layout.subgroups, index)
-                tip = f"subgroup {subgroup}, lane {lane}, register {layout.find([index])[0]}"
+                tip = f"{word} {subgroup}, lane {lane}, register {layout.find([index])[0]}"
                 corner, fill = (_MARGIN + column * _CELL, (row + 1) * _CELL), colour(subgroup, lighter=lane > 0)
                 yield _box(*corner, width * _CELL, height * _CELL, fill, lane, tip)
 

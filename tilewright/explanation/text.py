@@ -61,12 +61,12 @@ def _whole_source(report: KernelReport) -> Iterator[str]:
 
 def _is_complaint(note: Note) -> bool:
     """It gives a reason why an access is slower than it might be."""
-    return note.topic in ("access", "tma", "block copy") and ": " in note.text
+    return note.topic in ("access", "tma", "block copy") and note.cause is not None
 
 
 def _is_essential(note: Note) -> bool:
     """How a tile arrives, and how it is multiplied."""
-    return note.topic in ("dot", "pipeline", "banks") or note.topic == "tma" and note.text.startswith("TMA")
+    return note.topic in ("dot", "pipeline", "banks") or note.topic == "tma" and note.cause is None
 
 
 def _hot_lines(report: KernelReport) -> Iterator[str]:

@@ -14,6 +14,7 @@ from .figures import Figure
 from .hot_loop import HotLoop
 from .scenarios import Scenario
 
+PREDICTED, EACH_ALONE = "predicted", "each alone"  # the names of two figures
 _SHORTEST_MICROSECONDS = 5  # a launch from Python takes about as long
 _LIMITS = {"programs": "the hardware's count of programs"}
 _IN_THE_LOAD_STORE_UNIT = {Pipe.SHUFFLE: "shuffles", Pipe.SHARED: "accesses to shared memory"}
@@ -30,6 +31,7 @@ class Verdict:
     programs: int | None = None  # that fit a multiprocessor
     limit: str | None = None  # what keeps one more out: "registers", "shared memory", "threads" or "programs"
     instructions: dict[str, int] = field(default_factory=dict)  # of the hot loop, by kind
+    card: str | None = None  # that the times are for
 
 
 def roughly(number: float) -> str:
@@ -68,15 +70,19 @@ def _bound(scenario: Scenario) -> str:
     }[prediction.bound]
 
 
+def predicted(microseconds: float, card: str, unit: str) -> str:
+    text = f"about {roughly(microseconds)} {unit} on {card}"
+    if microseconds < _SHORTEST_MICROSECONDS:
+        text += ". Launching it takes as long, so explain it at its real size"
+    return text
+
+
 def _times(compiled: CompiledKernel, scenario: Scenario, card: str) -> Iterator[Figure]:
     prediction = scenario.prediction
     yield Figure("bound by", _bound(scenario))
-    each = ", ".join(f"{bound.value} {roughly(time)}" for bound, time in prediction.bounds.items() if time)
-    where = "this card" if scenario.is_own_card else card
-    text = f"about {roughly(prediction.microseconds)} us on {where}; each alone: {each}"
-    if prediction.microseconds < _SHORTEST_MICROSECONDS:
-        text += ". Launching it takes as long, so explain it at its real size"
-    yield Figure("predicted", text)
+    yield Figure(PREDICTED, predicted(prediction.microseconds, card, "us"))
+    each = (f"{bound.value} {roughly(time)} us" for bound, time in prediction.bounds.items() if time)
+    yield Figure(EACH_ALONE, ", ".join(each))
     written = {op.location for op in compiled.function.body.walk() if op.name in CONTROL_FLOW}
     if lines := sorted({line_of(at).number for at in prediction.guesses if at and at in written}):
         where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
@@ -88,7 +94,7 @@ def _residency(compiled: CompiledKernel, scenario: Scenario) -> Figure:
     is_packed = getattr(compiled.metadata, "packed", 0)
     text = f"{programs} {'group' if is_packed else 'program'}{'s' * (programs != 1)}"
     text += " of tiny programs" if is_packed else ""
-    text += f" on a multiprocessor, limited by {_LIMITS.get(limit, limit)}"
+    text += f" per {compiled.target.words.multiprocessor}, limited by {_LIMITS.get(limit, limit)}"
     if not launch.registers:
         return Figure("occupancy", f"at most {text}; registers are not known here, and may allow fewer")
     threads = programs * launch.code.team.size
@@ -127,8 +133,9 @@ def verdict_on(
     programs, limit = prediction.residency
     if timed_on and scenario.grid:
         bounds = {bound.value: float(time) for bound, time in prediction.bounds.items()}
-        figures, bound = [*_times(compiled, scenario, timed_on), *static], prediction.bound.value
-        return Verdict(figures, float(prediction.microseconds), bound, bounds, programs, limit, dict(hot.by_kind()))
+        card, bound = "this card" if scenario.is_own_card else timed_on, prediction.bound.value
+        figures, instructions = [*_times(compiled, scenario, card), *static], dict(hot.by_kind())
+        return Verdict(figures, float(prediction.microseconds), bound, bounds, programs, limit, instructions, card)
     if timed_on and is_empty:
         why = "the grid is empty, so no program runs. Findings assume a large grid"
     elif timed_on:

@@ -146,6 +146,7 @@ class AmdHardware(Hardware):
     rings_only_feed_dots = True
 
     def __init__(self, target: AmdTarget, options: Options, with_rings: bool = True) -> None:
+        self.words = target.words
         super().__init__(Team(target.subgroup_size, options.num_warps))
         self.narrowest_async_copy = NARROW if with_rings and not target.is_rdna else None
         self.target, self.chip, self.asked_size = target, chip_of(target), options.matrix_instr_nonkdim

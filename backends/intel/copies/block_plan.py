@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ....compiler.analysis.index import AffineReader, IndexAnalysis
 from ....compiler.ir import Builder, Function, Op, Value, compiler_pass
+from ....compiler.ir.remarks import because
 from ....compiler.layout.choice import LayoutChoice
 from ....compiler.layout.hardware import Hardware
 from ....compiler.layout.registers import Layout
@@ -63,10 +64,10 @@ def plan_block_copies(function: Function, hardware: Hardware) -> None:
     for op, (layout, is_b) in wanted.items():
         copy = _copy_for(op, layout, is_b, choice.facts)
         if isinstance(copy, str):
-            function.remark("block copy", f"not a 2D block copy: {copy}", op.location)
+            function.remark("block copy", because("not a 2D block copy", copy), op.location)
         else:
             op.attrs["copy"] = copy
-            function.remark("block copy", f"{copy} per subgroup, for tiles that are aligned", op.location)
+            function.remark("block copy", f"{copy} per sub-group, for tiles that are aligned", op.location)
 
 
 def _copy_for(op: Op, layout: Layout, is_b: bool, facts: IndexAnalysis) -> BlockCopy | str:

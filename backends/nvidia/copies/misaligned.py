@@ -21,6 +21,7 @@ from ....compiler.analysis.index import AffineReader, IndexAnalysis
 from ....compiler.cost.registers import registers_of
 from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir import types as t
+from ....compiler.ir.remarks import Cause, reason
 from ....compiler.ir.rules import Rules
 from ....compiler.layout.accesses import Access, describe_access
 from ....compiler.layout.registers import REGISTER_BYTES
@@ -100,7 +101,8 @@ class _Widener(Builder):
             self.emit(copy.name, *copy.operands, **attrs, rare=True)
 
         self.branch(reader.all_of(box.conditions), widely, as_written)
-        self.function.remark("access", "its rows may start anywhere, so each vector is shifted together", copy.location)
+        text = "its rows may not be aligned, so each vector is assembled from aligned loads"
+        self.function.remark("access", reason(Cause.UNALIGNED_ROWS, text), copy.location)
         return True
 
 

@@ -20,6 +20,7 @@ from ....compiler.analysis.sources import inputs_first
 from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
 from ....compiler.ir.effects import ACCESSES, CONTROL_FLOW
 from ....compiler.ir.planned import slot_layout
+from ....compiler.ir.remarks import Cause, because, reason
 from ....compiler.ir.types import int64
 from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.layout.shared import WIDEST_ACCESS
@@ -73,7 +74,8 @@ class _TmaRewriter(Builder):
         if formula is None or not known.likely_non_negative:
             return "the stride between rows is negative, or is not known at launch; pass it as an argument"
         if known.common_divisor * itemsize < ALIGNMENT:
-            return f"the stride between rows is not a multiple of {ALIGNMENT} bytes; pad the rows"
+            text = f"the stride between rows is not a multiple of {ALIGNMENT} bytes; pad the rows"
+            return reason(Cause.UNALIGNED_ROWS, text)
         columns, rows = box.counts[axis], self.select(box.alive, box.counts[1 - axis], 0)
         guards = [*form.conditions, *box.conditions, reader.test("le", 0, pitch, likely=True)]
         guards.append(reader.test("le", pitch, LARGEST_PITCH // itemsize, likely=True))
@@ -106,7 +108,7 @@ class _TmaRewriter(Builder):
     @staticmethod
     def _verdict(tile: _Tile | str) -> str:
         if isinstance(tile, str):
-            return f"not TMA: {tile}"
+            return because("not TMA", tile)
         return "TMA" if tile.nearly_always else "TMA for the tiles that a test at run time finds regular"
 
     def _emit(self, op: Op, tile: _Tile) -> None:
@@ -146,7 +148,7 @@ def producers_keep_up(function: Function, loads: Sequence[Op]) -> bool:
         return True
     for load in slow:
         cause = tile if isinstance(tile := rewriter.read(load), str) else "its rows may not be aligned"
-        function.remark("tma", f"not TMA: {cause}", load.location)
+        function.remark("tma", because("not TMA", cause), load.location)
         function.remark("pipeline", "all warps load it, since it moves an element at a time", load.location)
     return False
 

@@ -31,6 +31,7 @@ from ..targets import (
     WARP,
     WARPGROUP,
     WIDEST_SWIZZLE,
+    WORDS,
     NvidiaTarget,
 )
 from .block_scaling import scaled_mma_sync, scaling_of
@@ -119,6 +120,7 @@ def uses_wgmma(op: Op) -> bool:
 
 class NvidiaHardware(Hardware):
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
+    words = WORDS
     bytes_in_flight = 32
     prefetch_registers, prefetches_to_cache = 32, True
 

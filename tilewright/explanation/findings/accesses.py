@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...compiler.analysis.sources import SHAPE_CHANGES
 from ...compiler.ir import Op, Parameter
-from ...compiler.layout.accesses import NOT_ADJACENT, RAGGED_MASK, UNALIGNED_ROWS
+from ...compiler.ir.remarks import Cause
 from ...compiler.layout.shared import WIDEST_ACCESS
 from ...compiler.schedule.operands import dots_fed_by
 from ..verdict import roughly
@@ -18,7 +18,6 @@ _MOST_USED = 0.55  # of the sectors of a scattered access
 _MOST_USED_IN_RUNS = 0.3  # a subgroup's part of a row that is merely unaligned can straddle twice the sectors
 _FEWEST_SECTORS = 4  # fewer are a scalar, or a few
 _MOST_LIVE = 0.26  # of a tile that is too large; the next power of two leaves over half
-_UNALIGNED_COPIES = ("rows is not a multiple of", "rows may start anywhere")  # in a back end's remarks
 _COMBINERS = {"add": "tl.sum", "max": "tl.max", "min": "tl.min", "xor": "tl.xor_sum"}
 
 
@@ -118,14 +117,14 @@ def narrow(evidence: Evidence) -> Iterator[Suspect]:
         pattern, site, tensor = access.pattern, access.site, access.tensor
         if _is_scattered(access) or access.op.name not in ("load", "store"):
             continue
-        said = " ".join(evidence.remarks(site, "access") + evidence.remarks(site, "tma"))
+        causes = evidence.causes(site, "access", "tma")
         width, cure = pattern.width if pattern else WIDEST_ACCESS, _widened(access, evidence)
         effect = f"each thread {access.verb} {width} byte{'s' * (width > 1)} at a time, and not {WIDEST_ACCESS}."
-        if any(words in said for words in (UNALIGNED_ROWS, *_UNALIGNED_COPIES)):
+        if Cause.UNALIGNED_ROWS in causes:
             cause, advice = _misalignment(access, evidence)
             effect = effect if width < WIDEST_ACCESS else "the tile is shifted together in registers, and not copied."
             yield Suspect("unaligned rows", site, f"{cause}. So {effect}", advice, cure, cause.replace(tensor, ""))
-        elif RAGGED_MASK in said and width < WIDEST_ACCESS:
+        elif Cause.RAGGED_MASK in causes and width < WIDEST_ACCESS:
             mask = wording.argument(site, 1 + (access.op.name == "store"), "mask", "its mask")
             problem = f"The mask of this {access.op.name}, {mask}, may end inside a vector. So {effect}"
             advice = (
@@ -134,8 +133,8 @@ def narrow(evidence: Evidence) -> Iterator[Suspect]:
                 "argument, and use it in this mask alone."
             )
             yield Suspect("ragged mask", site, problem, advice, cure)
-        elif NOT_ADJACENT in said and pattern and pattern.distinct == 1 and pattern.spacing == width < WIDEST_ACCESS:
-            if evidence.scenario.values and not _is_gathered(access, evidence):
+        elif Cause.NOT_ADJACENT in causes and pattern and pattern.spacing == width < WIDEST_ACCESS:
+            if pattern.distinct == 1 and evidence.scenario.values and not _is_gathered(access, evidence):
                 index = wording.argument(site, 0, "pointer", "the address")
                 problem = f"The elements of {tensor} are adjacent here, but {index} does not show it. So {effect}"
                 advice = (

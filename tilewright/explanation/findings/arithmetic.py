@@ -9,8 +9,8 @@ from dataclasses import replace
 from ...compiler.analysis.sources import is_arithmetic
 from ...compiler.cost.chip import Pipe
 from ...compiler.ir import Op
+from ...compiler.ir.remarks import Cause
 from ...compiler.ir.types import float32, float64
-from ...compiler.passes.tile_dots import BY_FMA
 from ...compiler.schedule.operands import dots_fed_by
 from ..verdict import roughly
 from . import cures, wording
@@ -42,7 +42,7 @@ def _without_fma(dot: Op, evidence: Evidence) -> tuple[str, str]:
 
 def dots_by_fma(evidence: Evidence) -> Iterator[Suspect]:
     for dot, site in evidence.sites(lambda op: op.name == "dot"):
-        if any(text.startswith(BY_FMA) for text in evidence.remarks(site, "dot")):
+        if Cause.NO_MATRIX_INSTRUCTION in evidence.causes(site, "dot"):
             cause, advice = _without_fma(dot, evidence)
             a, b = wording.argument(site, 0, "input", "one tile"), wording.argument(site, 1, "other", "the other")
             problem = f"The product of {a} and {b} runs on scalar FMA, and not on the matrix units, since {cause}."

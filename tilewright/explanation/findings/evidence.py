@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from ...compiler.analysis.alias import AliasAnalysis
 from ...compiler.analysis.sources import inputs_first
 from ...compiler.cost.sampling import Pattern, Transfer
-from ...compiler.ir import Location, Op, Parameter, Value
+from ...compiler.ir import Location, Op, Parameter, Remark, Value
 from ...compiler.ir.effects import ACCESSES, inflows
+from ...compiler.ir.remarks import Cause
 from ...runtime.launch.compiled import CompiledKernel
 from ..hot_loop import HotLoop
 from ..scenarios import Scenario
@@ -81,9 +82,12 @@ class Evidence:
     def became(self, site: Location) -> list[Op]:
         return self._became[site]
 
-    def remarks(self, site: Location, topic: str) -> list[str]:
-        remarks = self.compiled.remarks
-        return [each.text for each in remarks if each.topic == topic and each.location and each.location.user == site]
+    def remarks(self, site: Location, *topics: str) -> list[Remark]:
+        here = (each for each in self.compiled.remarks if each.location and each.location.user == site)
+        return [each for each in here if each.topic in topics]
+
+    def causes(self, site: Location, *topics: str) -> list[Cause]:
+        return [each.cause for each in self.remarks(site, *topics) if each.cause]
 
     def origins(self, values: Iterable[Value], through: Callable[[Op], object] = lambda op: True) -> list[Value]:
         """These and all that they are computed from, also in earlier iterations."""

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...compiler.ir.remarks import Cause
 from ...compiler.schedule.operands import dots_fed_by
 from . import cures, wording
 from .evidence import Access, Evidence, Suspect
-
-_NOT_PIPELINED, _AHEAD = "not pipelined: ", ("pipelined", "fetched")  # how the scheduler's remarks start
 
 
 def _follows_a_chain(access: Access, evidence: Evidence) -> bool:
@@ -20,20 +19,20 @@ def _asks_for_one_stage(evidence: Evidence) -> bool:
     return 1 in (evidence.compiled.build.options.num_stages, *in_loops)
 
 
-def _way_ahead(obstacle: str, access: Access, evidence: Evidence) -> tuple[str, str] | None:
+def _way_ahead(obstacle: Cause, access: Access, evidence: Evidence) -> tuple[str, str] | None:
     """From the scheduler's remark: the cause in the user's terms, and what to do, if there is anything."""
-    if "one stage" in obstacle and _asks_for_one_stage(evidence):
+    if obstacle is Cause.ONE_STAGE and _asks_for_one_stage(evidence):
         return "`num_stages` is 1", "Leave `num_stages` out, or make it 3. The compiler uses fewer if they do not fit."
-    if "one stage" in obstacle and dots_fed_by(access.op, evidence.users):
+    if obstacle is Cause.ONE_STAGE and dots_fed_by(access.op, evidence.users):
         advice = "Take fewer elements in each iteration, along the axis that the dot sums over, and more iterations."
         return "shared memory has no room for a second set of tiles", advice
-    if "writes the same memory" in obstacle and evidence.tensors_of(access.op.pointer):
+    if obstacle is Cause.OVERWRITTEN and evidence.tensors_of(access.op.pointer):
         advice = (
             "Where an iteration reads what an earlier one stored, carry that value in a variable. Then store the "
             f"results in a tensor that does not overlap {access.tensor}."
         )
         return f"a store in the loop may change {access.tensor}", advice
-    if "more registers" in obstacle and access.op.result.type.numel > evidence.threads:
+    if obstacle is Cause.NO_REGISTERS and access.op.result.type.numel > evidence.threads:
         advice = "Raise `num_warps`, or take fewer elements in each iteration, and more iterations."
         return "its threads have no registers to hold the next tile in", advice
     return None
@@ -42,12 +41,11 @@ def _way_ahead(obstacle: str, access: Access, evidence: Evidence) -> tuple[str, 
 def late_loads(evidence: Evidence) -> Iterator[Suspect]:
     for access in (each for each in evidence.accesses if each.op.name == "load"):
         site, count = access.site, access.op.result.type.numel
-        said = evidence.remarks(site, "pipeline")
-        obstacles = [text for text in said if text.startswith(_NOT_PIPELINED)]
+        obstacles = evidence.causes(site, "pipeline")
         if _follows_a_chain(access, evidence):
             if count < evidence.threads:
                 yield _chain(access, evidence)
-        elif obstacles and not any(text.startswith(_AHEAD) for text in said):
+        elif obstacles and not any(each.is_pipelined for each in evidence.remarks(site, "pipeline")):
             if found := _way_ahead(obstacles[-1], access, evidence):
                 cause, advice = found
                 problem = f"Each iteration waits for {wording.variable(site, 'this load')}, which is not fetched ahead "

@@ -78,7 +78,8 @@ def few_programs(evidence: Evidence) -> Iterator[Suspect]:
     if not grid or spread < 2 or not (leaves_some_idle or mostly_waits):
         return
     programs, location = math.prod(grid), evidence.function.location
-    card = f"the card's {multiprocessors} multiprocessors" if knows_the_card else "a GPU's dozens of multiprocessors"
+    card = f"the card's {multiprocessors}" if knows_the_card else "a GPU's dozens of"
+    card += f" {evidence.compiled.target.words.multiprocessor}s"
     problem = f"The grid has only {programs:,} program{'s' * (programs > 1)} for {card}"
     if leaves_some_idle:
         problem += ", so most of them are idle."
