@@ -10,15 +10,16 @@ import importlib.metadata
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from . import __version__
 from .tables import aligned
 
 # For each vendor: the build of PyTorch that sees its cards, and the package through which we launch on them.
 _DRIVERS = {"nvidia": ("CUDA", "cuda-bindings"), "amd": ("ROCm", "hip-python"), "intel": ("XPU", "dpctl")}
+_READER_LEFT = 141  # the status that a shell gives a command which SIGPIPE has ended
 
 
 def _complain(message: object) -> None:
@@ -36,7 +37,7 @@ def _targets(_: argparse.Namespace) -> int:
     from .hardware import place
 
     placements = [place(name) for name in registry.target_names()]
-    rows = [("target", "vendor", "runs on", "subgroup", "capabilities")]
+    rows = [("target", "vendor", "runs on", "warp size", "capabilities")]
     for target in placements:
         where = "simulated" if target.simulated else str(target.device)
         if target.device.type != "cpu":
@@ -111,6 +112,19 @@ def _print_failure(error: BaseException, script: str) -> None:
     traceback.print_exception(type(error), error, trace)
 
 
+def _deliver(text: str, page: Path | None, html: Callable[[], str], output: TextIO) -> int:
+    """The page is written first, since whoever reads the text may stop early, as `head` does."""
+    try:
+        if page:
+            page.write_text(html(), "utf-8", "backslashreplace")
+    except OSError as error:
+        print(text, file=output)
+        _complain(f"the page cannot be written: {error}")
+        return 1
+    print(f"{text}\n\nwrote {page}" if page else text, file=output)
+    return 0
+
+
 def _explain(arguments: argparse.Namespace) -> int:
     from .explanation import Explanation
 
@@ -122,18 +136,14 @@ def _explain(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         _complain(error)
         return 2
-    status, script = 0, os.path.abspath(arguments.script)
+    status, script, output = 0, os.path.abspath(arguments.script), sys.stdout
     try:
         explanation.run_script(arguments.script, arguments.arguments)
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         _print_failure(error, script)
         _complain("the script failed, so only what it launched until then is explained")
         status = 1
-    print(explanation.text(arguments.decisions))
-    if page:
-        explanation.html(page)
-        print(f"\nwrote {page}")
-    return status
+    return _deliver(explanation.text(arguments.decisions), page, explanation.html, output) or status
 
 
 def _add_explain(subcommands: Any) -> None:
@@ -194,15 +204,7 @@ def _profile(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         _complain("the profile was interrupted")
         return 1
-    print(f"\n{text.render(report)}", file=output)
-    if path:
-        try:
-            path.write_text(page.document(report, script.name), "utf-8", "backslashreplace")
-        except OSError as error:
-            _complain(f"the page cannot be written: {error}")
-            return 1
-        print(f"\nwrote {path}", file=output)
-    return status
+    return _deliver(f"\n{text.render(report)}", path, lambda: page.document(report, script.name), output) or status
 
 
 def _add_profile(subcommands: Any) -> None:
@@ -288,4 +290,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     for add in _SUBCOMMANDS:
         add(subcommands)
     arguments = parser.parse_args(argv)
-    return arguments.run(arguments)
+    output = sys.stdout
+    try:
+        status = arguments.run(arguments)
+        if output and not output.closed:
+            output.flush()
+    except BrokenPipeError:
+        # Python flushes again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
+        return _READER_LEFT
+    return status
