@@ -44,7 +44,7 @@ def show(title, explanation):
 def main():
     # 1. A slice of a wider matrix, whose rows are an odd number of elements apart, and small tiles.
     #
-    # The verdict comes first: what bounds the kernel, how many programs fit a multiprocessor, and the instructions of
+    # The verdict comes first: what bounds the kernel, how many programs fit on an SM, and the instructions of
     # its hot loop. Here other instructions take far longer than the matrix units. The findings say why, the most
     # costly first, each on its line and with what to do.
     a, b = torch.randn(SIZE, SIZE + 1).half()[:, :SIZE], torch.randn(SIZE, SIZE).half()
@@ -60,12 +60,12 @@ def main():
     assert show("Aligned rows", explanation) == []
 
     # 4. Every decision of the compiler is there on request, under the line that it is about. `dot` names the matrix
-    # instruction (the atom) and three tile levels: what a program computes, what one subgroup or team of them does,
-    # and what one instruction does.
+    # instruction and three tile sizes: what a block computes, what one warp or warpgroup does, and what one
+    # instruction does.
     print(f"\n\n# Every decision\n\n{explanation.text(decisions=True)}")
 
     # 5. No speed has been measured on AMD's GPUs, so they get findings but no times. Here the tile is too large for
-    # two waves: the accumulators alone need all the registers that a lane has.
+    # two waves: the accumulators alone need all the registers that a thread has.
     with tw.explain(target="gfx1100") as explanation:
         multiply(a, b, num_warps=2)
     assert "spill" in show("Too few warps", explanation)

@@ -75,19 +75,20 @@ class NvidiaBackend(Backend):
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .chips import MEASURED, chip_of
-        from .prediction import model_of
+        from .prediction import model_of, model_without_ptxas
         from .simulation.simulator import MatrixSimulator
         from .variants import build
 
         own = TARGETS[target.name]
         lowered, artifact = build(function, own, options)
+        modeller = model_of if "n_regs" in artifact.metadata else partial(model_without_ptxas, maxnreg=options.maxnreg)
         return Stages.of_gpu(
             function,
             lowered.planned,
             lowered.code,
             simulator=MatrixSimulator,
-            model=partial(model_of, lowered, chip_of(own)),
-            timed_on="an H100" if own.architecture == MEASURED and "n_regs" in artifact.metadata else None,
+            model=partial(modeller, lowered, chip_of(own)),
+            timed_on="an H100" if own.architecture == MEASURED else None,
         )
 
     def predict(

@@ -12,7 +12,8 @@ import numpy as np
 from ...compiler.cost.chip import Chip, Pipe
 from ...compiler.cost.instructions import Cost, Instructions, products
 from ...compiler.cost.prediction import Launch, Model, Subject
-from ...compiler.cost.residency import residency
+from ...compiler.cost.registers import BESIDE_TILES, RegisterPressure
+from ...compiler.cost.residency import registers_for, residency
 from ...compiler.cost.sampling import Sampler, Transfer
 from ...compiler.cost.workload import bytes_loaded
 from ...compiler.evaluate.evaluator import Grid
@@ -26,6 +27,7 @@ from .pipeline import Lowered
 from .targets import WARP, WARPGROUP
 
 _MMA_SYNC_SHARE = 0.62  # of wgmma's rate, which is all that mma.sync reaches on Hopper
+_MOST_REGISTERS = 255  # of a thread
 _SHIFTING = 24  # selects, shifts and masks, that make one vector of two aligned ones
 _WGMMA_LATENCY, _MBARRIER_LATENCY, _BULK_LATENCY = 60, 20, 40  # cycles
 
@@ -143,3 +145,15 @@ def model_of(lowered: Lowered, chip: Chip, subject: Subject) -> Model:
     sampler.maps, sampler.cluster = [(each, eval(pitch_source(each.pitch), names)) for each in lowered.maps], cluster
     launch = Launch(code, math.prod(grid), registers, subject.metadata.get("n_spills", 0))
     return Model(launch, sampler.profiles(numbers), _Instructions(code.function, chip, WARP).costs, chip)
+
+
+def model_without_ptxas(lowered: Lowered, chip: Chip, subject: Subject, maxnreg: int | None) -> Model:
+    """With registers from the tiles' liveness. Only what the tiles alone cannot fit in counts as spilled."""
+    team = lowered.code.team
+    most = min(maxnreg or _MOST_REGISTERS, registers_for(chip, team, lowered.resident))
+    if any(op.name == "partitions" for op in lowered.planned.body.ops):  # the warps share out all that they can get
+        figures = {"n_regs": most}
+    else:
+        tiles = RegisterPressure(lowered.planned, WARP // lowered.packed if lowered.packed else team.size).peak
+        figures = {"n_regs": min(tiles + BESIDE_TILES, most), "n_spills": max(0, tiles - most)}
+    return model_of(lowered, chip, replace(subject, metadata={**subject.metadata, **figures}))

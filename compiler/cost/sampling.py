@@ -316,6 +316,11 @@ class Sampler:
         middle = int(np.partition(used, used.size // 2)[used.size // 2])
         return next((each for each in self.allocations if 0 <= middle - each.address < each.size), None)
 
+    def _allocation_before(self, address: int) -> Allocation | None:
+        """A guessed index may lie beyond the end of its tensor."""
+        before = (each for each in self.allocations if each.address <= address)
+        return max(before, key=lambda each: each.address, default=None)
+
     def transfer(
         self, op: Op, kind: str, runs: Array, pointers: Array, masks: Array, size: int, where: Value | None = None
     ) -> Transfer:
@@ -326,6 +331,7 @@ class Sampler:
         pointers, live = np.broadcast_arrays(self.by_sample(pointers), self.by_sample(masks) & (runs > 0)[:, None])
         allocation, sector, line = self.allocation_at(pointers, live), self.chip.sector, self.chip.cache_line
         if not has_addresses:
+            allocation = allocation or self._allocation_before(int(pointers.min()))
             pointers = (np.arange(len(pointers) * self.lanes, dtype="u8") * size).reshape(-1, 1, self.lanes)
             pointers = np.broadcast_to(pointers, live.shape)
         lines = _distinct(pointers // line, live).sum(0)
@@ -333,6 +339,8 @@ class Sampler:
         sectors = _distinct(pointers // sector, live) * math.ceil(size / sector)
         pattern = _pattern(pointers, live, runs, size, sectors, sector) if has_addresses else None
         contended = _contended(pointers, live, runs) if kind == "atomic" and has_addresses and has_mask else 0
+        if kind == "atomic" and has_mask and allocation and not has_addresses:  # at best they spread evenly
+            contended = float((live.sum(-1) * runs).mean()) * size / allocation.size
         return Transfer(kind, allocation, runs, runs * sectors * sector, runs * lines, pattern, contended)
 
     def touch_global_load(self, op: Op, runs: Array, pointers: Array, masks: Array) -> Transfer:

@@ -74,7 +74,8 @@ def _in_words(dot: Op, words: Words) -> str:
         return reason(Cause.NO_MATRIX_INSTRUCTION, f"scalar FMA, which is slow: {cause}")
     levels = (mma.workgroup_tile, mma.subgroup_tile, mma.mma_shape)
     whole, own, atom = ("x".join(map(str, level)) for level in levels)
-    return f"{mma.atom.name}; {words.workgroup} tile {whole}, {words.subgroup} tile {own}, MMA shape {atom}"
+    issuer = words.subgroup + "group" * bool(mma.atom.c.subgroups)  # several may issue an instruction together
+    return f"{mma.atom.name}; {words.workgroup} tile {whole}, {issuer} tile {own}, MMA shape {atom}"
 
 
 def tile_levels(function: Function) -> dict[str, object]:

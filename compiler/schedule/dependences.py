@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..analysis.alias import AliasAnalysis, Roots, addresses_given_to, may_alias
+from ..analysis.alias import UNKNOWN, AliasAnalysis, Roots, addresses_given_to, may_alias
 from ..ir import Effect, Function, Op
 from ..ir.remarks import Cause, reason
 from .operands import dots_fed_by
@@ -44,7 +44,9 @@ class Dependences:
         if load.attrs.get("volatile"):
             return "it is volatile"
         if may_alias(roots, overtaken.written):
-            text = "the kernel writes the same memory first, or a pointer from a table may point anywhere"
+            text = "the kernel writes the same memory first"
+            if UNKNOWN in roots | overtaken.written:
+                text += ", or may, since a pointer from a table may point anywhere"
             return reason(Cause.OVERWRITTEN, text)
         if overtaken.listens or overtaken.has_barrier and may_alias(roots, self.aliases.written):
             return "the kernel synchronises with other threads first"

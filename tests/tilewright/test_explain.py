@@ -1,7 +1,9 @@
 """`explain`, from Python and from the command line."""
 
+import os
 import re
 import runpy
+import sys
 from collections import Counter
 from html.parser import HTMLParser
 
@@ -88,7 +90,7 @@ def test_a_script_with_large_tensors_is_explained_for_any_target(tw_target, scri
         assert "1. strided access" in page.text and "x + i * step reads" in page.text
 
 
-WORDS = {"nvidia": ("block", "warp"), "amd": ("workgroup", "wave"), "intel": ("work-group", "sub-group")}
+WORDS = {"nvidia": ("block", "warp(group)?"), "amd": ("workgroup", "wave"), "intel": ("work-group", "sub-group")}
 
 
 def test_the_dot_its_loads_and_its_resources(tw_target):
@@ -99,7 +101,7 @@ def test_the_dot_its_loads_and_its_resources(tw_target):
     source = text[text.index("def product(") :]
     dot = notes_under(source, "tl.dot(")
     workgroup, subgroup = WORDS[tw_target.vendor]
-    assert metadata.mma_atom in dot and f"{workgroup} tile 64x64x64, {subgroup} tile" in dot
+    assert metadata.mma_atom in dot and re.search(f"{workgroup} tile 64x64x64, {subgroup} tile", dot)
     assert "subgroup" not in text and ("workgroup" in text) == (tw_target.vendor == "amd")
     assert f"MMA shape {'x'.join(map(str, metadata.mma_shape))}" in dot
     assert "pad the stride" in notes_under(source, "x = tl.load") and "pad" not in notes_under(source, "y = tl.load")
@@ -185,3 +187,44 @@ def test_the_picture_of_an_mma_accumulator_is_the_ptx_manuals():
 def test_the_tutorial(pytestconfig, capsys):
     runpy.run_path(str(pytestconfig.rootpath / "tutorials" / "08_reading_explain.py"))["main"]()
     assert "matches PyTorch" in capsys.readouterr().out
+
+
+@tw.jit
+def fill(out, n, BLOCK: tl.constexpr, VALUE: tl.constexpr):
+    tl.store(
+        out + tl.arange(0, BLOCK),  # wherever (
+        VALUE,
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "titles"),
+    [
+        ({"BLOCK": 8}, ("BLOCK=4", "BLOCK=8")),
+        ({"out": torch.empty(8).half()}, ("out: pointer<fp32>", "out: pointer<fp16>")),
+        ({"n": 3}, ("n a multiple of 16", "n odd")),
+        ({"num_warps": 8}, ("num_warps=4", "num_warps=8")),
+        ({"n": -16}, ("1 of 2", "2 of 2")),
+    ],
+)
+def test_the_titles_of_two_specialisations_say_how_they_differ(change, titles):
+    usual = {"out": torch.empty(8), "n": 16, "BLOCK": 4, "VALUE": 1}
+    with tw.explain() as explanation:
+        fill[(1,)](**usual)
+        fill[(1,)](**usual | change)
+    for title in (f"fill for cpu ({each})" for each in titles):
+        assert str(explanation).count(title) == 1 and Page(explanation.html()).text.count(title) == 2
+
+
+def test_a_statement_of_several_lines_is_quoted_whole():
+    text = str(tw.explain(fill, torch.float32, 16, 4096, 1, target="sm_90a"))
+    assert "tl.store(out + tl.arange(0, BLOCK), VALUE)" in text
+
+
+def test_a_reader_that_stops_early_is_no_error_and_the_page_is_written(script, tmp_path, monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as output:
+        monkeypatch.setattr(sys, "stdout", output)
+        assert cli.main(["explain", str(script), "--html", str(tmp_path / "page.html")]) == 141
+    assert not capsys.readouterr().err and "double for cpu" in (tmp_path / "page.html").read_text("utf-8")

@@ -10,6 +10,7 @@ import tilewright as tw
 import tilewright.language as tl
 from benchmarks.advice import kernels
 from benchmarks.advice.cases import FAULTS, Launch, Tensors
+from tilewright.backends.nvidia.codegen import assembler
 from tilewright.explanation import machine_code, report
 from tilewright.runtime.launch.prediction import predict
 
@@ -246,6 +247,17 @@ def test_a_remark_quotes_the_source_and_no_name_from_the_ir():
 
     compiled = product.compile(torch.half, torch.half, torch.float, 256, target="sm_90a")
     assert any(remark.text.endswith("because of `i // 3`") for remark in compiled.remarks)
+
+
+@pytest.mark.parametrize("fault", ["few programs", pytest.param("spill", marks=pytest.mark.slow)])
+def test_without_ptxas_the_registers_are_estimated_and_the_findings_stay(fault, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(assembler, "_nvrtc", lambda: None)
+    slow = pair(fault).slow
+    explanation = explained(Launch(tw.jit(slow.kernel.fn), slow.grid, *slow.args, **slow.settings))
+    (kernel,) = explanation.kernels
+    assert not hasattr(kernel.compiled.metadata, "n_regs") and "an estimate of" in " ".join(str(explanation).split())
+    assert kernel.findings[0].kind == fault and kernel.verdict.microseconds
 
 
 def test_a_failure_of_the_model_is_named_and_stops_nothing(monkeypatch):

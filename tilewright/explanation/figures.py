@@ -31,11 +31,19 @@ def _argument(parameter: Parameter) -> str:
     return f"{text} (x{parameter.divisor})" if parameter.divisor > 1 else text
 
 
-def _threads(code: LaneProgram, num_warps: int, word: str) -> str:
-    team = code.team
-    text = f"{team.size}, in {team.subgroups} {word}{'s' * (team.subgroups > 1)} of {team.subgroup_size}"
-    if code.team.subgroups > num_warps:
-        text += f" (num_warps is {num_warps}; the compiler added the rest)"
+def constants_of(compiled: CompiledKernel) -> dict[str, str]:
+    return {name: f"{name}={getattr(value, '__name__', value)}" for name, value in compiled.constants.items()}
+
+
+def _threads(compiled: CompiledKernel, code: LaneProgram) -> str:
+    team, words, asked = code.team, compiled.target.words, compiled.metadata.num_warps
+    if together := getattr(compiled.metadata, "packed", 0):
+        each, most = team.subgroup_size // together, team.subgroups * together
+        return f"{each} for each program, whatever num_warps says, and up to {most} programs share a {words.workgroup}"
+    text = f"{team.size}, in {team.subgroups} {words.subgroup}{'s' * (team.subgroups > 1)} of {team.subgroup_size}"
+    if team.subgroups != asked:
+        why = "the compiler added the rest" if team.subgroups > asked else "more would have too little to do"
+        text += f" (num_warps is {asked}; {why})"
     return text
 
 
@@ -43,7 +51,7 @@ def _registers(compiled: CompiledKernel) -> str:
     metadata = compiled.metadata
     if not hasattr(metadata, "n_regs"):
         if compiled.target.vendor == "nvidia":
-            return "they and any spills are known only to ptxas: `pip install cuda-bindings nvidia-cuda-nvrtc`"
+            return "estimated, as are spills. For the real ones, `pip install cuda-bindings nvidia-cuda-nvrtc`"
         return "the driver's compiler allocates them, so they and any spills are known only on a device"
     return f"{metadata.n_regs} for each thread, and {metadata.n_spills} spills"
 
@@ -52,17 +60,19 @@ def figures_of(compiled: CompiledKernel, code: LaneProgram | None, conflicts: in
     metadata = compiled.metadata
     yield Figure("arguments", ", ".join(map(_argument, compiled.function.parameters)) or "none")
     if compiled.constants:
-        constants = [f"{name}={getattr(value, '__name__', value)}" for name, value in compiled.constants.items()]
-        yield Figure("constants", ", ".join(constants))
+        yield Figure("constants", ", ".join(constants_of(compiled).values()))
     if code is None:
         yield Figure("threads", "one for each program: this target has no lanes, layouts or shared memory")
         if hasattr(metadata, "scratch"):
             yield Figure("scratch memory", f"{metadata.scratch:,} bytes for each thread")
         return
-    yield Figure("threads", _threads(code, metadata.num_warps, compiled.target.words.subgroup))
+    yield Figure("threads", _threads(compiled, code))
     if getattr(metadata, "persistent", False):
-        yield Figure("grid", "persistent: each resident program works through several of the grid's")
+        yield Figure("grid", "persistent: each block runs several of the grid's programs, one after another")
     yield Figure("shared memory", f"{code.shared_bytes:,} of {compiled.target.shared_memory_limit:,} bytes")
-    yield Figure("bank conflicts", f"{conflicts}, marked `banks` in the notes" if conflicts else "none")
+    yield Figure(
+        "bank conflicts",
+        f"in {conflicts} place{'s' * (conflicts > 1)}, marked `banks` in the notes" if conflicts else "none",
+    )
     yield Figure("registers", _registers(compiled))
     yield from (Figure("warning", each.text) for each in compiled.remarks if each.topic in ("fit", "ptxas"))

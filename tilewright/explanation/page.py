@@ -11,6 +11,7 @@ from . import pictures
 from .excerpts import Line
 from .report import KernelReport
 from .text import NOTHING, headline, no_findings
+from .titles import titles_of
 from .verdict import EACH_ALONE, PREDICTED, predicted, roughly
 
 _STYLE = """
@@ -84,8 +85,8 @@ def _link(anchor: str, text: str) -> str:
 class _Section:
     """One kernel's part of the page."""
 
-    def __init__(self, report: KernelReport) -> None:
-        self.report, self.id = report, f"k{report.compiled.hash[:10]}"
+    def __init__(self, report: KernelReport, title: str) -> None:
+        self.report, self.title, self.id = report, title, f"k{report.compiled.hash[:10]}"
         self.anchors = {
             Line(excerpt.file, number): f"{self.id}-source{n}-{number}"
             for n, excerpt in enumerate(report.excerpts)
@@ -119,7 +120,7 @@ class _Section:
             where = ", and likewise ".join(map(self._mention, (finding.line, *finding.also)))
             yield f'<div class="finding" id="{self.id}-finding{number}">'
             yield f"<p><b>{number}. {escape(headline(finding, self.report))}</b> · {where}</p>"
-            yield f"<pre>{escape(self.report.source(finding.line).strip())}</pre><p>{_prose(finding.problem)}</p>"
+            yield f"<pre>{escape(self.report.statement(finding.line))}</pre><p>{_prose(finding.problem)}</p>"
             yield f"<p><b>To do:</b> {_prose(finding.advice)}</p></div>"
 
     def _stages(self) -> Iterator[str]:
@@ -178,20 +179,26 @@ class _Section:
             yield pictures.subgroups_picture(uses.layout, word) + pictures.lanes_picture(uses.layout, word)
             yield "</div></figure>"
 
+    def entry(self) -> str:
+        """Its line in the page's contents."""
+        microseconds, findings = self.report.verdict.microseconds, self.report.findings
+        facts = [f"about {roughly(microseconds)} µs"] if microseconds is not None else []
+        facts += dict.fromkeys(finding.kind for finding in findings)
+        return f'<li>{_link(self.id, self.title)} <span class="hint">{escape(" · ".join(facts))}</span></li>'
+
     def html(self) -> str:
         stages = list(self._stages())  # first, since the source links to what they anchor
         figures = _definitions((escape(name), _prose(text)) for name, text in self.report.head())
-        head = f'<h2 id="{self.id}">{escape(self.report.title)}</h2>{self._verdict()}'
+        head = f'<h2 id="{self.id}">{escape(self.title)}</h2>{self._verdict()}'
         resources = f"<h3>Resources</h3><dl>{figures}</dl>"
         return "\n".join([head, *self._findings(), resources, *self._source(), *self._layouts(), *stages])
 
 
 def fragment(reports: Sequence[KernelReport]) -> str:
-    sections = [_Section(report) for report in reports]
+    sections = [_Section(report, title) for report, title in zip(reports, titles_of(reports))]
     body = "\n".join(section.html() for section in sections)
     if len(sections) > 1:
-        contents = " · ".join(_link(section.id, section.report.title) for section in sections)
-        body = f"<nav>{contents}</nav>{body}"
+        body = f"<nav><ol>{''.join(section.entry() for section in sections)}</ol></nav>{body}"
     return f'<style>{_STYLE}</style><div class="tw tex2jax_ignore mathjax_ignore">{body or NOTHING}</div>'
 
 

@@ -29,6 +29,7 @@ from .notes import Note, notes_by_line
 from .scenarios import Scenario, assumed, seen
 from .verdict import Verdict, verdict_on, without_a_model
 
+_LONGEST_STATEMENT = 100  # characters
 _MOST_SIZES = 8  # of one kernel's launches that are modelled; after those, only a larger grid is
 
 
@@ -94,6 +95,16 @@ class KernelReport:
         found = (excerpt.lines.get(line.number) for excerpt in self.excerpts if excerpt.file == line.file)
         return next(filter(None, found), "")
 
+    def statement(self, line: Line) -> str:
+        """The line, with those that a bracket carries it on to, as far as they fit one line."""
+        text, number = self.source(line).strip(), line.number
+        while _is_open(text) and (following := self.source(Line(line.file, number := number + 1)).strip()):
+            text, following = text.partition("  #")[0], following.partition("  #")[0]
+            if len(text) + len(following) > _LONGEST_STATEMENT:
+                return f"{text} ..."
+            text = f"{text} {following}".replace("( ", "(").replace(", )", ")").replace(" )", ")")
+        return text
+
     def note_arguments(self, find: Callable[[], Mapping[str, Any]]) -> None:
         with self._surviving():
             self._launches.numbers = numbers_of(self.compiled.kernel, find())
@@ -132,6 +143,11 @@ class KernelReport:
                 verdict = verdict_on(compiled, scenario, hot, stages.timed_on, is_empty)
                 return _Judgement(verdict, findings, hot)
         return _Judgement(without_a_model(compiled, known.failure), [], None)
+
+
+def _is_open(source: str) -> bool:
+    code = source.partition("#")[0]
+    return sum(map(code.count, "([")) > sum(map(code.count, ")]"))
 
 
 def _worth_drawing(op: Op) -> Iterable[tuple[str, Value]]:

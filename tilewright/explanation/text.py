@@ -9,6 +9,7 @@ from .excerpts import Line, line_of
 from .findings import Finding
 from .notes import Note
 from .report import KernelReport
+from .titles import titles_of
 
 NOTHING = "No kernel was launched."
 _MORE = "For every decision of the compiler, pass --decisions, or call `.text(decisions=True)`."
@@ -39,7 +40,7 @@ def _findings(report: KernelReport) -> Iterator[str]:
         yield f"\n{number}. {headline(finding, report)}"
         also = ", ".join(str(line.number) for line in finding.also)
         also = f" (likewise line{'s' * (len(finding.also) > 1)} {also})" if also else ""
-        yield f"   {finding.line.file}:{finding.line.number}{also}\n       {report.source(finding.line).strip()}"
+        yield f"   {finding.line.file}:{finding.line.number}{also}\n       {report.statement(finding.line)}"
         yield from _notes(filter(_is_complaint, report.notes.get(finding.line, ())), "", 7)
         yield _filled(finding.problem, "   ", "   ")
         yield _filled(finding.advice, "   To do: ", "   ")
@@ -80,7 +81,7 @@ def _hot_lines(report: KernelReport) -> Iterator[str]:
         site, ops = hot.loop.location, report.compiled.function.body.walk()
         written = (op for loop in ops if loop.regions and loop.location == site for op in loop.walk())
         inside |= {line_of(op.location) for op in written if op.location}
-    noted = {line for line in inside if any(note.topic != "grid" for note in report.notes.get(line, ()))}
+    noted = {line for line in inside if line in blamed or any(map(_is_essential, report.notes.get(line, ())))}
     chosen = sorted(noted | {line for line in inside if line and shares.get(line, 0) >= _LEAST_SHARE})
     chosen = sorted(chosen, key=lambda line: (line not in blamed, -shares.get(line, 0)))[:_MOST_HOT_LINES]
     what = "kernel" if hot.is_whole_kernel else "hot loop"
@@ -88,13 +89,12 @@ def _hot_lines(report: KernelReport) -> Iterator[str]:
         if lines := sorted(line for line in chosen if line.file == excerpt.file and line.number in excerpt.lines):
             yield f"\nIn {excerpt.function}, with each line's share of the {what}'s instructions:"
         for line in lines:
-            source, notes = excerpt.lines[line.number], report.notes.get(line, ())
-            yield f"{line.number:5} {shares.get(line, 0):4.0%}  {source.strip()}"
-            yield from _notes(filter(_is_essential, notes), "", 12)
+            yield f"{line.number:5} {shares.get(line, 0):4.0%}  {report.statement(line)}"
+            yield from _notes(filter(_is_essential, report.notes.get(line, ())), "", 12)
 
 
-def _lines(report: KernelReport, decisions: bool) -> Iterator[str]:
-    yield f"{report.title}\n{'=' * len(report.title)}"
+def _lines(report: KernelReport, title: str, decisions: bool) -> Iterator[str]:
+    yield f"{title}\n{'=' * min(len(title), _WIDTH)}"
     for name, value in (*report.verdict.figures, *report.head()):
         if decisions or name != "arguments" and value != "none":
             yield _filled(value, f"{name:16}", " " * 16)
@@ -103,7 +103,7 @@ def _lines(report: KernelReport, decisions: bool) -> Iterator[str]:
 
 
 def render(reports: Sequence[KernelReport], decisions: bool = False) -> str:
-    parts = ["\n".join(_lines(report, decisions)) for report in reports]
+    parts = ["\n".join(_lines(report, title, decisions)) for report, title in zip(reports, titles_of(reports))]
     text = "\n\n".join(parts + [_MORE] * (not decisions)) if parts else NOTHING
     # A control character in the source must not steer the terminal.
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

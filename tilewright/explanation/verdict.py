@@ -89,21 +89,29 @@ def _times(compiled: CompiledKernel, scenario: Scenario, card: str) -> Iterator[
         yield Figure("guessed", f"the data decides how often the code on {where} runs, so the time may be far off")
 
 
+def has_estimated_registers(compiled: CompiledKernel) -> bool:
+    return not hasattr(compiled.metadata, "n_regs")
+
+
 def _residency(compiled: CompiledKernel, scenario: Scenario) -> Figure:
     (programs, limit), launch = scenario.prediction.residency, scenario.model.launch
-    is_packed = getattr(compiled.metadata, "packed", 0)
-    text = f"{programs} {'group' if is_packed else 'program'}{'s' * (programs != 1)}"
+    is_packed, words = getattr(compiled.metadata, "packed", 0), compiled.target.words
+    text = f"{programs} {words.workgroup if is_packed else 'program'}{'s' * (programs != 1)}"
     text += " of tiny programs" if is_packed else ""
-    text += f" per {compiled.target.words.multiprocessor}, limited by {_LIMITS.get(limit, limit)}"
+    text += f" per {words.multiprocessor}, limited by {_LIMITS.get(limit, limit)}"
     if not launch.registers:
         return Figure("occupancy", f"at most {text}; registers are not known here, and may allow fewer")
     threads = programs * launch.code.team.size
-    return Figure("occupancy", f"{text} ({threads:,} of {scenario.model.chip.most_threads:,} threads)")
+    text += f" ({threads:,} of {scenario.model.chip.most_threads:,} threads)"
+    if has_estimated_registers(compiled):
+        text += f". Without ptxas, this and the findings rest on an estimate of {launch.registers} registers a thread"
+    return Figure("occupancy", text)
 
 
 def _instructions(compiled: CompiledKernel, hot: HotLoop) -> Figure:
     counts, line = hot.by_kind(), hot.loop and hot.loop.location and line_of(hot.loop.location).number
-    where = f"line {line}" if line else "none, or most of the work is outside loops"
+    has_loops = any(op.name in ("for", "while") for op in compiled.function.body.walk())
+    where = f"line {line}" if line else "none, since most of the work is outside loops" if has_loops else "none"
     if hot.is_whole_kernel:
         where += ", which is unrolled; the kernel has" if line else "; the kernel has"
     else:
@@ -140,8 +148,6 @@ def verdict_on(
         why = "the grid is empty, so no program runs. Findings assume a large grid"
     elif timed_on:
         why = "no grid is known. Explain a launch, or pass tensors and `grid=`. Findings assume a large grid"
-    elif compiled.target.vendor == "nvidia" and not scenario.model.launch.registers:
-        why = "only ptxas knows the registers. Findings are ranked without them"
     else:
         why = f"no speed has been measured on {compiled.target.name}. Findings are ranked by a typical GPU's rates"
     figures = [Figure("bound by", f"not predicted: {why}"), *static]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ...compiler.analysis.sources import SHAPE_CHANGES
 from ...compiler.ir import Op, Parameter
@@ -18,7 +17,6 @@ _MOST_USED = 0.55  # of the sectors of a scattered access
 _MOST_USED_IN_RUNS = 0.3  # a subgroup's part of a row that is merely unaligned can straddle twice the sectors
 _FEWEST_SECTORS = 4  # fewer are a scalar, or a few
 _MOST_LIVE = 0.26  # of a tile that is too large; the next power of two leaves over half
-_COMBINERS = {"add": "tl.sum", "max": "tl.max", "min": "tl.min", "xor": "tl.xor_sum"}
 
 
 def _is_linear(op: Op) -> bool:
@@ -30,10 +28,6 @@ def _strides(access: Access, evidence: Evidence) -> list[Parameter]:
     products = [value.op for value in evidence.origins([access.op.pointer], _is_linear) if value.made_by("mul")]
     factors = [value for op in products if op for value in op.operands]
     return evidence.parameters_among(evidence.origins(factors, lambda op: op.name in ("cast", *SHAPE_CHANGES)))
-
-
-def _is_gathered(access: Access, evidence: Evidence) -> bool:
-    return any(value.shape and value.made_by("load") for value in evidence.origins([access.op.pointer]))
 
 
 def _is_scattered(access: Access) -> bool:
@@ -58,7 +52,7 @@ def scattered(evidence: Evidence) -> Iterator[Suspect]:
         index, sector = wording.argument(access.site, 0, "pointer", "its address"), evidence.model.chip.sector
         waste = f"Memory moves {sector} bytes at a time, of which this uses {pattern.used:.0%}."
         cure, apart = _widened(access, evidence), pattern.spacing // access.itemsize
-        if _is_gathered(access, evidence):
+        if evidence.is_gathered(access):
             problem = f"{index} {access.verb} {tensor} in small pieces, at places that come from memory. {waste}"
             advice = f"Lay {tensor} out so that each index selects at least {sector} adjacent bytes, or order the work "
             yield Suspect(
@@ -134,7 +128,7 @@ def narrow(evidence: Evidence) -> Iterator[Suspect]:
             )
             yield Suspect("ragged mask", site, problem, advice, cure)
         elif Cause.NOT_ADJACENT in causes and pattern and pattern.spacing == width < WIDEST_ACCESS:
-            if pattern.distinct == 1 and evidence.scenario.values and not _is_gathered(access, evidence):
+            if pattern.distinct == 1 and evidence.scenario.values and not evidence.is_gathered(access):
                 index = wording.argument(site, 0, "pointer", "the address")
                 problem = f"The elements of {tensor} are adjacent here, but {index} does not show it. So {effect}"
                 advice = (
@@ -144,28 +138,10 @@ def narrow(evidence: Evidence) -> Iterator[Suspect]:
                 yield Suspect("hidden contiguity", site, problem, advice, cure)
 
 
-def contended(evidence: Evidence) -> Iterator[Suspect]:
-    """One whose result is used is a lock or a ticket, and cannot be combined."""
-    for access in evidence.accesses:
-        op, pattern = access.op, access.pattern
-        if op.name != "atomic" or evidence.users[op.result] or op.attrs["kind"] not in _COMBINERS:
-            continue
-        if not (pattern and access.transfers[0].contended):
-            continue
-        launch, combiner = evidence.model.launch, _COMBINERS[op.attrs["kind"]]
-        updates = access.transfers[0].contended * launch.code.team.subgroups * launch.workgroups
-        count = f"About {roughly(updates)}" if evidence.scenario.grid else "Many"
-        problem = f"{count} updates go to one element of {access.tensor}, and the cache does them one after another."
-        if pattern.distinct < 0.5:
-            values = wording.argument(access.site, 1, "val", "the values")
-            advice = f"Combine the elements of {values} that share an address first, with `{combiner}`"
-            advice += " or, to count, `tl.histogram`" * _is_gathered(access, evidence)
-            advice += ", so that a program updates each address once."
-        else:
-            advice = "Let each program combine more of the data in a variable, and update memory once, at its end. "
-            advice += "Or store each program's result apart, and combine them in a second kernel."
-        cure = cures.moving(access.became, lambda transfer: replace(transfer, contended=0))
-        yield Suspect("contended atomic", access.site, problem, advice, cure, access.tensor)
+def _skips_whole_programs(access: Access, evidence: Evidence) -> bool:
+    """Whether the mask has a flag from memory in it, as for a batch's padding. No smaller tile would help that."""
+    terms = evidence.origins([access.op.mask], lambda op: op.name in ("and", *SHAPE_CHANGES))
+    return any(value.made_by("load") for value in evidence.origins(term for term in terms if not term.shape))
 
 
 def masked_off(evidence: Evidence) -> Iterator[Suspect]:
@@ -174,6 +150,8 @@ def masked_off(evidence: Evidence) -> Iterator[Suspect]:
     size = max((access.op.result.type.numel for access in loads), default=0)
     largest = [access for access in loads if access.op.result.type.numel == size]
     if not evidence.scenario.grid or size < 4 * evidence.threads or any(each.op.mask.constant for each in largest):
+        return
+    if any(_skips_whole_programs(access, evidence) for access in largest):
         return
     live = max(each.pattern.live if each.pattern else 1 for access in largest for each in access.transfers[:1])
     if live <= _MOST_LIVE:

@@ -105,6 +105,9 @@ class Evidence:
     def tensors_of(self, pointer: Value) -> list[Parameter]:
         return [self.function.parameters[n] for n in sorted(self._aliases.arguments(pointer)) if n >= 0]
 
+    def is_gathered(self, access: Access) -> bool:
+        return any(value.shape and value.made_by("load") for value in self.origins([access.op.pointer]))
+
     def _accesses(self) -> Iterator[Access]:
         for op, site in self.sites(lambda op: op.name in ACCESSES):
             sized = [

@@ -8,16 +8,19 @@ from dataclasses import dataclass
 
 from ...compiler.cost.prediction import predict
 from ..excerpts import Line, line_of
-from . import accesses, arithmetic, loops, resources
+from . import accesses, arithmetic, atomics, loops, products, resources
 from .evidence import Evidence, Suspect
 
 _DETECTORS = (
     accesses.scattered,
     accesses.narrow,
-    accesses.contended,
+    atomics.contended,
+    atomics.repeated,
     accesses.masked_off,
-    arithmetic.dots_by_fma,
-    arithmetic.small_dots,
+    products.dots_by_fma,
+    products.small_dots,
+    products.widened_operands,
+    products.products_by_hand,
     arithmetic.divisions,
     arithmetic.double_precision,
     loops.late_loads,

@@ -10,6 +10,7 @@ from ...compiler.cost.chip import Pipe
 from ...compiler.cost.prediction import Bound, Model
 from ...compiler.gpu import MOST_THREADS
 from ..machine_code import SPILLS
+from ..verdict import has_estimated_registers
 from . import wording
 from .evidence import Evidence, Suspect
 
@@ -52,8 +53,9 @@ def spills(evidence: Evidence) -> Iterator[Suspect]:
         return
     op, site = max(tiles, key=lambda pair: pair[0].result.type.numel)
     elements = op.result.type.numel
+    spilled = "an estimated " * has_estimated_registers(evidence.compiled) + f"{launch.spills:,}"
     problem = (
-        f"Each thread runs out of registers, and keeps {launch.spills:,} values in memory. "
+        f"Each thread runs out of registers, and keeps {spilled} values in memory. "
         f"{wording.variable(site, 'This tile')} has {wording.by(op.result.shape)} elements, which is "
         f"{-(-elements // evidence.threads):,} for each of the {evidence.threads} threads."
     )
@@ -84,7 +86,7 @@ def few_programs(evidence: Evidence) -> Iterator[Suspect]:
     if leaves_some_idle:
         problem += ", so most of them are idle."
     else:
-        problem += f", which could hold {spread} times as many, and switch to another whenever one waits."
+        problem += f". They could hold {spread} times as many, and would run the others whenever one waits."
     advice = "Divide the work among more programs: give each a smaller tile, and enlarge the grid to cover the data."
     if any(evidence.sites(lambda op: op.name == "num_programs")):
         advice += " Where a loop steps by `tl.num_programs`, only the grid has to grow, with any tensor that has a "
@@ -92,7 +94,8 @@ def few_programs(evidence: Evidence) -> Iterator[Suspect]:
     elif (loop := evidence.hot.loop) and loop.location:
         advice += (
             f" If the iterations of the loop on line {loop.location.user.line} are independent, share them among more "
-            "programs; if they only add up, let each program store a partial sum, and add those in a second kernel."
+            "programs; if they only accumulate, as for a sum or a maximum, let each program store its partial result, "
+            "and combine those in a second kernel."
         )
     site = next((site.chain()[0] for _, site in evidence.sites(lambda op: op.name == "program_id")), location)
     assert site

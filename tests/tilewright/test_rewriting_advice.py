@@ -1,0 +1,123 @@
+"""Advice that has the user rewrite a product or an atomic: it is given first, it is safe, and near misses get none."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+from benchmarks.advice.cases import Launch, Pair, Tensors
+
+pytestmark = pytest.mark.slow
+
+
+@tw.jit
+def similarities(a, b, out, N, D: tl.constexpr, B: tl.constexpr, STEP: tl.constexpr, HOW: tl.constexpr):
+    m, n = tl.program_id(0) * B + tl.arange(0, B), tl.program_id(1) * B + tl.arange(0, B)
+    total = tl.zeros((B, B), tl.float32)
+    for start in range(0, D, STEP):
+        d = start + tl.arange(0, STEP)
+        left, right = tl.load(a + m[:, None] * D + d[None, :]), tl.load(b + n[:, None] * D + d[None, :])
+        if HOW == "by hand":
+            total += tl.sum(left[:, None, :].to(tl.float32) * right[None, :, :], 2)
+        elif HOW == "largest":
+            total += tl.max(left[:, None, :].to(tl.float32) * right[None, :, :], 2)
+        elif HOW == "widened":
+            total += tl.dot(left.to(tl.float32), right.to(tl.float32).T)
+        elif HOW == "scaled":
+            total += tl.dot(left.to(tl.float32) * 1e6, right.to(tl.float32).T)
+        else:
+            total += tl.dot(left, right.T)
+    tl.store(out + m[:, None] * N + n[None, :], total)
+
+
+@tw.jit
+def count_bins(x, counts, BLOCK: tl.constexpr, HOW: tl.constexpr):
+    bins = (tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)) * 16).to(tl.int32)
+    if HOW == "each":
+        tl.atomic_add(counts + bins, 1)
+    else:
+        tl.atomic_add(counts + tl.arange(0, 16), tl.histogram(bins, 16))
+
+
+@tw.jit
+def bags(table, ids, out, length, D: tl.constexpr, HOW: tl.constexpr):
+    bag, d, total = tl.program_id(0), tl.arange(0, D), tl.zeros((D,), tl.float32)
+    for j in range(length):
+        row = tl.load(table + tl.load(ids + bag * length + j) * D + d)
+        if HOW == "once":
+            total += row
+        else:
+            tl.atomic_add(out + (bag if HOW == "each" else bag ^ j) * D + d, row)
+    if HOW == "once":
+        tl.atomic_add(out + bag * D + d, total)
+
+
+@tw.jit
+def scale_slots(x, slots, width, BLOCK: tl.constexpr):
+    slot, i = tl.load(slots + tl.program_id(0)), tl.arange(0, BLOCK)
+    mask = (i < width) & (slot >= 0)
+    tl.store(x + slot * width + i, tl.sin(tl.load(x + slot * width + i, mask=mask)), mask=mask)
+
+
+def _similarities(t, how, side, step):
+    n = t.size(4096, side)
+    a, b, out = t.normal(n, 1024, dtype=torch.half), t.normal(n, 1024, dtype=torch.half), t.empty(n, n)
+    slow, mended = (Launch(similarities, (n // side,) * 2, a, b, out, n, 1024, side, step, each) for each in (how, ""))
+    return Pair(slow, mended, out, lambda: a.float() @ b.float().T)
+
+
+def _bins(t):
+    x, counts = torch.rand(t.size(1 << 22, 4096)), t.empty(16, dtype=torch.int32)
+    slow, mended = (Launch(count_bins, (len(x) // 1024,), x, counts, 1024, how) for how in ("each", "histogram"))
+    return Pair(slow, mended, counts, lambda: (x * 16).long().bincount(), tolerance=0)
+
+
+def _bags(t, how="each"):
+    table, ids = t.normal(2000, 128), torch.randint(2000, (t.size(8192, 64), 64))
+    out = t.empty(len(ids), 128)
+    slow, mended = (Launch(bags, (len(ids),), table, ids, out, 64, 128, each) for each in (how, "once"))
+    return Pair(slow, mended, out, lambda: table[ids].sum(1))
+
+
+FAULTS = {
+    "product by hand": (lambda t: _similarities(t, "by hand", 32, 16), "Pass them as fp16"),
+    "widened operands": (lambda t: _similarities(t, "widened", 128, 32), "to `tl.dot` as fp16"),
+    "contended atomic": (_bins, "`tl.histogram`"),
+    "atomic in a loop": (_bags, "after the loop"),
+}
+
+
+def report_on(launch):
+    (report,) = tw.explain(launch.kernel, *launch.args, grid=launch.grid, target="sm_90a").kernels
+    assert report.verdict.microseconds
+    return report
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_first_finding_names_it_and_its_advice_keeps_the_result(fault):
+    make, words = FAULTS[fault]
+    small, real = make(Tensors(small=True)), make(Tensors(blank=True))
+    small.check(small.slow)
+    small.check(small.mended)
+    slow, mended = report_on(real.slow), report_on(real.mended)
+    assert slow.findings[0].kind == fault and words in slow.findings[0].advice
+    assert fault not in [finding.kind for finding in mended.findings]
+    assert mended.verdict.microseconds < 0.85 * slow.verdict.microseconds
+
+
+def _padded_batch(t):
+    slots = torch.where(torch.arange(65536) % 16 == 0, torch.arange(65536), -1).int()
+    return Launch(scale_slots, (len(slots),), t.empty(len(slots), 2048), slots, 2048, 2048)
+
+
+NEAR_MISSES = {
+    "product by hand": lambda t: _similarities(t, "largest", 32, 16).slow,
+    "widened operands": lambda t: _similarities(t, "scaled", 128, 32).slow,  # fp16 would overflow
+    "atomic in a loop": lambda t: _bags(t, "elsewhere").slow,
+    "masked tile": _padded_batch,
+}
+
+
+@pytest.mark.parametrize("fault", NEAR_MISSES)
+def test_advice_that_would_change_the_result_or_gain_nothing_is_not_given(fault):
+    assert fault not in [finding.kind for finding in report_on(NEAR_MISSES[fault](Tensors(blank=True))).findings]
