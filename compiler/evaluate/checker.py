@@ -24,12 +24,12 @@ from .evaluator import Grid, Step, argument_arrays
 from .interpreter import Interpreter, programs_of
 from .memory import Memory
 from .overflow import OverflowTrail, address_arithmetic
-from .promises import broken_promise
+from .promises import broken_promise, hints_on_every_element
 from .races import RaceDetector
 from .reach import Argument
 from .scheduler import Thread, run_programs
 
-_ANALYSES: WeakKeyDictionary[Function, tuple[dict[Op, Roots], set[Op]]] = WeakKeyDictionary()
+_ANALYSES: WeakKeyDictionary[Function, tuple[dict[Op, Roots], set[Op], set[Op]]] = WeakKeyDictionary()
 
 
 class CheckedLaunch:
@@ -42,8 +42,8 @@ class CheckedLaunch:
         if function not in _ANALYSES:
             analysis = AliasAnalysis(function)
             roots = {op: analysis.arguments(op.pointer) for op in function.body.walk() if op.name in ACCESSES}
-            _ANALYSES[function] = roots, address_arithmetic(function)
-        self.roots, self.followed = _ANALYSES[function]
+            _ANALYSES[function] = roots, address_arithmetic(function), hints_on_every_element(function)
+        self.roots, self.followed, self.on_every_element = _ANALYSES[function]
         self.races = RaceDetector(grid) if self.checks.races else None
         self.arguments = {
             n: Argument.of(parameter.name, buffer, memory.buffers, self.checks.views)
@@ -164,7 +164,7 @@ class Checker(Interpreter):
     do_atomic_cas = do_atomic
 
     def do_hint(self, op: Op, value: Array) -> Array:
-        if self.launch.checks.hints and (broken := broken_promise(op, value)):
+        if self.launch.checks.hints and (broken := broken_promise(op, value, op in self.launch.on_every_element)):
             index = _first(broken[0])
             found = f"{int(value[index]):#x}" if op.result.dtype.is_ptr() else value[index]
             message = f"false hint {self._where(index)}: {broken[1]}, but the value is {found}{self._made_from(op)}"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..ir import Op
+from ..analysis.index.hints import is_hint, may_count_up
+from ..ir import Function, Op
 from ..ir.numbers import Array
 
 
@@ -15,7 +16,15 @@ def _follows(tile: Array, axis: int, step: int) -> Array:
     return follows
 
 
-def broken_promise(op: Op, value: Array) -> tuple[Array, str] | None:
+def hints_on_every_element(function: Function) -> set[Op]:
+    """The promises of divisibility on tiles from memory, which have no runs unless a hint says so."""
+    hints = [op for op in function.body.walk() if is_hint(op, "divisibility") and op.result.shape]
+    users = function.body.users() if hints else {}
+    alone = [op for op in hints if not any(is_hint(user, "contiguity", "constancy") for user in users[op.result])]
+    return {op for op in alone if not may_count_up(op.result, through_scaling=True)}
+
+
+def broken_promise(op: Op, value: Array, on_every_element: bool) -> tuple[Array, str] | None:
     """The elements of which a `hint` is false, and what it promised; or None if it is true."""
     tile, fact, sizes, dtype = np.atleast_1d(value), op.attrs["fact"], op.attrs["values"], op.result.dtype
     if dtype.is_floating() or dtype.bits == 1:
@@ -28,7 +37,7 @@ def broken_promise(op: Op, value: Array) -> tuple[Array, str] | None:
     elif fact == "divisibility":
         # It speaks of the first element of each run that counts up by one.
         wrong = tile.astype("u8") % np.uint64(max(sizes)) != 0
-        for axis in range(tile.ndim):
+        for axis in () if on_every_element else range(tile.ndim):
             wrong &= ~_follows(tile, axis, unit)
         promise = f"tl.multiple_of promises a multiple of {max(sizes)}{' bytes' * dtype.is_ptr()}"
     else:

@@ -151,3 +151,28 @@ def test_indices_that_wrap_under_a_hint_repeat_and_stay_in_range(tw_target, coun
     through_a_hinted_remainder[(1,)](counts, packed, out, count, disable=("program-packing", "fewer-warps"))
     assert torch.equal(counts.cpu(), torch.arange(count) + 2.0)
     assert torch.equal(out.cpu(), torch.arange(256.0) % count // 2)
+
+
+@tw.jit
+def below_promised_rows(x, out, start, size, HOW: tl.constexpr):
+    i = tl.arange(0, 64)
+    if HOW == "remainder":
+        rows = tl.multiple_of((tl.load(start) + i) % size, 16)[:, None]
+    elif HOW == "unsigned":
+        rows = tl.multiple_of(tl.load(start).to(tl.uint32) + i.to(tl.uint32), 16).to(tl.int32)[:, None]
+    elif HOW == "both axes":
+        rows = tl.multiple_of((tl.load(start) + i)[:, None], [16, 16])
+    else:
+        rows = tl.max_contiguous(tl.multiple_of(tl.load(start + i), 16), 16)[:, None]
+    tile = i[:, None] * 64 + i[None, :]
+    pointers = x + (tile // 8 if HOW == "loaded" else tile)
+    tl.store(out + tile, tl.load(pointers, i[None, :] < rows, -1.0))
+
+
+@pytest.mark.parametrize("how", ["remainder", "unsigned", "both axes", "loaded"])
+def test_multiple_of_speaks_only_of_where_runs_start(tw_target, how):
+    """Were every row a multiple of 16, one test of the mask would serve a whole vector."""
+    x, rows = torch.arange(4096.0, device=tw_target.device), 16 + torch.arange(64, dtype=torch.int32)
+    below_promised_rows[(1,)](x, out := torch.empty_like(x), rows.to(x.device), 256, how)
+    loaded = torch.arange(4096).view(64, 64) // (8 if how == "loaded" else 1)
+    assert torch.equal(out.cpu().view(64, 64), torch.where(torch.arange(64) < rows[:, None], loaded, -1.0))

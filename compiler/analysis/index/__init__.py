@@ -5,6 +5,7 @@ scalar condition that the code must test at run time. One thing is assumed: an o
 is not used in a live access. The checker reports a kernel that does so.
 
     facts.py      `IndexAnalysis`: for each value its interval (intervals.py) and its runs along each axis (runs.py)
+    hints.py      how far a promise of divisibility holds of a tile
     affine.py     a tile as `origin + Σ index × stride`
     masks.py      a mask as a count of live elements along each axis
     steps.py      how a tile steps along one row, where the whole of it is not affine

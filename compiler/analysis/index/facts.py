@@ -9,16 +9,13 @@ from functools import cached_property
 from ...ir import Block, Function, Op, Value
 from ...ir.effects import CONTROL_FLOW, carried_groups
 from ..sources import SHAPE_CHANGES, sources
+from .hints import hints_on_runs, is_hint, with_promised_divisor
 from .intervals import Interval, interval_of
 from .runs import ANY, RULES, Axis, Facts, lowest_bit, moved_axes, run_limits
 
 
 def _has_one_result(op: Op) -> bool:
     return len(op.results) == 1 and not op.regions
-
-
-def _is_contiguity_hint(op: Op) -> bool:
-    return op.name == "hint" and op.attrs["fact"] == "contiguity"
 
 
 def _is_likely_non_negative(op: Op, operands: list[Facts]) -> bool:
@@ -68,7 +65,7 @@ class IndexAnalysis:
     def strict(self) -> IndexAnalysis:
         """The facts without `tl.max_contiguous`, which lets indices fall back to 0 inside a run, as `% N` makes them.
         The hint may widen an aligned access. It does not show that addresses differ, or that a whole run exists."""
-        has_hints = any(map(_is_contiguity_hint, self.function.body.walk()))
+        has_hints = any(is_hint(op, "contiguity") for op in self.function.body.walk())
         return IndexAnalysis(self.function, trusts_contiguity_hints=False) if has_hints else self
 
     def inherit(self, new: Value, old: Value) -> None:
@@ -153,6 +150,13 @@ class IndexAnalysis:
         start = self[initial].interval
         return (start.minus(moved) if subtracted else start.plus(moved)).wrapped_to(initial.dtype)
 
+    def _promised(self, hints: Sequence[Op]) -> Facts:
+        facts = self[hints[-1].source]
+        for hint in hints:
+            if is_hint(hint, "contiguity") and self._trusts_contiguity_hints:
+                facts = replace(facts, axes=tuple(moved_axes(hint, facts)))
+        return replace(facts, axes=tuple(with_promised_divisor(facts, hints)))
+
     def _result(self, op: Op) -> Facts:
         result, sizes = op.result, run_limits(op.result)
         operands = [self[value] for value in op.operands]
@@ -168,9 +172,11 @@ class IndexAnalysis:
             return self._make(result, [Axis()], Interval(0, self.most_programs - 1))
         if op.name == "num_programs":
             return self._make(result, [Axis()], Interval(1, self.most_programs))
-        if op.name == "convert" or _is_contiguity_hint(op) and not self._trusts_contiguity_hints:
+        if op.name == "convert":
             return operands[0]
-        if op.name == "hint" and op.attrs["fact"] == "non_negative":
+        if result.shape and (hints := hints_on_runs(result)):
+            return self._promised(hints)
+        if is_hint(op, "non_negative"):
             interval = operands[0].interval
             return replace(operands[0], interval=interval.within(0, interval.high), likely_non_negative=True)
         if op.name in SHAPE_CHANGES:

@@ -126,6 +126,19 @@ def test_a_false_hint(numbers, parts):
 
 
 @tw.jit
+def promised_starts(starts, x, out):
+    i = tl.arange(0, 4)
+    tl.store(out + i, tl.load(x + tl.multiple_of(tl.load(starts + i), 8)))
+
+
+def test_a_loaded_tile_has_no_runs_unless_they_are_promised():
+    x, out = torch.arange(32.0), torch.empty(4)
+    assert mentions(report(promised_starts[(1,)], 8 + torch.arange(4), x, out), "multiple of 8", "index [1]", "is 9")
+    promised_starts[(1,)](8 * torch.arange(4), x, out)
+    assert torch.equal(out, x[::8])
+
+
+@tw.jit
 def strided_rows(x, out, stride, rows):
     offset = 0
     for _ in range(4):
