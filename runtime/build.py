@@ -102,15 +102,8 @@ class Build:
         if self._function is None:
             with COMPILING:
                 if self._function is None:
-                    self._function = self._with_grid_limit(self.trace())
+                    self._function = self.trace()
         return self._function
-
-    def _with_grid_limit(self, function: Function) -> Function:
-        from ..compiler.analysis.index.grid import most_programs
-
-        if self.options.large_grid or not function.allows("small-grids"):
-            return function
-        return dataclasses.replace(function, most_programs=most_programs(function))
 
     @property
     def conditions(self) -> _Conditions:

@@ -9,9 +9,11 @@ from typing import Any
 from ...language.semantics.source import SourceFunction
 from ...language.semantics.tracing import ACTIVE, Tracer
 from ...language.semantics.values import Composite, like, tensor, unwrap
+from ..analysis.index.grid import most_programs
 from ..ir import CompilationError, Function, Location, Op, Options, Parameter, Target, Value
 from ..ir.types import Type
 from .dependencies import Dependencies, Dependency
+from .long_loops import widen_long_loops
 from .read_only import check_read_only
 from .statements import Call
 
@@ -34,6 +36,7 @@ class KernelTracer(Tracer):
         super().__init__(target, options)
         self.dependencies = Dependencies()
         self.parameters: list[Parameter] = []
+        self.maybe_long_loops: set[Op] = set()  # see long_loops.py
         self.depth = self.calls = self.steps = 0
 
     def count_step(self) -> None:
@@ -101,4 +104,7 @@ def trace(
     disabled = frozenset(options.disable) | (frozenset() if options.enable_fp_fusion else {"fma-contraction"})
     function = Function(kernel.__name__, tracer.parameters, tracer.block, location, disabled=disabled)
     check_read_only(function)
+    if function.allows("small-grids") and not options.large_grid:
+        function.most_programs = most_programs(function)
+    widen_long_loops(function, tracer.maybe_long_loops)
     return function, list(tracer.dependencies.found.values())

@@ -20,6 +20,7 @@ from .python_builtins import unrolled
 from .structures import Undefined, at_run_time, describe, handles, map_tensors, mismatch, with_handles
 
 _LOOP_LOCAL = Undefined("it is set only inside a loop; give it a value before the loop")
+_LEAST_SAFE_STEP = 3  # with which no range of int32 has 2**31 iterations
 
 
 def _ends(b: Builder, start: Value, end: Value, step: Value) -> tuple[Value, Value]:
@@ -128,6 +129,8 @@ class Loops(Branches):
             attrs = {} if bounds.num_stages is None else {"num_stages": bounds.num_stages}
             attrs |= {"unroll": bounds.unroll} if bounds.unroll > 1 else {}
             loop = b.emit("for", iterations, *handles(list(body.carried.values())), regions=[body.block], **attrs)
+            if not simple and wide is t.int32 and abs(step.constant or 0) < _LEAST_SAFE_STEP:
+                b.maybe_long_loops.add(loop)
             return self._leave(body, loop.results)
         with b.inside(body.block):
             body.block.yields.insert(0, b.add(body.block.args[0], 1))

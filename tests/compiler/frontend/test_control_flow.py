@@ -147,3 +147,26 @@ def test_a_search_may_have_a_range_of_any_length(start, end):
     with tw.target("interpreter"):
         first_multiple[(1,)](out := torch.zeros(1), start, end)
     assert out.item() == 7
+
+
+@tw.jit
+def count_and_last(out, start, end, STEP: tl.constexpr):
+    count, last = tl.zeros((), tl.int64), start
+    for each in range(start, end, STEP):
+        count, last = count + 1, each
+    tl.store(out + tl.arange(0, 2), tl.join(count, last.to(tl.int64)))
+
+
+@pytest.mark.parametrize("bounds", [(-5, 2**31 - 1, 1), (2**31 - 1, -1, -1), (-(2**31), 2**31 - 1, 2), (7, -9, 1)])
+def test_a_range_of_int32_may_have_more_iterations_than_one_holds(bounds):
+    """LLVM works the sum out without looping."""
+    with tw.target("cpu"):
+        count_and_last[(1,)](out := torch.zeros(2, dtype=torch.int64), *bounds)
+    assert out.tolist() == [len(range(*bounds)), (range(*bounds) or bounds[:1])[-1]]
+
+
+@pytest.mark.parametrize("start, step, counter", [(-5, 1, "int64"), (5, 1, "int32"), (-5, 3, "int32")])
+def test_a_loop_counts_in_64_bits_only_if_it_may_be_that_long(tw_target, start, step, counter):
+    compiled = count_and_last[(1,)](out := torch.zeros(2, dtype=torch.int64, device=tw_target.device), start, 20, step)
+    assert out.tolist() == [len(range(start, 20, step)), 19]
+    assert [op.iterations.dtype.name for op in compiled.function.body.ops if op.name == "for"] == [counter]
