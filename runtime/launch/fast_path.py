@@ -9,6 +9,7 @@ Neither decides anything. On a key that is new, or at any doubt, they hand the l
 from __future__ import annotations
 
 import itertools
+import math
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ from ..wrappers import TensorDescriptor, storage_bytes
 from .arguments import DIVISORS, FLOAT32_OVERFLOW, LARGEST_SMALL, PLAIN_TENSORS, KernelParam, Kind, passed, read
 from .compiled import CompiledKernel
 from .generated import TARGET_KEY, generate
-from .options import checked_grid
+from .options import MOST_PROGRAMS, checked_grid
 from .overlap import AliasGroups, Extent, alias_groups, bytes_spanned, overlap
 from .splitting import SplitRule
 from .traces import callee_source
@@ -243,6 +244,8 @@ def _make_launcher(
     arguments = "grid" + "".join(f", v{p.num}, x{p.num}" for p in params if not p.is_constexpr)
     most = compiled.build.most_programs
     usual = [f"type({axis}) is int and 0 < {axis} <= {min(limit, most)}" for axis, limit in zip("xyz", limits)]
+    if math.prod(min(limit, most) for limit in limits) > MOST_PROGRAMS:
+        usual.append(f"x * y * z <= {MOST_PROGRAMS}")
     splits = rule.source([number for number, _ in paths]) if rule else None
     other_split = f" if ({splits}) is not $is_split: return $pass_on($groups, not $is_split, {arguments})"
     lines = [

@@ -17,6 +17,7 @@ from ...language.semantics.values import is_power_of_two, unwrap
 
 MAX_WARPS = 64
 MAX_STAGES = 64
+MOST_PROGRAMS = 2**63 - 1  # in a whole grid
 _FROM_THE_ARGUMENTS = ("compact_arguments", "large_grid", "has_pinned_argument")
 OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options) if field.name not in _FROM_THE_ARGUMENTS)
 # Tuning knobs of Triton's back ends, which change no result.
@@ -112,4 +113,6 @@ def checked_grid(grid: Any, limits: Grid) -> Grid:
                 f"axis {axis} of the grid {grid} is over this target's limit of {limit}: "
                 "give each program more work, or spread the programs over another axis"
             )
+    if x * y * z > MOST_PROGRAMS:
+        raise ValueError(f"the grid {grid} has {x * y * z} programs, and a launch can number only {MOST_PROGRAMS}")
     return x, y, z

@@ -252,6 +252,7 @@ def test_mistakes_around_compile_are_named():
         ({"grid": (1.0,)}, TypeError, "must be integers"),
         ({"grid": (1, -1)}, ValueError, "negative"),
         ({"grid": (2**31,)}, ValueError, "axis 0 .* limit"),
+        ({"grid": (2**21,) * 3}, ValueError, "9223372036854775808 programs"),
         ({"num_warps": 3}, ValueError, "power of 2"),
         ({"num_warps": [4]}, TypeError, "must be an integer"),
         ({"num_stages": -1}, ValueError, "num_stages"),
