@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .core import Op, Value, broken, define, require
-from .numbers import Array, decode, encode, held_as_bits, storage
+from .numbers import Array, decode, encode, fused_multiply_add, held_as_bits, storage
 from .schema import Schema, optional, takes
 from .types import Type, int1
 
@@ -83,18 +83,6 @@ def _quotient(x: Array, y: Array) -> Array:
 def _high_product(x: Array, y: Array) -> Array:
     product = np.asarray(x).astype(object) * np.asarray(y).astype(object)
     return np.asarray(product >> 8 * x.itemsize, object).astype(x.dtype)
-
-
-def fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
-    if x.itemsize < 8:
-        return (x.astype("f8") * y + z).astype(x.dtype)
-    # Dekker's product and Knuth's sum recover the two rounding errors.
-    xh, yh = ((v.view("u8") + np.uint64(1 << 26) & ~np.uint64((1 << 27) - 1)).view("f8") for v in (x, y))
-    product, xl, yl = x * y, x - xh, y - yh
-    total = product + z
-    seen = total - product
-    error = (xh * yh - product + xh * yl + xl * yh + xl * yl) + (product - (total - seen) + (z - seen))
-    return np.where(np.isfinite(error) & (error != 0), total + error, total)
 
 
 def _in_double(function: Callable[[Array], Array]) -> Callable[[Array], Array]:

@@ -1,7 +1,9 @@
-"""How NumPy holds each dtype. bf16 and the fp8 types, which NumPy lacks, are held as their raw bits."""
+"""The numbers and roundings that NumPy lacks: bf16 and fp8, held as their raw bits, and a fused multiply-add."""
 
 from __future__ import annotations
 
+import math
+from fractions import Fraction
 from functools import cache
 from typing import Any
 
@@ -10,6 +12,9 @@ import numpy as np
 from .types import DType, Type, bfloat16, int1
 
 Array = Any  # a NumPy array or scalar
+
+_BELOW_A_TIE = np.uint64((1 << 28) - 1)  # the bits of an fp64 that are 0 in every tie between two fp32
+_MODERATE = 2.0**450  # no product of two numbers within this factor of 1 overflows, nor does its error underflow
 
 
 @cache
@@ -100,3 +105,61 @@ def to_python(element: Array, scalar: Type) -> Any:
 def bits_of(value: Any, scalar: Type) -> int:
     """The bit pattern of a Python number in type `scalar`."""
     return int(from_python(value, scalar).view(f"u{scalar.itemsize}"))
+
+
+def _sum_and_error(x: Array, y: Array) -> tuple[Array, Array]:
+    total = x + y
+    seen = total - x
+    return total, (x - (total - seen)) + (y - seen)
+
+
+def _product_and_error(x: Array, y: Array) -> tuple[Array, Array]:
+    xh, yh = ((v.view("u8") + np.uint64(1 << 26) & ~np.uint64((1 << 27) - 1)).view("f8") for v in (x, y))
+    product, xl, yl = x * y, x - xh, y - yh
+    return product, xh * yh - product + xh * yl + xl * yh + xl * yl
+
+
+def _sum_to_odd(x: Array, y: Array) -> Array:
+    """An inexact sum takes whichever neighbour has a last bit of 1. It then lies on no tie of a coarser rounding, so
+    rounding it again is the same as rounding the exact sum."""
+    total, error = _sum_and_error(x, y)
+    moves = (np.abs(error) > 0) & (total.view("u8") & np.uint64(1) == 0)
+    return np.where(moves, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+def _exact_fma(x: float, y: float, z: float) -> float:
+    """For finite factors that are not 0."""
+    if not math.isfinite(z):
+        return z
+    exact = Fraction(x) * Fraction(y) + Fraction(z)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
+def _fma_in_fp64(x: Array, y: Array, z: Array) -> Array:
+    product, product_error = _product_and_error(x, y)
+    total, sum_error = _sum_and_error(product, z)
+    error = _sum_to_odd(product_error, sum_error)
+    is_plain = ~(np.isfinite(x) & np.isfinite(y)) | (x == 0) | (y == 0)  # the product is exact
+    result = np.where(is_plain | (error == 0), total, total + error)
+    larger, smaller = np.maximum(np.abs(x), np.abs(y)), np.minimum(np.abs(x), np.abs(y))
+    is_moderate = (larger < _MODERATE) & (smaller > 1 / _MODERATE) & (np.abs(z) < _MODERATE**2)
+    if (extreme := ~(is_plain | is_moderate)).any():
+        operands = (np.broadcast_to(each, result.shape)[extreme].tolist() for each in (x, y, z))
+        result[extreme] = list(map(_exact_fma, *operands))
+    return result
+
+
+def fused_multiply_add(x: Array, y: Array, z: Array) -> Array:
+    """It rounds once, for operands of any size."""
+    if x.itemsize == 8:
+        with np.errstate(all="ignore"):
+            return _fma_in_fp64(x, y, z)
+    product = x.astype("f8") * y  # exact
+    total = product + z
+    if not (total.view("u8") & _BELOW_A_TIE).all():
+        with np.errstate(invalid="ignore"):
+            total = _sum_to_odd(product, z)
+    return total.astype(x.dtype)

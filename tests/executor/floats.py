@@ -6,8 +6,7 @@ import numpy as np
 
 from tilewright.backends.nvidia.simulation.matrices import DTYPES, code_values
 from tilewright.compiler.ir import types as t
-from tilewright.compiler.ir.elementwise import fused_multiply_add
-from tilewright.compiler.ir.numbers import decode, encode, storage
+from tilewright.compiler.ir.numbers import decode, encode, fused_multiply_add, storage
 
 from .decoding import INTEGERS, TYPES, rule
 from .integers import LOGIC, integer_arithmetic

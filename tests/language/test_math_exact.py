@@ -362,3 +362,23 @@ def test_misuse_is_explained(function, dtype, message):
 def test_a_target_without_a_clock_says_so():
     with tw.target("interpreter"), pytest.raises(tw.CompilationError, match="interpreter does not have"):
         read_registers[(1,)](torch.zeros(2, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_fma_rounds_once_at_every_size(tw_target, dtype):
+    (a, b), info = floats(dtype), np.finfo(dtype)
+    c, above_one = np.roll(a, 7), 1 + info.eps
+    with np.errstate(all="ignore"):
+        c[200::3] = -(a * b)[200::3]
+    a[-1], b[-1], c[-1] = info.max, 2, -info.max  # only the product overflows
+    a[-2], b[-2], c[-2] = info.max, 2, -np.inf
+    a[-3], b[-3], c[-3] = info.smallest_subnormal, 0.5, info.smallest_subnormal  # only the product underflows
+    a[-4], b[-4], c[-4] = above_one, (1 - info.eps) * info.eps / 2, above_one  # a hair below a tie
+
+    def fused(a, b, c):
+        if not (math.isfinite(a) and math.isfinite(b) and a and b):
+            return a * b + c
+        exact = Fraction(a) * Fraction(b) + Fraction(c) if math.isfinite(c) else None
+        return c if exact is None else exact and to_float(exact, "rn", dtype)
+
+    check({"fma": (a, b, c, each(fused, dtype, a, b, c))}, tw_target.device)

@@ -1,13 +1,11 @@
 """The vector unit's arithmetic, and the scalar unit's on floats. An approximate instruction gives the rounded value."""
 
-from fractions import Fraction
 from functools import partial, reduce
 
 import numpy as np
 
 from tilewright.compiler.ir import types as t
-from tilewright.compiler.ir.elementwise import fused_multiply_add
-from tilewright.compiler.ir.numbers import decode, encode
+from tilewright.compiler.ir.numbers import decode, encode, fused_multiply_add
 
 from .decoding import Decoder, dtype_of, registers_in, rule, then
 from .scalars import COMPARISONS
@@ -41,18 +39,6 @@ _most_or_nan = partial(_extreme, np.maximum, np.bitwise_and)
 def _median(a, b, c):
     middle = _most(_least(a, b), _least(_most(a, b), c))
     return np.where((a != a) | (b != b) | (c != c), _least(_least(a, b), c), middle)
-
-
-def _fused(a, b, c):
-    """LLVM's square roots and divisions in fp64 count on a product that overflows or underflows by itself."""
-    result = fused_multiply_add(a, b, c)
-    if result.itemsize == 8:
-        a, b, c = np.broadcast_arrays(a, b, c)
-        is_extreme = ~((abs(a * b) < 2.0**1000) & (abs(a * b) > 2.0**-900) & (abs(a) + abs(b) < 2.0**1000))
-        for n in np.flatnonzero(is_extreme & np.isfinite([a, b, c]).all(0) & (a != 0) & (b != 0)):
-            exact = Fraction(a[n]) * Fraction(b[n]) + Fraction(c[n])
-            result[n] = float(exact) if abs(exact) < 2**1024 - 2**970 else np.inf if exact > 0 else -np.inf
-    return result
 
 
 def _approximate(function):
@@ -103,7 +89,7 @@ _OPERATIONS = {
     "subrev": lambda a, b: b - a,
     **dict.fromkeys(("mul", "mul_lo"), np.multiply),
     "mul_hi": lambda a, b: _wide(a) * _wide(b) >> 32,
-    **dict.fromkeys(("fma", "fmaak", "fmamk", "fmac", "div_fmas"), _fused),
+    **dict.fromkeys(("fma", "fmaak", "fmamk", "fmac", "div_fmas"), fused_multiply_add),
     **dict.fromkeys(("mad", "madak", "madmk", "mac", "mad_legacy"), lambda a, b, c: a * b + c),
     "div_fixup": lambda quotient, divisor, dividend: dividend / divisor,  # LLVM's steps before it are not followed
     "min": _least,
