@@ -32,6 +32,7 @@ class Hardware:
     rings_only_feed_dots = False
     panel_width: int | None = None  # the most columns of B that a stepwise dot reads at once
     rounds_to_bf16 = True  # in one instruction
+    flushes_half_operands = False  # whether its matrix instructions read a 16-bit subnormal as zero
     prefetches_to_cache = False  # whether it has `global.prefetch`
     most_registers = 128  # of 32 bits, that a thread of this kernel may have
     # Whether a loop with dots has its tiles prefetched whole into the cache, and keeps its registers for the dots.

@@ -1,7 +1,8 @@
 """Decodes the operands of dots that no matrix instruction takes as they are.
 
 `decompose_scaled_dots` unpacks and scales those of a `dot_scaled`, for a plain dot in a 16-bit type.
-`widen_dot_operands` turns fp8 into fp16, which holds all its values:
+`widen_dot_operands` turns fp8 into fp16, which holds all its values; or into bf16, where some would be subnormal
+in fp16 and the hardware would flush them:
 
     kernel product(%a: fp8e5[16, 32], %b: fp8e5[32, 16], %c: fp32[16, 16]):
       %d = dot %a, %b, %c, precision='ieee'
@@ -26,23 +27,30 @@ from ..ir.types import DType, bfloat16, float16, float32, int32, uint8, uint16, 
 from ..layout.hardware import Hardware
 
 
+def _least_exponent(dtype: DType) -> int:
+    """That of its smallest subnormal."""
+    return 1 - dtype.exponent_bias - dtype.fp_mantissa_width
+
+
 class _Widener(Rewriter):
-    def __init__(self, function: Function, dots: set[Op]) -> None:
+    def __init__(self, function: Function, dots: set[Op], hardware: Hardware) -> None:
         super().__init__(function)
-        self.dots = dots
+        self.dots, self.hardware = dots, hardware
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op not in self.dots:
             return self.copy(op)
         a, b, c = self.mapped(op.operands)
-        return self.copy(op, [*(self.cast(self.cast(value, float32), float16) for value in (a, b)), c])
+        has_tiny = any(_least_exponent(value.dtype) < 1 - float16.exponent_bias for value in (a, b))
+        half = bfloat16 if has_tiny and self.hardware.flushes_half_operands else float16
+        return self.copy(op, [*(self.cast(self.cast(value, float32), half) for value in (a, b)), c])
 
 
 @compiler_pass
 def widen_dot_operands(function: Function, hardware: Hardware) -> Function:
     dots = {op for op in function.body.walk() if op.name == "dot" and op.a.dtype.is_fp8()}
     dots = {dot for dot in dots if "formats" not in dot.attrs and hardware.mma_atom(dot) is None}
-    return _Widener(function, dots).run() if dots else function
+    return _Widener(function, dots, hardware).run() if dots else function
 
 
 class _Decomposer(Rewriter):

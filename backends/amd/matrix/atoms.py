@@ -151,6 +151,8 @@ class AmdHardware(Hardware):
         self.narrowest_async_copy = NARROW if with_rings and not target.is_rdna else None
         self.target, self.chip, self.asked_size = target, chip_of(target), options.matrix_instr_nonkdim
         self.rounds_to_bf16 = target.family is CDNA4
+        # MIOpen's manual, "MI200 matrix fused multiply-add (MFMA) behavior specifics".
+        self.flushes_half_operands = target.family is CDNA2
         self.shared_loads = (TRANSPOSING_READ,) if target.family is CDNA4 else ()
 
     def can_copy_asynchronously(self, load: Op, facts: IndexAnalysis) -> bool:

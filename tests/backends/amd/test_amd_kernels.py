@@ -70,6 +70,17 @@ def test_each_atom_is_chosen_emitted_and_exact(tw_target):
         assert compiled.metadata.mma_atom == atom.name and atom.name in instructions(compiled)
 
 
+@pytest.mark.parametrize("tw_target", ["gfx90a"], indirect=True)
+@pytest.mark.parametrize("dtype, half", [(torch.float8_e5m2, "bf16_1k"), (torch.float8_e4m3fn, "f16")])
+def test_no_fp8_value_becomes_a_subnormal_that_mfma_would_flush(tw_target, dtype, half):
+    a = (torch.arange(256) % 8).to(torch.uint8).view(dtype).view(16, 16)  # the smallest codes
+    b, c = torch.eye(16).to(dtype), torch.empty(16, 16, device=tw_target.device)
+    compiled = one_product[(1,)](a.to(c.device), b.to(c.device), c, 16, 16, "ieee", num_warps=1)
+    assert torch.equal(c.cpu(), a.float())
+    assert f"v_mfma_f32_16x16x16{half}" in instructions(compiled)
+    assert re.findall(r"amdhsa_float_denorm_mode_\w+ (\d)", compiled.asm["amdgcn"]) == ["3", "3"]  # all else keeps them
+
+
 @tw.jit
 def matmul(a, b, c, M, N, K, a_m, a_k, b_k, b_n, first, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     m, k = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BK)
