@@ -100,7 +100,7 @@ class _MaskElider(Rewriter):
                 op = added[1][-1]
             elif op.name == "mul" and scale is None and self._may_sink(op) and (pair := self._factor(op)):
                 tile, scale = pair
-                tests.append(self.lt(0, scale))
+                tests.append(self.lt(scale, self.add(scale, scale)))  # positive, and finite: 0 × inf has no maximum
             else:
                 break
             steps.append(op)

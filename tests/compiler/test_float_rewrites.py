@@ -53,6 +53,22 @@ def test_attention_with_huge_scores_stays_finite(tw_target, masked):
 
 
 @tw.jit
+def scaled_peaks(a, b, out, steps, scale):
+    r = tl.arange(0, 64)
+    square = r[:, None] * 64 + r[None, :]
+    for t in range(steps):
+        x = tl.dot(tl.load(a + square), tl.load(b + t * 4096 + square)) * scale
+        tl.store(out + t * 64 + r, tl.max(x, 1))
+
+
+def test_an_infinite_scale_is_applied_before_the_maximum(tw_target):
+    """Each row is zeros and minus ones, which become NaN and minus infinity, and a maximum ignores NaN."""
+    a, out = torch.eye(64, device=tw_target.device).half(), torch.zeros(2, 64, device=tw_target.device)
+    scaled_peaks[(1,)](a, -a.repeat(2, 1), out, 2, math.inf)
+    assert (out == -math.inf).all()
+
+
+@tw.jit
 def multiply_add(x, out):
     i = tl.arange(0, 128)
     tl.store(out + i, tl.load(x + i) * tl.load(x + i) - 1.0)
