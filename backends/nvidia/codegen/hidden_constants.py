@@ -4,49 +4,86 @@
   that reads the same registers.
 - The pair of fp8 values that a `cvt` widens: ptxas 12.9 to 13.4 take some other constant for the upper half of a word.
 
-Both arise where a mask is false for every thread, and often only LLVM finds that out, so this works on its PTX. A
-constant that ptxas finds and LLVM does not stays exposed.
+Both arise where a mask is false for every thread. LLVM or ptxas may be the first to find that out, so this works on the
+PTX, and takes any masked load for one that might never run. It stops at what surely varies, such as a tile from shared
+memory, and so leaves a pipelined product as it is. An operand stays exposed if ptxas alone finds that a varying input
+does not matter to it, as in a `selp` whose condition it can decide.
 """
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
+from typing import NamedTuple
+
+from ....compiler.analysis.sources import inputs_first
 
 _EXPOSED = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{([^}]*)\}|cvt\.rn\.f16x2\.e\dm\dx2 %r\d+, (%rs\d+)")
-_REGISTER = re.compile(r"%rs?\d+")
-_CONSTANT = re.compile(r"mov\.b(16|32)\s+(%rs?\d+), (-?\d+|0x[0-9A-F]+);")
-_MOVE = re.compile(r"(?:mov\.b(?:16|32)|cvt\.u16\.u32)\s+(\{[^}]*\}|%rs?\d+), (\{[^}]*\}|%rs?\d+);")
-_LOAD = re.compile(r"@(%p\d+) ld\.\S+ (\{[^}]*\}|%rs?\d+)")
-_PREDICATE = re.compile(r"^\s*(\S+)\s+(%p\d+), (\w*)", re.M)
+_REGISTER = re.compile(r"%(?:rs|rd|r|p)\d+")
+_CONSTANT = re.compile(r"mov\.b(16|32)\s+(%rs?\d+), (-?\d+|0[xf][0-9A-F]+);")
+_INSTRUCTION = re.compile(r"(?:@!?(%p\d+)\s+)?([a-z][\w.:]*)[ \t]+(\{[^};]*\}|%\w+), ([^;]*);")
+_COPIES = ("mov.b16", "mov.b32", "cvt.u16.u32")
+_FROM_ELSEWHERE = ("ld.", "ldmatrix", "atom", "shfl", "mma", "wgmma", "tcgen05")
 
 
-def _false_predicates(ptx: str) -> set[str]:
-    definitions = _PREDICATE.findall(ptx)
-    other = {name for opcode, name, value in definitions if (opcode, value) != ("mov.pred", "0")}
-    return {name for _, name, _ in definitions} - other
+class _Definition(NamedTuple):
+    opcode: str
+    inputs: list[str]  # registers
+    mask: str  # the predicate, if it has one
+    is_literal: bool
+
+    @property
+    def is_masked_load(self) -> bool:
+        return bool(self.mask) and self.opcode.startswith("ld.")
+
+
+def _definitions(ptx: str) -> defaultdict[str, list[_Definition]]:
+    """A register has several if a loop carries it, or if a masked load writes over its `other`."""
+    found: defaultdict[str, list[_Definition]] = defaultdict(list)
+    for mask, opcode, results, operands in _INSTRUCTION.findall(ptx):
+        inputs = [] if opcode.startswith(_FROM_ELSEWHERE) else _REGISTER.findall(operands)
+        is_literal = not inputs and operands[0] in "-0123456789"
+        for result in _REGISTER.findall(results):
+            found[result].append(_Definition(opcode, inputs, mask, is_literal))
+    return found
+
+
+def _varying(definitions: dict[str, list[_Definition]]) -> set[str]:
+    """The registers that come, at least in part, from memory, from other lanes or from the hardware."""
+    readers: defaultdict[str, list[str]] = defaultdict(list)
+    origins = []
+    for name, own in definitions.items():
+        for definition in own:
+            origins += [name] * (not (definition.inputs or definition.is_literal or definition.is_masked_load))
+            for source in definition.inputs:
+                readers[source].append(name)
+    return set(inputs_first(origins, readers.__getitem__))
 
 
 def _exposed_registers(ptx: str) -> set[str]:
-    """The endangered operands, and the registers that they are copied from, unless a load may overwrite them."""
-    pending = [name for operands in _EXPOSED.findall(ptx) for name in _REGISTER.findall("".join(operands))]
-    if not pending:
+    """The endangered operands, and the registers by which they might become constants."""
+    operands = [name for found in _EXPOSED.findall(ptx) for name in _REGISTER.findall("".join(found))]
+    if not operands:
         return set()
-    never = _false_predicates(ptx)
-    loads = [(mask, name) for mask, words in _LOAD.findall(ptx) for name in _REGISTER.findall(words)]
-    loaded = {name for mask, name in loads if mask not in never}
-    # LLVM does not fold through a load that never runs, and ptxas does, on through any arithmetic.
-    pending += [name for mask, name in loads if mask in never]
-    copied_from: defaultdict[str, list[str]] = defaultdict(list)
-    for results, sources in _MOVE.findall(ptx):
-        for result in _REGISTER.findall(results):
-            copied_from[result] += _REGISTER.findall(sources)
-    exposed: set[str] = set()
-    while pending:
-        if (name := pending.pop()) not in exposed and name not in loaded:
-            exposed.add(name)
-            pending += copied_from[name]
-    return exposed
+    definitions = _definitions(ptx)
+    varying = _varying(definitions)
+
+    def is_literal(name: str) -> bool:
+        return all(definition.is_literal for definition in definitions[name])
+
+    def sources(name: str) -> list[str]:
+        found = []
+        for definition in definitions[name]:
+            if definition.opcode in _COPIES:
+                found += definition.inputs
+            elif name not in varying:  # one hidden input is enough, so a bit mask or a scale may stay a literal
+                found += [each for each in definition.inputs if not is_literal(each)] or definition.inputs
+        return found
+
+    # What a load leaves that surely never runs may also decide a condition, or cancel something that varies.
+    never = {name for name in list(definitions) if name.startswith("%p") and is_literal(name)}
+    unloaded = [name for name, own in definitions.items() if any(d.is_masked_load and d.mask in never for d in own)]
+    return set(inputs_first([*operands, *unloaded], sources))
 
 
 def hide_constants(ptx: str) -> str:
@@ -59,7 +96,7 @@ def hide_constants(ptx: str) -> str:
             return move[0]
         return (
             f"{{ .reg .b32 hidden; mov.u32 hidden, %nctaid.x; shr.u32 hidden, hidden, 31; "
-            f"xor.b32 hidden, hidden, {value}; cvt.u{bits}.u32 {name}, hidden; }}"
+            f"xor.b32 hidden, hidden, {value.replace('0f', '0x')}; cvt.u{bits}.u32 {name}, hidden; }}"
         )
 
     return _CONSTANT.sub(hidden, ptx) if exposed else ptx

@@ -213,11 +213,30 @@ def gram_of_padded_rows(x, out, OTHER: tl.constexpr):
 
 
 @tw.jit
-def widens_padding(x, out, trips):
+def gram_of_computed_rows(x, out):
+    i = tl.arange(0, T)
+    below = i[:, None] < 60 + (tl.exp2(i[:, None] * 0.0) > 2)
+    rows = tl.load(x + i[:, None] * T + i[None, :], below, 1.0) * 2
+    tl.store(out + i[:, None] * T + i[None, :], tl.dot(tl.trans(rows), rows))
+
+
+@on_hopper
+def test_a_left_operand_that_only_ptxas_finds_constant(tw_target):
+    x, out = integers(64, 64, dtype=torch.float32), torch.empty(64, 64, device=tw_target.device)
+    compiled = gram_of_computed_rows[(1,)](x.to(tw_target.device), out)
+    x[60:] = 1
+    assert torch.equal(out.cpu(), 4 * x.T @ x)
+    assert "hidden" in compiled.asm["ptx"]
+
+
+@tw.jit
+def widens_padding(x, out, trips, FINDER: tl.constexpr):
     i = tl.arange(0, 2048)
     total = tl.zeros((2048,), tl.float32)
+    # LLVM sees no further than an approximate `exp2`, which is assembly to it.
+    never = (i << 8) % 256 > 0 if FINDER == "LLVM" else tl.exp2(i // 16 * 0.0) > 2
     for trip in range(trips):
-        total += tl.load(x + trip * 2048 + i, (i << 8) % 256 > 0, -2.0).to(tl.float32) * (trip + 1)
+        total += tl.load(x + trip * 2048 + i, never, -2.0).to(tl.float32) * (trip + 1)
     tl.store(out + i, total)
 
 
@@ -233,8 +252,9 @@ def test_a_left_operand_with_constant_registers(tw_target, other):
 
 
 @on_hopper
-def test_constant_fp8_values_are_widened(tw_target):
+@pytest.mark.parametrize("finder", ["LLVM", "ptxas"])
+def test_constant_fp8_values_are_widened(tw_target, finder):
     x, out = integers(3, 2048, dtype=torch.float8_e4m3fn), torch.empty(2048, device=tw_target.device)
-    compiled = widens_padding[(1,)](x.to(tw_target.device), out, 3)
+    compiled = widens_padding[(1,)](x.to(tw_target.device), out, 3, finder)
     assert (out == -12).all()
     assert "hidden" in compiled.asm["ptx"]
