@@ -33,7 +33,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..analysis.index import AffineReader, IndexAnalysis
-from ..analysis.index.addresses import Terms, ValueNumbering, modulo, terms_of
+from ..analysis.index.addresses import Terms, ValueNumbering, misalignment
 from ..analysis.sources import sources
 from ..ir import Effect, Function, Op, Rewriter, Value, compiler_pass
 from ..ir.effects import ACCESSES, CONTROL_FLOW
@@ -70,20 +70,6 @@ def _row(reader: AffineReader, op: Op) -> _Row | None:
     if not reader.are_likely(conditions):
         return None
     return _Row(form.origin, reader.b.select(box.alive, box.counts[0], 0), reader.all_of(conditions))
-
-
-def _misalignment(origin: Value, vector: int, facts: IndexAnalysis) -> Terms:
-    """By how many elements a row starts past a multiple of `vector`. A pointer's term stands for its address in
-    elements."""
-    itemsize, terms = origin.dtype.element_ty.itemsize, Terms()
-    for term, factor in modulo(terms_of(origin), vector * itemsize, facts).items():
-        if term and term.dtype.is_ptr() and facts[term].common_divisor >= WIDEST_ACCESS:
-            continue
-        if factor % itemsize and not (term and term.dtype.is_ptr()):  # a recast pointer, moved by parts of an element
-            return Terms({origin: 1})
-        terms[term] = 1 if term and term.dtype.is_ptr() else factor // itemsize
-    is_recast = any(term and term.dtype.is_ptr() and term.dtype != origin.dtype for term in terms)
-    return Terms({origin: 1}) if is_recast else terms
 
 
 def _is_pure(op: Op) -> bool:
@@ -189,7 +175,7 @@ def widen_ragged_rows(function: Function, team: Team) -> Function:
     if not 0 < len(narrow) <= _MOST_ROWS:
         return function
     vector = WIDEST_ACCESS // min(op.pointer.dtype.element_ty.itemsize for op in rows)
-    shifts = {op: _misalignment(row.origin, vector, facts) for op, row in rows.items()}
+    shifts = {op: misalignment(row.origin, vector, WIDEST_ACCESS, facts) for op, row in rows.items()}
     # A misaligned store costs more than a misaligned load, so a store sets the shift if there is one.
     anchor = next((op for op in rows if op.name == "store"), narrow[0])
     realigner = _Realigner(function, rows, shifts)

@@ -5,8 +5,8 @@ grouped order of programs never is, but the analysis cannot tell. So two passes 
 async_copies.py doubles one copy, whose tile is in shared memory either way. wrapped_indices.py doubles the whole loop,
 since a tile in registers has one layout in both arms of a branch, and the wide load needs its own.
 
-Nothing is assumed. The test is the index analysis's own conditions that the dividend does not wrap, with the sign of
-its origin. What is left here is only which remainders are worth a test, and what takes their place.
+Nothing is assumed. The test is the index analysis's own, and what is here is only which remainders are worth
+a test, and what takes their place.
 """
 
 from __future__ import annotations
@@ -21,10 +21,7 @@ def sign_test(op: Op, reader: AffineReader) -> Value | None:
     """For a remainder whose dividend only counts up, and may be negative: a scalar that says that it is not."""
     if op.name != "rem" or reader.facts[op.operands[0]].non_negative:
         return None
-    form = reader.exact(op.operands[0])
-    if not form or not reader.are_likely(form.conditions) or any(s.constant not in (0, 1) for s in form.strides):
-        return None
-    return reader.all_of([reader.b.le(0, form.origin), *form.conditions])
+    return reader.nowhere_negative(op.left)
 
 
 def assuming_sign(b: Builder, remainder: Op, operands: Sequence[Value]) -> Value:

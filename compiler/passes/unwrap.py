@@ -27,82 +27,42 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from ..analysis.along import Along, AxisLost, conjuncts, extends, operands_along, reach_of
-from ..analysis.index import AffineReader, IndexAnalysis
-from ..analysis.index.addresses import ValueNumbering
+from ..analysis.index import IndexAnalysis
+from ..analysis.index.bounds import Bound, BoundReader
 from ..analysis.sources import inputs_first
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
-from ..ir.types import Type, int64
 from ..schedule.operands import dots_fed_by
 
 
-class _Bound(NamedTuple):
-    """`start + index < limit`, where `index` counts along one axis."""
-
-    start: Value
-    limit: Value
-    wraps_as: Type | None  # the type of the sum, if it may wrap
-
-
-def _unwidened(value: Value) -> Value:
-    while cast := value.made_by("cast"):
-        if not (cast.source.dtype.is_int_signed() and value.dtype.is_int_signed()):
-            break
-        if cast.source.dtype.bits > value.dtype.bits:
-            break
-        value = cast.source
-    return value
-
-
-def _wrapping(op: Op) -> Sequence[Value] | None:
+def _wrapping(op: Op) -> tuple[Value, Value] | None:
     """The indices and the limit of an operation that leaves the indices alone, from 0 up to that limit."""
     if op.name == "rem":
-        return op.operands
+        return op.left, op.right
     test = op.condition.made_by("lt") if op.name == "select" else None
-    return test.operands if test and test.left is op.operand("chosen") else None
+    return (test.left, test.right) if test and test.left is op.operand("chosen") else None
 
 
 class _Unwrapper(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.users, self.facts = function.body.users(), IndexAnalysis(function)
-        self.reader = AffineReader(ValueNumbering(), self.facts)
+        self.reader = BoundReader(self.facts)
 
-    def _canonical(self, scalar: Value) -> Value:
-        """The same value for the same number, whatever its width."""
-        return _unwidened(scalar) if scalar.constant is None else self.reader.b.constant(scalar.constant, int64)
-
-    def _bound(self, indices: Value, limit: Value, axis: int) -> _Bound | None:
-        indices = _unwidened(indices)
-        form, exact, bound = self.reader.form(indices), self.reader.exact(indices), self.reader.exact(limit)
-        if not (form and exact and bound) or form.conditions or form.no_overflow or bound.conditions:
-            return None
-        counts_along_axis = all(stride.constant == (n == axis) for n, stride in enumerate(form.strides))
-        if not (counts_along_axis and bound.is_uniform):
-            return None
-        wraps_as = indices.dtype if exact.conditions else None
-        return _Bound(self._canonical(form.origin), self._canonical(bound.origin), wraps_as)
-
-    def _bounds_of(self, mask: Along) -> Iterator[_Bound]:
+    def _bounds_of(self, mask: Along) -> Iterator[Bound]:
         """Those outside which a mask is false."""
         for value, axis in conjuncts(mask):
             test = value.made_by("lt")
-            if test and (bound := self._bound(test.left, test.right, axis)):
+            if test and (bound := self.reader.bound(test.left, test.right, axis)):
                 yield bound
 
-    def _what_matters(self, tile: Along) -> set[_Bound]:
+    def _what_matters(self, tile: Along) -> set[Bound]:
         reach = reach_of(tile, self.users)
         each = [set(self._bounds_of(mask)) for mask in reach.masks]
         # A bound that changes between iterations says nothing about a tile that an earlier one handed on.
         varying = {value for op in reach.passed if op.name == "for" for value in op.body.defined()}
-
-        def is_invariant(bound: _Bound) -> bool:
-            inputs = inputs_first([bound.start, bound.limit], lambda value: value.op.operands if value.op else ())
-            return not any(value in varying and value.constant is None for value in inputs)
-
-        return set(filter(is_invariant, set.intersection(*each))) if each else set()
+        return {bound for bound in set.intersection(*each) if not bound.depends_on(varying)} if each else set()
 
     def visit(self, op: Op) -> Sequence[Value]:
         for axis in range(len(op.result.shape)) if dots_fed_by(op, self.users) else ():
@@ -118,7 +78,7 @@ class _Unwrapper(Rewriter):
         lines = [(value, own) for value, own in cone if value.type.numel == value.shape[own]]
         wraps = {tile: found for tile in lines if tile[0].op and (found := _wrapping(tile[0].op))}
         bounds = self._what_matters((load.result, axis)) if wraps else set()
-        wraps = {tile: found for tile, found in wraps.items() if self._bound(found[0], found[1], tile[1]) in bounds}
+        wraps = {tile: found for tile, found in wraps.items() if self.reader.bound(*found, tile[1]) in bounds}
         if not wraps:
             return ()
         _, mask, other = self.mapped(load.operands)

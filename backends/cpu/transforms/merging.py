@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from ....compiler.analysis.index import AffineReader, IndexAnalysis
 from ....compiler.analysis.index.affine import is_index_type
 from ....compiler.analysis.index.intervals import Interval
-from ....compiler.analysis.index.steps import linear_step, read_in_full
+from ....compiler.analysis.index.steps import linear_step, read_in_full, step_up_to_a_multiple
 from ....compiler.analysis.index.views import is_view, source_axis
 from ....compiler.analysis.sources import sources
 from ....compiler.ir import Block, Function, Op, Rewriter, Value
@@ -135,9 +135,8 @@ class _Merger(Rewriter):
         uses, attrs = _operand_uses(op, axis), dict(op.attrs)
         operands = [self.built[use] if use[0].op else self[use[0]] for use in uses]
         drifts = [self.drifts.get(use, 0) for use in uses]
-        if op.name in ("quot", "rem") and drifts == [1, 0] and op.operands[0].made_by("program_id"):
+        if (drift := step_up_to_a_multiple(op, drifts)) is not None and op.left.made_by("program_id"):
             self._stop_at_multiples(*operands)
-            drift = int(op.name == "rem")
         else:
             drift = _drift(op, drifts)
             for old, value, own in zip(op.operands, operands, drifts):

@@ -8,9 +8,10 @@ is not used in a live access. The checker reports a kernel that does so.
     hints.py      how far a promise of divisibility holds of a tile
     affine.py     a tile as `origin + Σ index × stride`
     masks.py      a mask as a count of live elements along each axis
+    bounds.py     whether two comparisons with a limit are the same one
     steps.py      how a tile steps along one row, where the whole of it is not affine
     views.py      which axis becomes which, through a change of shape
-    addresses.py  whether a tile's addresses all differ, and whether two tiles have the same
+    addresses.py  whether a tile's addresses all differ, whether two tiles have the same, and where a row starts
     grid.py       how many programs a kernel can have before its own arithmetic on their numbers wraps
 """
 

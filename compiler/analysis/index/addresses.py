@@ -71,6 +71,20 @@ def modulo(terms: Terms, period: int, facts: IndexAnalysis) -> Terms:
     return Terms({term: factor % steps[term] for term, factor in terms.items() if factor % steps[term]})
 
 
+def misalignment(origin: Value, vector: int, aligned: int, facts: IndexAnalysis) -> Terms:
+    """By how many elements a row starts past a multiple of `vector`. A pointer's term stands for its address in
+    elements, and is left out if that is a multiple of `aligned` bytes."""
+    itemsize, terms = origin.dtype.element_ty.itemsize, Terms()
+    for term, factor in modulo(terms_of(origin), vector * itemsize, facts).items():
+        if term and term.dtype.is_ptr() and facts[term].common_divisor >= aligned:
+            continue
+        if factor % itemsize and not (term and term.dtype.is_ptr()):  # a recast pointer, moved by parts of an element
+            return Terms({origin: 1})
+        terms[term] = 1 if term and term.dtype.is_ptr() else factor // itemsize
+    is_recast = any(term and term.dtype.is_ptr() and term.dtype != origin.dtype for term in terms)
+    return Terms({origin: 1}) if is_recast else terms
+
+
 def span_if_distinct(strides: Sequence[int], shape: Shape) -> int | None:
     """How many elements a tile stretches over, if each axis steps past all those with shorter strides."""
     span = 1

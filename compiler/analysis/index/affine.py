@@ -79,6 +79,13 @@ class FormReader:
         fits = self._fits(form, value.shape, value.dtype)
         return Affine(form.origin, form.strides, still_open(form.conditions, form.no_overflow, fits))
 
+    def nowhere_negative(self, value: Value) -> Value | None:
+        """For a tile that only counts up by one: a scalar that is true if it starts at 0 or more, and does not wrap."""
+        form = self.exact(value)
+        if not form or not self.are_likely(form.conditions) or any(s.constant not in (0, 1) for s in form.strides):
+            return None
+        return self.all_of([self.b.le(0, form.origin), *form.conditions])
+
     def everywhere(self, mask: Value) -> Value | None:
         """A scalar that is true only if the whole mask is. masks.py supplies it."""
         raise NotImplementedError

@@ -57,6 +57,21 @@ def read_in_full(op: Op) -> list[Value]:
     return op.operands if op.name in COMPARISONS or op.name in ("min", "max", "quot", "rem") else []
 
 
+def step_up_to_a_multiple(op: Op, amounts: Sequence[int]) -> int | None:
+    """How far a quotient or a remainder moves as its dividend counts up by one. It holds from a dividend that is not
+    negative until the next multiple of a positive divisor."""
+    return int(op.name == "rem") if op.name in ("rem", "quot") and tuple(amounts) == (1, 0) else None
+
+
+def step_of_quotient(op: Op, axis: int, run: int, facts: IndexAnalysis) -> int:
+    """Every `run`-th of some consecutive numbers, divided by a factor of `run`, counts up by this. Otherwise 0."""
+    if op.name not in ("quot", "shr") or op.right.constant not in range(run + 1):
+        return 0
+    dividend, divisor = facts[op.left], op.right.constant if op.name == "quot" else 1 << op.right.constant
+    counts_up = dividend.non_negative and dividend.axes[axis].contiguity == op.result.shape[axis]
+    return run // divisor if counts_up and divisor and run % divisor == 0 else 0
+
+
 def _step_in_stretches(op: Op, amounts: Sequence[int]) -> Step | None:
     """That of an operation which has a moving operand, and is not linear."""
     name, left, right = op.name, amounts[0], amounts[-1]
@@ -68,8 +83,8 @@ def _step_in_stretches(op: Op, amounts: Sequence[int]) -> Step | None:
         return None
     if name in COMPARISONS:
         return Step(0, limited=True)
-    if name in ("rem", "quot") and (left, right) == (1, 0):
-        return Step(int(name == "rem"), limited=True)  # up to the next multiple
+    if (amount := step_up_to_a_multiple(op, amounts)) is not None:
+        return Step(amount, limited=True)
     if name in ("min", "max") and not (left and right):
         return Step(left + right, limited=True)  # until it is clamped
     return None

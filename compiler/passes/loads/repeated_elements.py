@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from ...analysis.along import Along, AxisLost, extends, operands_along
 from ...analysis.index import AffineReader, IndexAnalysis
+from ...analysis.index.steps import step_of_quotient
 from ...analysis.sources import inputs_first
 from ...ir import Builder, Function, Op, Rewriter, Value, compiler_pass
 
@@ -75,7 +76,7 @@ class _Thinner(Builder):
                 first = self.mul(self.op("arange", size=shape[0]), run)
             elif op.name == "hint":  # a promise about runs says nothing of what is left of them
                 first = operands[0]
-            elif shape[axis] > 1 and (step := self._step_of_quotient(op, axis, run)):
+            elif shape[axis] > 1 and (step := step_of_quotient(op, axis, run, self.facts)):
                 (start,) = self._firsts([(value, axis)], value.shape[axis])
                 steps = self.mul(self.cast(self.indices(shape, axis), value.dtype), step)
                 first = self.add(self.broadcast(start, shape), steps)
@@ -84,15 +85,6 @@ class _Thinner(Builder):
                 first = self.op(op.name, *operands, **attrs)
             done[value, axis] = first
         return [done[tile] for tile in tiles]
-
-    def _step_of_quotient(self, op: Op, axis: int, run: int) -> int:
-        """Every `run`-th of some consecutive numbers, divided by a factor of `run`, counts up by this. Otherwise 0."""
-        if op.name not in ("quot", "shr") or op.operands[1].constant not in range(run + 1):
-            return 0
-        dividend, by = self.facts[op.operands[0]], op.operands[1].constant
-        divisor = by if op.name == "quot" else 1 << by
-        counts_up = dividend.non_negative and dividend.axes[axis].contiguity == op.result.shape[axis]
-        return run // divisor if counts_up and divisor and run % divisor == 0 else 0
 
 
 class _Replacer(Rewriter):
