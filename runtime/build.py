@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..backends.interface import Artifact, Backend
@@ -24,6 +26,19 @@ from .launch.overlap import AliasGroups
 COMPILING = threading.RLock()
 if hasattr(os, "fork"):
     os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
+_BETWEEN_COLLECTIONS = 200_000  # new objects, which take some tens of megabytes
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Each pass builds a function that the next one drops. At Python's usual pace those look long-lived, and set off
+    full collections, each of which visits all of PyTorch's objects and takes as long as compiling a small kernel."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _BETWEEN_COLLECTIONS), *usual[1:])  # 0 means never
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class _Conditions(NamedTuple):
@@ -180,7 +195,9 @@ class Build:
     def compile(self) -> bytes:
         if loaded.is_compiling_forbidden():
             raise loaded.missing_binary(self.identity, self.backend)
-        return _encode(self.backend.compile(self.function, self.target, self.options), self.conditions, self.places)
+        with _collecting_seldom():
+            artifact = self.backend.compile(self.function, self.target, self.options)
+            return _encode(artifact, self.conditions, self.places)
 
     def finish(self, content: bytes) -> None:
         """Take what `compile` returned, here or in another process."""

@@ -55,8 +55,8 @@ def compile_kernel(function: Function, options: Options, processor: Processor) -
     write_worker(program, symbol(function.name), work)
     write_entry(w, prepared, work)
     machine = target_machine(processor.triple, processor.name, processor.features, reloc="pic", codemodel="small")
-    module = optimised_module(w.text(), machine, (*EXTERNALS, *system_functions(processor)), level=2)
+    module = optimised_module(llvm := w.text(), machine, (*EXTERNALS, *system_functions(processor)), level=2)
     assembly = machine.emit_assembly(module)
-    stages = {"block": to_text(function), "prepared": to_text(prepared), "llvm": w.text(), "assembly": assembly}
+    stages = {"block": to_text(function), "prepared": to_text(prepared), "llvm": llvm, "assembly": assembly}
     metadata = {"scratch": program.scratch.size, "sites": program.sites}
     return Artifact(assemble(assembly, machine), stages, metadata, list(prepared.remarks))

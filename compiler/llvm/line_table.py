@@ -22,6 +22,7 @@ class LineTable:
 
     def __init__(self, symbol: str, kernel: Location, emission: str) -> None:
         self._nodes: dict[str, str] = {}
+        self._attachments: dict[tuple[str, int], str] = {}
         file = self._file(kernel)
         self._unit = self._node(f"distinct !DICompileUnit(language: DW_LANG_C, file: {file}, emissionKind: {emission})")
         self.function = self._node(
@@ -39,8 +40,11 @@ class LineTable:
     def attachment(self, location: Location) -> str:
         """What follows an instruction. Code from Tilewright's library counts as the line that called it."""
         user = location.user
-        scope = self._node(f"!DILexicalBlockFile(scope: {self.function}, file: {self._file(user)}, discriminator: 0)")
-        return f", !dbg {self._node(f'!DILocation(line: {user.line}, scope: {scope})')}"
+        if (line := (user.file, user.line)) not in self._attachments:
+            file = self._file(user)
+            scope = self._node(f"!DILexicalBlockFile(scope: {self.function}, file: {file}, discriminator: 0)")
+            self._attachments[line] = f", !dbg {self._node(f'!DILocation(line: {user.line}, scope: {scope})')}"
+        return self._attachments[line]
 
     def metadata(self) -> list[str]:
         version = self._node('!{i32 2, !"Debug Info Version", i32 3}')

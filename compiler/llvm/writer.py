@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from ..ir.numbers import bits_of
 from ..ir.types import Type
 
+_SPELT = [chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in range(256)]
+
 
 class Typed(NamedTuple):
     """An LLVM value. Formatted, it is an operand with its type: `i32 %7`."""
@@ -29,8 +31,7 @@ def symbol(name: str) -> str:
 
 def quoted(text: str) -> str:
     """Any text as an LLVM string literal."""
-    plain = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in text.encode())
-    return f'"{"".join(plain)}"'
+    return f'"{text.encode().decode("latin-1").translate(_SPELT)}"'
 
 
 def mangled(type: str) -> str:

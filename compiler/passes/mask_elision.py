@@ -42,7 +42,7 @@ def _is_maximum(op: Op) -> bool:
 class _MaskElider(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.facts, self.users = IndexAnalysis(function), function.body.users()
+        self.facts, self.users = IndexAnalysis(function, lazily=True), function.body.users()
         self.shapes: set[tuple[int, ...]] = set()
         # An old tile as a new one times a positive scalar, in the block that computes it.
         self.scaled: dict[tuple[Value, Block], tuple[Value, Value]] = {}

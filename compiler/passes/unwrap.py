@@ -47,7 +47,7 @@ def _wrapping(op: Op) -> tuple[Value, Value] | None:
 class _Unwrapper(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.users, self.facts = function.body.users(), IndexAnalysis(function)
+        self.users, self.facts = function.body.users(), IndexAnalysis(function, lazily=True)
         self.reader = BoundReader(self.facts)
 
     def _bounds_of(self, mask: Along) -> Iterator[Bound]:

@@ -24,7 +24,7 @@ from .signs import assuming_sign, sign_test
 class _Versioner(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.facts, self.users = IndexAnalysis(function), function.body.users()
+        self.facts, self.users = IndexAnalysis(function, lazily=True), function.body.users()
 
     def visit(self, op: Op) -> Sequence[Value]:
         loads = [inner for inner in op.regions[0].ops if dots_fed_by(inner, self.users)] if op.name == "for" else []

@@ -21,6 +21,10 @@ _MOST_COPIES = 32  # that one thread has under way; more would spill, so they be
 _MOST_NARROW_COPIES = 8  # of those that it need not wait for: they gain nothing by number, and each holds an address
 
 
+def has_async_copies(function: Function) -> bool:
+    return any(op.name == "ring.async_copy" for op in function.body.walk())
+
+
 class _AsyncCopies(Builder):
     def __init__(self, function: Function) -> None:
         super().__init__()
@@ -136,7 +140,7 @@ def split_async_copies_by_sign(function: Function) -> None:
         copy(p + (start + k) % n)   →   if 0 <= start: copy(p + hint(start + k) % n)
                                         else: copy(p + (start + k) % n, rare=True)
     """
-    if function.allows("sign-versioning"):
+    if function.allows("sign-versioning") and has_async_copies(function):
         copies = _AsyncCopies(function)
         copies.rewrite(function.body, copies.by_sign)
 
@@ -148,6 +152,7 @@ def shape_async_copies(function: Function, threads: int, smallest_asynchronous: 
 
         copy(pointers, slot)   →   for part in range(4): copy(that part's pointers, ring.part(slot, part))
     """
-    copies = _AsyncCopies(function)
-    copies.rewrite(function.body, lambda copy: copies.in_parts(copy, threads, smallest_asynchronous))
+    if has_async_copies(function):
+        copies = _AsyncCopies(function)
+        copies.rewrite(function.body, lambda copy: copies.in_parts(copy, threads, smallest_asynchronous))
     return function

@@ -29,6 +29,7 @@ from ....compiler.layout.shared import WIDEST_ACCESS
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
 from ....compiler.lowering.memory import access_vectors
+from ....compiler.schedule.async_copies import has_async_copies
 from ....compiler.schedule.operands import dots_fed_by, fills_with_zeros
 from ..codegen.ptx import operand_list
 from ..targets import NARROWEST_ASYNC_COPY, WARP
@@ -109,7 +110,7 @@ class _Widener(Builder):
 @compiler_pass
 def widen_misaligned_copies(function: Function, threads: int) -> None:
     """In place. It gives such a copy its `room`."""
-    if function.allows("misaligned-vectors") and function.allows("vectorisation"):
+    if function.allows("misaligned-vectors") and function.allows("vectorisation") and has_async_copies(function):
         _Widener(function, threads).rewrite(function.body)
 
 

@@ -28,7 +28,8 @@ def _swapped(b: Builder, dot: Op, operands: Sequence[Value]) -> Op:
 class _OperandSwapper(Rewriter):
     def __init__(self, function: Function, hardware: NvidiaHardware) -> None:
         super().__init__(function)
-        self.hardware, self.facts, self.users = hardware, IndexAnalysis(function), function.body.users()
+        self.hardware, self.users = hardware, function.body.users()
+        self.facts = IndexAnalysis(function, lazily=True)
         fetched: set[Op] = set()  # the dots of loops whose B is loaded in each iteration
         for loop in (op for op in function.body.walk() if op.name == "for"):
             for load in (op for op in loop.regions[0].ops if dots_fed_by(op, self.users)):

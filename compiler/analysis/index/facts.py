@@ -42,7 +42,8 @@ def _step_of(argument: Value, following: Value) -> tuple[Value, bool] | None:
 class IndexAnalysis:
     """`facts[value]` is a value's facts. It also answers for values built later from those that it has seen."""
 
-    def __init__(self, function: Function, trusts_contiguity_hints: bool = True) -> None:
+    def __init__(self, function: Function, trusts_contiguity_hints: bool = True, lazily: bool = False) -> None:
+        """`lazily` waits for the first question, and is for a pass that has few and does not work in place."""
         self.function, self.most_programs = function, function.most_programs
         self._trusts_contiguity_hints = trusts_contiguity_hints
         self._known: dict[Value, Facts] = {}
@@ -51,10 +52,15 @@ class IndexAnalysis:
             if parameter.non_negative:
                 interval = interval.within(0, parameter.largest or interval.high)
             self._known[value] = self._make(value, [Axis(divisor=parameter.divisor)], interval)
-        self._block(function.body)
+        self._is_pending = lazily
+        if not lazily:
+            self._block(function.body)
 
     def __getitem__(self, value: Value) -> Facts:
         if value not in self._known:
+            if self._is_pending:
+                self._is_pending = False
+                self._block(self.function.body)
             for op in sources([value], lambda op: _has_one_result(op) and op.result not in self._known):
                 self._known[op.result] = self._result(op)
             if value not in self._known:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from ...ir import Op
@@ -16,6 +17,7 @@ class Interval(NamedTuple):
     high: int
 
     @staticmethod
+    @cache
     def of_type(dtype: Type) -> Interval:
         """Every value of an integer type. Other types get that of 64 signed bits, which no rule reads."""
         if dtype.is_int_unsigned():

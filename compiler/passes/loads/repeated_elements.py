@@ -105,7 +105,7 @@ def load_repeated_elements_once(function: Function) -> Function:
     """Takes simplified IR. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
     if not function.allows("redundant-loads"):
         return function
-    facts, thinned = IndexAnalysis(function, trusts_contiguity_hints=False), {}
+    facts, thinned = IndexAnalysis(function, trusts_contiguity_hints=False, lazily=True), {}
     for load in (op for op in function.body.walk() if op.name == "load" and not op.attrs.get("volatile")):
         thinner = _Thinner(facts)
         thinner.location = load.location
