@@ -89,8 +89,9 @@ def with_atoms(function: Function, target: NvidiaTarget, options: Options) -> tu
     function = swap_operands(function, asked_for)
     if not asked_for.narrowest_async_copy:  # with cp.async, each copy tests the sign by itself
         function = simplify(version_wrapped_indices(function))
-    warps = fewer_subgroups(function, asked_for.team)
-    warps = enough_warps(function, warps, asked_for.has_producers and options.num_stages != 1)
+    warps = fewer_subgroups(function, asked_for.team, asked_for.chip)
+    has_producer = asked_for.has_producers and options.num_stages != 1
+    warps = enough_warps(function, Team(WARP, warps), has_producer, asked_for.chip)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
     return gpu.choose_atoms(narrow_accumulators(function, hardware), hardware), hardware
 

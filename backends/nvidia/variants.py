@@ -12,6 +12,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...compiler import gpu
+from ...compiler.cost.chip import Chip
+from ...compiler.cost.residency import ENOUGH_PROGRAMS
+from ...compiler.cost.rings import repays_producers
 from ...compiler.cost.workload import workload
 from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
 from ...compiler.passes.program_order import ProgramOrder
@@ -33,20 +36,16 @@ from .matrix.atoms import NvidiaHardware, uses_wgmma
 from .matrix.tcgen05 import blocks_per_dot, has_tcgen05_dots, uses_tcgen05
 from .pipeline import DEFAULT_STAGES, Lowered
 from .schedule.accumulators import place_accumulators
-from .schedule.budget import (
-    MOST_RESIDENT,
-    shared_plans,
-)
+from .schedule.budget import shared_plans
 from .schedule.hand_overs import hand_over_operands
 from .targets import TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
 
 _MOST_CONSUMERS = 4 * WARPGROUP
-_LARGE_STAGE = 32 << 10  # bytes
 _MOST_SPILLS = 16  # registers
 _PADDING = 3 * TILE_ALIGNMENT  # by which the same buffers may need more shared memory in one plan than in another
 
 
-def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = MOST_RESIDENT) -> Lowered:
+def lower(function: Function, target: NvidiaTarget, options: Options, most_resident: int = ENOUGH_PROGRAMS) -> Lowered:
     function = with_assembly_respected(function)
     lowered = gpu.within_shared_memory(function, lambda each: _with_its_grid(each, target, options, most_resident))
     may_overlap = options.launch_pdl and not options.launch_cooperative_grid and function.allows("dependent-launch")
@@ -88,14 +87,14 @@ def _scheduled(function: Function, target: NvidiaTarget, options: Options, most_
     if not function.allows("warpgroup-dots"):
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
     function, hardware = pipeline.with_atoms(function, target, options)
-    if "wgmma" in target.capabilities and _pays_to_feed_mma_sync(function):
+    if "wgmma" in target.capabilities and _pays_to_feed_mma_sync(function, hardware.chip):
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
         hardware = NvidiaHardware(hardware.team, target, options.maxnreg)
     lowered = _with_producers(function, hardware, options, most_resident)
     return lowered or _deepest_that_fits(function, hardware, options.num_stages or DEFAULT_STAGES)
 
 
-def _pays_to_feed_mma_sync(function: Function) -> bool:
+def _pays_to_feed_mma_sync(function: Function, chip: Chip) -> bool:
     """Whether a kernel whose dots are too short for wgmma should get producers all the same. They cost a plain product
     about what they save it. They pay where warps compute between dots, as in decoding, and the rings leave room for
     few other programs anyway."""
@@ -104,7 +103,7 @@ def _pays_to_feed_mma_sync(function: Function) -> bool:
         return False
     users, bodies = function.body.users(), [op.body.ops for op in function.body.walk() if op.name in ("for", "while")]
     operands = ([op for op in ops if dots_fed_by(op, users)] for ops in bodies if sum(map(_is_dot, ops)) > 1)
-    return any(bytes_of(loads) >= _LARGE_STAGE for loads in operands)
+    return any(repays_producers(bytes_of(loads), chip) for loads in operands)
 
 
 def _may_specialise(function: Function, options: Options) -> bool:

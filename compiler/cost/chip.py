@@ -74,7 +74,7 @@ def elementwise_work(op: Op) -> Work:
     return {Pipe.LOGIC: words if source.bits > 1 else 0.5}  # a comparison can take a predicate along
 
 
-def _roughly(size: float) -> int:
+def roughly(size: float) -> int:
     """The nearest power of two, which is what the sizes that it is compared with mostly are."""
     return 1 << round(math.log2(size))
 
@@ -87,6 +87,7 @@ class Chip:
     register_file: int = 1 << 16  # of 32 bits
     schedulers: int = 4  # each has an equal part of the register file, and a subgroup stays with one
     register_step: int = 8  # a thread's registers are allocated in multiples of this
+    thread_registers: int = 255  # the most that one can address
     shared_bytes: int = 1 << 16
     reserved_shared: int = 0  # the system's own bytes beside each program's
     most_threads: int = 2048
@@ -97,6 +98,7 @@ class Chip:
     has_dear_shuffles: bool = False  # whether one takes as long as several additions, so that selects which save it pay
     near_cache_bytes: int = 128 << 10  # that its own cache can keep
     port_width: float = 64  # bytes a cycle, between it and the shared cache
+    deepest_ring: int = 6  # the most slots that it pays a producer to fill, however small they are
     # The whole card. Times are in microseconds, and rates are what it sustains in one.
     multiprocessors: int = 132
     clock: float = 1755
@@ -125,9 +127,14 @@ class Chip:
     @property
     def bytes_in_flight(self) -> int:
         """That the whole grid must have asked for at any moment, to keep memory busy (Little's law)."""
-        return _roughly(self.memory_rate * self.memory_latency)
+        return roughly(self.memory_rate * self.memory_latency)
+
+    @property
+    def instructions_per_trip(self) -> int:
+        """That a subgroup runs in the time of one trip to memory, if each waits for the one before."""
+        return roughly(self.memory_latency * self.clock / self.latencies[Pipe.ARITHMETIC])
 
     @property
     def bytes_per_start(self) -> int:
         """With fewer in each workgroup, memory waits for workgroups to start."""
-        return _roughly(self.memory_rate / self.start_rate)
+        return roughly(self.memory_rate / self.start_rate)

@@ -35,6 +35,11 @@ def result_registers(block: Block, threads: int) -> int:
     return max([own, *(result_registers(region, threads) for op in block.ops for region in op.regions)])
 
 
+def registers_to_multiply(block: Block, threads: int) -> int:
+    """Those with which a thread runs its dots and what lies between them at ease, once others load for it."""
+    return result_registers(block, threads) + 2 * BESIDE_TILES
+
+
 class RegisterPressure:
     """From liveness: the most registers that a thread holds tiles in, in the whole function and in each loop."""
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..layout.registers import Team
 from .chip import Chip
 
+ENOUGH_PROGRAMS = 3  # on a multiprocessor: one can then load, one compute and one store
 _SHARE_FOR_RINGS = 0.8  # of shared memory; the rest is for conversions and reductions
 
 

@@ -1,4 +1,4 @@
-"""How much shared memory a ring is worth, where the threads that compute also fill it.
+"""How much shared memory a ring is worth.
 
 Slots hide the latency of one program's loads. Other programs on the multiprocessor hide that too, and also whatever
 else it waits for, so a slot that keeps a program out must be one that the loads really need.
@@ -8,12 +8,16 @@ from __future__ import annotations
 
 from ..ir import Op
 from ..layout.hardware import Hardware
+from .chip import Chip, roughly
 from .registers import BESIDE_TILES, RegisterPressure
-from .residency import idle_shared, residency
+from .residency import ENOUGH_PROGRAMS, idle_shared, residency, shared_for
 
 _OTHER_BUFFERS = 4096  # bytes, for conversions and reductions
 _TINY_SLOT, _FOR_TINY_SLOTS = 4096, 4  # bytes; and the stages for such slots, whose iterations are over at once
 _ENOUGH_SUBGROUPS = 4  # for each scheduler, to fill one another's gaps
+# Slots that never stall: one is being filled, one is read, and one is held by the dot that is still running.
+_STEADY = 3
+_DOUBLE_BUFFERED = 2
 
 
 def lets_more_in(size: int, smaller: int, pressure: RegisterPressure, hardware: Hardware) -> bool:
@@ -39,3 +43,29 @@ def depth_for_tiny_slots(stages: int, slot_bytes: int, pressure: RegisterPressur
     """Two stages leave such a loop waiting for memory in every iteration. More are free if they keep no program out."""
     room = idle_shared(hardware.chip, hardware.team, min(pressure.peak + BESIDE_TILES, hardware.most_registers))
     return _FOR_TINY_SLOTS if stages == 2 and 0 < slot_bytes <= min(_TINY_SLOT, room // _FOR_TINY_SLOTS) else stages
+
+
+# The rest is for rings that producers fill.
+
+
+def repays_producers(slot_bytes: int, chip: Chip) -> bool:
+    """For synchronous dots with work between them. Producers' threads and registers keep other programs out, which
+    is no loss once a steady ring takes about half of the shared memory."""
+    return slot_bytes >= roughly(shared_for(chip, ENOUGH_PROGRAMS - 1) / _STEADY)
+
+
+def programs_to_try(is_lone: bool, leaves_gaps: bool) -> range:
+    """On a multiprocessor, the best first. A program `is_lone` if its grid is made to have one for each."""
+    return range(1 if is_lone and not leaves_gaps else ENOUGH_PROGRAMS, 0, -1)
+
+
+def depths_to_try(asked: int | None, fitting: int, programs: int, leaves_gaps: bool, chip: Chip) -> range:
+    """The best first, where each of so many `programs` has room for `fitting` slots. None may be worth having, and
+    then fewer programs should share the room.
+
+    A kernel's `num_stages` was tuned for rings that cost the computing subgroups something, and these cost only room.
+    But where it `leaves_gaps` between its dots, other programs must fill them, which is worth more than depth."""
+    deepest = asked if asked and (leaves_gaps or asked < _STEADY) else max(asked or 0, chip.deepest_ring)
+    steady = min(deepest, max(_STEADY, (asked or 0) - 1))
+    shallowest = _DOUBLE_BUFFERED if programs == 1 or leaves_gaps else steady
+    return range(min(deepest, fitting), shallowest - 1, -1)

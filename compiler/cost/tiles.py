@@ -7,9 +7,11 @@ from ..layout.accesses import Access
 from ..layout.bits import axis_bits
 from ..layout.hardware import Hardware
 from ..layout.registers import REGISTER_BYTES, Layout
+from ..layout.shared import WIDEST_ACCESS
 from .chip import Chip, Pipe, elementwise_work
 
 COMBINING = ("reduce", "scan", "butterfly")
+_ADDRESSING = ("add", "sub", "offset", "cast", "and", "lt", "le")
 
 
 def elementwise_cost(op: Op, layout: Layout, chip: Chip) -> float:
@@ -26,6 +28,20 @@ def conversion_cost(registers: int, itemsize: int, chip: Chip) -> float:
     """Through shared memory: a barrier and a write, then a barrier and a read. A register of each lane fills a row
     of the banks."""
     return 2 * (chip.cycles[Pipe.BARRIER] + registers * max(2, itemsize) / REGISTER_BYTES * chip.cycles[Pipe.SHARED])
+
+
+def rebuilding_cost(op: Op, chip: Chip) -> float:
+    """For each element, in one more layout. Sums and comparisons mostly fold into the accesses that they serve."""
+    return chip.cycles_for(elementwise_work(op)) if op.definition.elementwise and op.name not in _ADDRESSING else 0
+
+
+def rebuilt_chain(op: Op, before: float, chip: Chip) -> float | None:
+    """The `rebuilding_cost` of a chain that `op` ends, or None if converting its result is cheaper than building it
+    again. That is decided before there are layouts, so it is for a thread that holds one vector. A quotient or a
+    remainder is an index, and is always rebuilt: converting it would hold a load up behind two barriers."""
+    cycles = before + (0 if op.name in ("quot", "rem") else rebuilding_cost(op, chip))
+    registers = WIDEST_ACCESS // REGISTER_BYTES
+    return cycles if registers * cycles <= conversion_cost(registers, REGISTER_BYTES, chip) else None
 
 
 def shuffles_pay(words: int, candidates: int, is_private: bool, chip: Chip) -> bool:

@@ -24,7 +24,15 @@ from functools import cache
 from ..analysis.index import IndexAnalysis
 from ..analysis.running_totals import running_totals
 from ..analysis.sources import inputs_first, sources
-from ..cost.tiles import COMBINING, access_cost, combining_cost, conversion_cost, elementwise_cost
+from ..cost.tiles import (
+    COMBINING,
+    access_cost,
+    combining_cost,
+    conversion_cost,
+    elementwise_cost,
+    rebuilding_cost,
+    rebuilt_chain,
+)
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 from ..ir.planned import ROW_ACCESSES, SLOTS
@@ -40,8 +48,6 @@ Node = Value | Op  # an operation stands for the layout that it works in
 _Asked = defaultdict[Value, dict[Layout, None]]  # the layouts that each free tile is wanted in, in order
 _FROM_OPERAND, _FROM_USER, _FROM_MEMORY = range(3)  # between equal sizes, the earlier wins
 _LOOP_WEIGHT = 8
-_ADDRESSING = ("add", "sub", "offset", "cast", "and", "lt", "le")  # any chain of these is worth building again
-_DEEPEST_REBUILT = 12  # other operations in a chain
 _MOST_FOLLOWED = 2000  # tiles and operations in one estimate, which keeps compile time linear
 _WORTHWHILE = 0.75  # of the plain layout's cost, since estimates are rough
 
@@ -71,7 +77,7 @@ class LayoutChoice:
         self.shared: dict[Value, SharedLayout] = {}
         self.accesses: dict[Op, Access] = {}
         self._groups: dict[Node, _Group] = {}
-        self._depth: dict[Value, int] = {}  # of the chain that makes a free tile
+        self._chain: dict[Value, float] = {}  # the cost of the dearest one that leads to a free tile
         self._weight: dict[Op, int] = {}
         self._queue: list[tuple[int, int, int, _Group, Layout | None]] = []
         self._order = itertools.count()
@@ -149,9 +155,9 @@ class LayoutChoice:
         pure = op.definition.elementwise or op.name in MOVES
         if not (pure and op.result.shape and self.free.issuperset(tiles)):
             return False
-        is_work = op.definition.elementwise and op.name not in _ADDRESSING
-        self._depth[op.result] = max((self._depth.get(tile, 0) for tile in tiles), default=0) + is_work
-        return self._depth[op.result] <= _DEEPEST_REBUILT
+        cycles = rebuilt_chain(op, max((self._chain.get(tile, 0) for tile in tiles), default=0), self.chip)
+        self._chain[op.result] = cycles or 0
+        return cycles is not None
 
     def _collect_placed(self, op: Op, tiles: list[Value], team: Team) -> None:
         results: list[Node] = [*op.results]
@@ -278,9 +284,8 @@ class LayoutChoice:
                     if other not in seen and other.layout is None and math.prod(other.shape) < math.prod(start.shape):
                         seen.add(other)
                         work.append((other, its_layout))
-        rebuilt = ((tile.op, layout) for tile, layouts in asked.items() for layout in layouts)
-        dear = ((op, layout) for op, layout in rebuilt if op and op.name not in _ADDRESSING)
-        return total + sum(self._weight[op] * elementwise_cost(op, layout, self.chip) for op, layout in dear)
+        rebuilt = ((tile.op, layout) for tile, layouts in asked.items() for layout in layouts if tile.op)
+        return total + sum(self._weight[op] * layout.count * rebuilding_cost(op, self.chip) for op, layout in rebuilt)
 
     def _cost_of(self, op: Op, layout: Layout, team: Team) -> float:
         if op in self.accesses:

@@ -14,82 +14,46 @@ tell, and a kernel with any is left alone. Running both arms of a branch assumes
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..analysis.index import IndexAnalysis
 from ..analysis.sources import sources
 from ..cost.chip import Chip
-from ..cost.workload import bytes_moved
+from ..cost.subgroups import fewest_subgroups, fewest_threads, is_light, is_short, is_tiny
 from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
-from ..ir.effects import ACCESSES
 from ..ir.lanes import GLOBAL_ACCESSES
-from ..ir.planned import ROW_ACCESSES
 from ..ir.types import int32
-from ..layout.accesses import describe_access
 from ..layout.bits import log2
 from ..layout.registers import Team
 from ..passes.allocate_shared import touched_buffers
 
 MOST_SUBGROUPS = 8  # of a packed workgroup
-_FEWEST_UNPACKED = 2  # subgroups; workgroups of one would fill only half of a multiprocessor
-_FEW_PER_LANE, _MOST_PER_LANE = 16, 32  # elements of one tile
-_SHORT = 256  # instructions of one lane, which delay even a lone program by only a fraction of a microsecond
-_PER_ACCESS = 4  # instructions, with its address and its mask
 _MOST_SHARED = 4096  # bytes, for each subgroup
 _LEFT_ALONE = ("for", "while", "dot", "dot_scaled", "print", "assert", "inline_asm")
 
 
-def _largest_tile(function: Function) -> int:
-    return max((value.type.numel for op in function.body.walk() for value in op.results), default=1)
+def _may_take_fewer_threads(function: Function, optimisation: str) -> bool:
+    return function.allows(optimisation) and not any(op.name in _LEFT_ALONE for op in function.body.walk())
 
 
 def may_pack(function: Function, subgroup_size: int, chip: Chip) -> bool:
     """A first test, on the front end's block IR."""
-    if not function.allows("program-packing") or any(op.name in _LEFT_ALONE for op in function.body.walk()):
-        return False
-    is_light = bytes_moved(function.body) <= 2 * chip.bytes_per_start
-    return is_light and _largest_tile(function) <= _MOST_PER_LANE * subgroup_size
-
-
-def _demands(function: Function) -> tuple[int, int]:
-    """Of prepared IR: the threads that its longest access needs to give each one vector, and the instructions of all
-    threads together. Addresses are worked out once for a vector, so they count with the accesses."""
-    facts, ops = IndexAnalysis(function), list(function.body.walk())
-    accesses = dict.fromkeys(op for op in ops if op.name in (*ACCESSES, *ROW_ACCESSES))
-    shapes = [describe_access(op, facts) for op in accesses if op.operands[0].shape]
-    vectors = [math.prod(access.shape) // access.widest for access in shapes]
-    data = [value for op in ops if op.regions for value in op.operands + op.regions[0].yields + op.regions[-1].yields]
-    data += [op.operands[0 if op.name in ROW_ACCESSES else -1] for op in accesses]
-    arithmetic = [op for op in sources(data, lambda op: op not in accesses) if op.definition.elementwise]
-    return max(vectors, default=1), sum(op.result.type.numel for op in arithmetic) + _PER_ACCESS * sum(vectors)
-
-
-def _fewest_threads(function: Function, most: int) -> int:
-    """With these, every access still covers its tile with one vector each, and a thread's work is short."""
-    if any(op.name in ROW_ACCESSES for op in function.body.walk()):  # which were chosen for the threads at the time
-        return most
-    vectors, work = _demands(function)
-    least = max(vectors, -(-work // _SHORT), _largest_tile(function) // _FEW_PER_LANE)
-    return min(most, 1 << (least - 1).bit_length())
+    return _may_take_fewer_threads(function, "program-packing") and is_light(function, subgroup_size, chip)
 
 
 def lanes_for_each(function: Function, subgroup_size: int, chip: Chip) -> int | None:
     """For IR that was prepared for one subgroup. None if a lane's work would be too long even in a whole one."""
-    is_tiny = bytes_moved(function.body) <= chip.bytes_per_start
-    if is_tiny and _largest_tile(function) <= _FEW_PER_LANE * subgroup_size:
-        return _fewest_threads(function, subgroup_size) if function.allows("lane-packing") else subgroup_size
-    return subgroup_size if _demands(function)[1] <= _SHORT * subgroup_size else None
+    if is_tiny(function, subgroup_size, chip):
+        return fewest_threads(function, subgroup_size, chip) if function.allows("lane-packing") else subgroup_size
+    return subgroup_size if is_short(function, subgroup_size, chip) else None
 
 
-def fewer_subgroups(function: Function, team: Team) -> int:
-    """For a program that is too large to pack. Threads with whole vectors keep more bytes on their way to memory."""
-    if not function.allows("fewer-warps") or any(op.name in _LEFT_ALONE for op in function.body.walk()):
-        return team.subgroups
-    return max(min(_FEWEST_UNPACKED, team.subgroups), _fewest_threads(function, team.size) // team.subgroup_size)
+def fewer_subgroups(function: Function, team: Team, chip: Chip) -> int:
+    """For a program that is too large to pack."""
+    may_shrink = _may_take_fewer_threads(function, "fewer-warps")
+    return fewest_subgroups(function, team, chip) if may_shrink else team.subgroups
 
 
 class _Packer(Rewriter):

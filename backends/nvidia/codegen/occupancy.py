@@ -6,13 +6,13 @@ does not weigh that.
 
 from __future__ import annotations
 
-from ....compiler.cost.residency import registers_for, residency
+from ....compiler.cost.residency import ENOUGH_PROGRAMS, registers_for, residency
 from ....compiler.evaluate.simulator import LaneProgram
 from ..chips import chip_of
 from ..targets import NvidiaTarget
 from .assembler import Assembled, Rejected, assemble
 
-_ENOUGH_RESIDENT, _ENOUGH_THREADS = 3, 768
+_ENOUGH_THREADS = 768
 _NEAR_MISS = 12  # registers that ptxas can usually save without spilling
 _HARMLESS_SPILLS = 8  # registers; so few stay in L1, and usually belong to a rare path
 
@@ -27,7 +27,7 @@ def with_one_more_resident(
     wanted = resident.programs + 1
     cap = registers_for(chip, code.team, wanted)
     is_near = registers - cap <= _NEAR_MISS and wanted * code.team.size <= _ENOUGH_THREADS
-    is_worth_a_try = is_near or wanted <= _ENOUGH_RESIDENT and not has_dots
+    is_worth_a_try = is_near or wanted <= ENOUGH_PROGRAMS and not has_dots
     if not is_worth_a_try or resident.limit != "registers":
         return ptx, assembled
     capped = ptx.replace("\n.reqntid", f"\n.maxnreg {cap}\n.reqntid", 1)

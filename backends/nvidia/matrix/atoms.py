@@ -126,7 +126,8 @@ class NvidiaHardware(Hardware):
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)
-        self.target, self.chip, most = target, chip_of(target), most_registers or 255
+        self.target, self.chip = target, chip_of(target)
+        most = most_registers or self.chip.thread_registers
         self.most_registers = min(most, registers_for(self.chip, team, 1))
         beside_a_producer = min(most, registers_for(self.chip, Team(WARP, team.subgroups + WARPGROUP), 1))
         self.widest_wgmma = min(WIDEST_WGMMA, widest_wgmma(beside_a_producer))

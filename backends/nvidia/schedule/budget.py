@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from ....compiler.cost.chip import Chip
-from ....compiler.cost.registers import BESIDE_TILES, RegisterPressure, result_registers
+from ....compiler.cost.registers import BESIDE_TILES, registers_to_multiply, result_registers
 from ....compiler.cost.residency import registers_for, rounded_registers, shared_for
+from ....compiler.cost.rings import depths_to_try, programs_to_try
+from ....compiler.cost.subgroups import would_spill
 from ....compiler.ir import Function
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import REGISTER_BYTES, Team
@@ -22,32 +24,24 @@ from ..matrix.tcgen05 import COLUMNS, has_tcgen05_dots
 from ..targets import TILE_ALIGNMENT, WARP, WARPGROUP, WIDEST_SWIZZLE
 from .hand_overs import hand_over_stages
 
-_MOST_REGISTERS = 240
+_MOST_REGISTERS = 240  # of a consumer: what two warpgroups of them can have beside the leanest producer
 _SMALL_BUFFERS = 1024  # left for mbarriers and reductions
-MOST_RESIDENT = 3
-_SHALLOW, _DEEP = 3, 6  # stages
 # Registers for a producer that only starts TMA, at the least and with room to spare, and one that computes addresses.
 _LEANEST_PRODUCER, _LEAN_PRODUCER, _BUSY_PRODUCER = 24, 40, 104
-_SPILLING = 220  # registers of tiles at once, from which libraries' kernels were seen to spill
-_CROWDED = 176  # registers of dots' results per thread, from which a kernel would spill
 
 
-def enough_warps(function: Function, warps: int, has_producer: bool) -> int:
-    """`num_warps`, or twice as many where the tiles would not fit their registers. One warpgroup also becomes two where
+def enough_warps(function: Function, team: Team, has_producer: bool, chip: Chip) -> int:
+    """The team's, or twice as many where the tiles would not fit their registers. One warpgroup also becomes two where
     it would have a multiprocessor to itself and leave it idle between its tiles."""
-    if warps > WARPGROUP or not function.allows("extra-warps"):
+    warps, heights = team.subgroups, [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
+    if warps > WARPGROUP or not heights or not function.allows("extra-warps"):
         return warps
-    heights = [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
-    held = RegisterPressure(function, warps * WARP).peak if heights else 0
-    # With a small accumulator, two programs that load narrowly do better than one that shifts.
-    if held + (shifting_registers(function, warps) if held >= _SPILLING // 2 else 0) >= _SPILLING:
+    if would_spill(function, team, shifting_registers(function, warps), chip):
         return 2 * warps
-    tall = min(heights, default=0) >= 2 * WGMMA_ROWS
-    crowded = result_registers(function.body, warps * WARP) >= _CROWDED
     # A loop that fetches nothing ahead needs a second program to hide its loads, more than it needs registers.
-    return (
-        2 * warps if warps == WARPGROUP and tall and has_producer and (crowded or deals_out_tiles(function)) else warps
-    )
+    may_share_out = warps == WARPGROUP and min(heights) >= 2 * WGMMA_ROWS and has_producer
+    is_crowded = registers_to_multiply(function.body, team.size) >= _MOST_REGISTERS
+    return 2 * warps if may_share_out and (is_crowded or deals_out_tiles(function)) else warps
 
 
 @dataclass(frozen=True)
@@ -76,7 +70,7 @@ def split_registers(
     team, rounded = hardware.team, partial(rounded_registers, hardware.chip)
     groups, at_launch = team.subgroups // WARPGROUP, _at_launch(hardware, resident)
     total = at_launch * (groups + 1)
-    spare = rounded(total - groups * (result_registers(function.body, team.size) + 2 * BESIDE_TILES))
+    spare = rounded(total - groups * registers_to_multiply(function.body, team.size))
     wanted = _BUSY_PRODUCER if busy_producer else _LEAN_PRODUCER
     producer = min(at_launch, max(_LEAN_PRODUCER + 16 if busy_producer else _LEANEST_PRODUCER, min(spare, wanted)))
     consumer = min(_MOST_REGISTERS, rounded((total - producer) // groups))
@@ -120,13 +114,10 @@ def shared_plans(
     looped = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if fetch.in_loop}
     once = {fetch.ring: sum(slot_sizes(fetch.ring, TILE_ALIGNMENT)) for fetch in fetches if not fetch.in_loop}
     per_stage, fixed, slot = sum(looped.values()), sum(once.values()), team.subgroups * staging_slot(function)
-    # Where warps compute between their dots, other programs must fill the gaps: that is worth more than deep rings.
-    computes = sum("mma" in op.attrs for op in function.body.walk()) > 1
-    # A kernel's `num_stages` was tuned for rings that cost the computing warps something. These cost only room.
-    deepest = stages if stages and (computes or stages < _SHALLOW) else max(stages or 0, _DEEP)
+    leaves_gaps = sum("mma" in op.attrs for op in function.body.walk()) > 1  # where warps compute between their dots
     widest = max((op.attrs["mma"].mma_shape[1] for op in function.body.walk() if uses_wgmma(op)), default=0)
     needed = result_registers(function.body, team.size) + (0 if widest else _fragment_registers(function))
-    for resident in (1,) if deals_out_tiles(function) and not computes else range(MOST_RESIDENT, 0, -1):
+    for resident in programs_to_try(deals_out_tiles(function), leaves_gaps):
         crowded = needed > room_for_tiles(hardware, resident)
         if resident > 1 and (crowded or widest > widest_wgmma(_at_launch(hardware, resident))):
             continue
@@ -136,8 +127,7 @@ def shared_plans(
             continue
         share = shared_for(hardware.chip, resident)
         room = share - _SMALL_BUFFERS - fixed
-        shallowest = 2 if resident == 1 or computes else min(deepest, max(_SHALLOW, (stages or 0) - 1))
-        for depth in range(min(deepest, (room - slot) // per_stage), shallowest - 1, -1):
+        for depth in depths_to_try(stages, (room - slot) // per_stage, resident, leaves_gaps, hardware.chip):
             left = room - depth * per_stage
             ahead = persistent and left - fixed >= 2 * slot  # fetch the next program's tiles early too
             most_slots = max(count for count in (1, 2, 4) if count * slot <= left - ahead * fixed)

@@ -1,0 +1,89 @@
+"""How many threads a program is best run by, whatever `num_warps` says.
+
+With too many, threads repeat one another's work and load less than a vector each, so too few bytes are under way. With
+too few, each has a long chain of instructions, or more tiles than registers.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ..analysis.index import IndexAnalysis
+from ..analysis.sources import sources
+from ..ir import Function
+from ..ir.effects import ACCESSES
+from ..ir.planned import ROW_ACCESSES
+from ..layout.accesses import describe_access
+from ..layout.bits import log2
+from ..layout.registers import Team
+from .chip import Chip
+from .registers import BESIDE_TILES, RegisterPressure
+from .workload import bytes_moved
+
+_PER_ACCESS = 4  # instructions, with its address and its mask
+
+
+class _Demands(NamedTuple):
+    vectors: int  # of its longest access
+    instructions: int  # of all threads together
+
+
+def _largest_tile(function: Function) -> int:
+    return max((value.type.numel for op in function.body.walk() for value in op.results), default=1)
+
+
+def _demands(function: Function) -> _Demands:
+    """Of prepared IR without loops. Addresses are worked out once for a vector, so they count with the accesses."""
+    facts, ops = IndexAnalysis(function), list(function.body.walk())
+    accesses = dict.fromkeys(op for op in ops if op.name in (*ACCESSES, *ROW_ACCESSES))
+    shapes = [describe_access(op, facts) for op in accesses if op.operands[0].shape]
+    vectors = [math.prod(access.shape) // access.widest for access in shapes]
+    data = [value for op in ops if op.regions for value in op.operands + op.regions[0].yields + op.regions[-1].yields]
+    data += [op.operands[0 if op.name in ROW_ACCESSES else -1] for op in accesses]
+    arithmetic = [op for op in sources(data, lambda op: op not in accesses) if op.definition.elementwise]
+    instructions = sum(op.result.type.numel for op in arithmetic) + _PER_ACCESS * sum(vectors)
+    return _Demands(max(vectors, default=1), instructions)
+
+
+def _threads_to_hold(function: Function, tiles: int, chip: Chip) -> int:
+    """So many of its largest tile, a register for each element, in threads that can fill a multiprocessor."""
+    return tiles * _largest_tile(function) >> log2(chip.register_file // chip.most_threads)
+
+
+def is_light(function: Function, subgroup_size: int, chip: Chip) -> bool:
+    """Whether memory may wait for its workgroups to start, and one subgroup could hold its tiles. For any block IR."""
+    moves_little = bytes_moved(function.body) <= 2 * chip.bytes_per_start
+    return moves_little and _threads_to_hold(function, 1, chip) <= subgroup_size
+
+
+def is_tiny(function: Function, subgroup_size: int, chip: Chip) -> bool:
+    """Whether memory is sure to wait, and one subgroup has room to spare."""
+    return bytes_moved(function.body) <= chip.bytes_per_start and _threads_to_hold(function, 2, chip) <= subgroup_size
+
+
+def is_short(function: Function, threads: int, chip: Chip) -> bool:
+    """Whether so many threads delay even a lone program by no more than one more trip to memory would."""
+    return _demands(function).instructions <= threads * chip.instructions_per_trip
+
+
+def fewest_threads(function: Function, most: int, chip: Chip) -> int:
+    """With these, every access still covers its tile with one vector each, and a thread's work is short."""
+    if any(op.name in ROW_ACCESSES for op in function.body.walk()):  # which were chosen for the threads at the time
+        return most
+    vectors, instructions = _demands(function)
+    least = max(vectors, -(-instructions // chip.instructions_per_trip), _threads_to_hold(function, 2, chip))
+    return min(most, 1 << (least - 1).bit_length())
+
+
+def fewest_subgroups(function: Function, team: Team, chip: Chip) -> int:
+    """For a workgroup to each program. A multiprocessor takes only so many of those, and they should fill it."""
+    to_fill = 1 << log2(max(1, chip.most_threads // chip.most_programs // team.subgroup_size))
+    return max(min(to_fill, team.subgroups), fewest_threads(function, team.size, chip) // team.subgroup_size)
+
+
+def would_spill(function: Function, team: Team, optional: int, chip: Chip) -> bool:
+    """Whether its live tiles outgrow a thread's registers. The `optional` ones are for a faster way to load. They
+    count only beside tiles that take half of the room, since with less, more programs that load slowly do better."""
+    held, room = RegisterPressure(function, team.size).peak, chip.thread_registers - BESIDE_TILES
+    return held + optional * (2 * held > room) > room
