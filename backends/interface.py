@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,7 @@ from ..compiler.ir import Function, Options, Parameter, Remark, Target
 if TYPE_CHECKING:
     import torch
 
-    from ..compiler.cost.prediction import Model, Prediction, Subject
-    from ..compiler.cost.sampling import Allocation
+    from ..compiler.cost.prediction import Model, Subject
     from ..compiler.evaluate.simulator import LaneProgram, Simulator
     from .c_launchers import CLauncher
 
@@ -95,20 +94,9 @@ class Backend(abc.ABC):
         """What `compile` goes through. Override it to have `explain` draw layouts and count bank conflicts."""
         return Stages({"block": function})
 
-    def predict(
-        self,
-        function: Function,
-        target: Target,
-        options: Options,
-        artifact: Artifact,
-        grid: Grid,
-        numbers: Sequence[Any],
-        allocations: Sequence[Allocation],
-        figures: Mapping[str, Any],
-    ) -> Prediction | None:
-        """The cost model's time for a launch of what `compile` gave, or None if the target's rates are not known.
-        `figures` replace those of its `Chip`."""
-        return None
+    def stages_behind(self, artifact: Artifact, function: Function, target: Target, options: Options) -> Stages:
+        """Those of an artifact that `compile` gave. Override it if `compile` may give up its first way for another."""
+        return self.stages(function, target, options)
 
     def figures_of(self, device: torch.device) -> dict[str, Any]:
         """The fields of a `Chip` that a device reports of itself."""

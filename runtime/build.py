@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..backends.interface import Artifact, Backend
+from ..backends.interface import Artifact, Backend, Stages
 from ..compiler.analysis.alias import UNKNOWN, AliasAnalysis
 from ..compiler.ir import Function, Options, Parameter, Remark, Target
 from ..language.semantics.values import Composite
@@ -212,6 +212,11 @@ class Build:
                     self.finish(self.compile())
         assert self._artifact is not None
         return self._artifact
+
+    def stages(self) -> Stages:
+        """The IR that the artifact was made from, and the cost model's view of it. This lowers the kernel again."""
+        with COMPILING, _collecting_seldom():
+            return self.backend.stages_behind(self.artifact, self.function, self.target, self.options)
 
     @property
     def artifact(self) -> Artifact:

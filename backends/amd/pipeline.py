@@ -49,44 +49,55 @@ def lower(function: Function, target: AmdTarget, options: Options) -> tuple[Func
 
 
 def _ring_depths(function: Function, target: AmdTarget, options: Options) -> range:
-    """Those to try, the deepest first. Narrow direct loads take more instructions than loads into registers, so they
-    must run further ahead than those. They cannot if one of those is among them, since loads return in order."""
+    """Those to try, the deepest first."""
     asked = [options.num_stages or DEFAULT_STAGES, *(op.attrs.get("num_stages", 0) for op in function.body.walk())]
     most = 1 if target.is_rdna or not function.allows("asynchronous-copies") else min(max(asked), _MOST_SLOTS)
     if has_wide_loads(target):
         return range(most, 1, -1)
-    if most <= DEFAULT_STAGES or not any(op.name == "dot" for op in function.body.walk()):
-        return range(0)
-    scheduled = _scheduled(function.forked(), AmdHardware(target, options), options, most)
+    return range(most, DEFAULT_STAGES, -1) if any(op.name == "dot" for op in function.body.walk()) else range(0)
+
+
+def _suits_narrow_loads(scheduled: Function) -> bool:
+    """Narrow direct loads take more instructions than loads into registers, so they must run further ahead than
+    those. They cannot if one of those is among them, since loads return in order."""
     loops = [op for op in scheduled.body.walk() if op.name in ("for", "while")]
     bodies = [loop.body for loop in loops if any(op.name == "ring.wait" for op in loop.body.ops)]
-    rings = [op.attrs["ring"] for op in scheduled.body.walk() if op.name == "ring.new"]
-    is_deep = all(ring.stages > DEFAULT_STAGES for ring in rings)
+    depths = [op.attrs["ring"].stages for op in scheduled.body.walk() if op.name == "ring.new"]
     is_all_direct = not any(op.name == "load" for body in bodies for op in body.walk())
-    return range(most, DEFAULT_STAGES, -1) if rings and is_deep and is_all_direct else range(0)
+    return min(depths, default=0) > DEFAULT_STAGES and is_all_direct
 
 
 def _fastest_that_fits(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
-    for most_slots in (*_ring_depths(function, target, options), 1):
+    hardware = AmdHardware(target, options)
+    for most_slots in _ring_depths(function, target, options):
         with suppress(OutOfResources):
-            return _lower(function, target, options, most_slots)
+            scheduled = _scheduled(function, hardware, options, most_slots)
+            if not (has_wide_loads(target) or _suits_narrow_loads(scheduled)):
+                break
+            return _finished(scheduled, hardware, options)
+    with suppress(OutOfResources):
+        return _without_rings(function, target, options)
     # Every tile that was fetched ahead lies in LDS at once, so this gives up fetching ahead.
     frugal = replace(function.forked(), disabled=(function.disabled - _SAVING_LDS) | {"software-pipelining"})
     if needed := function.disabled & _SAVING_LDS:
         frugal.remark("dot", f"kept on, or LDS would overflow: {', '.join(sorted(needed))}", function.location)
-    return _lower(frugal, target, options, 1)
+    return _without_rings(frugal, target, options)
 
 
 def _scheduled(function: Function, hardware: AmdHardware, options: Options, most_slots: int) -> Function:
     function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team, hardware)))
     function = plan_fetches(gpu.choose_atoms(function, hardware), hardware)  # while loads lead straight to their dots
-    return simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES, max(most_slots, 2)))
+    return simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES, most_slots))
 
 
-def _lower(function: Function, target: AmdTarget, options: Options, most_slots: int) -> tuple[Function, LaneProgram]:
-    """With one slot there are no rings, and a dot's operands wait in registers."""
-    hardware = AmdHardware(target, options, with_rings=most_slots > 1)
-    function = _scheduled(function, hardware, options, most_slots)
+def _without_rings(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:
+    """A dot's operands wait in registers, which are their second stage."""
+    hardware = AmdHardware(target, options, with_rings=False)
+    return _finished(_scheduled(function, hardware, options, DEFAULT_STAGES), hardware, options)
+
+
+def _finished(function: Function, hardware: AmdHardware, options: Options) -> tuple[Function, LaneProgram]:
+    target = hardware.target
     function = pin_direct_loads(arrange_dots(function), hardware.team, target)  # arranging looks for rings
     function = keep_invariants_in_registers(assign_layouts(function, hardware))
     _refuse_long_accesses(function)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,12 @@ from ...compiler.ir import Function, Options, Parameter, Target
 from ..c_launchers import CLauncher
 from ..interface import Artifact, Backend, Launch, Simulation, Stages
 from . import targets
-from .targets import TARGETS
+from .targets import TARGETS, NvidiaTarget
 
 if TYPE_CHECKING:
     import torch
 
-    from ...compiler.cost.prediction import Prediction
-    from ...compiler.cost.sampling import Allocation
+    from .pipeline import Lowered
 
 
 def _architecture(device: torch.device) -> int | None:
@@ -28,6 +27,18 @@ def _architecture(device: torch.device) -> int | None:
         return None
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def _stages(source: Function, lowered: Lowered, target: NvidiaTarget, options: Options) -> Stages:
+    from .chips import MEASURED, chip_of
+    from .prediction import model_of
+    from .simulation.simulator import MatrixSimulator
+
+    model = partial(model_of, lowered, chip_of(target), options.maxnreg)
+    timed_on = "an H100" if target.architecture == MEASURED else None
+    return Stages.of_gpu(
+        source, lowered.planned, lowered.code, simulator=MatrixSimulator, model=model, timed_on=timed_on
+    )
 
 
 class NvidiaBackend(Backend):
@@ -52,7 +63,7 @@ class NvidiaBackend(Backend):
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
         from .variants import build
 
-        return build(function, TARGETS[target.name], options)[1]
+        return build(function, TARGETS[target.name], options)
 
     def load(self, artifact: Artifact, target: Target, device: torch.device) -> Launch:
         from .driver import load
@@ -74,44 +85,16 @@ class NvidiaBackend(Backend):
             _launch_kernel()
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
-        from .chips import MEASURED, chip_of
-        from .prediction import model_of, model_without_ptxas
-        from .simulation.simulator import MatrixSimulator
-        from .variants import build
-
-        own = TARGETS[target.name]
-        lowered, artifact = build(function, own, options)
-        modeller = model_of if "n_regs" in artifact.metadata else partial(model_without_ptxas, maxnreg=options.maxnreg)
-        return Stages.of_gpu(
-            function,
-            lowered.planned,
-            lowered.code,
-            simulator=MatrixSimulator,
-            model=partial(modeller, lowered, chip_of(own)),
-            timed_on="an H100" if own.architecture == MEASURED else None,
-        )
-
-    def predict(
-        self,
-        function: Function,
-        target: Target,
-        options: Options,
-        artifact: Artifact,
-        grid: Grid,
-        numbers: Sequence[Any],
-        allocations: Sequence[Allocation],
-        figures: Mapping[str, Any],
-    ) -> Prediction | None:
-        from ...compiler.cost.prediction import Subject, predict
-        from .chips import MEASURED, chip_of
-        from .prediction import model_of
         from .variants import lower
 
-        own, metadata = TARGETS[target.name], artifact.metadata
-        if own.architecture != MEASURED or "n_regs" not in metadata:
-            return None
-        lowered = lower(function, own, options, metadata["resident"])
-        return predict(model_of(lowered, chip_of(own), Subject(grid, numbers, allocations, metadata, figures)))
+        own = TARGETS[target.name]
+        return _stages(function, lower(function, own, options), own, options)
+
+    def stages_behind(self, artifact: Artifact, function: Function, target: Target, options: Options) -> Stages:
+        from .variants import lower_again
+
+        own = TARGETS[target.name]
+        return _stages(function, lower_again(function, own, options, artifact.metadata), own, options)
 
     def figures_of(self, device: torch.device) -> dict[str, Any]:
         import torch

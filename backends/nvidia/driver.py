@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ...compiler.cost.workload import workload_source
 from ...compiler.ir.numbers import bits_of
 from ...compiler.ir.types import DType
 from ..bindings import checked, importing
@@ -19,7 +18,6 @@ from ..interface import Artifact, Launch
 from ..packing import format_of, is_narrow_float, new_buffer
 from .copies.tensor_maps import MAP_BYTES, TensorMap, pitch_source
 from .grid import shapes
-from .targets import WARP
 
 _CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
 _EX_VERSION = 11080  # of the driver API that brought cuLaunchKernelEx
@@ -149,27 +147,15 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
         if is_narrow_float(type):
             names[f"type_{argument}"] = DType(type)
         fields.append((format_of(type), f"bits_of({argument}, type_{argument})" if is_narrow_float(type) else argument))
-    # Metadata may come from a bundle's file, and nothing of it but numbers may reach the source.
-    threads, shared, cluster = (int(metadata[name]) for name in ("threads", "shared", "cluster"))
-    grid, block, shaping = "x, y, z", f"{threads}, 1, 1, {shared}", ""
-    loaded = workload_source(metadata.get("workload", ()), arguments)
+    shape, check = shapes.shaping(metadata, arguments), ""
+    fields += [("i", value) for value in shape.added]
     kind = bool(metadata.get("cooperative")), bool(metadata.get("dependent"))
     attributes = "{:d}, {:d}".format(*_attributes(*kind))
-    if together := int(metadata.get("packed", 0)):
-        most, plenty = threads // WARP, shapes.PLENTY_OF_BLOCKS * together
-        shaping = f"warps = min(x * y * z // {plenty} or 1, -(-x // {together}), {most}); packed = warps * {together}"
-        fields += [("i", "x"), ("i", "packed")]
-        grid, block = "-(-x // packed), y, z", f"{WARP} * warps, 1, 1, {shared // most} * warps"
     if metadata["persistent"]:
-        fields += [("i", axis) for axis in "xyz"]
-        shaping = f"if (programs := x * y * z) > {shapes.MOST_PERSISTENT_PROGRAMS}: refuse(programs)"
-        waves = "1" if kind[0] else f"max(programs * {loaded} // {shapes.BYTES_PER_WAVE}, 1)"
-        blocks = f"programs * {cluster}" if metadata.get("halved") else f"programs + {cluster - 1}"
-        grid = f"min({blocks}, resident * {waves}) & -{cluster}, 1, 1"
+        check = f"if programs > {shapes.MOST_PERSISTENT_PROGRAMS}: refuse(programs)"
     if metadata.get("split"):
         names["attributes"] = {shares: _attributes(*kind, shares)[:2] for shares in (1, *shapes.SHARES)}
-        shaping = f"shares = shares_for(x * y * z, {loaded})"
-        grid, attributes = "x * shares, y, z", "*attributes[shares]"
+        attributes = f"*attributes[{shape.cluster}]"
     passed = [value for _, value in fields]  # a pitch may follow from the grid's size too
     fields += [(f"{MAP_BYTES}s", f"map{n}({pitch_source(each.pitch, passed)})") for n, each in enumerate(maps)]
     formats = [format for format, _ in fields]
@@ -193,8 +179,9 @@ def launch(x, y, z, {", ".join(arguments)}):
     except IndexError:
         taken = new_buffer()
     buffer, pointers = taken
-    {shaping}
-    pack(buffer, 0, {grid}, {block}, stream({index}), {attributes},
+    {shape.first}
+    {check}
+    pack(buffer, 0, {shape.grid}, {shape.threads}, 1, 1, {shape.shared}, stream({index}), {attributes},
          {", ".join(value for _, value in fields)})
     if call(buffer, handle, pointers, None):
         retry(buffer, pointers)

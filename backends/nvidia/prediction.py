@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from ...compiler.cost.prediction import Launch, Model, Subject
 from ...compiler.cost.registers import BESIDE_TILES, RegisterPressure
 from ...compiler.cost.residency import registers_for, residency
 from ...compiler.cost.sampling import Sampler, Transfer
-from ...compiler.cost.workload import bytes_loaded
-from ...compiler.evaluate.evaluator import Grid
-from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Op
 from ...compiler.ir.numbers import Array
 from ...compiler.layout.shared import BANK_ROW
@@ -27,7 +24,6 @@ from .pipeline import Lowered
 from .targets import WARP, WARPGROUP
 
 _MMA_SYNC_SHARE = 0.62  # of wgmma's rate, which is all that mma.sync reaches on Hopper
-_MOST_REGISTERS = 255  # of a thread
 _SHIFTING = 24  # selects, shifts and masks, that make one vector of two aligned ones
 _WGMMA_LATENCY, _MBARRIER_LATENCY, _BULK_LATENCY = 60, 20, 40  # cycles
 
@@ -116,44 +112,34 @@ class _Sampler(Sampler):
     touch_nv_bulk_store = touch_nv_bulk_load
 
 
-def _as_launched(
-    lowered: Lowered, grid: Grid, numbers: Sequence[Any], registers: int, chip: Chip
-) -> tuple[LaneProgram, Grid, Sequence[Any], int]:
-    """The code, the grid of blocks, the arguments and the size of a cluster, as driver.py makes them."""
-    code, cluster, programs = lowered.code, lowered.cluster, math.prod(grid)
-    loaded = bytes_loaded(lowered.workload, numbers)
-    if together := lowered.packed:
-        most = code.team.subgroups
-        warps = min(programs // (shapes.PLENTY_OF_BLOCKS * together) or 1, -(-grid[0] // together), most)
-        code = replace(code, team=replace(code.team, subgroups=warps), shared_bytes=code.shared_bytes // most * warps)
-        return code, (-(-grid[0] // (warps * together)), *grid[1:]), [*numbers, grid[0], warps * together], cluster
-    if lowered.persistent:
-        slots = max(1, residency(chip, code.team, registers, code.shared_bytes).programs) * chip.multiprocessors
-        blocks = min(programs + cluster - 1, slots * max(programs * loaded // shapes.BYTES_PER_WAVE, 1)) & -cluster
-        return code, (blocks, 1, 1), [*numbers, *grid], cluster
-    if lowered.split:
-        room = {shares: chip.multiprocessors // shares for shares in shapes.SHARES}
-        cluster = shapes.shares_for(room, programs, loaded)
-        return code, (grid[0] * cluster, *grid[1:]), numbers, cluster
-    return code, grid, numbers, cluster
-
-
-def model_of(lowered: Lowered, chip: Chip, subject: Subject) -> Model:
-    chip, registers = replace(chip, **subject.figures), subject.metadata.get("n_regs", 0)
-    code, grid, numbers, cluster = _as_launched(lowered, subject.grid, subject.numbers, registers, chip)
-    sampler, names = _Sampler(code, grid, subject.allocations, chip), {f"a{n}": each for n, each in enumerate(numbers)}
-    sampler.maps, sampler.cluster = [(each, eval(pitch_source(each.pitch), names)) for each in lowered.maps], cluster
-    launch = Launch(code, math.prod(grid), registers, subject.metadata.get("n_spills", 0))
-    return Model(launch, sampler.profiles(numbers), _Instructions(code.function, chip, WARP).costs, chip)
-
-
-def model_without_ptxas(lowered: Lowered, chip: Chip, subject: Subject, maxnreg: int | None) -> Model:
-    """With registers from the tiles' liveness. Only what the tiles alone cannot fit in counts as spilled."""
+def _estimated_registers(lowered: Lowered, chip: Chip, maxnreg: int | None) -> tuple[int, int]:
+    """And spills, from the tiles' liveness. Only what the tiles alone cannot fit in counts as spilled."""
     team = lowered.code.team
-    most = min(maxnreg or _MOST_REGISTERS, registers_for(chip, team, lowered.resident))
+    most = min(maxnreg or chip.thread_registers, registers_for(chip, team, lowered.resident))
     if any(op.name == "partitions" for op in lowered.planned.body.ops):  # the warps share out all that they can get
-        figures = {"n_regs": most}
-    else:
-        tiles = RegisterPressure(lowered.planned, WARP // lowered.packed if lowered.packed else team.size).peak
-        figures = {"n_regs": min(tiles + BESIDE_TILES, most), "n_spills": max(0, tiles - most)}
-    return model_of(lowered, chip, replace(subject, metadata={**subject.metadata, **figures}))
+        return most, 0
+    tiles = RegisterPressure(lowered.planned, WARP // lowered.packed if lowered.packed else team.size).peak
+    return min(tiles + BESIDE_TILES, most), max(0, tiles - most)
+
+
+def model_of(lowered: Lowered, chip: Chip, maxnreg: int | None, subject: Subject) -> Model:
+    chip, metadata, code = replace(chip, **subject.figures), subject.metadata, lowered.code
+    by_ptxas = (metadata["n_regs"], metadata["n_spills"]) if "n_regs" in metadata else None
+    registers, spills = by_ptxas or _estimated_registers(lowered, chip, maxnreg)
+    arguments = {f"a{n}": each for n, each in enumerate(subject.numbers)}
+    shape, room = shapes.shaping(metadata, list(arguments)), {n: chip.multiprocessors // n for n in shapes.SHARES}
+    resident = max(1, residency(chip, code.team, registers, code.shared_bytes).programs) * chip.multiprocessors
+    names = {**arguments, **dict(zip("xyz", subject.grid)), "resident": resident}
+    names["shares_for"] = partial(shapes.shares_for, room)
+    exec(shape.first, names)
+    grid, threads, shared, cluster = (
+        eval(each, names) for each in (shape.grid, shape.threads, shape.shared, shape.cluster)
+    )
+    code = replace(code, team=replace(code.team, subgroups=threads // WARP), shared_bytes=shared)
+    passed = [*arguments, *shape.added]
+    sampler = _Sampler(code, grid, subject.allocations, chip)
+    sampler.maps = [(each, eval(pitch_source(each.pitch, passed), names)) for each in lowered.maps]
+    sampler.cluster = cluster
+    launch = Launch(code, math.prod(grid), registers, spills)
+    profiles = sampler.profiles([eval(each, names) for each in passed])
+    return Model(launch, profiles, _Instructions(code.function, chip, WARP).costs, chip)

@@ -8,8 +8,10 @@ the rings     as deep as shared memory allows
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ...compiler import gpu
 from ...compiler.cost.chip import Chip
@@ -209,7 +211,7 @@ def _best_that_fits(
     return None
 
 
-def build(function: Function, target: NvidiaTarget, options: Options) -> tuple[Lowered, Artifact]:
+def build(function: Function, target: NvidiaTarget, options: Options) -> Artifact:
     """The budget only estimates registers. Where ptxas runs short, fewer programs share them, and then a lone one
     holds less. (A simulation, which does not wait for ptxas, keeps to the first plan.)"""
     lowered = lower(function, target, options)
@@ -217,13 +219,21 @@ def build(function: Function, target: NvidiaTarget, options: Options) -> tuple[L
     while lowered.resident > 1 and _is_short_of_registers(artifact, lowered.resident):
         lowered = lower(function, target, options, lowered.resident - 1)
         artifact = assemble(function, lowered, target, options)
+    given_up = []
     for name in ("register-operands", "loop-rotation"):
         is_rotated = any("rotated" in op.attrs for op in lowered.planned.body.walk())
         if is_rotated and _is_short_of_registers(artifact, 1):
+            given_up.append(name)
             function = replace(function, disabled=function.disabled | {name})
             lowered = lower(function, target, options, 1)
             artifact = assemble(function, lowered, target, options)
-    return lowered, artifact
+    return replace(artifact, metadata={**artifact.metadata, "given_up": given_up})
+
+
+def lower_again(function: Function, target: NvidiaTarget, options: Options, metadata: Mapping[str, Any]) -> Lowered:
+    """Goes the way that `build` ended on, with no need to ask ptxas. An older bundle may not say which that was."""
+    function = replace(function, disabled=function.disabled.union(metadata.get("given_up", ())))
+    return lower(function, target, options, metadata.get("resident", ENOUGH_PROGRAMS))
 
 
 def _is_short_of_registers(artifact: Artifact, resident: int) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...compiler.cost.prediction import Prediction
+from ...compiler.cost import prediction as cost
 from ...compiler.cost.sampling import Allocation
 from ...compiler.evaluate.evaluator import Grid
 from ...compiler.ir.numbers import Array
@@ -65,7 +65,7 @@ def predict(
     target: str | None = None,
     figures: Mapping[str, float] | None = None,
     reads_integers: bool = True,
-) -> Prediction | None:
+) -> cost.Prediction | None:
     """For `kernel[grid](*args, **kwargs)`, from cold caches. None if the grid is empty, or the target's rates have not
     been measured. `figures` replace those of the `Chip`; without them, the tensors' own card gives what it can.
     Lengths and tables are read from the tensors, unless these are blank and `reads_integers` says so."""
@@ -76,8 +76,9 @@ def predict(
         return None
     numbers, device = numbers_of(kernel, arguments), targets.common_device(tensors)
     build = variant_for(compiled, grid, numbers, device).build
-    numbers, allocations = on_a_card(numbers, arguments, reads_integers)
+    stages = build.stages()
+    if not (stages.model and stages.timed_on):
+        return None
     figures = backend.figures_of(device) if figures is None else figures
-    return backend.predict(
-        build.function, build.target, build.options, build.artifact, grid, numbers, allocations, figures
-    )
+    subject = cost.Subject(grid, *on_a_card(numbers, arguments, reads_integers), build.artifact.metadata, figures)
+    return cost.predict(stages.model(subject))

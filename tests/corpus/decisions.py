@@ -113,7 +113,7 @@ def _arithmetic(function):
 
 def _gpu_decisions(build):
     source, has_long_sum = build.function, False
-    if build.target.name.startswith("sm_"):  # its `stages` waits for ptxas
+    if build.target.name.startswith("sm_"):  # its `stages` do not say whether a sum may be split
         lowered = nvidia.lower(source, build.target, build.options)
         planned, code, has_long_sum = lowered.planned, lowered.code, lowered.has_long_sum
     else:

@@ -60,7 +60,7 @@ def _compiler_digest(tree):
     return _digest(sources, tools, reader, platform.node(), os.environ.get("TILEWRIGHT_DISABLE"))
 
 
-def _adopt(tree, cache):
+def adopt(tree, cache):
     os.environ["TILEWRIGHT_CACHE_DIR"] = cache
     sys.path.insert(0, str(tree))
     package = importlib.import_module("tilewright")
@@ -96,7 +96,7 @@ def _results(tree, fingerprints, targets, jobs, store):
     print(f"{tree}: {len(missing)} to compile, {len(paths) - len(missing)} kept", file=sys.stderr)
     with tempfile.TemporaryDirectory() as cache:
         context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(jobs, context, _adopt, (tree, cache)) as pool:
+        with ProcessPoolExecutor(jobs, context, adopt, (tree, cache)) as pool:
             list(pool.map(_compile, *zip(*missing)))
     return paths
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from .cases import Tensors, all_cases
+from .compile_time import compare_times
 from .machine_code import machine_code
 from .replay import ROOT, find_tree, replay
 
@@ -43,3 +44,13 @@ def test_only_the_kernels_that_another_tree_compiles_differently_are_listed(tmp_
         printed = capsys.readouterr()
         assert printed.out.startswith("sm_80 reductions.kl_divergence: instructions ")
         assert printed.err.count(f": {compiled} to compile") == 2
+
+
+@pytest.mark.slow
+def test_a_tree_that_compiles_slowly_is_seen_to(tmp_path, capsys):
+    for folder in ("backends", "compiler", "language", "runtime", "tilewright"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True)
+    with (tmp_path / "runtime" / "build.py").open("a") as source:
+        source.write("\n_quick = _encode\n_encode = lambda *args: sum(range(10**8)) and _quick(*args)\n")
+    compare_times(str(tmp_path), ["reductions.kl_divergence"], ["sm_80"])
+    assert float(capsys.readouterr().out.splitlines()[0].split()[-1]) < 0.7

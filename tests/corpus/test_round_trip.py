@@ -2,7 +2,6 @@
 
 import pytest
 
-from tilewright.backends.nvidia import variants as nvidia
 from tilewright.compiler.ir import Stage, to_text, verify
 from tilewright.compiler.parser import parse
 
@@ -21,9 +20,6 @@ def build_of(name, target):
 
 
 def later_stages(source, build):
-    if build.target.name.startswith("sm_"):  # its `stages` waits for ptxas
-        lowered = nvidia.lower(source, build.target, build.options)
-        return lowered.planned, lowered.code.function
     stages = build.backend.stages(source, build.target, build.options)
     return stages.functions["layouts"], stages.code.function
 

@@ -1,6 +1,7 @@
 """The caches in memory and on disk never give a stale or a damaged kernel."""
 
 import functools
+import gc
 import os
 import sys
 import types
@@ -213,3 +214,19 @@ def test_our_epilogues_keep_the_fingerprints_that_saved_programs_hold():
 
     names = "gelu gelu_tanh relu residual scale_and_add silu".split()
     assert SourceFingerprint([getattr(epilogues, name) for name in names]).text[:16] == "27fc2b137c8e590e"
+
+
+@pytest.mark.parametrize("threshold", [0, 700])
+def test_compiling_leaves_the_garbage_collector_as_it_was(threshold, monkeypatch, tmp_path):
+    @tw.jit
+    def fill(out):
+        tl.store(out, 1)
+
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    usual = gc.get_threshold()
+    gc.set_threshold(threshold, 11, 12)
+    try:
+        fill.compile(torch.int32, target="gfx942")
+        assert gc.get_threshold() == (threshold, 11, 12)
+    finally:
+        gc.set_threshold(*usual)

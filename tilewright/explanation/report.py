@@ -15,7 +15,6 @@ from ..backends.interface import Stages
 from ..compiler.evaluate.evaluator import Grid
 from ..compiler.ir import Function, Op, Value
 from ..compiler.layout.registers import Layout
-from ..runtime.build import COMPILING
 from ..runtime.launch.compiled import CompiledKernel
 from ..runtime.launch.prediction import numbers_of
 from .banks import bank_remarks
@@ -173,10 +172,8 @@ def _layouts(planned: Function) -> list[LayoutUses]:
 
 
 def report_on(compiled: CompiledKernel) -> KernelReport:
-    build, function = compiled.build, compiled.function
+    stages, function = compiled.build.stages(), compiled.function
     assert function.location
-    with COMPILING:
-        stages = build.backend.stages(function, build.target, build.options)
     conflicts = bank_remarks(stages)
     excerpts = excerpts_of(function, function.location)
     paths = paths_in_binaries({excerpt.file for excerpt in excerpts})
