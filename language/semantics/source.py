@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import os
 import re
 import textwrap
 from collections.abc import Callable
@@ -32,8 +33,10 @@ class SourceFunction:
         self.file = fn.__code__.co_filename
         self.in_library = (fn.__module__ or "").startswith(_LANGUAGE)
         # Read now, because the file may be edited before the first launch.
+        # For bare code, `inspect` searches every module. For a function it does not, but it follows a wrapper.
+        is_plain = os.path.isfile(self.file) and not hasattr(fn, "__wrapped__")
         try:
-            lines, self.first_line = inspect.getsourcelines(fn.__code__)
+            lines, self.first_line = inspect.getsourcelines(fn if is_plain else fn.__code__)
         except OSError:
             lines, self.first_line = [], fn.__code__.co_firstlineno
         self.src = "".join(lines)
