@@ -5,8 +5,9 @@ import hashlib
 import linecache
 import re
 import traceback
+import warnings
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import ModuleType
 from unittest.mock import patch
 
@@ -71,18 +72,40 @@ def _shortcuts(case, memory):
 def run(case, target, device="cpu", binary=True):
     """Every buffer after the launch. Besides a target's name, `target` may be "cuda" or "triton", on the first GPU, or
     such as "ptx:sm_100" or "asm:gfx950", for that target's PTX or assembly in the executor."""
-    if target.startswith(("ptx:", "asm:")):
-        from ..executor.plugin import executing
+    if case.has_assembly and target.startswith("sm_") and device == "cpu":  # the simulator cannot read it
+        target = f"ptx:{target}"
+    if not target.startswith(("ptx:", "asm:")):
+        return _run(case, target, device, binary)
+    from ..executor.plugin import executing
 
-        with executing() as launched:
-            memory = run(case, target.partition(":")[2])
-        assert launched, "nothing was executed"
-        return memory
+    with executing() as launched:
+        memory = _run(case, target.partition(":")[2], "cpu", binary=True)
+    assert launched or case.refusal, "nothing was executed"
+    return memory
+
+
+def _launch(case, module, arguments):
+    """The compiled kernel, or None if it was rightly refused."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "kernel is (not tuned|tuned in place)")
+            launch = partial(module.launch, case.grid) if case.has_launcher else module.kernel[case.grid]
+            compiled = launch(*arguments, **case.options)
+    except module.tw.CompilationError as error:
+        if case.refusal and case.refusal in str(error):
+            return None
+        raise
+    assert not case.refusal, f"it ran, but should have raised an error about a {case.refusal}"
+    return compiled
+
+
+def _run(case, target, device, binary):
     native = target in ("cuda", "triton")
     device = "cuda" if native else device
     memory = {name: tensor.to(device) for name, tensor in _memory(case).items()}
     tensors = {buffer.name: memory[buffer.same_as or buffer.name][buffer.skew :] for buffer in case.buffers}
     module = _module(case.source("triton" if target == "triton" else "tilewright"))
+    module.PLAIN = module.tl.constexpr(case.is_plain_on(target))
     with contextlib.ExitStack() as stack:
         if target == "triton":  # its descriptors live in memory that the caller supplies
             module.tw.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
@@ -92,9 +115,8 @@ def run(case, target, device="cpu", binary=True):
             stack.enter_context(shortcut)
         if target == "cpu" and case.seed % 3 == 0:  # no random kernel's output is as large as the cache
             stack.enter_context(patch.object(non_temporal_stores, "_TOO_LARGE_TO_CACHE", 1))
-        arguments = [tensors.get(name, value) for name, value in case.arguments]
-        compiled = module.kernel[case.grid](*arguments, **case.options)
-        if binary and target.startswith("gfx9"):
+        compiled = _launch(case, module, [tensors.get(name, value) for name, value in case.arguments])
+        if compiled and binary and target.startswith("gfx9"):
             check_waits(compiled.asm["amdgcn"])
     return {name: _widened(tensor) for name, tensor in memory.items()}
 
@@ -104,7 +126,7 @@ def _answers(case, buffer, expected):
     if buffer.name not in case.references:
         yield expected[buffer.name], None
         return
-    inputs = {b.name: expected[b.name][b.origin :].astype(float) for b in case.buffers}
+    inputs = {b.name: expected[b.name][b.origin :].astype(float) for b in case.buffers if not b.same_as}
     may_fuse = "fma-contraction" not in case.options.get("disable", ())
     for values, errors in case.references[buffer.name](inputs, may_fuse):
         wanted, bounds = expected[buffer.name].astype(float), np.zeros(buffer.size)
@@ -113,8 +135,9 @@ def _answers(case, buffer, expected):
         yield wanted, bounds
 
 
-def _fits(found, wanted, bounds):
-    is_same = (found == wanted) | np.isnan(found) & np.isnan(wanted)
+def _fits(buffer, found, wanted, bounds):
+    is_equal = (found == wanted) & (not buffer.has_signed_zeros or np.signbit(found) == np.signbit(wanted))
+    is_same = is_equal | np.isnan(found) & np.isnan(wanted)
     return is_same if bounds is None else is_same | np.isfinite(wanted) & (abs(found - wanted) <= bounds)
 
 
@@ -123,7 +146,7 @@ def _difference(case, got, expected):
         if buffer.same_as:
             continue
         found, answers = got[buffer.name], list(_answers(case, buffer, expected))
-        if (wrong := np.flatnonzero(~np.any([_fits(found, *answer) for answer in answers], axis=0))).size:
+        if (wrong := np.flatnonzero(~np.any([_fits(buffer, found, *answer) for answer in answers], axis=0))).size:
             first = wrong[:6]
             allowed = " or ".join(
                 f"{wanted[first].tolist()}" + ("" if bounds is None else f" within {bounds[first].tolist()}")

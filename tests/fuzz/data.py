@@ -5,6 +5,7 @@ from math import inf, nan
 import numpy as np
 import torch
 
+_OUTLIERS = [0, 0, inf, nan, 1e37, 1e30, 1e20, 3e6, 1e-20, 1e-30, 1e-42]
 _TORCH_NAMES = {"float8e4nv": "float8_e4m3fn", "float8e5": "float8_e5m2"}
 
 
@@ -30,4 +31,7 @@ def filled(random, size, dtype, data, values):
         numbers, count = numbers.astype(float), random.integers(min(size // 16, 4) + 1)
         holes = [nan] if dtype == torch.float8_e4m3fn else [inf, -inf, -inf, nan]
         numbers[random.integers(size, size=count)] = random.choice(holes, count)
+    if data.endswith("with outliers"):
+        count = random.integers(1, 5)
+        numbers[random.integers(size, size=count)] = random.choice(_OUTLIERS, count) * random.choice([-1, 1], count)
     return torch.from_numpy(numbers).to(dtype)

@@ -147,6 +147,30 @@ FAULTS = {
         "repeats", "cpu", 3, "compiler.analysis.index.steps:Steps._own",
         '[op.result] if op.name == "cast" and op.result.dtype is int32 else ', "",
     ),
+    "a store through a const pointer": Fault(
+        "const", "sm_90a", 0, "compiler.frontend.read_only:check_read_only",
+        "if read_only else ()", "if False else ()",
+    ),
+    "trials that write through a table, with only reset_to_zero": Fault(
+        "tuned", "cpu", 1, "runtime.autotuning.tuning:Search._scratch_copies",
+        "not (tuner.restore_value or tuner.post_hook)", "not (named or tuner.post_hook)",
+    ),
+    "0 - x taken for a negation": Fault(
+        "zeros", "asm:gfx942", 4, "backends.amd.codegen.signed_zeros:with_zeros_kept",
+        "if changes else", "if False else",
+    ),
+    "a search over more than 2**31 numbers": Fault(
+        "limits", "cpu", 1, "compiler.frontend.loops:Loops._counted",
+        "count = iterations if simple else", "count = iterations if True else",
+    ),
+    "an infinity, lost in the corrections of tf32x3": Fault(
+        "split", "sm_80", 2, "language.products:_split_product",
+        'where(primitive("abs", total) < float("inf"), total, 0)', "total",
+    ),
+    "a persistent kernel whose assembly reads its block's number": Fault(
+        "assembly", "ptx:sm_90a", 133, "backends.nvidia.grid.assembly:with_assembly_respected",
+        "_PLACE_IN_GRID.search(text)", "False",
+    ),
 }
 # fmt: on
 

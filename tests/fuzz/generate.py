@@ -4,17 +4,22 @@ from functools import partial
 
 from .kernels import (
     accesses,
-    chains,
+    assembly,
     elementwise,
     expressions,
+    flat_indices,
     inexact,
-    products,
-    quantised,
+    launches,
+    maths,
+    ranges,
+    read_only,
     recurrences,
     rows,
+    sorting,
     statements,
 )
 from .kernels.choices import Choices
+from .kernels.dots import chains, handshakes, products, quantised
 from .kernels.kernel import Kernel
 
 
@@ -52,6 +57,23 @@ def _in_place(k):
     expressions.overwrite(k)
 
 
+# The loops over tiles are `while` loops, count near their type's limits, or test for their first iteration; products
+# have 32 rows, or split fp32 operands in two. Any habit, also "regular", makes the deepest pipelines likelier.
+_HABITS = ("while", "far", "first", "short", "tf32x3")
+
+
+def _one_of(kinds, habits=(None,), then=lambda k: None):
+    """A kernel of one of the kinds, with one of the habits and perhaps any other, which `then` may rewrite."""
+
+    def write(k):
+        k.habits = {k.pick(*habits), k.pick(*[None] * 10, *_HABITS)} - {None}
+        with k.choices.scope():
+            KINDS[k.pick(*kinds.split())](k)
+        then(k)
+
+    return write
+
+
 KINDS = {
     "general": _general,
     "matmul": products.matmul,
@@ -73,11 +95,29 @@ KINDS = {
     "total": inexact.running_total,
     "softmax": inexact.softmax_attention,
     "long": inexact.long_product,
+    "split": inexact.split_product,
+    "rescaled": inexact.rescaled_product,
+    "while": _one_of("attention attention attention matmul matmul chain", ("while", "while", "while", "far")),
+    "first": _one_of("matmul matmul attention chain", ("first",)),
+    "short": _one_of("matmul large quantised attention", ("short",)),
+    "nested": chains.nested,
+    "handshake": handshakes.handshake,
+    "folded": _one_of("rows rows rows rows stream recurrence attention matmul flat sort", then=launches.fold),
+    "tuned": _one_of("stream stream repeats rows", then=launches.tune),
+    "assembly": _one_of("stream tiny rows recurrence matmul", ("regular",), then=assembly.use_assembly),
+    "flat": flat_indices.flat,
+    "sort": sorting.sort,
+    "maths": maths.maths,
+    "zeros": elementwise.signed_zeros,
+    "limits": ranges.near_the_limits,
+    "const": read_only.through_const,
 }
 _ROTATION = (
     "general matmul stream general attention in-place general matmul total general "
     "stream matmul general softmax rows matmul chain total long rows "
-    "recurrence quantised tiny chain large rows scaled recurrence general repeats cancellation powers"
+    "recurrence quantised tiny chain large rows scaled recurrence general repeats cancellation powers "
+    "while flat rescaled folded maths handshake zeros first sort limits "
+    "nested const short flat rescaled tuned while split folded assembly"
 ).split()
 
 

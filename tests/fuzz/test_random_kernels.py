@@ -39,7 +39,10 @@ def test_a_target_agrees_with_the_interpreter(tw_target, number):
     _check(sum(tw_target.name.encode()) * _SEEDS_PER_TARGET + number, tw_target)  # each target has its own kernels
 
 
-@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(fault, id=name, marks=[pytest.mark.slow] * (":" in fault.target)) for name, fault in FAULTS.items()],
+)
 def test_a_kernel_that_was_once_wrong(fault):
     case, _ = generate(fault.seed, kind=fault.kind)
     verdict = judge(case, fault.target, run(case, "interpreter"), binary=fault.binary)
@@ -75,13 +78,47 @@ def test_a_wrong_result_is_noticed():
     assert judge(wrong, "interpreter", run(case, "interpreter")).kind == "differs"
 
 
-@pytest.mark.parametrize("kind", ["total", "softmax", "long"])
+@pytest.mark.parametrize("kind", ["total", "softmax", "long", "sort"])
 def test_an_inexact_result_is_held_to_its_reference_and_not_to_the_interpreter(kind):
     case, _ = generate(0, kind=kind)
     assert judge(case, "interpreter", run(case, "interpreter")).kind == "agrees"
     for factor in ("1.5", 'float("nan")'):
         wrong = replace(case, body=f"{case.body[:-1]} * {factor})")
         assert judge(wrong, "interpreter", run(wrong, "interpreter")).kind == "differs"
+
+
+def _verdicts(kind, right, wrong, count):
+    """On the first kernels that have some text, with another in its place."""
+    cases = (case for seed in range(300) if right in (case := generate(seed, kind=kind)[0]).body)
+    return {
+        judge(replace(case, body=case.body.replace(right, wrong)), "interpreter", run(case, "interpreter")).kind
+        for case in islice(cases, count)
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong"),
+    [
+        ("maths", ".sin(x)", ".sin(x) * 1.000001"),
+        ("split", '"tf32x3")', '"tf32x3") * 1.0001'),
+        ("rescaled", "part * r * c", "part * r * c * 1.00001"),
+        ("limits", "j.to(tl.int64) >> 32", "(j.to(tl.int64) >> 32) + 1"),
+    ],
+)
+def test_a_reference_allows_little_more_than_rounding(kind, right, wrong):
+    assert _verdicts(kind, right, right, 3) == {"agrees"}
+    assert "differs" in _verdicts(kind, right, wrong, 3)
+
+
+def test_regrouped_scales_are_noticed_only_where_they_leave_the_range():
+    assert _verdicts("rescaled", "part * r * c", "part * (r * c)", 12) == {"agrees", "differs"}
+
+
+def test_the_sign_of_a_zero_is_noticed():
+    case = generate(0, kind="zeros")[0]
+    expected = run(case, "interpreter")
+    assert judge(case, "interpreter", expected).kind == "agrees"
+    assert judge(case, "interpreter", {name: x + 0 for name, x in expected.items()}).kind == "differs"
 
 
 @pytest.mark.parametrize(
@@ -116,8 +153,9 @@ def test_a_failure_is_traced_to_the_optimisations_that_it_depends_on():
     assert blame(some, lambda case: {"peepholes", "tma"} <= off(case)) == "only without peepholes, tma"
 
 
-def test_a_saved_script_runs_by_itself(tmp_path):
-    (tmp_path / "saved.py").write_text(script(generate(0, kind="in-place")[0], "cpu", "two\nlines"))
+@pytest.mark.parametrize("kind", ["in-place", "tuned", "const"])
+def test_a_saved_script_runs_by_itself(kind, tmp_path):
+    (tmp_path / "saved.py").write_text(script(generate(0, kind=kind)[0], "cpu", "two\nlines"))
     runpy.run_path(str(tmp_path / "saved.py"))
 
 

@@ -1,4 +1,4 @@
-"""Kernels in which each of many programs takes the next stretch of a row, and statements on huge and tiny floats."""
+"""Kernels in which each of many programs takes the next stretch of a row, and those on huge, tiny and zero floats."""
 
 from . import accesses, integers
 from .kernel import DATA_BOUND, LIMITS, Index, Tile, cast, is_float, result, tamed
@@ -107,3 +107,44 @@ def cancellation(k):
     target = accesses.view(k, shape, dtype, distinct=True, written=True)
     difference = k.pick(f"{x} - {peak}", f"{x} - {peak}", f"{peak} - {x}")
     k.say(f"tl.store({target.pointers}, {difference if not k.portable else x}{target.masked})")  # Triton does fuse it
+
+
+# IEEE 754 fixes the sign of each zero that these give, fused or not. It leaves open that of a maximum or a minimum.
+_SIGNED = (
+    *("-{x}", "-{x}", "0.0 - {x}", "{x} + 0.0", "{x} - 0.0", "{x} * 0.0", "{x} * -1.0", "{x} * 1.0", "{x} - {x}"),
+    *("{x} + {y}", "{x} - {y}", "{x} * {y}", "-{x} * {y}", "-({x} - {y})", "-({x} * {y})", "-{x} - {y}", "-(-{x})"),
+    *("{x} * {y} + {z}", "{z} - {x} * {y}", "{x} * {y} - {z}", "tl.fma({x}, {y}, 0.0)", "tl.fma({x}, -1.0, {z})"),
+    *("tl.abs({x})", "-tl.abs({x})", "tl.where({x} == 0, 0.0, {x})", "tl.where({x} < 0, -{x}, {x})"),
+    *("tl.where({x} == {y}, {x}, {y})", "tl.where({x} > {y}, {x}, {y})", "tl.where({y} > 0, {x}, 0.0) + {z}"),
+    *("{x} * ({y} > 0)", "{x}.to(tl.int32)", "{x}.to(tl.float32).to(tl.float16)", "{x}.to(tl.float32).to(tl.float8e5)"),
+    *("tl.ceil({x}.to(tl.float32) * 0.25)", "tl.floor({x}.to(tl.float32) * 0.25)", "tl.flip({x}, 0)"),
+)
+
+
+def signed_zeros(k):
+    """Zeros of both signs among a few small numbers, through steps that are exact."""
+    k.start((k.pick(1, 2, 5),))
+    k.sizes, dtype = (16, 64, 32, 256, 2), k.pick("float32", "float32", "float32", "float16", "bfloat16", "float64")
+    shape = k.shape(k.pick(1, 1, 2))
+
+    def loaded():
+        source = accesses.view(k, shape, dtype)
+        source.buffer.data, source.buffer.values = "listed", (0.0, -0.0, 0.0, -0.0, 1.0, -1.0)
+        return k.assign("x", accesses.load_from(k, source, shape))
+
+    def step(x):
+        return f"({k.pick(*_SIGNED).format(x=x, y=y, z=z)}).to(tl.{dtype})"
+
+    first, y, z = loaded(), loaded(), loaded()
+    for _ in range(4):
+        with k.choices.scope():
+            x = k.assign("x", step(first))
+            if k.chance(50):
+                k.say(f"{x} = {step(x)}")
+            if k.chance(20):
+                with k.block(f"for _ in range({k.number(k.pick(2, 1, 0))}):"):
+                    k.say(f"{x} = {step(x)}")
+            target = accesses.view(k, shape, dtype, distinct=True, written=True)
+            target.buffer.has_signed_zeros = True
+            shown = k.pick(x, x, x, f"tl.div_rn(1.0, {x}.to(tl.float32))")  # as an infinity of that sign
+            k.say(f"tl.store({target.pointers}, {shown}{target.masked})")

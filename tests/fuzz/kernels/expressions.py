@@ -204,6 +204,7 @@ def dot_dtype(k):
 def product(k, a, b, acc=None, total=None):
     """The text of a dot of tiles of one type. `total` is the type of the result, if that is not the usual one."""
     precision = k.pick("", ', input_precision="tf32"', "" if k.is_regular else ', input_precision="ieee"')
+    precision = ', input_precision="tf32x3"' if "tf32x3" in k.habits else precision
     precision *= a.dtype == "float32"
     out_dtype = ", out_dtype=tl.int32" * (a.dtype == "int8") + ", out_dtype=tl.float16" * (total == "float16")
     return f"tl.dot({a}, {b}{f', {acc}' * bool(acc)}{precision}{out_dtype})"

@@ -1,4 +1,4 @@
-"""Kernels whose sums round: running totals, softmax, attention and long products. See also references.py."""
+"""Kernels whose sums round: running totals, softmax, attention and products. See also references.py."""
 
 from math import inf, nan
 
@@ -105,3 +105,82 @@ def long_product(k):
     k.say(f"tl.store({out} + i * {columns} + j, acc)")
     run = (block if is_added else depth) if imprecise is None else max(imprecise, 32)
     k.references[out] = references.Product(a, b, (rows, columns, depth), run if "8" in dtype else 0)
+
+
+def split_product(k):
+    """fp32 operands at each `input_precision`. The sum is short, so that its rounding hides no lost piece."""
+    precision = k.pick("tf32x3", "tf32x3", "tf32x3", "bf16x3", "bf16x6", "tf32", "ieee")
+    rows, columns, block = k.pick(64, 16, 32), k.pick(16, 32), k.pick(16, 32)
+    k.start((1,))
+    depth, size = _length(k, block, k.pick(2, 1, 3))
+    scales = k.pick((1.0, 1.0), (1.0, 1.0), (1e15, 1e15), (1e-12, 1e-12), (3.4028e38, 1e-5), (1e-20, 3.4028e38))
+    a, b = (
+        _matrix(k, "float32", count, depth, values=(k.pick(-1, 0, 0.999) * scale, scale), data=data)
+        for count, scale, data in zip((rows, columns), scales, ("real with holes", k.pick("real", "real with holes")))
+    )
+    k.say(f"i, j, d = tl.arange(0, {rows})[:, None], tl.arange(0, {columns})[None, :], tl.arange(0, {block})")
+    k.say(f"acc = tl.zeros(({rows}, {columns}), tl.float32)")
+    with k.block(f"for at in range(0, {size}, {block}):"):
+        k.say(f"a = tl.load({a} + i * {size} + (at + d)[None, :], mask=(at + d)[None, :] < {size}, other=0.0)")
+        k.say(f"b = tl.load({b} + j * {size} + (at + d)[:, None], mask=(at + d)[:, None] < {size}, other=0.0)")
+        k.say(k.pick("acc += tl.dot(a, b, {})", "acc = tl.dot(a, b, acc, {})").format(f'input_precision="{precision}"'))
+    out = _matrix(k, "float32", rows, columns, written=True)
+    k.say(f"tl.store({out} + i * {columns} + j, acc)")
+    k.references[out] = references.Product(a, b, (rows, columns, depth), 0, precision)
+
+
+# The sizes of the two scales. Most pairs overflow or underflow in one order of multiplying and not in another.
+_SCALES = (
+    *[(1.0, 1.0), (1e-3, 1e-2)] * 5,
+    *((1e37, 1e-30), (1e-30, 1e37), (1e-42, 1e30), (1e30, 1e-42), (1e20, 1e20), (1e18, 1e18), (1e-22, 1e-22)),
+    *((1e-24, 1e-23), (0.0, 1e37), (1e37, 0.0)),
+)
+# Each spelling, and the factor that it multiplies last.
+_RESCALINGS = (
+    *[("acc += part * r * c", "c")] * 4,
+    *(("acc += part * c * r", "r"), ("acc += part * (r * c)", "part"), ("acc = r * part * c + acc", "c")),
+    *(("acc = acc + c * (r * part)", "c"), ("acc -= part * r * c", "c"), ("acc = tl.fma(part * r, c, acc)", "c")),
+)
+
+
+def rescaled_product(k):
+    """Each block of a product has a scale for its row, and one for its column or its whole tile. The dots are exact."""
+    k.keep_regular(70)
+    dtype, stored = k.pick("float8e4nv", "float8e4nv", "int8", "float16"), k.pick(*["float32"] * 5, "bfloat16")
+    height, width, block = k.pick(64, 64, 128, 32, 16), k.pick(64, 32, 128), k.pick(64, 128, 32)
+    k.start((k.pick(1, 1, 2),))
+    rows, trips = height * k.grid[0] - k.pick(0, 0, 0, 3), k.pick(3, 2, 4, 1)
+    depth, size = _length(k, block, trips) if k.chance(20) else (block * trips, k.argument(block * trips))
+    a, b = (_matrix(k, dtype, count, depth, values=(-3, 3), data="whole") for count in (rows, width))
+    spread = k.pick("columns", "scalar", "scalar", "grouped", "grouped")
+    group = {"columns": 1, "scalar": width, "grouped": k.pick(128, 128, width, 16)}[spread]
+    r, c = (
+        _matrix(k, stored, count, trips, values=(k.pick(0.25, 0.25, -1) * scale, scale), data="real" + outliers)
+        for count, scale in zip((rows, -(-width // group)), k.pick(*_SCALES))
+        for outliers in [" with outliers" * k.chance(30)]
+    )
+    (line, last), edge = k.pick(*_RESCALINGS), k.pick("masked", "wrapped") if rows % height else None
+    count = k.argument(rows)
+    k.say(f"row, j, d = pid * {height} + tl.arange(0, {height}), tl.arange(0, {width}), tl.arange(0, {block})")
+    k.say(f"i = row % {count}" if edge == "wrapped" else "i = row")
+    k.say(f"acc = tl.zeros(({height}, {width}), tl.float32)")
+    with k.block(f"for t in range(tl.cdiv({size}, {block})):"):
+        k.say(f"at = t * {block} + d")
+        live, inside = (
+            [f"(i[:, None] < {count})"] * (edge == "masked"),
+            [f"(at[None, :] < {size})"] * bool(depth % block),
+        )
+        masked = f", mask={' & '.join(live + inside)}, other=0.0" * bool(live + inside)
+        k.say(f"a = tl.load({a} + i[:, None] * {size} + at[None, :]{masked})")
+        masked = f", mask=at[:, None] < {size}, other=0.0" * bool(inside)
+        k.say(f"b = tl.load({b} + j[None, :] * {size} + at[:, None]{masked})")
+        masked = f", mask=i < {count}, other=0.0" * bool(live)
+        k.say(f"r = tl.load({r} + i * {k.number(trips, 0)} + t{masked}).to(tl.float32)[:, None]")
+        shared = f"tl.load({c} + j // {k.number(group, 0)} * {trips} + t)[None, :]"
+        k.say(f"c = {f'tl.load({c} + t)' if spread == 'scalar' else shared}.to(tl.float32)")
+        k.say("part = tl.dot(a, b)" + ".to(tl.float32)" * k.chance(50))
+        k.say(line)
+    out = _matrix(k, "float32", rows, width, written=True)
+    k.say(f"tl.store({out} + row[:, None] * {width} + j[None, :], acc, mask=row[:, None] < {count})")
+    sizes, sign = (rows, width, depth), -1 if "-=" in line else 1
+    k.references[out] = references.RescaledProduct(a, b, r, c, sizes, block, group, last, sign)

@@ -20,20 +20,25 @@ def _bits(dtype):
     return int(dtype.split("int")[1])
 
 
-def _range(dtype):
+def range_of(dtype):
     return 0 if dtype[0] == "u" else -LIMITS[dtype], LIMITS[dtype] - 1
 
 
-def _wrapped(value, dtype):
-    low, _ = _range(dtype)
+def wrapped(value, dtype):
+    low, _ = range_of(dtype)
     return (value - low) % 2 ** _bits(dtype) + low
 
 
 def _scalar(k, value, dtype):
     """A literal, an argument or a loaded scalar that leaves a tile of `dtype` its type."""
-    text = k.number(_wrapped(value, dtype))
+    text = k.number(wrapped(value, dtype))
     is_literal = text.strip("(-)").isdigit()
     return text if is_literal or dtype == "int32" else f"tl.cast({text}, tl.{dtype})"
+
+
+def typed(k, value, dtype):
+    """A scalar of just this type."""
+    return f"tl.cast({k.number(wrapped(value, dtype))}, tl.{dtype})"
 
 
 def _multiplier(k, dtype, size):
@@ -64,17 +69,17 @@ def _source(k, size, start, kind):
     line = f"tl.arange(0, {size})"
     if kind == "loaded":
         dtype = k.pick(*["int64"] * 6, *_TYPES)
-        keys = k.buffer(dtype, start.low, start.high + size - 1, values=_range(dtype), data="edges")
+        keys = k.buffer(dtype, start.low, start.high + size - 1, values=range_of(dtype), data="edges")
         return f"tl.load({keys.name} + ({start} + {line}))", dtype
     if kind == "distributed":  # the two parts wrap by themselves, each in its own type
         dtype, value = k.pick("int64", "int64", "int32"), _multiplier(k, "int32", size)
-        factor = _scalar(k, value, "int32") if k.chance(40) else f"({_wrapped(value, 'int32')})"
+        factor = _scalar(k, value, "int32") if k.chance(40) else f"({wrapped(value, 'int32')})"
         return f"tl.cast({start}, tl.{dtype}) * {factor} + {line} * {factor}", dtype
     return f"{start} + {shuffled(k, size) if kind == 'shuffled' else line}", "int32"
 
 
 def _step(k, x, dtype, size, kind):
-    bits, (low, high) = _bits(dtype), _range(dtype)
+    bits, (low, high) = _bits(dtype), range_of(dtype)
     if kind in ("add", "subtract"):
         near = k.pick(high, high, high // 2, low + 2 * size) - k.pick(k.between(0, 2 * size), size - 1, 15, 31)
         return (f"{x} + {_scalar(k, near, dtype)}" if kind == "add" else f"{_scalar(k, near, dtype)} - {x}"), dtype
@@ -117,7 +122,7 @@ def predicate(k, size, start=None):
     with k.choices.scope():
         theme = k.pick(*_THEMES)
         x = scrambled(k, size, start, theme)
-        low, high = _range(x.dtype)
+        low, high = range_of(x.dtype)
         if k.chance(80 if theme == "signs" else 15):
             return k.assign("m", f"{x} >= {k.pick(0, 0, 0, 0, 1) if low else 3}")
         threshold = k.pick(0, high // 2, high // 2, size // 2, low // 2, high - size // 4, high, low + size // 2)
@@ -147,7 +152,7 @@ def permutation(k, size):
     if kind == "narrowed":
         dtype = k.pick("int8", "uint8")
         first = k.number(LIMITS[dtype] - k.pick(size // 2, 16, 1, size))
-        return Index(f"({first} + {line}).to(tl.{dtype})", *_range(dtype), narrow=True)
+        return Index(f"({first} + {line}).to(tl.{dtype})", *range_of(dtype), narrow=True)
     return Index(shuffled(k, size), 0, size - 1)
 
 
@@ -157,7 +162,7 @@ def in_range(k, size):
     kind, narrow = k.pick("&", "%", "%", "clamp", "byte"), x.dtype not in ("int32", "int64")
     if kind == "byte":
         dtype = k.pick("int8", "uint8")
-        return Index(f"{x}.to(tl.{dtype})", *_range(dtype), narrow=True)
+        return Index(f"{x}.to(tl.{dtype})", *range_of(dtype), narrow=True)
     if kind == "&":
         return Index(f"({x} & {count - 1})", 0, count - 1, narrow)
     if kind == "%":
@@ -171,7 +176,7 @@ def narrowed_far(k, size):
     dtype = k.pick("int64", "int64", "uint32")
     step, first = k.pick((2**30, 0), (2**30, 0), (2**28, 2), (2**30 + 1, 0), (1, 2**32 - size // 2))
     line = f"tl.arange(0, {size}).to(tl.{dtype}) * {step} + tl.cast({k.number(first)}, tl.{dtype})"
-    return Index(f"({line}).to(tl.int32)", *_range("int32"))
+    return Index(f"({line}).to(tl.int32)", *range_of("int32"))
 
 
 def far_stride(k):

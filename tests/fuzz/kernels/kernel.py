@@ -80,6 +80,8 @@ class Buffer:
     written: bool = False
     data: str = "whole"  # how data.py draws from `values`
     same_as: str | None = None  # the argument whose memory this one shares
+    is_const: bool = False  # whether its parameter is annotated `tl.const`
+    has_signed_zeros: bool = False  # whether 0 and -0 count as different results
 
     @property
     def lead(self):
@@ -103,20 +105,36 @@ class Case:
     arguments: tuple  # (name, a Buffer or a number)
     grid: tuple
     options: dict
-    references: dict = field(default_factory=dict)  # for each buffer whose result is inexact
+    references: dict = field(default_factory=dict)  # for each buffer that is not held to the interpreter's result
+    prelude: str = ""  # its own helpers and `launch`, which do the same work in a plainer way where `PLAIN` is true
+    refusal: str = ""  # some words of the compilation error that it must raise
 
     @property
     def buffers(self):
         return [value for _, value in self.arguments if isinstance(value, Buffer)]
+
+    @property
+    def has_assembly(self):
+        return "inline_asm" in self.prelude
+
+    @property
+    def has_launcher(self):
+        return "def launch(" in self.prelude
+
+    def is_plain_on(self, target):
+        return target == "interpreter" or self.has_assembly and not target.startswith(("sm_", "cuda", "triton"))
 
     def without(self, optimisations):
         return replace(self, options={**self.options, "disable": tuple(optimisations)})
 
     def source(self, package="tilewright"):
         helpers = [text for text in _HELPERS.strip().split("\n\n\n") if text.split()[2].split("(")[0] in self.body]
+        helpers += ["PLAIN = tl.constexpr(False)", self.prelude.strip()] * bool(self.prelude)
         prelude = "".join(f"\n{text}\n\n" for text in helpers)
+        constant = {buffer.name for buffer in self.buffers if buffer.is_const}
+        parameters = ", ".join(name + ": tl.const" * (name in constant) for name, _ in self.arguments)
         header = f"import {package} as tw\nimport {package}.language as tl\n\n{prelude}"
-        return f"{header}\n@tw.jit\ndef kernel({', '.join(name for name, _ in self.arguments)}):\n{self.body}\n"
+        return f"{header}\n@tw.jit\ndef kernel({parameters}):\n{self.body}\n"
 
     def __str__(self):
         notes = [f"seed {self.seed}, grid {self.grid}, {self.options}"]
@@ -143,7 +161,9 @@ class Kernel:
         self.tiles, self.unused = [], set()  # the variables in scope, and those that nothing reads yet
         self.variables = []  # the tiles that may be assigned to, within their bounds
         self.indices = []  # scalars that vary: the program's number and the loops' counters
-        self.scratch, self.references = [], {}
+        self.scratch, self.references, self.prelude, self.refusal = [], {}, "", ""
+        self.habits = set()  # what its kind asks of its loops and dots: see generate.py
+        self.loop_start = None  # the counter of the latest loop over tiles, and its first value
         self.has_holes = self.chance(20) and not portable  # infinities and NaN among the floats that it reads
         self.is_tidy = self.chance(45)  # its tensors are aligned, as the fastest paths need
         self.is_regular = False
@@ -152,6 +172,7 @@ class Kernel:
     def keep_regular(self, percent):
         """With this chance, makes it a kernel that the deepest pipelines accept. Any one oddity may rule those out, and
         if each were drawn by itself, few kernels would have none."""
+        percent = max(percent, 60) if self.habits else percent
         self.is_regular, warps, stages = self.chance(percent), self.pick(4, 8), self.pick(3, 2, 4)
         if self.is_regular:
             self.is_tidy, self.focus = True, None
@@ -160,6 +181,10 @@ class Kernel:
     def leans(self, focus, percent):
         """A chance that is high in a kernel with this focus. Most faults take several unusual things of one sort."""
         return self.chance(65 if focus == self.focus else 0 if self.is_regular else percent)
+
+    def height(self, usual):
+        """The rows of a product's tile."""
+        return 32 if "short" in self.habits else usual
 
     def start(self, grid):
         self.grid = grid
@@ -250,7 +275,8 @@ class Kernel:
     def case(self):
         body = "\n".join(self.moves + self.lines)
         body = body if self.has_holes else body.replace("finite(", "(")
-        return Case(self.choices.seed, body, tuple(self.arguments), self.grid, self.options, self.references)
+        launch = tuple(self.arguments), self.grid, self.options
+        return Case(self.choices.seed, body, *launch, self.references, self.prelude, self.refusal)
 
 
 def result(text, shape, dtype, bound):

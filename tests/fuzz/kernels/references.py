@@ -1,4 +1,4 @@
-"""What the inexact kernels compute, in NumPy and fp64, and how far rounding can take a right answer from it.
+"""What kernels compute, in NumPy and fp64, and how far rounding can take a right answer from it.
 
 A reference is called with the launch's inputs and whether products may be fused into sums. It gives a list of answers,
 each of values and bounds, and every element must fit one of them. Only NaN fits NaN, and only an infinity fits itself.
@@ -11,6 +11,9 @@ import numpy as np
 _ROUNDING = 2.0**-23  # of one operation in fp32, even if it truncates
 _LARGEST, _SMALLEST = float(np.finfo("f4").max), float(np.finfo("f4").tiny)
 _FP8_SUM_ROUNDING = 2.0**-13  # Hopper adds fp8 products in about 14 bits
+# The error of one product at each `input_precision`: twice that of an operand with the bits that docs/language.md gives
+# it, and as much again where the product of the last pieces is left out.
+_PRODUCT_ROUNDING = {"ieee": 0, "tf32": 2.0**-9, "tf32x3": 2.0**-20, "bf16x3": 2.0**-14, "bf16x6": 2.0**-22}
 _LOG_OF_BASE = {"exp": 1.0, "exp2": np.log(2)}
 _EXP_ERROR = 256 * _ROUNDING  # docs/maths.md, and the rounding of the argument, wherever the result is a normal float
 
@@ -127,10 +130,74 @@ class Product:
     b: str
     sizes: tuple
     imprecise_terms: int  # how many products in a row may be added with fewer bits than fp32 has
+    precision: str = "ieee"
 
     def __call__(self, inputs, may_fuse):
         rows, columns, depth = self.sizes
         a, b = _matrix(inputs[self.a], rows, depth), _matrix(inputs[self.b], columns, depth)
         out, magnitude = np.einsum("ik,jk->ij", a, b), np.einsum("ik,jk->ij", abs(a), abs(b))
-        relative = depth * _ROUNDING + self.imprecise_terms * _FP8_SUM_ROUNDING
+        relative = depth * _ROUNDING + self.imprecise_terms * _FP8_SUM_ROUNDING + _PRODUCT_ROUNDING[self.precision]
         return [(out, np.where(np.isfinite(out), magnitude * relative, 0))]
+
+
+@dataclass(frozen=True)
+class RescaledProduct:
+    """The sum of `part * r * c` over the blocks of a product. The first multiplication overflows and underflows just as
+    the source has it. The last may be fused, and the terms added in any order, so those overflows may or may not be."""
+
+    a: str
+    b: str
+    r: str
+    c: str
+    sizes: tuple
+    block: int
+    group: int  # of columns that share a scale
+    last: str  # the factor that is multiplied last
+    sign: int
+
+    def _terms(self, inputs):
+        (rows, columns, depth), starts = self.sizes, range(0, self.sizes[2], self.block)
+        a, b = _matrix(inputs[self.a], rows, depth), _matrix(inputs[self.b], columns, depth)
+        r, c = (
+            _matrix(inputs[self.r], rows, len(starts)),
+            _matrix(inputs[self.c], -(-columns // self.group), len(starts)),
+        )
+        for trip, start in enumerate(starts):
+            part = a[:, start : start + self.block] @ b[:, start : start + self.block].T
+            factors = {"part": part, "r": r[:, trip, None], "c": c[np.arange(columns) // self.group, trip]}
+            last = factors.pop(self.last)
+            yield self.sign * np.multiply(*factors.values()).astype("f4").astype(float) * last
+
+    def __call__(self, inputs, may_fuse):
+        terms = np.array(list(self._terms(inputs)))
+        total, relative = terms.sum(0), (len(terms) + 3) * _ROUNDING
+        bounds = np.where(np.isfinite(total), abs(terms).sum(0) * relative + len(terms) * _SMALLEST * _ROUNDING, 0)
+        rises, falls = (np.maximum(sign * terms, 0).sum(0) * (1 + relative) > _LARGEST for sign in (1, -1))
+        overflows = (rises, total + np.inf), (falls, total - np.inf), (rises & falls, np.nan)
+        return [(total, bounds), *((np.where(may, value, total), bounds) for may, value in overflows)]
+
+
+@dataclass(frozen=True)
+class Sorted:
+    x: str
+    shape: tuple  # the programs, and then a tile's
+    axis: int
+    length: int  # along the axis; beyond it, the kernel loads `other`
+    other: float
+    count: int
+    descending: bool
+
+    def __call__(self, inputs, may_fuse):
+        lines = np.moveaxis(inputs[self.x][: np.prod(self.shape)].reshape(self.shape), self.axis, -1).copy()
+        lines[..., self.length :] = self.other
+        ordered = np.sort(lines)[..., :: -1 if self.descending else 1]  # NaN is the largest, here too
+        values = np.moveaxis(ordered[..., : self.count], -1, self.axis)
+        return [(values, np.zeros(values.shape))]
+
+
+@dataclass(frozen=True)
+class Listed:
+    values: tuple
+
+    def __call__(self, inputs, may_fuse):
+        return [(np.array(self.values, float), np.zeros(len(self.values)))]

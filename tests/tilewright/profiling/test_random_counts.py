@@ -56,7 +56,7 @@ def counted_and_seen(seed, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("target, seeds", [("cpu", range(40)), ("sm_90a", range(40, 52))])
 def test_what_is_not_marked_as_an_estimate_is_exact(target, seeds):
-    results = {seed: counted_and_seen(seed, target) for seed in seeds}
+    results = {seed: counted_and_seen(seed, target) for seed in seeds if not generate(seed)[0].prelude}
     exact = {seed: (work, seen) for seed, (work, seen) in results.items() if not work.doubts}
     assert len(exact) > len(seeds) / 2
     assert {seed: found for seed, found in exact.items() if (found[0].bytes, found[0].requested) != found[1]} == {}

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from . import accesses, integers
-from .kernel import DATA_BOUND, Index, Tile, cast, is_float, itemsize
+from .. import accesses, integers
+from ..kernel import DATA_BOUND, Index, Tile, cast, is_float, itemsize
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ def is_small(k):
 
 
 class Matrix:
-    """A tensor with a `fixed` axis, on which a program has one tile from `start`, and a `walked` one."""
+    """A tensor with a `fixed` axis, on which a program has one tile from `start`, and a `walked` one. If `batched`,
+    each program has a matrix of its own."""
 
-    def __init__(self, k, dtype, fixed, start, walked, walked_first, walked_fastest=None, values=None):
+    def __init__(self, k, dtype, fixed, start, walked, walked_first, walked_fastest=None, values=None, batched=None):
         self.values = values or (-DATA_BOUND, DATA_BOUND)
         self.k, self.dtype, self.fixed, self.start, self.walked = k, dtype, fixed, start, walked
         with k.choices.scope():
@@ -65,13 +66,13 @@ class Matrix:
             self.other = max(k.pick(0, 0, 0, 0, 0, 0, 1, -2), self.values[0]) * (not k.is_regular)
             self.checks_walk = not k.chance(50) or walked.ragged
             self.is_hashed = k.leans("masks", 3) and k.chance(50)  # its mask also has scrambled integers in it
-            self._lay_out(walked_fastest)
+            self._lay_out(walked_fastest, batched)
             self._prepare()
 
     def _ordered(self, fixed, walked):
         return (walked, fixed) if self.walked_first else (fixed, walked)
 
-    def _lay_out(self, asked_fastest):
+    def _lay_out(self, asked_fastest, asked_batched):
         k, described = self.k, self.style == "descriptor"
         walked_fastest = k.chance(50)
         multiple, spacing = k.pick(16, 16, 16, 16, 16, 8, 4, 1), k.pick(*[1] * 24, 2)
@@ -94,6 +95,7 @@ class Matrix:
         batches, batch = k.indices[0].high + 1, -(-sum(map(abs, ends)) // 16) * 16 + 16
         low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
         batched = k.chance(25) and is_small(k)
+        batched, self.span = batched if asked_batched is None else asked_batched, (low, high)
         high += batch * (batches - 1) * batched
         self.buffer = k.buffer(self.dtype, low, high, aligned=described, values=self.values)
         self.batch = f" + pid * {k.number(batch, 0)}" if batched else ""
@@ -167,19 +169,6 @@ class Matrix:
             self.k.say(f"{self.handle} += {self.walked.block} * {self.strides[1]}")
         if self.style == "block pointer":
             self.k.say(f"{self.handle} = tl.advance({self.handle}, {self._ordered(0, self.walked.block)})")
-
-
-def walk(k, axis, end=None):
-    """The header of a loop over an axis, and the position of the current tile."""
-    with k.choices.scope():
-        counter, end, stages = k.name("j"), end or axis.size, k.pick(None, None, None, 1 + k.is_regular, 2, 3, 4)
-        settings = f", num_stages={stages}" * bool(stages) + ", loop_unroll_factor=2" * k.chance(5)
-        loop = f"tl.range({{}}{settings})" if settings else "range({})"
-        if axis.tiles == 1 and k.chance(60):
-            return f"for {counter} in range(1):", f"{counter} * {axis.block}"
-        if k.chance(50):
-            return f"for {counter} in {loop.format(f'0, {end}, {axis.block}')}:", counter
-        return f"for {counter} in {loop.format(f'tl.cdiv({end}, {axis.block})')}:", f"{counter} * {axis.block}"
 
 
 def write(k, x, rows, row_start, columns, column_start, iteration=None):

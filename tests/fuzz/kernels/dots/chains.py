@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from . import accesses
-from .expressions import product
-from .kernel import DATA_BOUND, LIMITS, Tile, cast, result, tamed
-from .matrices import Axis, Matrix, axis_of, limit_work, walk, write
+from .. import accesses
+from ..expressions import product
+from ..kernel import DATA_BOUND, LIMITS, Tile, cast, result, tamed
+from .matrices import Axis, Matrix, axis_of, limit_work, write
+from .products import scales
+from .walks import treat_the_first_apart, walk
 
 _EXACT_IN_TF32 = 2**11
 _KEPT_BOUND = 60
@@ -64,8 +66,8 @@ def chain(k):
     accumulates = not k.chance(35)
     start = k.pick(f"tl.zeros({shape}, tl.float32)", f"{fixed}.to(tl.float32)")
     total = Tile(k.assign("acc", start), shape, "float32", 2**21 if accumulates else _EXACT_IN_TF32)
-    header, at = walk(k, steps)
-    with k.block(header, steps.tiles):
+    with walk(k, steps) as at:
+        treat_the_first_apart(k, total)
         previous, iteration = None, f"{at} // {width}"
         for right in rights:
             with k.choices.scope():
@@ -99,6 +101,43 @@ def chain(k):
             write(k, k.pick(previous or total, total), rows, first, columns, "0", iteration)
         for matrix in (left, *rights):
             matrix.advance()
+    write(k, total, rows, first, columns, "0")
+
+
+def nested(k):
+    """A loop that loads operands and scales around an inner loop, as in a fused MLP or a chunked recurrence."""
+    dtype, width = k.pick("float16", "float16", "bfloat16", "float32"), k.pick(32, 32, 64, 16)
+    k.keep_regular(60)
+    rows, columns = axis_of(k, k.height(k.pick(64, 64, 128, 16)), k.pick(1, 1, 2)), Axis(width, width, str(width))
+    outer, inner = axis_of(k, width, k.pick(3, 2, 4, 5, 1)), axis_of(k, width, k.pick(2, 2, 3, 1, 0))
+    limit_work(k, 3 * rows.block * width)
+    k.start((rows.tiles,))
+    first, shape = k.assign("m", f"pid * {rows.block}"), (rows.block, width)
+    left, right = Matrix(k, dtype, rows, first, outer, False), Matrix(k, dtype, columns, "0", outer, True)
+    total = Tile(k.assign("acc", f"tl.zeros({shape}, tl.float32)"), shape, "float32", 2**21)
+    with walk(k, outer, unroll=k.pick(1, 1, 2, 2, 3)) as at:
+        treat_the_first_apart(k, total)
+        x, weights = left.load(at), k.chance(50) and right.load(at)
+        factor = k.assign("v", scales(k, "float32", rows, columns, outer, at))
+        if k.chance(20):
+            x = _operand(k, _exchanged(k, _own_tile(k, dtype, rows, first, columns), total, dtype), dtype, 4)
+        lengths = k.buffer("int32", 0, outer.tiles - 1, values=(0, inner.length)).name
+        ends = inner.size, inner.size, f"tl.load({lengths} + {at} // {width})", f"tl.minimum({inner.size}, {at})"
+        end, inside = k.assign("n", k.pick(*ends)), k.pick("both", "both", "one", "one", "no dot")
+        a, b = Matrix(k, dtype, rows, first, inner, False), Matrix(k, dtype, outer, at, inner, True)
+        part = Tile(
+            k.assign("acc", k.pick(f"tl.zeros({shape}, tl.float32)", f"{x}.to(tl.float32)")), shape, "float32", 2**14
+        )
+        with walk(k, inner, end) as position:
+            y = x if inside == "one" else a.load(position)
+            k.say(f"{part} += {y if inside == 'no dot' else product(k, y, b.load(position))}")
+            a.advance()
+            b.advance()
+        weights, hidden = weights or right.load(at), _operand(k, part, dtype, 4)
+        terms = product(k, hidden, weights), f"{part} * {factor}", f"{product(k, x, weights)} * {factor} - {part}"
+        k.say(f"{total} += {k.pick(*terms)}")
+        left.advance()
+        right.advance()
     write(k, total, rows, first, columns, "0")
 
 

@@ -2,10 +2,11 @@
 
 from contextlib import contextmanager
 
-from . import accesses, integers, statements
-from .expressions import dot_dtype, product
-from .kernel import DATA_BOUND, LIMITS, Tile, cast, tamed
-from .matrices import Axis, Matrix, axis_of, block_size, is_small, limit_work, walk, write
+from .. import accesses, integers, statements
+from ..expressions import dot_dtype, product
+from ..kernel import DATA_BOUND, LIMITS, Tile, cast, tamed
+from .matrices import Axis, Matrix, axis_of, block_size, is_small, limit_work, write
+from .walks import first_iteration, treat_the_first_apart, walk
 
 
 def _scrambled_mask(k, shape, starts, walked):
@@ -32,8 +33,7 @@ def _tiles_along(k, axis, matrices, end=None):
     them inside their tensors."""
     guard = k.pick(*[None] * 8, "some", "some", "inside")
     end = end or axis.size
-    header, at = walk(k, axis, f"{end} + {2 * axis.block}" if guard == "inside" else end)
-    with k.block(header, axis.tiles):
+    with walk(k, axis, end, beyond=2 * (guard == "inside")) as at:
         if guard:
             some = statements.some_iterations(k, f"({at} // {axis.block})", axis.tiles)
             with k.block(f"if {some if guard == 'some' else f'{at} < {end}'}:"):
@@ -44,7 +44,7 @@ def _tiles_along(k, axis, matrices, end=None):
             matrix.advance()
 
 
-def _scales(k, dtype, rows, columns, depth, at):
+def scales(k, dtype, rows, columns, depth, at):
     """Up to 2 in size, for one iteration's product: computed, or loaded for each row, each column or the whole tile."""
     kind, iteration = k.pick("computed", "rows", "rows", "columns", "tile"), f"{at} // {depth.block}"
     if kind == "computed":
@@ -75,6 +75,7 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth, depth_
     sums = extra == "summed" and k.assign("s", f"tl.zeros(({rows.block},), tl.float32)")
     with _tiles_along(k, depth, [a, *rights]) as at:
         x = a.load(at)
+        treat_the_first_apart(k, Tile(accs[0], shape, total, bound))
         if extra == "summed":
             k.say(f"{sums} += tl.sum({x}.to(tl.float32), 1)")
         if extra == "negated" and "float8" not in dtype:
@@ -87,7 +88,7 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth, depth_
             alone = product(k, x, y, total=total)
             line = f"{acc} = {product(k, x, y, acc, total)}" if fused else f"{acc} += {alone}"
             if extra == "scaled":
-                line = f"{acc} += {alone} * {_scales(k, total, rows, columns, depth, at)}"
+                line = f"{acc} += {alone} * {scales(k, total, rows, columns, depth, at)}"
             if extra == "masked":
                 whole, start = k.assign("v", alone), depth.position(at)
                 starts = k.pick(rows.position(row_start), start), start
@@ -95,6 +96,11 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth, depth_
                 line = f"{acc} += " + " + ".join(f"tl.where({mask}, {whole}, {k.pick(0, 0, 1)})" for mask in masks)
             if extra == "guarded":
                 with k.block(f"if {at} != {depth.block}:"):
+                    k.say(line)
+            elif "first" in k.habits and k.chance(30):
+                with k.block(f"if {first_iteration(k)}:"):
+                    k.say(f"{acc} = {alone}")
+                with k.block("else:"):
                     k.say(line)
             else:
                 k.say(line)
@@ -123,7 +129,7 @@ def _matmul_tile(k, dtype, rows, row_start, columns, column_start, depth, depth_
 
 
 def _any_axes(k, dtype, tall):
-    rows = axis_of(k, block_size(k, 64, 64, 64, 128, 128, 16, 32), k.pick(1, 1, 2, 3) + 280 * tall)
+    rows = axis_of(k, k.height(block_size(k, 64, 64, 64, 128, 128, 16, 32)), k.pick(1, 1, 2, 3) + 280 * tall)
     columns = axis_of(k, block_size(k, 64, 64, 32, 128, 128, 16, 256 if rows.block <= 128 else 64), k.pick(1, 1, 2))
     blocks = (32, 32, 64, 64, 128 if dtype != "float32" else 32, 32 if "8" in dtype else 16)
     trips = 1 if k.leans("overlap", 0) else k.pick(2, 2, 3, 4, 5, 6, 1, 0)
@@ -134,7 +140,7 @@ def _large_axes(k):
     """As a tuned product has them: aligned tiles that take a whole multiprocessor, or two."""
     k.focus = k.pick(None, "sectors")
     height, width = k.pick((128, 128), (128, 256), (256, 128), (256, 64))
-    rows, columns = axis_of(k, height, k.pick(1, 2, 3), 0), axis_of(k, width, k.pick(1, 1, 2), 0)
+    rows, columns = axis_of(k, k.height(height), k.pick(1, 2, 3), 0), axis_of(k, width, k.pick(1, 1, 2), 0)
     return rows, columns, axis_of(k, k.pick(64, 64, 32), k.pick(2, 3, 5), 0)
 
 
@@ -173,7 +179,7 @@ def attention(k):
     """Two chained products with a running maximum. A sign stands in for the exponential that rescales."""
     k.keep_regular(40)
     dtype = k.pick("float16", "float16", "float16", "bfloat16", "bfloat16", "float32")
-    queries = axis_of(k, block_size(k, 64, 64, 128, 128, 16, 32), k.pick(1, 2, 3))
+    queries = axis_of(k, k.height(block_size(k, 64, 64, 128, 128, 16, 32)), k.pick(1, 2, 3))
     keys = axis_of(k, block_size(k, 64, 64, 32, 128, 16), k.pick(2, 3, 4, 5, 1, 0), from_memory=20)
     head = axis_of(k, block_size(k, 64, 64, 32, 128 if dtype != "float32" else 32, 16), 1, from_memory=0)
     limit_work(k, queries.block * (keys.block + head.block))
@@ -190,6 +196,7 @@ def attention(k):
     end = f"tl.minimum({keys.size}, {first} + {queries.block})" if causal else None
     with _tiles_along(k, keys, [key_matrix, value_matrix], end) as at:
         scores = k.assign("v", product(k, q, key_matrix.load(at)))
+        treat_the_first_apart(k, Tile("acc", shape, "float32", 2**21))
         values = k.chance(50) and value_matrix.load(at)
         if causal:
             k.say(

@@ -1,7 +1,8 @@
 """Products whose operands are decoded on the way: packed integers with their groups' scales, and `dot_scaled`."""
 
-from .kernel import Tile, itemsize
-from .matrices import Axis, Matrix, axis_of, limit_work, walk, write
+from ..kernel import Tile, itemsize
+from .matrices import Axis, Matrix, axis_of, limit_work, write
+from .walks import walk
 
 _FORMATS = {"e4m3": "float8e4nv", "e5m2": "float8e5", "e2m1": "uint8", "bf16": "bfloat16"}
 _SCALED_TOGETHER = 32
@@ -11,7 +12,7 @@ _NEAR_ONE = (126, 128)  # as e8m0: a half to 2
 def _start(k, heights, widths):
     """The axes of the result, each with the start of a program's tile."""
     k.keep_regular(60)
-    rows, columns = axis_of(k, k.pick(*heights), k.pick(1, 2)), axis_of(k, k.pick(*widths), k.pick(1, 2))
+    rows, columns = axis_of(k, k.height(k.pick(*heights)), k.pick(1, 2)), axis_of(k, k.pick(*widths), k.pick(1, 2))
     limit_work(k, 2 * rows.block * columns.block)
     k.start((rows.tiles, columns.tiles))
     k.say(f"acc = tl.zeros({(rows.block, columns.block)}, tl.float32)")
@@ -56,8 +57,7 @@ def packed_weights(k):
     depth = axis_of(k, k.pick(64, 32, 128), k.pick(2, 3, 4, 1))
     a = Matrix(k, dtype, rows, row_start, depth, False)
     k.say(f"n = ({column_start} + {columns.line})[None, :]")
-    header, at = walk(k, depth)
-    with k.block(header, depth.tiles):
+    with walk(k, depth) as at:
         k.say(f"d = ({at} + {depth.line})[:, None]")
         x, (digits, bits) = a.load(at), _digits(k, depth, columns)
         line = at if k.chance(70) and group % depth.block == 0 else None
@@ -90,8 +90,7 @@ def microscaled(k):
         scales = k.buffer("uint8", 0, axis.tiles * axis.block * tiles * groups - 1, values=_NEAR_ONE).name
         scales = f"{scales} + ({start} + {axis.line})[:, None] * {tiles * groups} + tl.arange(0, {groups})[None, :]"
         sides.append((matrix, packed, format, None if format == "bf16" or k.chance(8) else k.assign("q", scales)))
-    header, at = walk(k, depth)
-    with k.block(header, tiles):
+    with walk(k, depth) as at:
         operands = []
         for matrix, packed, format, scales in sides:
             loaded = scales and f"tl.load({scales} + {at} // {_SCALED_TOGETHER})"

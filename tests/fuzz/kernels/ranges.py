@@ -1,0 +1,44 @@
+"""Loops whose bounds and steps reach the limits of their type. Python's own `range` says what they must count."""
+
+from .integers import range_of, typed
+from .references import Listed
+
+_MOST_TRIPS, _WIDTH = 12, 64
+
+
+def _range(k, dtype):
+    """It may have more numbers than its type can count."""
+    (low, high), trips = range_of(dtype), k.pick(3, 1, 2, 5, 9, 0)
+    step = k.pick(1, 1, 1, 3, 64, min((high - low) // max(trips, 1), high), high)
+    length = max(trips * step - k.pick(0, step - 1, step // 2), 0)
+    last = max(high - length, low), high
+    start, stop = k.pick(last, last, (low, min(low + length, high)), (low, high), (max(low, -3), high), (high, low))
+    return range(-1 - start, -1 - stop, -step) if low and k.chance(35) else range(start, stop, step)
+
+
+def near_the_limits(k):
+    """A loop that would be long leaves after a few iterations, as a search does."""
+    k.start((1,))
+    dtype = k.pick("int32", "int32", "int32", "uint32", "uint32", "int64", "int16", "uint8")
+    numbers, left_after = _range(k, dtype), k.pick(3, 1, 7)
+    is_search = (k.chance(20) or bool(numbers[_MOST_TRIPS:])) and not k.portable
+    numbers = numbers if is_search or not numbers[_MOST_TRIPS:] else numbers[:left_after]
+    seen = list(numbers[:left_after] if is_search else numbers)
+    start, stop, step = (k.assign("n", typed(k, n, dtype)) for n in (numbers.start, numbers.stop, numbers.step))
+    step = numbers.step if abs(numbers.step) < 100 and (k.chance(60) or k.portable) else step
+    log, x = k.buffer("int64", 0, 2 * _MOST_TRIPS, written=True).name, k.buffer("int32", 0, len(seen) * _WIDTH - 1).name
+    k.say(f"count, i, total = 0, tl.arange(0, {_WIDTH}), tl.zeros(({_WIDTH},), tl.int32)")
+    settings = f", num_stages={k.between(1, 4)}" * k.chance(40) + f", loop_unroll_factor={k.pick(2, 3)}" * k.chance(30)
+    with k.block(f"for j in tl.range({start}, {stop}, {step}{settings}):"):
+        if is_search:
+            with k.block(f"if count == {k.number(left_after)}:"):
+                k.say("break")
+        k.say(f"tl.store({log} + 2 * count + 1, j.to(tl.int64) >> 32)")
+        k.say(f"tl.store({log} + 2 * count + 2, j.to(tl.int64) & 0xFFFFFFFF)")
+        tests = f"j + i < {stop}", f"j + {step} > j", f"i < {stop} - j", "j + i >= 0", f"j == {start}", "j - i < j"
+        k.say(f"total = total * 3 + tl.load({x} + count * {_WIDTH} + i, mask={k.pick(*tests)}, other=5)")
+        k.say(f"total += tl.where({k.pick(*tests)}, j % 7, j // 5).to(tl.int32)")
+        k.say("count += 1")
+    k.say(f"tl.store({log}, count)")
+    k.say(f"tl.store({k.buffer('int32', 0, _WIDTH - 1, written=True).name} + i, total)")
+    k.references[log] = Listed((len(seen), *(half for j in seen for half in divmod(j, 2**32))))
