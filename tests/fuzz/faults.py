@@ -163,6 +163,10 @@ FAULTS = {
         "limits", "cpu", 1, "compiler.frontend.loops:Loops._counted",
         "count = iterations if simple else", "count = iterations if True else",
     ),
+    "a range of 2**31 numbers that runs nothing": Fault(
+        "limits", "cpu", 5, "compiler.frontend.long_loops:widen_long_loops",
+        "if loops else []", "if False else []",
+    ),
     "an infinity, lost in the corrections of tf32x3": Fault(
         "split", "sm_80", 2, "language.products:_split_product",
         'where(primitive("abs", total) < float("inf"), total, 0)', "total",

@@ -49,7 +49,7 @@ def _define(k, name, plain, assembly, pack):
 def use_assembly(k):
     """Passes some tiles and indices through a move, may read the program's number from its register, and adds a
     statement that computes in assembly."""
-    k.prelude = _COPIED.format(k.chance(70))
+    k.prelude, k.only_on = _COPIED.format(k.chance(70)), ("sm_", "cuda", "triton")
     with k.choices.scope():
         percent = k.pick(0, 15, 40)
         k.lines = [_NAMED_TILE.sub(r"\1copied(\2)", line) if k.chance(percent) else line for line in k.lines]

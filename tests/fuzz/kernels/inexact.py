@@ -148,8 +148,11 @@ def rescaled_product(k):
     k.keep_regular(70)
     dtype, stored = k.pick("float8e4nv", "float8e4nv", "int8", "float16"), k.pick(*["float32"] * 5, "bfloat16")
     height, width, block = k.pick(64, 64, 128, 32, 16), k.pick(64, 32, 128), k.pick(64, 128, 32)
-    k.start((k.pick(1, 1, 2),))
-    rows, trips = height * k.grid[0] - k.pick(0, 0, 0, 3), k.pick(3, 2, 4, 1)
+    if k.chance(8):  # the sum and a dot's result do not both fit the registers
+        height, width, k.options["num_warps"] = 256, 128, 8
+    k.options.update({"num_stages": 5} if k.chance(40) and height < 256 else {})
+    k.start((k.pick(1, 1, 2) if height < 256 else 1,))
+    rows, trips = height * k.grid[0] - k.pick(0, 0, 0, 3), k.pick(3, 2, 4, 1, *[5, 7, 9] * (height <= 64))
     depth, size = _length(k, block, trips) if k.chance(20) else (block * trips, k.argument(block * trips))
     a, b = (_matrix(k, dtype, count, depth, values=(-3, 3), data="whole") for count in (rows, width))
     spread = k.pick("columns", "scalar", "scalar", "grouped", "grouped")

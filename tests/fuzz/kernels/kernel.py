@@ -107,6 +107,7 @@ class Case:
     options: dict
     references: dict = field(default_factory=dict)  # for each buffer that is not held to the interpreter's result
     prelude: str = ""  # its own helpers and `launch`, which do the same work in a plainer way where `PLAIN` is true
+    only_on: tuple = ()  # how the targets' names begin on which `PLAIN` is false, if not on all but the interpreter
     refusal: str = ""  # some words of the compilation error that it must raise
 
     @property
@@ -122,7 +123,7 @@ class Case:
         return "def launch(" in self.prelude
 
     def is_plain_on(self, target):
-        return target == "interpreter" or self.has_assembly and not target.startswith(("sm_", "cuda", "triton"))
+        return target == "interpreter" or not target.startswith(self.only_on or "")
 
     def without(self, optimisations):
         return replace(self, options={**self.options, "disable": tuple(optimisations)})
@@ -161,9 +162,12 @@ class Kernel:
         self.tiles, self.unused = [], set()  # the variables in scope, and those that nothing reads yet
         self.variables = []  # the tiles that may be assigned to, within their bounds
         self.indices = []  # scalars that vary: the program's number and the loops' counters
-        self.scratch, self.references, self.prelude, self.refusal = [], {}, "", ""
+        self.scratch, self.references = [], {}
+        self.prelude, self.only_on, self.refusal = "", (), ""
         self.habits = set()  # what its kind asks of its loops and dots: see generate.py
-        self.loop_start = None  # the counter of the latest loop over tiles, and its first value
+        self.loop_start = (
+            None  # a variable of the latest loop over tiles, and what it holds in the first iteration only
+        )
         self.has_holes = self.chance(20) and not portable  # infinities and NaN among the floats that it reads
         self.is_tidy = self.chance(45)  # its tensors are aligned, as the fastest paths need
         self.is_regular = False
@@ -276,7 +280,7 @@ class Kernel:
         body = "\n".join(self.moves + self.lines)
         body = body if self.has_holes else body.replace("finite(", "(")
         launch = tuple(self.arguments), self.grid, self.options
-        return Case(self.choices.seed, body, *launch, self.references, self.prelude, self.refusal)
+        return Case(self.choices.seed, body, *launch, self.references, self.prelude, self.only_on, self.refusal)
 
 
 def result(text, shape, dtype, bound):

@@ -4,6 +4,17 @@ from .integers import range_of, typed
 from .references import Listed
 
 _MOST_TRIPS, _WIDTH = 12, 64
+_MISCOUNTED = """
+@tw.jit
+def miscounted(start, stop, STEP: tl.constexpr, expected_count, expected_last):
+    if PLAIN:
+        return 0
+    else:
+        count, last = tl.zeros((), tl.int64), start
+        for j in range(start, stop, STEP):
+            count, last = count + 1, j
+        return (count != expected_count) + 2 * (last != expected_last)
+"""
 
 
 def _range(k, dtype):
@@ -14,6 +25,18 @@ def _range(k, dtype):
     last = max(high - length, low), high
     start, stop = k.pick(last, last, (low, min(low + length, high)), (low, high), (max(low, -3), high), (high, low))
     return range(-1 - start, -1 - stop, -step) if low and k.chance(35) else range(start, stop, step)
+
+
+def _count_to_the_end(k):
+    """A loop of 2^30 to 2^32 iterations, on the targets where LLVM works out its result without looping."""
+    dtype, step = k.pick("int32", "int32", "int32", "uint32", "int64"), k.pick(1, 1, 2, 3)
+    low, high = range_of("int32" if dtype == "int64" else dtype)
+    start, stop = k.pick(low, max(low, -5), max(low, -1), 0, 1), high - k.pick(0, 0, 1, 7)
+    numbers = range(-1 - start, -1 - stop, -step) if low and k.chance(35) else range(start, stop, step)
+    bounds = f"{typed(k, numbers.start, dtype)}, {typed(k, numbers.stop, dtype)}, {numbers.step}"
+    expected = f"{typed(k, len(numbers), 'int64')}, {typed(k, numbers[-1], dtype)}"
+    k.prelude, k.only_on = _MISCOUNTED, ("cpu", "cuda")
+    k.say(f"tl.store({k.buffer('int32', 0, 0, written=True).name}, miscounted({bounds}, {expected}))")
 
 
 def near_the_limits(k):
@@ -42,3 +65,5 @@ def near_the_limits(k):
     k.say(f"tl.store({log}, count)")
     k.say(f"tl.store({k.buffer('int32', 0, _WIDTH - 1, written=True).name} + i, total)")
     k.references[log] = Listed((len(seen), *(half for j in seen for half in divmod(j, 2**32))))
+    if k.chance(50) and not k.portable:
+        _count_to_the_end(k)

@@ -77,6 +77,9 @@ def walk(k, axis, end=None, beyond=0, unroll=1):
             header, at, steps = _far(k, counter, axis, end, longest)
         else:
             header, at, steps = _counted(k, counter, axis, end, unroll)
+        if "first" in k.habits and k.chance(25):  # a flag tells the first iteration from the rest
+            k.loop_start = k.assign("f", "1"), 1
+            steps.append(f"{k.loop_start[0]} = 0")
     with k.block(header, axis.tiles):
         yield at
         for step in steps:
@@ -84,7 +87,9 @@ def walk(k, axis, end=None, beyond=0, unroll=1):
 
 
 def first_iteration(k):
-    return k.pick("{0} == {1}", "{0} == {1}", "{1} == {0}", "not ({0} != {1})").format(*k.loop_start)
+    counter, start = k.loop_start
+    tests = ["{0} == {1}", "{0} == {1}", "{1} == {0}", "not ({0} != {1})"] + ["{0} < 1", "not ({0} > 0)"] * (start == 0)
+    return k.pick(*tests).format(counter, start)
 
 
 def treat_the_first_apart(k, total):
