@@ -53,7 +53,8 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
     may_overlap = options.launch_pdl and not options.launch_cooperative_grid and function.allows("dependent-launch")
     if may_overlap and target.architecture >= 90:
         overlap_launches(lowered.code.function)
-        lowered.planned.remark("grid", "it may start while the kernel before it is ending", function.location)
+        text = "programmatic dependent launch: it may start while the kernel before it is ending"
+        lowered.planned.remark("grid", text, function.location)
         return replace(lowered, dependent=True)
     return lowered
 

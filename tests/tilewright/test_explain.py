@@ -228,3 +228,13 @@ def test_a_reader_that_stops_early_is_no_error_and_the_page_is_written(script, t
         monkeypatch.setattr(sys, "stdout", output)
         assert cli.main(["explain", str(script), "--html", str(tmp_path / "page.html")]) == 141
     assert not capsys.readouterr().err and "double for cpu" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_a_kernels_own_parameter_called_target_goes_by_position():
+    @tw.jit
+    def clear(target):
+        tl.store(target, 0)
+
+    assert tw.explain(clear, torch.ones(1), target="cpu").kernels[0].title == "clear for cpu"
+    with pytest.raises(TypeError, match="pass its argument by position"):
+        tw.explain(clear, target=torch.ones(2))

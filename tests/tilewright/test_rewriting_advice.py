@@ -25,6 +25,8 @@ def similarities(a, b, out, N, D: tl.constexpr, B: tl.constexpr, STEP: tl.conste
             total += tl.dot(left.to(tl.float32), right.to(tl.float32).T)
         elif HOW == "scaled":
             total += tl.dot(left.to(tl.float32) * 1e6, right.to(tl.float32).T)
+        elif HOW == "ieee":
+            total += tl.dot(left.to(tl.float32) * 2, right.to(tl.float32).T, input_precision="ieee")
         else:
             total += tl.dot(left, right.T)
     tl.store(out + m[:, None] * N + n[None, :], total)
@@ -102,7 +104,14 @@ def test_the_first_finding_names_it_and_its_advice_keeps_the_result(fault):
     slow, mended = report_on(real.slow), report_on(real.mended)
     assert slow.findings[0].kind == fault and words in slow.findings[0].advice
     assert fault not in [finding.kind for finding in mended.findings]
+    gain = 1 - mended.verdict.microseconds / slow.verdict.microseconds
+    assert gain / 2 < slow.findings[0].share < gain * 2
     assert mended.verdict.microseconds < 0.85 * slow.verdict.microseconds
+
+
+@pytest.mark.parametrize(("how", "side", "fault"), [("ieee", 64, "dot on FMA"), ("", 16, "small dot")])
+def test_a_dot_is_blamed_though_it_has_merged_with_its_addition(how, side, fault):
+    assert report_on(_similarities(Tensors(blank=True), how, side, 32).slow).findings[0].kind == fault
 
 
 def _padded_batch(t):

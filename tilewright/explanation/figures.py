@@ -28,7 +28,9 @@ def launches(grids: Sequence[Grid], judged: Grid | None) -> Figure:
 
 def _argument(parameter: Parameter) -> str:
     text = f"{parameter.name}: {parameter.type}"
-    return f"{text} (x{parameter.divisor})" if parameter.divisor > 1 else text
+    if parameter.type.scalar.is_ptr():
+        return f"{text} (aligned to {parameter.divisor} B)"
+    return f"{text} (a multiple of {parameter.divisor})" if parameter.divisor > 1 else text
 
 
 def constants_of(compiled: CompiledKernel) -> dict[str, str]:
@@ -62,7 +64,7 @@ def figures_of(compiled: CompiledKernel, code: LaneProgram | None, conflicts: in
     if compiled.constants:
         yield Figure("constants", ", ".join(constants_of(compiled).values()))
     if code is None:
-        yield Figure("threads", "one for each program: this target has no lanes, layouts or shared memory")
+        yield Figure("threads", "one for each program")
         if hasattr(metadata, "scratch"):
             yield Figure("scratch memory", f"{metadata.scratch:,} bytes for each thread")
         return

@@ -74,6 +74,7 @@ def _bars(times: Mapping[str, float]) -> str:
         f'<span>{escape(name)}</span><span class="bar{" largest" * (time == longest)}" '
         f'style="width: {time / longest:.1%}"></span><span>{roughly(time)} µs</span>'
         for name, time in times.items()
+        if time
     )
     return f'<div class="bars">{"".join(rows)}</div>'
 

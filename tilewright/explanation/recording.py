@@ -37,6 +37,11 @@ class Explanation:
     """Prints as text, and shows in a notebook as the page. As a context manager it gathers the launches inside."""
 
     def __init__(self, target: str | None = None) -> None:
+        if target is not None and not isinstance(target, str):
+            raise TypeError(
+                f"target must be a name such as 'sm_90a', not a {type(target).__name__}; "
+                "if the kernel has a parameter called `target`, pass its argument by position"
+            )
         self.target = registry.by_name(target)[1].name if target else None
         self.kernels: list[KernelReport] = []
         self._by_hash: dict[str, KernelReport] = {}
@@ -80,7 +85,7 @@ class Explanation:
     def _compile(self, kernel: KernelInterface, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """With a `grid` it is judged as a launch, though nothing runs."""
         grid = None if "grid" in kernel.arg_names else kwargs.pop("grid", None)
-        compiled = kernel.compile(*args, target=self.target, **kwargs)
+        compiled = kernel.compile_for(self.target, *args, **kwargs)
         find_arguments = partial(_arguments_of, compiled, kernel, {**dict(zip(kernel.arg_names, args)), **kwargs})
         if grid is None:
             return self.add(compiled).note_arguments(find_arguments)

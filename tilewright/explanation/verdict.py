@@ -129,7 +129,7 @@ def without_a_model(compiled: CompiledKernel, failure: str | None) -> Verdict:
     if failure:
         return Verdict([Figure("bound by", f"not known: the cost model failed on this kernel ({failure})")])
     text = f"not known: there is no cost model for {compiled.target.name}, so it gets no prediction and no findings. "
-    return Verdict([Figure("bound by", text + "For a GPU's, which need no device, name a target such as sm_90a")])
+    return Verdict([Figure("bound by", text + "To get them for a GPU, name a target such as sm_90a; you need no card")])
 
 
 def verdict_on(

@@ -38,7 +38,8 @@ def _machine(placement: hardware.Placement) -> Machine:
     if device != targets.HOST:
         where = torch.get_device_module(device).get_device_name(device)
     else:
-        where = "the simulator" if placement.simulated else f"the CPU, with {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        where = "the simulator" if placement.simulated else f"the CPU, with {threads} thread{'s' * (threads > 1)}"
     software = (
         f"Tilewright {__version__}, PyTorch {torch.__version__}, llvmlite {llvmlite.__version__}, "
         f"Python {platform.python_version()}, {platform.system()} on {platform.machine()}"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from ...compiler.cost.chip import Pipe
+from ...compiler.cost.instructions import Cost
 from ...compiler.cost.prediction import Model
 from ...compiler.cost.sampling import Transfer
 from ...compiler.ir import Op
@@ -33,6 +34,11 @@ def cheaper(ops: Collection[Op], factor: float, but: Pipe | None = None) -> Cure
         return replace(model, costs=costs)
 
     return cure
+
+
+def without(ops: Collection[Op]) -> Cure:
+    """These cost nothing, and nothing waits for them."""
+    return lambda model: replace(model, costs={**model.costs, **dict.fromkeys(ops, Cost())})
 
 
 def moving(ops: Collection[Op], change: Callable[[Transfer], Transfer]) -> Cure:

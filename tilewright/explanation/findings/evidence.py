@@ -64,10 +64,17 @@ class Evidence:
         self.threads = compiled.metadata.num_warps * compiled.target.subgroup_size
         self.users, self._aliases = self.function.body.users(), AliasAnalysis(self.function)
         self._parameters = dict(zip(self.function.body.args, self.function.parameters))
+        # `total += tl.dot(a, b)` becomes one operation, which has the place of the addition.
+        self._merged = {
+            user.location.user: site
+            for dot, site in self.sites(lambda op: op.name in ("dot", "dot_scaled"))
+            for user in self.users[dot.result]
+            if user.name == "add" and user.location
+        }
         self._became = defaultdict[Location, list[Op]](list)
         for op in self.model.launch.code.function.body.walk():
             if op.location:
-                self._became[op.location.user].append(op)
+                self._became[self._site_of(op.location)].append(op)
         self._flows = inflows(self.function.body)
         self.accesses = list(self._accesses())
 
@@ -79,11 +86,14 @@ class Evidence:
                 seen.add(op.location.user)
                 yield op, op.location.user
 
+    def _site_of(self, location: Location) -> Location:
+        return self._merged.get(location.user, location.user)
+
     def became(self, site: Location) -> list[Op]:
         return self._became[site]
 
     def remarks(self, site: Location, *topics: str) -> list[Remark]:
-        here = (each for each in self.compiled.remarks if each.location and each.location.user == site)
+        here = (each for each in self.compiled.remarks if each.location and self._site_of(each.location) == site)
         return [each for each in here if each.topic in topics]
 
     def causes(self, site: Location, *topics: str) -> list[Cause]:

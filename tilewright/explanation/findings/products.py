@@ -12,6 +12,7 @@ from ...compiler.ir import Op, Value
 from ...compiler.ir.remarks import Cause
 from ...compiler.ir.types import DType, bfloat16, float16, float32
 from ...compiler.schedule.operands import dots_fed_by
+from ..excerpts import line_of
 from ..verdict import roughly
 from . import cures, wording
 from .evidence import Access, Evidence, Suspect
@@ -120,8 +121,11 @@ def widened_operands(evidence: Evidence) -> Iterator[Suspect]:
         advice = f"Pass them to `tl.dot` as {dtype}. Its products are still exact, and it still adds them in fp32, "
         steps = [step for operand in (dot.a, dot.b) for step in _steps_back(operand, "cast", *SHAPE_CHANGES)]
         casts = _lowered_from((step for step in steps if step.made_by("cast") and step.dtype is float32), evidence)
+        # A converted operand goes back to shared memory, where the one that was loaded could have stayed.
+        on_its_line = (op for op in evidence.model.costs if op.location and line_of(op.location) == line_of(site))
+        staging = {op for op in on_its_line if op.name in ("shared.store", "barrier")}
         factor = _ON_MATRIX_UNITS if is_by_fma else _IN_16_BITS
-        cure = cures.together(cures.cheaper(evidence.became(site), factor), cures.cheaper(casts, 0))
+        cure = cures.together(cures.cheaper(evidence.became(site), factor), cures.without(casts | staging))
         yield Suspect("widened operands", site, problem, advice + "though the last bits may differ.", cure)
 
 
@@ -159,4 +163,7 @@ def products_by_hand(evidence: Evidence) -> Iterator[Suspect]:
         steps = [step for operand in product.operands for step in _steps_back(operand, "cast", "broadcast")[:-1]]
         totals = [user.result for user in evidence.users[reduction.result] if user.name == "add"]  # FMAs may be theirs
         ops = _lowered_from([reduction.result, product.result, *totals, *steps], evidence)
+        # Many threads each read their own copy of an operand, and a pipelined loop does that on its own line.
+        if (loop := evidence.hot.loop) and loop.location and not ops.isdisjoint(loop.walk()):
+            ops |= {op for op in evidence.became(loop.location.user) if op.name == "shared.load"}
         yield Suspect("product by hand", site, problem, advice, cures.cheaper(ops, _ON_MATRIX_UNITS))
