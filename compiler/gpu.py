@@ -49,7 +49,7 @@ def within_shared_memory(function: Function, lower: Callable[[Function], Lowered
             if error.name != SHARED_MEMORY:
                 raise
         function = replace(function.forked(), disabled=function.disabled | given_up)
-        text = f"switched off, or shared memory would overflow: {', '.join(sorted(given_up))}"
+        text = f"switched off to fit in shared memory: {', '.join(sorted(given_up))}"
         function.remark("fit", text, function.location)
     return lower(function)
 

@@ -80,7 +80,7 @@ def _fastest_that_fits(function: Function, target: AmdTarget, options: Options) 
     # Every tile that was fetched ahead lies in LDS at once, so this gives up fetching ahead.
     frugal = replace(function.forked(), disabled=(function.disabled - _SAVING_LDS) | {"software-pipelining"})
     if needed := function.disabled & _SAVING_LDS:
-        frugal.remark("dot", f"kept on, or LDS would overflow: {', '.join(sorted(needed))}", function.location)
+        frugal.remark("dot", f"kept on though disabled, to fit in LDS: {', '.join(sorted(needed))}", function.location)
     return _without_rings(frugal, target, options)
 
 

@@ -184,7 +184,7 @@ def overlap_dots(function: Function, hardware: Hardware, room: int) -> Function:
     for number, partition in enumerate(partitions):
         for loop in (op for op in partition.walk() if op.name == "for" and not op.attrs.get("over_programs")):
             if number == CONSUMERS and (schedule := _rotation(loop, hardware, users, room)):
-                function.remark("pipeline", "each iteration's last dots run under the next one's work", loop.location)
+                function.remark("pipeline", "each iteration's last dots overlap the next one's work", loop.location)
                 schedules.append(schedule)
             elif number > PRODUCERS and (schedule := _lookahead(loop, partitions[PRODUCERS])):
                 function.remark("pipeline", "the next iteration's first dots start early", loop.location)

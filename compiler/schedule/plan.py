@@ -101,7 +101,7 @@ class Planner:
         elif load not in loop.body.ops:
             cause = "it is under a condition"
         elif self._keeps_its_registers(loop):
-            cause = "no one instruction prefetches it, and the dots need the registers"
+            cause = "no 2D block prefetch fits it, and the dots need the registers"
         else:
             cause = "its tile is part of a later load's address"
         return because("not pipelined", cause)
@@ -151,7 +151,7 @@ class Planner:
             if any(op.name in ("for", "while") or op.regions and _has_loads(op) for op in addressing.all_ops):
                 obstacle = obstacle or "its address comes out of an inner loop, or of a load under a condition"
             if has_inner_dots or inner_loops and not dots_fed_by(load, self.users):
-                obstacle = obstacle or "its tile would have to wait through an inner loop"
+                obstacle = obstacle or "its tile would be held throughout an inner loop"
             if obstacle:
                 self.verdicts[load] = because("not pipelined", obstacle)
             else:
@@ -283,7 +283,7 @@ class Planner:
 
 
 def _short_of(registers: int) -> str:
-    return reason(Cause.NO_REGISTERS, f"its tile would hold {registers} more registers than are to spare")
+    return reason(Cause.NO_REGISTERS, f"its tile would hold {registers} more registers than are free")
 
 
 def _has_dots(loop: Op) -> bool:

@@ -44,7 +44,7 @@ def _obstacle_in_slot(tile: Value, axis: int) -> str | None:
     layout, chunk = slot_layout(tile), axis_bits(tile.shape, axis)[: log2(WIDEST_ACCESS // tile.dtype.itemsize)]
     if layout.inner_axis != axis:
         return "the compiler could not tell in advance which axis is contiguous"
-    return None if layout.adjacent()[: len(chunk)] == chunk else "the tensor cores want its rows in pieces"
+    return None if layout.adjacent()[: len(chunk)] == chunk else "the tensor cores need its rows split up"
 
 
 def _own_loops(block: Block) -> list[Op]:
@@ -109,7 +109,7 @@ class _TmaRewriter(Builder):
     def _verdict(tile: _Tile | str) -> str:
         if isinstance(tile, str):
             return because("not TMA", tile)
-        return "TMA" if tile.nearly_always else "TMA for the tiles that a test at run time finds regular"
+        return "TMA" if tile.nearly_always else "TMA for tiles that prove at run time to be plain rectangles"
 
     def _emit(self, op: Op, tile: _Tile) -> None:
         may_overwrite = op.name == "store" and op in self.repeated

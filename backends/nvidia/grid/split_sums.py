@@ -126,5 +126,5 @@ class _Splitter(Rewriter):
 @compiler_pass
 def split_sums(function: Function, found: LongSum) -> Function:
     """The launch then starts a cluster, of any size up to 8, along the first axis for each program."""
-    function.remark("grid", "this sum is split among the blocks of a cluster", found.loop.location)
+    function.remark("grid", "split-K: the blocks of a cluster share this loop", found.loop.location)
     return _Splitter(function, found).run()

@@ -52,7 +52,7 @@ class _Scheduler:
             return False
         if self.dependences.conflict(load, self.dependences.overtaken(batch.passed)):
             return False
-        self.function.remark("pipeline", "it starts together with an earlier load", load.location)
+        self.function.remark("pipeline", "moved up, to start together with an earlier load", load.location)
         batch.ops += [*makers, load]
         batch.passed = [op for op in batch.passed if op not in makers]
         batch.registers += needed

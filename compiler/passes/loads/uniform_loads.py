@@ -91,7 +91,7 @@ class _Versioner(Rewriter):
         return same
 
     def _versions(self, load: Op, *arithmetic: Op) -> list[Value]:
-        self.function.remark("access", "loaded as one number, where a test finds that all are the same", load.location)
+        self.function.remark("access", "loaded as one number when all its addresses prove equal", load.location)
         first = self.op("load", *self._first_elements(load.operands), **load.attrs)
 
         def from_tile(tile: Value) -> list[Value]:

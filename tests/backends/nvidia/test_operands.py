@@ -62,7 +62,7 @@ def check_wrapping(device, how, first):
 )
 def test_a_wrap_that_the_store_masks_off_becomes_a_mask(tw_target, how):
     compiled = check_wrapping(tw_target.device, how, 0)
-    assert not says(compiled, "a test at run time finds regular")
+    assert not says(compiled, "prove at run time to be plain rectangles")
     if how != "hinted":  # a negative remainder would break that promise
         check_wrapping(tw_target.device, how, -2)
 

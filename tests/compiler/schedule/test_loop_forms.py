@@ -7,7 +7,7 @@ import tilewright as tw
 import tilewright.language as tl
 
 hopper_only = pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
-ROTATED = "each iteration's last dots run under the next one's work"
+ROTATED = "each iteration's last dots overlap the next one's work"
 
 
 def slow(*cases):
