@@ -3,6 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
@@ -159,6 +162,33 @@ def test_a_call_that_recurs_builds_no_key(rand, monkeypatch):
     often(ops.softmax, F.softmax, lambda: (rand(4, 16).requires_grad_(), 1))
     monkeypatch.setattr(replay, "_key", None)
     often(ops.softmax, F.softmax, lambda: (rand(4, 16).requires_grad_(), 1))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_modes_transforms_and_the_tracer_see_a_call_that_has_a_shortcut(rand):
+    x, other = rand(4, 16), rand(4, 16)
+
+    def ours(x):
+        return ops.softmax(x, 1)
+
+    def seen_by(base, hook):
+        seen = []
+
+        def note(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+        with type("Mode", (base,), {hook: note})():
+            ours(x)
+        return " ".join(seen)
+
+    often(ours, lambda x: x.softmax(1), lambda: [x])
+    assert "tilewright._softmax" in seen_by(TorchDispatchMode, "__torch_dispatch__")
+    assert "tilewright._softmax" in seen_by(TorchFunctionMode, "__torch_function__")
+    torch.testing.assert_close(torch.jit.trace(ours, x)(other), other.softmax(1))
+    torch.testing.assert_close(torch.vmap(ours)(torch.stack([x, other]))[1], other.softmax(1))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        ours(forward_ad.make_dual(x, other))
 
 
 @pytest.mark.parametrize("calls_before", range(1, 4))

@@ -64,12 +64,17 @@ def public(schema: str, for_shards: Callable[..., Any] | None = None) -> Callabl
             return function(*args, **kwargs)
 
         _LIBRARY.impl(name, general, "CompositeImplicitAutograd")
-        replay = Replays(general).call
+        replays = Replays(general)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or _is_watched() or forward_ad._current_level >= 0:
+            # A shortcut's guard turns down a call under a transform or the tracer, as both add a dispatch key.
+            if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
                 return general(*args, **kwargs)
-            return replay(args, kwargs)
+            if forward_ad._current_level < 0 and (result := replays.latest(args, kwargs)) is not None:
+                return result
+            if _is_watched() or forward_ad._current_level >= 0:
+                return general(*args, **kwargs)
+            return replays.call(args, kwargs)
 
         # Dynamo limits the compilations of each code object, so the operators must not share one.
         call.__code__ = call.__code__.replace(co_name=name)

@@ -64,14 +64,19 @@ def _key(args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Tensor]) 
     return tuple(parts)
 
 
+def _no_shortcut(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    return None
+
+
 class Replays:
-    """One function's. Whoever uses `call` sees to it that none of PyTorch's modes or transforms is watching."""
+    """One function's. Whoever calls sees to it that none of PyTorch's modes or transforms is watching."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._counts: dict[tuple[Any, ...], int] = {}
         self._recorded: dict[tuple[Any, ...], tuple[Callable[..., Any] | None, Shortcut | None]] = {}
         self._shortcuts: dict[torch.Size, tuple[Shortcut, ...]] = {}  # by the first argument's shape, the latest first
+        self.latest: Shortcut = _no_shortcut  # worth a try before `call`, as most calls are like the one before
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if HOOKS or THREAD.recording:
@@ -82,6 +87,7 @@ class Replays:
             shortcuts = ()
         for shortcut in shortcuts:
             if (result := shortcut(args, kwargs)) is not None:
+                self.latest = shortcut
                 return result
         return self._call_by_key(args, kwargs)
 
@@ -98,8 +104,12 @@ class Replays:
         if replay:  # it has gone stale
             self._recorded.pop(key, None)
             self._counts.pop(key, None)
-            self._shortcuts.clear()
+            self._forget_shortcuts()
         return self._function(*args, **kwargs)
+
+    def _forget_shortcuts(self) -> None:
+        self._shortcuts.clear()
+        self.latest = _no_shortcut
 
     def _put_first(self, shortcut: Shortcut | None, args: Sequence[Any]) -> None:
         if shortcut and args and type(args[0]) in PLAIN_TENSORS:
@@ -109,8 +119,9 @@ class Replays:
 
     def _count_or_record(self, key: tuple[Any, ...], tensors: list[Tensor], args: Sequence[Any], kwargs: Any) -> Any:
         if len(self._counts) >= _MOST_KEYS:
-            for table in self._counts, self._recorded, self._shortcuts:
-                table.clear()
+            self._counts.clear()
+            self._recorded.clear()
+            self._forget_shortcuts()
         self._counts[key] = count = self._counts.get(key, 0) + 1
         if count <= CALLS_BEFORE_RECORDING:
             return self._function(*args, **kwargs)
@@ -121,7 +132,7 @@ class Replays:
             THREAD.recording = None
         try:
             replay = write_replay(recording, tensors, result)
-            self._recorded[key] = replay, write_shortcut(args, kwargs, replay)
+            self._recorded[key] = replay.function(), write_shortcut(args, kwargs, replay)
         except NotRepeatable:
             self._recorded[key] = None, None
         return result

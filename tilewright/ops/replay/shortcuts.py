@@ -14,8 +14,11 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch._C._dynamo.guards import TensorGuards
 
+from ...runtime.hooks import HOOKS
 from ...runtime.launch.arguments import PLAIN_TENSORS
 from ...runtime.launch.generated import TARGET_KEY, generate
+from .recording import THREAD
+from .writer import Body
 
 Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
@@ -36,16 +39,15 @@ class _Comparison:
         self.tensors: dict[str, Tensor] = {}
 
     def named(self, value: Any) -> str:
-        self.names[name := f"value{len(self.names)}"] = value
+        self.names[name := f"known{len(self.names)}"] = value
         return f"${name}"
 
     def require(self, condition: str) -> None:
         self.statements.append(f"if not ({condition}): return None")
 
     def items(self, name: str, values: Sequence[Any]) -> None:
-        self.require(f"len({name}) == {len(values)}")
         parts = [f"{name}_{n}" for n in range(len(values))]
-        self.statements.append(f"[{', '.join(parts)}] = {name}")
+        self.statements += [f"try: [{', '.join(parts)}] = {name}", "except ValueError: return None"]
         for part, value in zip(parts, values):
             self.value(part, value)
 
@@ -63,11 +65,11 @@ class _Comparison:
         self.require(f"{name} is {known} or {same_type} and {equal}")
 
 
-def write_shortcut(args: Sequence[Any], kwargs: Mapping[str, Any], replay: Callable[..., Any]) -> Shortcut | None:
+def write_shortcut(args: Sequence[Any], kwargs: Mapping[str, Any], replay: Body) -> Shortcut | None:
     """`shortcut(args, kwargs)` replays a call like this one. For any other it returns None, having done nothing."""
     same = _Comparison()
     same.items("args", args)
-    same.require(f"len(kwargs) == {len(kwargs)}")
+    same.require(f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs")
     for n, (keyword, value) in enumerate(kwargs.items()):
         same.statements.append(f"keyword{n} = kwargs.get({same.named(keyword)}, {same.named(_MISSING)})")
         same.value(f"keyword{n}", value)
@@ -76,12 +78,14 @@ def write_shortcut(args: Sequence[Any], kwargs: Mapping[str, Any], replay: Calla
     if not guard.check(*tensors):  # it turns down a tensor that comes twice
         return None
     same.require(f"{same.named(guard.check)}({listed})")
-    for name, tensor in same.tensors.items():
-        same.require(f"{name}.data_ptr() & 15 == {tensor.data_ptr() & 15}")
+    for n, (name, tensor) in enumerate(same.tensors.items()):
+        same.statements.append(f"a{n} = {name}; a{n}_at = {name}.data_ptr()")
+        same.require(f"a{n}_at & 15 == {tensor.data_ptr() & 15}")
+    same.require(f"not {same.named(HOOKS)} and not {same.named(THREAD)}.recording")
     same.require(f"{same.named(is_grad_enabled)}() is {is_grad_enabled()}")
     same.require(f"({TARGET_KEY}) == {same.named(chosen_settings())}")
     if _is_any_autocast_enabled():  # whether it is on shows in the dispatch keys, but its dtype does not
         kind = tensors[0].device.type
         same.require(f"{same.named(autocast_dtype)}({kind!r}) is {same.named(autocast_dtype(kind))}")
-    body = [*same.statements, f"return {same.named(replay)}({listed})"]
-    return generate("shortcut", ["def $function(args, kwargs):", *(f" {line}" for line in body)], same.names)
+    lines = ["def $function(args, kwargs):", *(f" {line}" for line in (*same.statements, *replay.statements))]
+    return generate("shortcut", lines, {**same.names, **replay.names})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -29,6 +30,23 @@ _ALLOCATORS = {kind: getattr(guards, f"_empty_strided_{kind}") for kind in ("cpu
 
 class NotRepeatable(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class Body:
+    """The text of a function of a0, a1... A shortcut has it in line, to save a frame."""
+
+    arity: int
+    statements: Sequence[str]
+    names: Mapping[str, Any]
+
+    def function(self, first: str = "") -> Callable[..., Any]:
+        header = f"def $function({first}{', '.join(f'a{n}' for n in range(self.arity))}):"
+        addresses = [f"a{n}_at = a{n}.data_ptr()" for n in range(self.arity) if self.reads_address(f"a{n}")]
+        return generate("replay", [header, *(f" {line}" for line in (*addresses, *self.statements))], self.names)
+
+    def reads_address(self, tensor: str) -> bool:
+        return any(f"{tensor}_at" in statement for statement in self.statements)
 
 
 def _allocator(device: torch.device) -> Callable[..., Tensor]:
@@ -58,7 +76,8 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 class _Writer:
-    """The statements that compute `result` from `arguments`. They call these result0, result1... and a0, a1..."""
+    """The statements that compute `result` from `arguments`. They call these result0, result1... and a0, a1...,
+    and their addresses result0_at and a0_at."""
 
     def __init__(self, arguments: Sequence[Any], result: Any, recording: Recording) -> None:
         launches = recording.launches
@@ -72,7 +91,7 @@ class _Writer:
         if multiplies and any(x.dtype == torch.float32 for x in self.tensors.values()):
             precision = dot_precision(torch.float32)
             self.conditions.append(f"{self.named(dot_precision)}({self.named(torch.float32)}) == {precision!r}")
-        self.statements = [f"{name}_at = {name}.data_ptr()" for name in self.tensors]
+        self.statements: list[str] = []
         for check, given in recording.checks:
             self.statements.append(f"{self.named(check)}({', '.join(self.spelt(x, self.tensors) for x in given)})")
         self.fresh: dict[int, str] = {}  # by the address of a new storage, the expression for it in a replay
@@ -150,12 +169,9 @@ class _Writer:
         callee = callee_source(self.named(compiled.loaded_on(self.device)), self.named(compiled.name))
         return f"{callee}({', '.join([*map(self.named, grid), *numbers])})"
 
-    def function(
-        self, arity: int, conditions: Sequence[str], statements: Sequence[str], first: str = ""
-    ) -> Callable[..., Any]:
-        header = f"def $function({first}{', '.join(f'a{n}' for n in range(arity))}):"
-        body = [*(f"if not {condition}: return None" for condition in conditions), *statements]
-        return generate("replay", [header, *(f" {line}" for line in body)], self.names)
+    def body(self, arity: int, *statements: str) -> Body:
+        """It returns None, having done nothing, if a setting that the call depended on has changed."""
+        return Body(arity, [*(f"if not {each}: return None" for each in self.conditions), *statements], self.names)
 
 
 def _as_given(tensor: Tensor, given: Sequence[Tensor]) -> str:
@@ -171,19 +187,29 @@ def _as_given(tensor: Tensor, given: Sequence[Tensor]) -> str:
 class _Context:
     """Stands for autograd's `ctx` in a primitive's `save`. Its `vars` are the settings that `save` leaves there."""
 
-    __slots__ = ("__dict__", "calls")
+    __slots__ = ("__dict__", "materialises_gradients", "saved")
 
     def __init__(self) -> None:
-        self.calls: list[tuple[str, Sequence[Any]]] = []
+        self.saved: Sequence[Tensor | None] = ()
+        self.materialises_gradients = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self.calls.append(("save_for_backward", tensors))
+        self.saved = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
-        self.calls.append(("set_materialize_grads", [value]))
+        self.materialises_gradients = value
 
     def mark_non_differentiable(self, statistics: Tensor) -> None:
         """A replay does not return them."""
+
+
+def _bare_apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply`, without its provisions for functorch. In every call, autograd's C++ looks several attributes up
+    by strings that Python's cache of lookups never holds. So it gets a class that has them all, and inherits none."""
+    base = torch._C._FunctionBase
+    inherited = {*dir(base), "__dict__", "__weakref__"}
+    members = {name: getattr(function, name) for name in dir(function) if name not in inherited}
+    return type(function.__name__, (base,), members).apply  # type: ignore[attr-defined]
 
 
 def _write_node(node: Node, arity: int, writer: _Writer) -> Callable[..., Tensor]:
@@ -193,8 +219,10 @@ def _write_node(node: Node, arity: int, writer: _Writer) -> Callable[..., Tensor
     if node.save:
         node.save(context, node.arguments, node.outputs)
     tensors = writer.tensors | {f"result{n}": x for n, x in enumerate(outputs)}
-    saves = [f"ctx.{name}({', '.join(writer.spelt(x, tensors) for x in given)})" for name, given in context.calls]
-    forward = writer.function(arity, (), [*writer.statements, *saves, "return result0"], first="ctx, ")
+    saves = [f"ctx.to_save = ({''.join(f'{writer.spelt(x, tensors)}, ' for x in context.saved)})"]
+    if not context.materialises_gradients:
+        saves.append("ctx.materialize_grads = False")
+    forward = Body(arity, [*writer.statements, *saves, "return result0"], writer.names).function(first="ctx, ")
     gradients, undefined = node.backward, [None] * (len(outputs) - 1)
 
     def backward(ctx: Any, upstream: Tensor | None) -> Any:
@@ -204,15 +232,15 @@ def _write_node(node: Node, arity: int, writer: _Writer) -> Callable[..., Tensor
     function: Any = type(node.name, (torch.autograd.Function,), methods)
     for name, setting in vars(context).items():
         setattr(function._backward_cls, name, setting)
-    return super(torch.autograd.Function, function).apply  # without its provisions for functorch
+    return _bare_apply(function)
 
 
-def write_replay(recording: Recording, tensors: Sequence[Tensor], result: Any) -> Callable[..., Any]:
-    """`replay(*tensors)`. It returns None, having done nothing, if a setting that the call depended on has changed."""
+def write_replay(recording: Recording, tensors: Sequence[Tensor], result: Any) -> Body:
+    """A function of `tensors`."""
     if not any(x.requires_grad for x in _as_tuple(result)):
         writer = _Writer(tensors, result, recording)
         returned = "".join(f"result{n}, " for n in range(len(result))) if type(result) is tuple else "result0"
-        return writer.function(len(tensors), writer.conditions, [*writer.statements, f"return {returned}"])
+        return writer.body(len(tensors), *writer.statements, f"return {returned}")
     if len(recording.nodes) != 1 or result is not _as_tuple(recording.nodes[0].outputs)[0]:
         raise NotRepeatable
     node = recording.nodes[0]
@@ -223,4 +251,4 @@ def write_replay(recording: Recording, tensors: Sequence[Tensor], result: Any) -
         raise NotRepeatable
     arguments = ", ".join("None" if x is None else _as_given(x, tensors) for x in leading)
     applied = f"{writer.named(_write_node(node, len(leading), writer))}({arguments})"
-    return writer.function(len(tensors), writer.conditions, [f"return {applied}"])
+    return writer.body(len(tensors), f"return {applied}")
