@@ -3,6 +3,9 @@
 Each compiler gets a process of its own with empty caches, and Triton is hidden from Tilewright's. The cold compile is
 the first step, forward and backward. Its results are checked against eager mode, and then the two take turns at steps.
 Above 1, Tilewright is the faster.
+
+With `--jobs N`, N models compile at once, first all under one compiler and then all under the other. Steps are still
+timed alone.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -77,6 +81,7 @@ class Subject:
     def kernels(self) -> dict[str, float]:
         """Microseconds of a step in each of the GPU's kernels."""
         profiler = self.torch.profiler
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
         with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
             self._seconds(self._step, STEPS_IN_A_TURN)
         times: Counter[str] = Counter()
@@ -115,14 +120,21 @@ class Remote:
         return found
 
     def ask(self, request: str) -> Any:
-        self.pipe.send(request)
-        return self.answer()
+        return ask_together([self], request)[0]
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
         if self.process.is_alive():
             self.pipe.send(None)
+
+    def close(self) -> None:
         self.process.join()
         self.folder.cleanup()
+
+
+def ask_together(remotes: Sequence[Remote], request: str) -> list[Any]:
+    for remote in remotes:
+        remote.pipe.send(request)
+    return [remote.answer() for remote in remotes]
 
 
 def report(name: str, pair: Sequence[Remote], compiles: Sequence[float], by_kernel: bool) -> None:
@@ -142,6 +154,28 @@ def report(name: str, pair: Sequence[Remote], compiles: Sequence[float], by_kern
         for kernel in sorted({*default, *tilewright}, key=lambda kernel: -tilewright[kernel]):
             if kernel.startswith("triton_"):
                 print(f"    {default[kernel]:8.1f} {tilewright[kernel]:8.1f} us  {kernel[:70]} {kernel.split('_')[-1]}")
+        for label, is_generated in ("all that are generated", True), ("all of the libraries'", False):
+            totals = [
+                sum(time for kernel, time in times.items() if kernel.startswith("triton_") == is_generated)
+                for times in (default, tilewright)
+            ]
+            print(f"    {totals[0]:8.1f} {totals[1]:8.1f} us  {label}", flush=True)
+
+
+def compare(names: Sequence[str], device: str, mode: str | None, by_kernel: bool) -> None:
+    pairs = [[Remote(name, compiler, device, mode) for compiler in COMPILERS] for name in names]
+    remotes = [remote for pair in pairs for remote in pair]
+    try:
+        for remote in remotes:
+            remote.answer()
+        compiles = [ask_together(of_one_compiler, "compile") for of_one_compiler in zip(*pairs)]
+        for name, pair, seconds in zip(names, pairs, zip(*compiles)):
+            report(name, pair, seconds, by_kernel)
+    finally:
+        for remote in remotes:  # each takes seconds to end
+            remote.dismiss()
+        for remote in remotes:
+            remote.close()
 
 
 def main() -> None:
@@ -150,18 +184,15 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda", "xpu"))
     parser.add_argument("--mode", help="as for torch.compile")
     parser.add_argument("--kernels", action="store_true", help="on CUDA, also list each generated kernel's time")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models compile at once")
     options = parser.parse_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
     print(f"{'':20} each pair is the default compiler, then Tilewright")
-    for name in NAMES:
-        if re.search(options.only, name) and (options.device != "cpu" or not name.startswith("flex")):
-            pair = [Remote(name, compiler, options.device, options.mode) for compiler in COMPILERS]
-            try:
-                for remote in pair:
-                    remote.answer()
-                report(name, pair, [remote.ask("compile") for remote in pair], options.kernels)
-            finally:
-                for remote in pair:
-                    remote.close()
+    names = [name for name in NAMES if re.search(options.only, name)]
+    names = [name for name in names if options.device != "cpu" or not name.startswith("flex")]
+    for first in range(0, len(names), options.jobs):
+        compare(names[first : first + options.jobs], options.device, options.mode, options.kernels)
 
 
 if __name__ == "__main__":
