@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # launch(x, y, z, *arguments): the grid, which is never empty, then a Python number for each of the function's
 # parameters (an address for a pointer). It runs on PyTorch's current stream, and may be called from any thread.
+# It may have `prepare(grid, numbers)`, where None stands for some pointers, none of which a pitch follows from. That
+# gives a quicker function for this one launch, which takes just those addresses.
 Launch = Callable[..., None]
 # simulate(grid, arguments, memory), on host memory.
 Simulation = Callable[[Grid, Sequence[Any], Memory], None]

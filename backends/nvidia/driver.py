@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from .copies.tensor_maps import MAP_BYTES, TensorMap, pitch_source
 from .grid import shapes
 
 _CONFIG = "7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count
+_STREAM_WORD = 4  # the stream's place in it, in words of 8 bytes
 _EX_VERSION = 11080  # of the driver API that brought cuLaunchKernelEx
 _DEPENDENT_VERSION = 12030  # from which a CUDA graph can hold a dependent launch
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute: what it is, and up to three numbers
@@ -171,18 +173,21 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
         advice = 'launch it in parts, or with disable="persistent-programs"'
         raise ValueError(f"{programs} programs are too many for one launch of {metadata['symbol']}: {advice}")
 
+    packing = f"""
+    {shape.first}
+    {check}
+    pack(buffer, 0, {shape.grid}, {shape.threads}, 1, 1, {shape.shared}, stream({index}), {attributes},
+         {", ".join(value for _, value in fields)})"""
     # Each call takes a buffer out of `idle`, so that threads never share one.
     source = f"""
+def fill(buffer, x, y, z, {", ".join(arguments)}):{packing}
+
 def launch(x, y, z, {", ".join(arguments)}):
     try:
         taken = idle.pop()
     except IndexError:
         taken = new_buffer()
-    buffer, pointers = taken
-    {shape.first}
-    {check}
-    pack(buffer, 0, {shape.grid}, {shape.threads}, 1, 1, {shape.shared}, stream({index}), {attributes},
-         {", ".join(value for _, value in fields)})
+    buffer, pointers = taken{packing}
     if call(buffer, handle, pointers, None):
         retry(buffer, pointers)
     idle.append(taken)
@@ -191,4 +196,41 @@ def launch(x, y, z, {", ".join(arguments)}):
     names["pack"] = struct.Struct(_CONFIG + "".join(formats)).pack_into
     names |= {"retry": retry, "refuse": refuse, "stream": torch._C._cuda_getCurrentRawStream, "bits_of": bits_of}
     exec(source, names)
+    names["launch"].prepare = partial(_prepared_launch, names, index)
     return names["launch"]
+
+
+def _prepared_launch(names: dict[str, Any], index: int, grid: Sequence[int], numbers: Sequence[Any]) -> Launch:
+    """See `interface.Launch`. A buffer is filled once, and a launch writes only the stream and the open addresses."""
+    open_places = [n for n, number in enumerate(numbers) if number is None]
+
+    def new_buffer() -> tuple[Any, ...]:
+        buffer, pointers = names["new_buffer"]()
+        names["fill"](buffer, *grid, *(0 if number is None else number for number in numbers))
+        return memoryview(buffer).cast("B").cast("Q"), ctypes.byref(buffer), ctypes.byref(pointers), pointers
+
+    words, *_, pointers = first = new_buffer()
+    start = ctypes.addressof(words.obj)
+    source = f"""
+def launch({", ".join(f"a{n}" for n in open_places)}):
+    try:
+        taken = idle.pop()
+    except IndexError:
+        taken = new_buffer()
+    words, buffer, pointers, _ = taken
+    words[{_STREAM_WORD}] = stream({index})
+    {"; ".join(f"words[{(pointers[n] - start) // 8}] = a{n}" for n in open_places)}
+    if call(buffer, handle, pointers, None):
+        retry(buffer, pointers)
+    idle.append(taken)
+"""
+    scope: dict[str, Any] = {"idle": [first], "new_buffer": new_buffer}
+    scope |= {name: names[name] for name in ("call", "retry", "stream")}
+    scope["handle"] = ctypes.c_void_p.from_param(names["handle"].value)
+    exec(_compiled(source), scope)
+    return scope["launch"]
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<tilewright launch>", "exec")

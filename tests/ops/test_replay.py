@@ -50,6 +50,14 @@ def test_another_layout_alignment_or_number_is_another_call(rand):
     often(ops.rms_norm, F.rms_norm, lambda: (rand(16, 4).T, (16,), rand(32)[::2], 0.5))  # PyTorch copies both
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_shortcut_turns_down_another_alignment(rand, monkeypatch, requires_grad):
+    often(ops.rms_norm, F.rms_norm, lambda: (rand(5, 16).requires_grad_(requires_grad), (16,)))
+    monkeypatch.setattr(norms, "_normalise", lambda *_: "not replayed")
+    assert ops.rms_norm(rand(81)[1:].view(5, 16).requires_grad_(requires_grad), (16,)) == "not replayed"
+    assert ops.rms_norm(rand(5, 16).requires_grad_(requires_grad), (16,)).requires_grad == requires_grad
+
+
 def test_arguments_that_shared_memory_may_stop_doing_so(rand):
     def gated(gate, up):
         return F.silu(gate) * up

@@ -96,6 +96,29 @@ def test_cuda_gets_the_persistent_grid_and_the_tensor_maps(launch_on_cuda, progr
     ]
 
 
+@pytest.mark.parametrize(("kernel", "formats", "arguments"), [("apply", *APPLY), ("product", *PRODUCT)])
+def test_a_prepared_launch_gives_cuda_what_a_plain_one_does(launch_on_cuda, monkeypatch, kernel, formats, arguments):
+    seen, streams, added = [], [STREAM], "iiiBBB" * (kernel == "product")
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
+    def launch_kernel(config, function, pointers, extra):
+        seen.append((ctypes.string_at(config, 56), function, read_arguments(pointers, formats + added), extra))
+        return 0
+
+    bare = ctypes.cast(launch_kernel, ctypes.CFUNCTYPE(ctypes.c_int))
+    bare.argtypes = None
+    monkeypatch.setattr(nvidia, "_launch_kernel", lambda: bare)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: streams[-1])
+    launch = nvidia.load(stored(kernel, "sm_90a"), torch.device("cuda", 0), native=True)
+    prepared = launch.prepare((700, 2, 1), [None if f == "Q" else x for f, x in zip(formats, arguments)])
+    for shift in 0, 1 << 40:
+        moved = [x + shift * (f == "Q") for f, x in zip(formats, arguments)]
+        streams.append(STREAM + shift)
+        launch(700, 2, 1, *moved)
+        prepared(*(x for f, x in zip(formats, moved) if f == "Q"))
+    assert seen[0] == seen[1] != seen[2] == seen[3]
+
+
 def test_hip_gets_the_grid_and_the_arguments(monkeypatch):
     formats, arguments = PRODUCT
     seen = []

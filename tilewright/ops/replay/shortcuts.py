@@ -17,7 +17,6 @@ from torch._C._dynamo.guards import TensorGuards
 from ...runtime.hooks import HOOKS
 from ...runtime.launch.arguments import PLAIN_TENSORS
 from ...runtime.launch.generated import TARGET_KEY, generate
-from .recording import THREAD
 from .writer import Body
 
 Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -53,7 +52,8 @@ class _Comparison:
 
     def value(self, name: str, value: Any) -> None:
         if type(value) in PLAIN_TENSORS:
-            self.tensors[name] = value
+            self.statements.append(f"a{len(self.tensors)} = {name}")  # as a replay calls it
+            self.tensors[f"a{len(self.tensors)}"] = value
             return
         same_type = f"type({name}) is {self.named(type(value))}"
         if isinstance(value, tuple | list):
@@ -78,10 +78,7 @@ def write_shortcut(args: Sequence[Any], kwargs: Mapping[str, Any], replay: Body)
     if not guard.check(*tensors):  # it turns down a tensor that comes twice
         return None
     same.require(f"{same.named(guard.check)}({listed})")
-    for n, (name, tensor) in enumerate(same.tensors.items()):
-        same.statements.append(f"a{n} = {name}; a{n}_at = {name}.data_ptr()")
-        same.require(f"a{n}_at & 15 == {tensor.data_ptr() & 15}")
-    same.require(f"not {same.named(HOOKS)} and not {same.named(THREAD)}.recording")
+    same.require(f"not {same.named(HOOKS)}")
     same.require(f"{same.named(is_grad_enabled)}() is {is_grad_enabled()}")
     same.require(f"({TARGET_KEY}) == {same.named(chosen_settings())}")
     if _is_any_autocast_enabled():  # whether it is on shows in the dispatch keys, but its dtype does not

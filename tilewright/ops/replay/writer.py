@@ -42,11 +42,7 @@ class Body:
 
     def function(self, first: str = "") -> Callable[..., Any]:
         header = f"def $function({first}{', '.join(f'a{n}' for n in range(self.arity))}):"
-        addresses = [f"a{n}_at = a{n}.data_ptr()" for n in range(self.arity) if self.reads_address(f"a{n}")]
-        return generate("replay", [header, *(f" {line}" for line in (*addresses, *self.statements))], self.names)
-
-    def reads_address(self, tensor: str) -> bool:
-        return any(f"{tensor}_at" in statement for statement in self.statements)
+        return generate("replay", [header, *(f" {line}" for line in self.statements)], self.names)
 
 
 def _allocator(device: torch.device) -> Callable[..., Tensor]:
@@ -65,6 +61,10 @@ def _allocator(device: torch.device) -> Callable[..., Tensor]:
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _plus(address: str, offset: int) -> str:
+    return f"{address} + {offset}" if offset else address
 
 
 def _as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -91,7 +91,10 @@ class _Writer:
         if multiplies and any(x.dtype == torch.float32 for x in self.tensors.values()):
             precision = dot_precision(torch.float32)
             self.conditions.append(f"{self.named(dot_precision)}({self.named(torch.float32)}) == {precision!r}")
-        self.statements: list[str] = []
+        self.statements = [
+            f"if ({name}_at := {name}.data_ptr()) & 15 != {x.data_ptr() & 15}: return None"
+            for name, x in self.tensors.items()
+        ]
         for check, given in recording.checks:
             self.statements.append(f"{self.named(check)}({', '.join(self.spelt(x, self.tensors) for x in given)})")
         self.fresh: dict[int, str] = {}  # by the address of a new storage, the expression for it in a replay
@@ -137,7 +140,7 @@ class _Writer:
         if len(owners) > 1:  # such as the slices of one projection. Only a lone argument is ever sliced further.
             owners = [name for name in owners if self.tensors[name].data_ptr() == address]
         if len(owners) == 1 and not is_written:
-            return f"{owners[0]}_at + {address - self.tensors[owners[0]].data_ptr()}"
+            return _plus(f"{owners[0]}_at", address - self.tensors[owners[0]].data_ptr())
         if owners or (storage not in self.fresh and not is_written):
             raise NotRepeatable
         if storage not in self.fresh:
@@ -145,32 +148,38 @@ class _Writer:
             self.scratch_bytes += cdiv(tensor.untyped_storage().nbytes(), _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         if is_written:
             self.unwritten.discard(storage)
-        return f"{self.fresh[storage]} + {address - storage}"
+        return _plus(self.fresh[storage], address - storage)
 
     def _launch(self, recorded: Launch) -> str:
         compiled = recorded.compiled
         if compiled.is_simulated_on(self.device) or not all(recorded.grid):
             raise NotRepeatable
-        numbers: list[str] = []
+        numbers: list[Any] = []  # None for a pointer
+        addresses: list[str] = []
         arguments, _ = compiled.kernel.bind(recorded.args, recorded.kwargs)
         for argument, param in zip(arguments.values(), compiled.kernel.params):
             value, kind = read(argument, param)
             for path, part in passed(kind):
                 if part[0] == "pointer":
                     tensor = reduce(operator.getitem, path, argument)
-                    numbers.append(self._address(tensor, len(numbers) in compiled.build.written))
+                    addresses.append(self._address(tensor, len(numbers) in compiled.build.written))
+                    numbers.append(None)
                 else:
-                    numbers.append(self.named(reduce(operator.getitem, path, value)))
+                    numbers.append(reduce(operator.getitem, path, value))
         for dependency in compiled.dependencies:  # only an epilogue's globals can change
             scope = dependency.namespace.get("__name__", "") if isinstance(dependency.namespace, dict) else ""
             if scope.partition(".")[0] != _PACKAGE:
                 self.conditions.append(f"{self.named(is_current)}({self.named(dependency)})")
         grid = checked_grid(recorded.grid, compiled.build.backend.grid_limits(compiled.target))
-        callee = callee_source(self.named(compiled.loaded_on(self.device)), self.named(compiled.name))
-        return f"{callee}({', '.join([*map(self.named, grid), *numbers])})"
+        launch, given = compiled.loaded_on(self.device), addresses
+        if hasattr(launch, "prepare"):
+            launch = launch.prepare(grid, numbers)
+        else:
+            given = [addresses.pop(0) if number is None else self.named(number) for number in (*grid, *numbers)]
+        return f"{callee_source(self.named(launch), self.named(compiled.name))}({', '.join(given)})"
 
     def body(self, arity: int, *statements: str) -> Body:
-        """It returns None, having done nothing, if a setting that the call depended on has changed."""
+        """It returns None, having done nothing, if an argument's alignment or a setting has changed."""
         return Body(arity, [*(f"if not {each}: return None" for each in self.conditions), *statements], self.names)
 
 
