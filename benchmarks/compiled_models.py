@@ -28,6 +28,7 @@ from typing import Any
 COMPILERS = ("inductor", "tilewright")
 NAMES = ("gpt2", "llama", "convolutional", "flex_attention_64", "flex_attention_128")
 TURNS, STEPS_IN_A_TURN = 7, 5
+PAUSE = 0.15  # seconds before a turn on a GPU, so that nobody inherits a card that its power limit has slowed
 
 
 class Subject:
@@ -75,6 +76,8 @@ class Subject:
         return self.torch.stack(errors).max().item()
 
     def turn(self) -> float:
+        if self.device != "cpu":
+            time.sleep(PAUSE)
         self._step()
         return self._seconds(self._step, STEPS_IN_A_TURN)
 

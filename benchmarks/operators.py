@@ -78,7 +78,7 @@ def _host_seconds(call: Callable[[], Any]) -> list[float]:
 
 def _micros(name: str, calls: list[Callable[[], Any]]) -> list[float]:
     samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS * (5 if name.startswith("host") else 1)):
+    for _ in range(ROUNDS * (15 if name.startswith("host") else 1)):
         for found, call in zip(samples, calls):
             found += _host_seconds(call) if name.startswith("host") else timings(call, DEVICE, RUNS)
     return [statistics.median(found) * 1e6 for found in samples]
