@@ -1,18 +1,20 @@
-"""A step of the online softmax with one exponential, in place of Inductor's, which has two and is bound by them."""
+"""A step of the online softmax with one quick exponential, in place of Inductor's, which is bound by its two."""
 
 from .. import language as tl
-from ..language.extra import libdevice
 from ..runtime.jit import jit
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @jit
 def online_softmax_combine(lhs_max, lhs_sum, rhs_max, use_fast_math: tl.constexpr):
     """Takes one more element into a running maximum, and a sum of exponentials that is relative to it.
 
-    One of the two is the new maximum and is scaled by exp(0), so only the other needs an exponential. Equal infinities
-    are a distance of 0 apart; a NaN reaches both results.
+    One of the two is the new maximum and is scaled by exp(0), so only the other needs an exponential. That one need not
+    be libdevice's: rounding its argument costs no more than the subtraction has, and a subnormal is lost in a sum that
+    is at least 1. `minimum` puts equal infinities a distance of 0 apart. A NaN stays in the maximum, and from there
+    reaches the sum when the threads' parts are added up.
     """
-    distance = tl.where(lhs_max == rhs_max, 0.0, -tl.abs(lhs_max - rhs_max))
-    scale = tl.exp(distance) if use_fast_math else libdevice.exp(distance)
-    total = tl.where(rhs_max > lhs_max, lhs_sum * scale + 1.0, lhs_sum + scale)
-    return tl.maximum(lhs_max, rhs_max, propagate_nan=tl.PropagateNan.ALL), total
+    scale = tl.exp2(tl.minimum(tl.abs(lhs_max - rhs_max) * -_LOG2_E, 0.0))
+    is_new = (rhs_max > lhs_max) | (rhs_max != rhs_max)
+    return tl.where(is_new, rhs_max, lhs_max), tl.where(is_new, lhs_sum * scale + 1.0, lhs_sum + scale)
