@@ -34,7 +34,7 @@ FOR_INDUCTOR = {
     "InductorChoices": "torch._inductor.choices:InductorChoices",
     "V": "torch._inductor.virtualized:V",
     "Pointwise": "torch._inductor.ir:Pointwise",
-    "is_worth_storing": "torch._inductor.ir:StorageBox.should_realize_on_reuse",
+    "mark_reuse": "torch._inductor.ir:StorageBox.mark_reuse",
     # Loading the code that it generates
     "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
     "PyCodeCache": "torch._inductor.codecache:PyCodeCache",
@@ -45,6 +45,7 @@ FOR_INDUCTOR = {
     "DeviceProperties": "torch._inductor.runtime.hints:DeviceProperties",
     "ReductionHint": "torch._inductor.runtime.hints:ReductionHint",
     "TileHint": "torch._inductor.runtime.hints:TileHint",
+    "find_benchmarked_kernel": "torch._inductor.wrapper_benchmark:get_triton_kernel",
     # Where Inductor names Triton, asks whether it is there, or imports it
     "kernel_imports": "torch._inductor.codegen.triton:TritonKernel.gen_common_triton_imports",
     "write_wrapper_imports": "torch._inductor.codegen.wrapper:PythonWrapperCodegen.write_triton_header_once",
@@ -69,6 +70,8 @@ FOR_INDUCTOR = {
     "negate": "torch._inductor.codegen.triton:TritonOverrides.neg",
     "bitcast": "torch._inductor.codegen.triton:TritonOverrides.to_dtype_bitcast",
     "lacks_atomic_add": "torch._inductor.lowering:needs_fallback_due_to_atomic_add_limitations",
+    "cpu_stream": "torch._inductor.codegen.cpu_device_op_overrides:CpuDeviceOpOverrides.import_get_raw_stream_as",
+    "cpu_guard": "torch._inductor.codegen.cpu_device_op_overrides:CpuDeviceOpOverrides.device_guard",
     "is_scattered_by_pytorch": "torch._inductor.lowering:use_scatter_fallback",
 }
 _PLACES = _FOR_OPERATORS | FOR_INDUCTOR

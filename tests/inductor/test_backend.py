@@ -1,6 +1,7 @@
 """`torch.compile(backend="tilewright")` against eager mode. `make test-inductor` also runs those that are slow."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -8,6 +9,8 @@ import tomllib
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 
@@ -250,6 +253,73 @@ def test_the_online_softmax_with_infinities_and_nans(target):
 
 
 @slow
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+@pytest.mark.parametrize("dtype", [tl.float32, tl.float64], ids=str)
+def test_the_online_softmax_is_accurate_when_every_element_is_a_new_maximum(target, dtype):
+    from tilewright.inductor.helpers import triton_helpers
+
+    @tw.jit
+    def sum_of_exponentials(x_ptr, out_ptr):
+        largest, total = tl.full([1, 32], float("-inf"), dtype), tl.zeros([1, 32], dtype)
+        for start in range(0, 512, 32):
+            x = tl.load(x_ptr + 512 * tl.program_id(0) + start + tl.arange(0, 32)[None, :])
+            largest, total = triton_helpers.online_softmax_combine(largest, total, x, False)
+        _, total = triton_helpers.online_softmax_reduce(largest, total, 1, False)
+        tl.store(out_ptr + tl.program_id(0) + tl.arange(0, 1), total)
+
+    x = torch.randn(4, 512, dtype=getattr(torch, f"float{dtype.primitive_bitwidth}")).sort().values
+    x = x * torch.tensor([[0.01], [1], [10], [1000]]) + 50
+    out = x.new_empty(4)
+    with tw.target(target):
+        sum_of_exponentials[(4,)](x, out)
+    expected = (x.double() - x.amax(1, True)).exp().sum(1)
+    assert_close(out.double(), expected, atol=0, rtol=16 * torch.finfo(x.dtype).eps)
+
+
+def _widened(function, dtype):
+    """Whether a graph of fake CUDA tensors gets a wide product. Its results must keep their dtypes and strides."""
+    from tilewright.inductor.wide_products import widen_products
+
+    with FakeTensorMode():
+        args = [torch.empty(shape, dtype=dtype, device="cuda") for shape in [(8, 16), (16, 24)]]
+        module = make_fx(function)(*args)
+        widen_products(module)
+        assert [(x.dtype, x.stride()) for x in module(*args)] == [(x.dtype, x.stride()) for x in function(*args)]
+    return any(node.target is torch.ops.aten.mm.dtype for node in module.graph.nodes)
+
+
+def test_a_product_is_widened_only_if_nothing_else_reads_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    aten, cast = torch.ops.aten, torch.ops.prims.convert_element_type
+
+    def gradient(a, b):
+        return [cast(aten.permute(aten.mm(a, b), [1, 0]), torch.float32)]
+
+    assert _widened(gradient, torch.bfloat16)
+    assert not _widened(gradient, torch.float64)
+    assert not _widened(lambda a, b: [cast(aten.mm(a, b), torch.float64)], torch.float16)
+    assert not _widened(lambda a, b: [c := aten.mm(a, b), cast(c, torch.float32)], torch.float16)
+    assert not _widened(lambda a, b: [aten.neg(*gradient(a, b))], torch.float16)
+    with torch._inductor.config.patch(emulate_precision_casts=True):
+        assert not _widened(gradient, torch.bfloat16)
+
+
+@slow
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a CUDA device")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_weights_gradient_needs_no_kernel_to_widen_it(dynamic):
+    def function(x, weight):
+        with torch.autocast("cuda", torch.bfloat16):
+            return F.linear(x, weight)
+
+    x, weight = torch.randn(5, 8, 64, device="cuda").bfloat16(), torch.randn(48, 64, device="cuda", requires_grad=True)
+    made = compiled(function, dynamic=dynamic)
+    upstream = torch.randn(5, 8, 48, device="cuda").bfloat16()
+    (gradient,) = torch.autograd.grad(made(x, weight), weight, upstream)
+    assert_close(gradient.double(), upstream.double().flatten(0, 1).T @ x.double().flatten(0, 1), atol=1e-4, rtol=1e-4)
+
+
+@slow
 @on_each_device
 def test_a_sine_that_is_broadcast_widely_is_taken_once(device):
     def function(x, angles):
@@ -258,6 +328,14 @@ def test_a_sine_that_is_broadcast_widely_is_taken_once(device):
     for rows, kernels in (2, 1), (4096, 2):
         args = torch.randn(rows, 2048, device=device), torch.randn(2048, device=device)
         assert len(kinds_of(check(function, *args, dynamic=False), *args)) == kernels
+
+
+@slow
+@on_each_device
+def test_a_stored_sine_lies_as_its_reader_runs(device):
+    args = torch.randn(256, 128, 256, device=device), torch.randn(256, 128, device=device)
+    _, reader = kernels_of(check(lambda x, angles: x * angles.T.sin(), *args), *args)
+    assert list(reader.description.sizes) == ["x"]
 
 
 @slow
@@ -368,6 +446,19 @@ def test_modes(device, mode):
 def test_inductors_options(device, options):
     x, y = torch.randn(40, 50, 60, device=device)[:, :33, :47], torch.randn(3000, device=device)
     check(lambda x, y: (x.exp(), y.sin(), x.cos().sum((1, 2)), y.sum()), x, y, options=options, tolerance=1e-3)
+
+
+@slow
+@on_each_device
+def test_benchmark_kernel_gives_a_script_that_times_each_kernel(device, capfd, pytestconfig):
+    x = torch.randn(40, 50, device=device)
+    check(lambda x: (x.sin().sum(1), x.cos().sum(0)), x, options={"benchmark_kernel": True})
+    (script,) = re.findall(r"Compiled module path: (\S+)", capfd.readouterr().err)
+    for flags in "-k", "-kc":
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(pytestconfig.rootpath), *sys.path])}
+        printed = subprocess.check_output([sys.executable, script, flags], text=True, env=environment)
+        assert printed.count("GB/s") >= 2
+        assert ("XBLOCK=" in printed) == (flags == "-kc")
 
 
 @tw.jit

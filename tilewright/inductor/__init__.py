@@ -4,9 +4,11 @@ The way of a graph:
 
     graphs.py, overrides.py, choices.py          run Inductor, so that its code imports `prelude` in place of Triton
     corrections.py                               mend the few faults of what it writes for Triton
+    wide_products.py                             save the kernels that would only widen a product's result
     prelude.py, helpers.py, online_softmax.py    what that code imports
     description.py, configurations/              what Inductor says of a kernel, and the block sizes that we try for it
     kernel.py, tuning.py, launcher.py            compile it, choose among those, and launch it
+    kernel_benchmarks.py                         time it, in the scripts that Inductor writes on request
 """
 
 import torch

@@ -23,16 +23,24 @@ _MANY_USES = 8
 _WORTH_A_KERNEL_ON_THE_CPU, _WORTH_A_KERNEL_ON_A_GPU = 1 << 15, 1 << 22
 
 
-def is_worth_storing(to_inductor: Callable[..., bool], value: Any, uses: int, **settings: Any) -> bool:
-    """Whether a value that is broadcast is computed once, and not again in each use. Inductor counts operations and
-    loads, and so has a rotary embedding take every sine again for each head of each sequence."""
-    if to_inductor(value, uses, **settings):
-        return True
+def _is_worth_storing(value: Any, uses: int) -> bool:
     if uses < _MANY_USES or not isinstance(value.data, internals.Pointwise):
         return False
     fewest = _WORTH_A_KERNEL_ON_THE_CPU if value.get_device().type == "cpu" else _WORTH_A_KERNEL_ON_A_GPU
     is_small = internals.V.graph.sizevars.statically_known_leq(value.get_numel() * uses, fewest)
     return not is_small and not _TRANSCENDENTAL.isdisjoint(value.data.inner_fn_opcount().used_ops)
+
+
+def mark_reuse(to_inductor: Callable[..., None], value: Any, uses: int, **settings: Any) -> None:
+    """Stores a costly value that is broadcast, so that it is computed once. Inductor counts operations and loads, and
+    so has a rotary embedding take every sine again for each head of each sequence.
+
+    It is stored row by row, as its readers most likely run. Inductor would follow the order of its own small input.
+    """
+    to_inductor(value, uses, **settings)
+    if _is_worth_storing(value, uses):
+        value.realize()
+        value.freeze_layout()
 
 
 def _is_narrow_on_hopper(configs: list[Any], head_dim: int, dtype: torch.dtype, device_type: str) -> bool:

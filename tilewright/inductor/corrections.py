@@ -106,11 +106,21 @@ def suits_flex_decoding(
     return "BLOCK_M" in options or bool(internals.V.graph.sizevars.evaluate_expr(fits))
 
 
+def cpu_stream(to_inductor: Callable[..., str], device: Any, name: str) -> str:
+    """One line, since `benchmark_kernel` pastes it into indented text."""
+    return f"{name} = lambda index: 0"
+
+
+def cpu_guard(to_inductor: Callable[..., str], device: Any, index: int | None) -> str:
+    """It follows a `with`, where PyTorch 2.11 puts `pass`."""
+    return "__import__('contextlib').nullcontext()"
+
+
 # By the names in `internals`.
 CORRECTIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         *(index_dtype, divide_sizes, sign_bit, negate, bitcast),
-        *(lacks_atomic_add, is_scattered_by_pytorch, suits_flex_decoding),
+        *(lacks_atomic_add, is_scattered_by_pytorch, suits_flex_decoding, cpu_stream, cpu_guard),
     )
 }

@@ -14,6 +14,7 @@ from ..runtime.pytorch import internals
 from . import overrides
 from .choices import Choices
 from .kernel import compiling_together
+from .wide_products import widen_products
 
 _SETTINGS = {
     "cpu_backend": "triton",
@@ -71,10 +72,11 @@ class Backend:
         # The tag is part of every key of Inductor's and AOTAutograd's caches.
         tag = f"{torch.compiler.config.cache_key_tag} tilewright {digest(OWN_CODE, target)}"
 
-        def compile_part(*args: Any, **kwargs: Any) -> Any:
+        def compile_part(part: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             """The backward graph comes here at the first `backward()`, long after the call below has returned."""
             with torch.compiler.config.patch(cache_key_tag=tag), _for_tilewright(target):  # type: ignore[attr-defined]
-                return internals.compile_fx_inner(*args, **kwargs)
+                widen_products(part)
+                return internals.compile_fx_inner(part, *args, **kwargs)
 
         with torch.compiler.config.patch(cache_key_tag=tag), _for_tilewright(target):  # type: ignore[attr-defined]
             return internals.compile_fx(graph, example_inputs, inner_compile=compile_part, config_patches=settings)

@@ -76,6 +76,10 @@ class GeneratedKernel:
     def _place(self) -> tuple[Backend, Target]:
         return targets.target_for(self.description.device)
 
+    @property
+    def target(self) -> Target:
+        return self._place()[1]
+
     def _options(self, configuration: Configuration) -> dict[str, Any]:
         return {**self.description.options, **configuration.options}
 
@@ -94,7 +98,7 @@ class GeneratedKernel:
         return self._variants[key]
 
     def _record_key(self) -> str:
-        first = candidates(self.description, self._place()[1])[0]
+        first = candidates(self.description, self.target)[0]
         return tuning.record_key(self.variant(first).hash, self.description.device)
 
     def _is_timed(self) -> bool:
@@ -103,7 +107,7 @@ class GeneratedKernel:
 
     def configurations(self) -> list[Configuration]:
         """Those that the first launch will choose among."""
-        found = candidates(self.description, self._place()[1])
+        found = candidates(self.description, self.target)
         if loaded.BUNDLES and (bundled := [each for each in found if self.variant(each).build.is_bundled]):
             return bundled[:1]  # a bundle has only the one that was chosen
         if not self._is_timed():
@@ -127,7 +131,7 @@ class GeneratedKernel:
 
     def _failure(self, error: Exception) -> GeneratedKernelError:
         return GeneratedKernelError(
-            f"Tilewright cannot compile {self.name}, a kernel that Inductor generated, for {self._place()[1].name}: "
+            f"Tilewright cannot compile {self.name}, a kernel that Inductor generated, for {self.target.name}: "
             f"{error}\n\nIts source, from {self.function.file}:\n\n{self.source}"
         )
 
@@ -181,11 +185,11 @@ class GeneratedKernel:
             return fitting[0], True
         if is_capturing(self.description.device):
             return fitting[0], False
-        best = tuning.search(self.description, self._place()[1], fitting, self._launchers_for, arguments)
+        best = tuning.search(self.description, self.target, fitting, self.launchers_for, arguments)
         tuning.remember(self._record_key(), best)
         return best, True
 
-    def _launchers_for(self, configurations: Sequence[Configuration]) -> dict[Configuration, Callable[..., None]]:
+    def launchers_for(self, configurations: Sequence[Configuration]) -> dict[Configuration, Callable[..., None]]:
         _build_all([self.variant(configuration).build for configuration in configurations])
         return {configuration: self.launcher(configuration) for configuration in self._fitting(configurations)[0]}
 

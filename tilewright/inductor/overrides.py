@@ -21,7 +21,7 @@ from ..alias.modules import resolve
 from ..runtime import Config
 from ..runtime.autotuning.timing import do_bench
 from ..runtime.pytorch import internals
-from .choices import is_worth_storing
+from .choices import mark_reuse
 from .corrections import CORRECTIONS
 
 _IS_OURS: ContextVar[bool] = ContextVar("compiling for Tilewright", default=False)
@@ -113,7 +113,7 @@ def _install() -> None:
     _override("default_stages", lambda: 2 if torch.version.hip else 3)
     _override("lower_flex_attention_to_cpp", flex_attention)
     _override("split_flex_decoding", functools.partial(_split_flex_decoding, internals.split_flex_decoding))
-    _override("is_worth_storing", functools.partial(is_worth_storing, internals.is_worth_storing))
+    _override("mark_reuse", functools.partial(mark_reuse, internals.mark_reuse))
     for name in "write_split_scan", "time_fusion", "time_combination":
         _override(name, _importing_tilewright(getattr(internals, name)))
     internals.replace("gpu_timer", lambda timer: property(lambda own: do_bench if _IS_OURS.get() else timer.func(own)))

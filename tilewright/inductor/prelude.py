@@ -12,6 +12,7 @@ from ..language import math as tl_math
 from ..language.extra import libdevice
 from ..runtime import JITFunction
 from ..runtime.pytorch import internals
+from . import kernel_benchmarks
 from .description import AttrsDescriptor, Kind, describe
 from .helpers import triton_helpers
 from .kernel import GeneratedKernel, compile_together
@@ -50,7 +51,10 @@ class AsyncCompile(internals.AsyncCompile):  # type: ignore[name-defined]
     """A graph's code calls `triton` for each of its kernels, and then `wait`."""
 
     def triton(self, kernel_name: str, source_code: str, device_str: str = "") -> Any:
-        return getattr(internals.PyCodeCache.load(source_code), kernel_name)
+        module = internals.PyCodeCache.load(source_code)
+        kernel = getattr(module, kernel_name)
+        kernel_benchmarks.prepare(module, kernel)
+        return kernel
 
     def wait(self, scope: dict[str, Any]) -> None:
         super().wait(scope)
