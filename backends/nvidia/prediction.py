@@ -124,6 +124,8 @@ def _estimated_registers(lowered: Lowered, chip: Chip, maxnreg: int | None) -> t
 
 def model_of(lowered: Lowered, chip: Chip, maxnreg: int | None, subject: Subject) -> Model:
     chip, metadata, code = replace(chip, **subject.figures), subject.metadata, lowered.code
+    if lowered.maps:  # TMA must fetch a map before it can fetch a tile
+        chip = replace(chip, launch_latency=chip.launch_latency + chip.memory_latency)
     by_ptxas = (metadata["n_regs"], metadata["n_spills"]) if "n_regs" in metadata else None
     registers, spills = by_ptxas or _estimated_registers(lowered, chip, maxnreg)
     arguments = {f"a{n}": each for n, each in enumerate(subject.numbers)}

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from ..evaluate.evaluator import Grid
 from ..evaluate.simulator import LaneProgram
-from ..ir import Location, Op
+from ..ir import Block, Location, Op, Value
 from ..ir.numbers import Array
 from .chip import LOAD_STORE_UNIT, Chip, Pipe, Work
 from .instructions import Cost, Instructions
@@ -112,6 +112,34 @@ def _work(profiles: Sequence[Profile], costs: Mapping[Op, Cost], chip: Chip) -> 
     return work
 
 
+def _steered_by_iterations(block: Block, varying: set[Value]) -> Iterator[tuple[Op, Block]]:
+    """The outermost branches and loops whose course differs between the iterations of a loop around them, each with
+    the block that it is in. `varying` gathers the values that differ so."""
+    for op in block.ops:
+        steering = op.operands if op.name == "while" else op.operands[:1]
+        if op.regions and not varying.isdisjoint(steering):
+            yield op, block
+        else:
+            for region in op.regions:
+                varying.update(region.args)
+                yield from _steered_by_iterations(region, varying)
+        yields = [value for region in op.regions for value in region.yields] if op.name == "if" else []
+        varying.update(() if varying.isdisjoint((*op.operands, *yields)) else op.results)
+
+
+def _longest_program(model: Model, work: Mapping[Op, Mapping[Pipe, Array]]) -> float:
+    """Its length, of the average one's. A sample sees one iteration of each loop, so what differs between iterations
+    says nothing of its program, and counts with the mean."""
+    cycles = model.chip.cycles
+    effort = {op: sum(count * cycles[pipe] for pipe, count in each.items()) for op, each in work.items()}
+    for steered, block in _steered_by_iterations(model.launch.code.function.body, set()):
+        runs = sum((profile.runs.get(block, 0) for profile in model.profiles), np.zeros(SAMPLES))
+        if runs.any():
+            effort |= {op: np.mean(effort[op]) * runs / runs.mean() for op in steered.walk() if op in effort}
+    total: Array = sum(effort.values(), np.ones(SAMPLES))
+    return float(total.max() / total.mean())
+
+
 def predict(model: Model) -> Prediction:
     launch, profiles, costs, chip = model.launch, model.profiles, model.costs, model.chip
     code, workgroups, started = launch.code, launch.workgroups, launch.workgroups * model.spread
@@ -120,8 +148,7 @@ def predict(model: Model) -> Prediction:
     totals = {pipe: sum((each[pipe] for each in work.values() if pipe in each), np.zeros(SAMPLES)) for pipe in Pipe}
     cycles = {pipe: total * chip.cycles[pipe] for pipe, total in totals.items()}
     issued = sum(total for pipe, total in totals.items() if pipe not in (Pipe.MATRIX, Pipe.SECTOR))
-    effort = sum(cycles.values(), np.ones(SAMPLES))
-    longest = float(effort.max() / effort.mean())  # a program's length, of the average one's
+    longest = _longest_program(model, work)
     moved = traffic(profiles, workgroups, min(workgroups, slots), 4 * launch.spills * code.team.size, chip)
     unseen = dict.fromkeys(model.fetched_ahead, 0.0)
     moved = replace(moved, latencies={**moved.latencies, **unseen}, durations={**moved.durations, **unseen})

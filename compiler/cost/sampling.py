@@ -28,6 +28,7 @@ from .chip import Chip
 
 SAMPLES = 64
 _LONGEST_WHILE = 24  # bits of its trip count
+_RUN_UP = 2  # iterations, which is as far as a chain of loads goes ahead in registers
 _FEWEST_RIVALS = 4  # samples that must update an address, for it to be no chance that they met there
 
 
@@ -208,7 +209,7 @@ class Sampler:
 
     def _steps(self, loop: Op) -> list[tuple[list[Value], Array, Array | None]]:
         """For each needed value that a loop carries: its names, its first value, and what each iteration adds. One
-        that moves in any other way keeps the value that the first iteration gives it."""
+        that moves in any other way has the value that the first iteration gives it, until `_run_up_to`."""
         groups = [group for group in carried_groups(loop) if self.needed.intersection(group[1])]
         states = [[self.values[initial] for (initial, _), _ in groups]]
         for index in range(2 if groups else 0):
@@ -233,6 +234,20 @@ class Sampler:
             value = first if step is None else first + step * self.for_lanes(index).astype(step.dtype)
             self.values.update(dict.fromkeys(names, value))
 
+    def _run_up_to(self, loop: Op, steps: Sequence[tuple[list[Value], Array, Array | None]], index: Array) -> None:
+        """Goes there through the last few iterations. What was loaded ahead in those is then right, though it does not
+        move in steps."""
+        linear, others = [each for each in steps if each[2] is not None], [each[0] for each in steps if each[2] is None]
+        groups = [group for group in carried_groups(loop) if group[1] in others]
+        self._go_to(steps, index)
+        for back in range(_RUN_UP if groups else 0, 0, -1):
+            earlier, has_run = np.maximum(index - back, 0), self.for_lanes(index >= back)
+            self._go_to(linear, earlier)
+            self._run(loop.body, self._index(loop, self.for_lanes(earlier)), None)
+            states = [np.where(has_run, self.values[last], self.values[first]) for (first, last), _ in groups]
+            self.values.update({name: state for (_, names), state in zip(groups, states) for name in names})
+        self._go_to(linear, index)
+
     def _run_for(self, loop: Op, runs: Array | None) -> None:
         steps = self._steps(loop)
         if loop.name == "for":
@@ -241,7 +256,7 @@ class Sampler:
             trips = self._search(loop, steps)
         if runs is not None:
             index = self._drawn(trips)
-            self._go_to(steps, index)
+            self._run_up_to(loop, steps, index)
             for region in loop.regions:
                 self._run(region, self._index(loop, self.for_lanes(index)), runs * trips)
         self._go_to(steps, trips)

@@ -130,3 +130,23 @@ def test_there_is_no_prediction_for_an_empty_grid_or_a_card_that_was_never_measu
     args = torch.empty(64), torch.empty(64)
     assert predicted(outer_exponentials, (0,), *args) is None
     assert predict(outer_exponentials, (1,), args, {}, "sm_80") is None
+
+
+@tw.jit
+def some_rounds(x, flags, rounds, BY_PROGRAM: tl.constexpr):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    value = tl.load(x + at)
+    for n in range(rounds):
+        if tl.load(flags + (tl.program_id(0) if BY_PROGRAM else n)) != 0:
+            value = tl.sin(value)
+    tl.store(x + at, value)
+
+
+def test_only_a_branch_that_differs_between_programs_makes_some_longer():
+    """Either way a quarter of all rounds are done. One wave lasts as long as its longest program."""
+    x, flags = torch.empty(64 * 1024), (torch.arange(64) % 4 == 0).int()
+    even, uneven, full = (
+        predicted(some_rounds, (64,), x, table, 64, BY_PROGRAM=by_program).bounds[Bound.INSTRUCTIONS]
+        for table, by_program in ((flags, False), (flags, True), (torch.ones_like(flags), False))
+    )
+    assert even == pytest.approx(full / 4, rel=0.3) and uneven == pytest.approx(full, rel=0.1)
