@@ -24,7 +24,7 @@ from .passes.narrow_floats import NativeCast, widen_narrow_floats
 from .passes.padding import pad_to_powers_of_two
 from .passes.peeling import peel_and_unroll
 from .passes.ragged_rows import widen_ragged_rows
-from .passes.simplify import simplify
+from .passes.simplify import simplify, simplify_if_changed
 from .passes.tile_dots import tile_dots, tile_levels
 from .passes.unwrap import unwrap_indices
 from .schedule.load_motion import move_loads
@@ -64,7 +64,7 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
     largest = max((value.type.numel for op in function.body.walk() for value in op.results), default=0)
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")
-    function = simplify(carry_offsets(function))
+    function = simplify_if_changed(function, carry_offsets(function))
     round_addressing(function)
     has_dots = any(op.name == "dot" for op in function.body.walk())
     passes: list[Callable[[Function], Function]] = [
@@ -76,8 +76,7 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
         version_uniform_loads,
     ]
     for run in passes:
-        changed = run(function)
-        function = function if changed is function else simplify(changed)
+        function = simplify_if_changed(function, run(function))
     return function
 
 

@@ -12,7 +12,7 @@ from ...compiler.passes.carried_offsets import carry_offsets
 from ...compiler.passes.contraction import mark_unfusable
 from ...compiler.passes.dot_operands import decompose_scaled_dots
 from ...compiler.passes.narrow_floats import widen_narrow_floats
-from ...compiler.passes.simplify import simplify
+from ...compiler.passes.simplify import simplify, simplify_if_changed
 from ..interface import Artifact
 from .analysis.workload import work_of
 from .codegen.program import ProgramWriter
@@ -32,7 +32,7 @@ def prepare(function: Function, processor: Processor) -> Function:
         return float16 in (source, to) and processor.converts_fp16 and not toward_zero
 
     function = simplify(drop_hints(decompose_scaled_dots(function)))
-    function = simplify(carry_offsets(function))  # so that pointers are index arithmetic, and never stored
+    function = simplify_if_changed(function, carry_offsets(function))  # so that no pointer tile is ever stored
     function = shrink_accumulators(function)  # a tile in memory is dearer than a reduction
     function = orient(function)  # vectors run along rows
     function = simplify(widen_narrow_floats(function, is_native))  # LLVM would call routines that may be missing

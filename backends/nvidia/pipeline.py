@@ -21,7 +21,7 @@ from ...compiler.passes.mask_elision import elide_masks
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
-from ...compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
+from ...compiler.schedule.async_copies import has_async_copies, shape_async_copies, split_async_copies_by_sign
 from ...compiler.schedule.fetches import Fetch
 from ...compiler.schedule.overlap import overlap_dots
 from ...compiler.schedule.packing import fewer_subgroups, lanes_for_each, pack_programs
@@ -115,7 +115,8 @@ def cooperative(function: Function, hardware: NvidiaHardware, stages: int, most_
     split_async_copies_by_sign(function)
     widen_misaligned_copies(function, hardware.team.size)
     function = shape_async_copies(function, hardware.team.size, NARROWEST_ASYNC_COPY)
-    function = simplify(elide_masks(function))
+    elided = elide_masks(function)
+    function = simplify(elided) if elided is not function or has_async_copies(function) else function
     return _finished(function, hardware, hardware.team, persistent=False)
 
 

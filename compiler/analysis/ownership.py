@@ -51,7 +51,8 @@ class OwnershipAnalysis:
     addresses, and no address occurs twice in the tile."""
 
     def __init__(self, function: Function) -> None:
-        self.roots, self.facts, self.users = AliasAnalysis(function), IndexAnalysis(function), function.body.users()
+        self.roots, self.users = AliasAnalysis(function), function.body.users()
+        self.facts = IndexAnalysis(function, lazily=True)
         self.tells_owners = function.allows("barrier-elision")
         self.reader = AffineReader(ValueNumbering(), self.facts)
         self.depth: dict[Value, int] = {}

@@ -35,7 +35,7 @@ def _largest_tile(function: Function) -> int:
 
 def _demands(function: Function) -> _Demands:
     """Of prepared IR without loops. Addresses are worked out once for a vector, so they count with the accesses."""
-    facts, ops = IndexAnalysis(function), list(function.body.walk())
+    facts, ops = IndexAnalysis(function, lazily=True), list(function.body.walk())
     accesses = dict.fromkeys(op for op in ops if op.name in (*ACCESSES, *ROW_ACCESSES))
     shapes = [describe_access(op, facts) for op in accesses if op.operands[0].shape]
     vectors = [math.prod(access.shape) // access.widest for access in shapes]

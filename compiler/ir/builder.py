@@ -40,7 +40,8 @@ class Builder:
 
     def _folded(self, op: Op) -> Value | None:
         definition = op.definition
-        if definition.elementwise and definition.evaluate and all(v.constant is not None for v in op.operands):
+        may_be_constant = definition.elementwise and op.operands[0].constant is not None
+        if may_be_constant and definition.evaluate and all(v.constant is not None for v in op.operands):
             with np.errstate(all="ignore"):
                 element = definition.evaluate(op, *(numbers.from_python(v.constant, v.dtype) for v in op.operands))
                 value = numbers.to_python(element, op.result.dtype)

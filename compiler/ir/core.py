@@ -7,7 +7,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from operator import attrgetter
+from typing import Any, cast
 
 from .errors import InvalidIR, Location
 from .remarks import Remark
@@ -83,13 +84,9 @@ class Value:
     def __init__(self, type: Type, op: Op | None = None, layout: Any = None) -> None:
         self.type, self.op, self.layout = type, op, layout
 
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self.type.scalar
+    # These are asked for so often that the frame of a Python function would show in the time to compile.
+    shape = cast(Shape, property(attrgetter("type.shape")))
+    dtype = cast(Any, property(attrgetter("type.scalar")))
 
     @property
     def constant(self) -> Any:
@@ -209,8 +206,11 @@ class Block:
         """The operations that use each value. A region's yields count as uses by the operation that owns it."""
         users = defaultdict(list)
         for op in self.walk():
-            for value in (*op.operands, *(value for region in op.regions for value in region.yields)):
+            for value in op.operands:
                 users[value].append(op)
+            for region in op.regions:
+                for value in region.yields:
+                    users[value].append(op)
         return users
 
 

@@ -72,7 +72,7 @@ def _like_result(op: Op) -> Value:
 
 class LayoutChoice:
     def __init__(self, function: Function, hardware: Hardware) -> None:
-        self.hardware, self.chip, self.facts = hardware, hardware.chip, IndexAnalysis(function)
+        self.hardware, self.chip, self.facts = hardware, hardware.chip, IndexAnalysis(function, lazily=True)
         self.free: set[Value] = set()
         self.shared: dict[Value, SharedLayout] = {}
         self.accesses: dict[Op, Access] = {}

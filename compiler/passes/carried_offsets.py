@@ -116,5 +116,7 @@ class _Scalariser(Rewriter):
 
 @compiler_pass
 def carry_offsets(function: Function) -> Function:
-    """Run it on simplified IR, in which a uniform tile is a broadcast scalar, and simplify again after."""
-    return _Scalariser(function).run() if function.allows("induction-variables") else function
+    """Run it on simplified IR, in which a uniform tile is a broadcast scalar, and simplify again after. Returns its
+    argument if that has no control flow."""
+    may_carry = function.allows("induction-variables") and any(op.name in CONTROL_FLOW for op in function.body.ops)
+    return _Scalariser(function).run() if may_carry else function

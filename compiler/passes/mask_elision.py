@@ -133,4 +133,6 @@ class _MaskElider(Rewriter):
 
 @compiler_pass
 def elide_masks(function: Function) -> Function:
-    return _MaskElider(function).run() if function.allows("mask-elision") else function
+    """Returns its argument if that has no dots."""
+    has_dots = any(op.name in ("dot", "ring.read") for op in function.body.walk())
+    return _MaskElider(function).run() if has_dots and function.allows("mask-elision") else function

@@ -163,7 +163,7 @@ def widen_ragged_rows(function: Function, team: Team) -> Function:
     if (flat := drop_unit_axes(function)) is not function:
         widened = widen_ragged_rows(flat := simplify(flat), team)
         return function if widened is flat else widened
-    facts = IndexAnalysis(function)
+    facts = IndexAnalysis(function, lazily=True)
     reader, rows, narrow = AffineReader(ValueNumbering(), facts), dict[Op, _Row](), list[Op]()
     for op in function.body.walk():
         if (row := _row(reader, op)) and op.pointer.type.numel >= _FEWEST_PER_THREAD * team.size:

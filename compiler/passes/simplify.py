@@ -244,3 +244,8 @@ class _BlockSimplifier(Simplifier):
 def simplify(function: Function) -> Function:
     """For block IR. It also makes `acc + dot(a, b)` accumulate in the dot."""
     return remove_dead_code(_BlockSimplifier(function).run())
+
+
+def simplify_if_changed(simplified: Function, after_a_pass: Function) -> Function:
+    """For a pass that returns its argument where it has nothing to do."""
+    return simplified if after_a_pass is simplified else simplify(after_a_pass)

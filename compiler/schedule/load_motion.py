@@ -95,6 +95,9 @@ class _Mover(Rewriter):
 @compiler_pass
 def move_loads(function: Function, team: Team) -> Function:
     """Takes simplified IR. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
+    loads = [op.pointer for op in function.body.walk() if op.name == "load"]
+    if len(set(loads)) == len(loads) and not any(op.name == "for" for op in function.body.walk()):
+        return function
     mover = _Mover(function, team)
     moved = mover.run()
     return moved if mover.has_moved else function

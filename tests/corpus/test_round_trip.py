@@ -2,6 +2,7 @@
 
 import pytest
 
+from tilewright.compiler.analysis.index import IndexAnalysis
 from tilewright.compiler.ir import Stage, to_text, verify
 from tilewright.compiler.parser import parse
 
@@ -54,3 +55,13 @@ def test_later_stages_parse_and_come_the_same_from_text(target, name):
     assert (read_back(planned).stage, read_back(lanes).stage) == (Stage.LAYOUTS, Stage.LANES)
     _, from_text = later_stages(parse(to_text(build.function)), build)
     assert to_text(from_text) == to_text(lanes)
+
+
+@pytest.mark.parametrize("name", ["attention.block_sparse", "reductions.layer_norm", "products.persistent"])
+@pytest.mark.parametrize("order", [list, reversed])
+def test_facts_are_the_same_whenever_they_are_asked_for(name, order):
+    launch = all_cases()[name](Tensors())
+    function = launch.kernel._prepare(launch.args, launch.meta, "sm_80").build.function
+    eager, lazy = IndexAnalysis(function), IndexAnalysis(function, lazily=True)
+    values = list(order([value for op in function.body.walk() for value in op.results]))
+    assert [lazy[value] for value in values] == [eager[value] for value in values]

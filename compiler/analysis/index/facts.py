@@ -43,7 +43,7 @@ class IndexAnalysis:
     """`facts[value]` is a value's facts. It also answers for values built later from those that it has seen."""
 
     def __init__(self, function: Function, trusts_contiguity_hints: bool = True, lazily: bool = False) -> None:
-        """`lazily` waits for the first question, and is for a pass that has few and does not work in place."""
+        """`lazily` works out only what questions need, and is for a pass that does not work in place."""
         self.function, self.most_programs = function, function.most_programs
         self._trusts_contiguity_hints = trusts_contiguity_hints
         self._known: dict[Value, Facts] = {}
@@ -58,14 +58,20 @@ class IndexAnalysis:
 
     def __getitem__(self, value: Value) -> Facts:
         if value not in self._known:
-            if self._is_pending:
+            makers = sources([value], lambda op: _has_one_result(op) and op.result not in self._known)
+            if self._is_pending and any(map(self._is_carried, (value, *(v for op in makers for v in op.operands)))):
                 self._is_pending = False
                 self._block(self.function.body)
-            for op in sources([value], lambda op: _has_one_result(op) and op.result not in self._known):
+                return self[value]
+            for op in makers:
                 self._known[op.result] = self._result(op)
             if value not in self._known:
                 self._known[value] = self._unknown(value)
         return self._known[value]
+
+    def _is_carried(self, value: Value) -> bool:
+        """Whether its facts come through control flow, which takes an analysis of the whole function."""
+        return value not in self._known and (value.op is None or value.op.name in CONTROL_FLOW)
 
     @cached_property
     def strict(self) -> IndexAnalysis:
