@@ -14,6 +14,7 @@ from ....compiler.layout.bits import powers_below
 from ....compiler.llvm.registers import Registers
 from ..codegen.matrix_writer import hardware_addresses
 from ..codegen.ptx import operand_list
+from ..targets import CONSUMERS
 from .shapes import SHARES
 
 if TYPE_CHECKING:
@@ -26,6 +27,18 @@ _VECTOR = 16  # bytes
 _PLACES = {"rank": "cluster.ctarank", "size": "cluster.nctarank", "id": "clusterid.x", "count": "nclusterid.x"}
 
 
+def _room_for_sums(ctx: NvidiaLowering, size: int) -> tuple[Buffer, Value]:
+    """A buffer and its address. The ring of the kernel's one loop is idle once all consumers have left that: they have
+    waited for every copy into it. A buffer beside it would cost the ring a third of its depth."""
+    loops = [op for op in ctx.partitions.regions[CONSUMERS].walk() if op.name == "for"] if ctx.partitions else []
+    for wait in (op for loop in loops for op in loop.body.ops if op.name == "ring.wait"):
+        if (buffer := ctx.rings[wait.attrs["ring"]].buffer).size >= size:
+            ctx.emit("barrier")
+            return buffer, ctx[wait.operand("base")]
+    buffer = Buffer(size)
+    return buffer, ctx.op("shared.base", buffer=buffer)
+
+
 @LOWERING_RULES.on("nv.cluster_sum")
 def lower_cluster_sum(ctx: NvidiaLowering, op: Op, *tiles: Value) -> list[Value]:
     """In each round half of the blocks that are left put their sums in their shared memory, for a partner to add.
@@ -33,8 +46,7 @@ def lower_cluster_sum(ctx: NvidiaLowering, op: Op, *tiles: Value) -> list[Value]
     vectors = [ctx.take(tile, range(tile.type.numel)) for tile in tiles]
     sizes = [vector.type.numel * vector.dtype.itemsize for vector in vectors]
     starts = [0, *accumulate(max(size, _VECTOR) * ctx.team.size for size in sizes)]
-    buffer = Buffer(starts[-1])
-    base = ctx.op("shared.base", buffer=buffer)
+    buffer, base = _room_for_sums(ctx, starts[-1])
     rank, shares = (ctx.op("nv.cluster_place", what=what) for what in ("rank", "size"))
 
     def places(n: int) -> tuple[Value, tuple[int, ...]]:

@@ -45,6 +45,12 @@ def test_a_product_of_any_depth_can_be_split(tw_target, rows):
         assert multiply(rows, depth, tw_target.device, split_sums=True).metadata.split
 
 
+def test_the_sums_pass_through_the_loops_own_ring(tw_target):
+    """So they cost it no depth. The simulator would report a slot that was still being read or filled."""
+    whole, split = (multiply(64, 1040, tw_target.device, (1, 1), split_sums=each).metadata for each in (False, True))
+    assert split.split and split.shared <= whole.shared
+
+
 def test_each_launch_is_split_only_if_it_has_few_programs_with_long_sums(tw_target):
     launches = [((1, 1), 64), ((1, 1), 5184), ((1, 1), 64), ((1, 1), 2048), ((1, 1), 128)]
     launches += [((67, 1), 5184), ((33, 2), 5184), ((5, 3), 5184)] * (not tw_target.simulated)
