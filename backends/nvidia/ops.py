@@ -59,6 +59,8 @@ _on_lanes("nv.mma", takes("a b c *scales", atom=_ATOM, scale_bytes=optional(Inte
 # A vector from each pointer, which need not be aligned. Its first `room` elements are read, and the others are 0.
 _on_lanes("nv.load_misaligned", takes("pointers room", **TOUCHES, type=Type), effect=Effect.READ)
 _on_lanes("nv.vote", takes("source"), _like_source, Effect.READ)  # whether a bool is true in any lane
+# For each live pointer, the aligned 16 bytes that its word is in, in place of four of `other` (copies/gathers.py).
+_on_lanes("nv.load_around", takes("pointer mask other"), lambda op: [op.other.type], Effect.READ)
 _on_lanes("nv.ldmatrix", takes("addresses", **SHARED_ACCESS, type=Type, transposed=bool), effect=Effect.READ)
 _on_lanes("nv.stmatrix", takes("addresses value mask", **SHARED_ACCESS, transposed=bool))
 _on_lanes("nv.cp_async", takes("pointer mask addresses", **SHARED_ACCESS, size=int))  # bytes each; zeros where masked
@@ -143,6 +145,14 @@ def _like_digit(op: Op) -> list[Type]:
 # The float whose bits are those of an integer under `mask`, and otherwise `digit_base` (matrix/dequantisation.py).
 _DIGIT = takes("source", mask=int, to=DType)
 _define(list(Stage), "nv.digit", _DIGIT, _like_digit, Effect.NONE, evaluate=_evaluate_digit, elementwise=True)
+
+
+def _evaluate_byte(op: Op, word: Array, place: Array) -> Array:
+    return word >> 8 * place & 255
+
+
+# The byte of an int32 that is in `place`, from 0 for the lowest to 3 (matrix/nibbles.py).
+_on_lanes("nv.byte", takes("source place"), _like_source, Effect.NONE, evaluate=_evaluate_byte, elementwise=True)
 
 # Dependent launches (grid/dependent_launch.py).
 _on_lanes("nv.grid_wait", takes())  # until the kernel before this one has ended, and its writes can be seen

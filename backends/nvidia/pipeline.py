@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...compiler import gpu
+from ...compiler.cost.registers import BESIDE_TILES
+from ...compiler.cost.residency import registers_for
 from ...compiler.cost.workload import Workload
 from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options
@@ -34,6 +36,7 @@ from .codegen.fences import merge_copy_arrivals, merge_proxy_fences
 from .codegen.float_writer import converts_natively
 from .codegen.lowering import NvidiaLowering
 from .codegen.partition_lowering import is_busy_copy
+from .copies.auxiliary import add_auxiliary_warps
 from .copies.clusters import CLUSTER, paired_producer, pairing_pays
 from .copies.direct import copy_directly
 from .copies.misaligned import widen_misaligned_copies
@@ -42,9 +45,13 @@ from .copies.tma import use_tma_for_loads, use_tma_for_stores
 from .matrix.atoms import NvidiaHardware
 from .matrix.dequantisation import unpack_by_bit_tricks
 from .matrix.half_sums import narrow_accumulators
+from .matrix.nibbles import unpack_whole_bytes
 from .matrix.operand_swap import swap_operands
 from .matrix.register_pairs import pair_as_used
+from .matrix.scalar_scales import load_scalars_as_tiles
+from .matrix.scale_folding import fold_scales
 from .matrix.tcgen05 import COLUMNS, has_tcgen05_dots
+from .matrix.waves import split_into_waves
 from .schedule.accumulators import SHARES, free_tensor_memory
 from .schedule.budget import (
     SharedPlan,
@@ -55,6 +62,7 @@ from .schedule.budget import (
     staging_slot,
 )
 from .schedule.held_operands import hold_in_registers, renew_held_operands
+from .schedule.lone_dots import start_dots_first
 from .schedule.ping_pong import drop_ping_pong_around_barriers, play_ping_pong
 from .targets import NARROWEST_ASYNC_COPY, WARP, WARPGROUP, NvidiaTarget
 
@@ -93,7 +101,7 @@ def with_atoms(function: Function, target: NvidiaTarget, options: Options) -> tu
     has_producer = asked_for.has_producers and options.num_stages != 1
     warps = enough_warps(function, Team(WARP, warps), has_producer, asked_for.chip)
     hardware = NvidiaHardware(Team(WARP, warps), target, options.maxnreg)
-    return gpu.choose_atoms(narrow_accumulators(function, hardware), hardware), hardware
+    return load_scalars_as_tiles(gpu.choose_atoms(narrow_accumulators(function, hardware), hardware)), hardware
 
 
 def packed(function: Function, target: NvidiaTarget, options: Options) -> Lowered | None:
@@ -144,8 +152,13 @@ def specialised(
     split = simplify(elide_masks(split))
     busy, partitions = any(map(is_busy_copy, split.body.walk())), split.body.ops[-1]
     partitions.attrs["subgroups"] = (team.subgroups, copiers if busy else 1, *mma_warps)
-    partitions.attrs["registers"] = split_registers(split, hardware, plan.resident, busy)
-    return _finished(split, hardware, Team(WARP, team.subgroups + WARPGROUP), order.persistent)
+    if not busy and not mma_warps:
+        add_auxiliary_warps(split)
+    partitions.attrs["registers"] = registers = split_registers(split, hardware, plan.resident, busy)
+    everyone = Team(WARP, team.subgroups + WARPGROUP)
+    most_registers = registers.consumer if registers else registers_for(hardware.chip, everyone, plan.resident)
+    reordered = start_dots_first(split, team, most_registers)
+    return _finished(split if reordered is split else simplify(reordered), hardware, everyone, order.persistent)
 
 
 def _in_partitions(function: Function, hardware: NvidiaHardware, plan: Partitioning, resident: int) -> Function:
@@ -171,7 +184,12 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     if hardware.narrowest_async_copy:
         copy_directly(function)
     lowering = NvidiaLowering(function, hardware)
-    code = gpu.finish(pair_as_used(lowering.run()), everyone, target, partial(converts_natively, target))
+    lanes = lowering.run()
+    waves = partial(split_into_waves, room=hardware.most_registers - BESIDE_TILES)
+    for run in (pair_as_used, unpack_whole_bytes, fold_scales, waves):
+        changed = run(lanes)
+        lanes = lanes if changed is lanes else remove_dead_code(changed)
+    code = gpu.finish(lanes, everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
     merge_proxy_fences(code.function)
     merge_copy_arrivals(code.function)

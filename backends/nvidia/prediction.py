@@ -55,6 +55,9 @@ class _Instructions(Instructions):
         vectors = op.operand("pointers").type.numel
         return Cost({Pipe.ACCESS: 2 * vectors, Pipe.LOGIC: _SHIFTING * vectors}, self.chip.latencies[Pipe.LOGIC])
 
+    def cost_nv_load_around(self, op: Op) -> Cost:
+        return Cost({Pipe.ACCESS: op.pointer.type.numel})
+
     def cost_nv_cp_async(self, op: Op) -> Cost:
         return Cost({Pipe.ACCESS: op.pointer.type.numel}, joins="copies")
 

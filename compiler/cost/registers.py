@@ -80,7 +80,7 @@ class RegisterPressure:
                 continue
             live |= {held for value in op.operands for held in self._of(value)}
             if op.name in _GATHERING:
-                fresh = results if op.name == "dot" and op.operands[2] not in live else set()
+                fresh = results if op.name == "dot" and live.isdisjoint(self._of(op.c)) else set()
                 peak = max(peak, registers_of(live | outside | fresh, self.threads))
         return max(peak, registers_of(live | outside, self.threads))
 

@@ -65,7 +65,8 @@ def depths_to_try(asked: int | None, fitting: int, programs: int, leaves_gaps: b
 
     A kernel's `num_stages` was tuned for rings that cost the computing subgroups something, and these cost only room.
     But where it `leaves_gaps` between its dots, other programs must fill them, which is worth more than depth."""
-    deepest = asked if asked and (leaves_gaps or asked < _STEADY) else max(asked or 0, chip.deepest_ring)
+    keeps_to_it = leaves_gaps or programs > 1 and (asked or 0) < _STEADY  # a lone program's room is of no other use
+    deepest = asked if asked and keeps_to_it else max(asked or 0, chip.deepest_ring)
     steady = min(deepest, max(_STEADY, (asked or 0) - 1))
     shallowest = _DOUBLE_BUFFERED if programs == 1 or leaves_gaps else steady
     return range(min(deepest, fitting), shallowest - 1, -1)

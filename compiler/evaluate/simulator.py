@@ -151,13 +151,13 @@ class Simulator(Evaluator):
         return self.full(values)[..., np.arange(self.lanes) ^ op.attrs["mask"]]
 
     def do_cell_new(self, op: Op, initial: Array) -> Array:
-        return initial.copy()
+        return (self.full(initial) if op.attrs.get("varying") else initial).copy()
 
     def do_cell_get(self, op: Op, cell: Array) -> Array:
         return cell.copy()
 
     def do_cell_set(self, op: Op, cell: Array, value: Array) -> None:
-        cell[:] = self.uniform(op, value)
+        cell[:] = value if cell.size > 1 else self.uniform(op, value)
 
     def arrive(self, name: Any, expected: int) -> Meeting:
         meeting = self.state.meetings.setdefault(name, Meeting(expected))

@@ -127,7 +127,8 @@ define("shared.store", declared_types, takes("addresses value mask", **SHARED_AC
 define("shared.add", declared_types, takes("addresses value mask", **TOUCHES), effect=Effect.WRITE)  # atomically
 
 # A thread's own int32 variable, for state that would otherwise have to be carried through every loop and branch.
-define("cell.new", lambda op: [int32], takes("value"), effect=Effect.READ)
+# All lanes of a subgroup have the same number in it, unless it is `varying`.
+define("cell.new", lambda op: [int32], takes("value", varying=optional(bool)), effect=Effect.READ)
 define("cell.get", lambda op: [int32], takes("cell"), effect=Effect.READ)
 define("cell.set", declared_types, takes("cell value"), effect=Effect.WRITE)
 

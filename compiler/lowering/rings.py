@@ -17,6 +17,7 @@ from ..ir.planned import Ring
 from ..ir.rules import Rules
 from ..layout.bits import axis_bits, log2
 from ..layout.registers import Layout
+from ..layout.shared import WIDEST_ACCESS
 from .memory import loaded
 from .shared import part_at, write_shared
 
@@ -36,8 +37,10 @@ class RingState:
 
 
 def slot_sizes(ring: Ring, alignment: int) -> list[int]:
+    """Only threads read a vector, such as a dot's scales, so it needs no more alignment than their widest access."""
     sizes = (layout.size * type.scalar.itemsize for type, layout in zip(ring.types, ring.layouts))
-    return [-(-size // alignment) * alignment for size in sizes]
+    units = (alignment if len(type.shape) > 1 else WIDEST_ACCESS for type in ring.types)
+    return [-(-size // unit) * unit for size, unit in zip(sizes, units)]
 
 
 def _read_at_once(ctx: Lowering, ring: Ring) -> set[int]:
@@ -75,7 +78,9 @@ def lower_ring_new(ctx: Lowering, op: Op) -> Value:
     ring, alignment = op.attrs["ring"], ctx.hardware.tile_alignment
     sizes = slot_sizes(ring, alignment)
     slots = _slots(ctx, ring, sizes)
-    *starts, total = itertools.accumulate((size * count for size, count in zip(sizes, slots)), initial=0)
+    starts, total = [0] * len(sizes), 0
+    for n in sorted(range(len(sizes)), key=lambda n: sizes[n] % alignment > 0):  # the aligned ones first
+        starts[n], total = total, total + sizes[n] * slots[n]
     strides = [size if count == ring.stages else 0 for size, count in zip(sizes, slots)]
     cursors = {name: ctx.op("cell.new", ctx.constant(0)) for name in ("acquire", "wait", "release")}
     ctx.rings[ring] = state = RingState(Buffer(total, alignment, "none"), starts, strides, cursors)

@@ -111,6 +111,12 @@ def _arithmetic(function):
     return [f"{count} {where}" for where, count in sorted(elements.items())] + _counts({"branches": _named(ops, "if")})
 
 
+def _fetching_warps(partitions):
+    """Those of each partition that copies tiles."""
+    shares = zip(partitions.attrs["subgroups"], partitions.regions)
+    return "+".join(str(warps) for warps, each in shares if _named(each.walk(), "ring.async_copy", "nv.tma_load"))
+
+
 def _gpu_decisions(build):
     source, has_long_sum = build.function, False
     if build.target.name.startswith("sm_"):  # its `stages` do not say whether a sum may be split
@@ -128,11 +134,13 @@ def _gpu_decisions(build):
     return planned, {
         "program": [
             f"{code.team.size} threads",
-            *(f"{op.attrs['subgroups'][1]} producer warps" for op in _named(blocks, "partitions")),
+            *(f"{_fetching_warps(op)} producer warps" for op in _named(blocks, "partitions")),
             *_flags({f"{-(-code.shared_bytes // 1024)} KiB shared": code.shared_bytes, "persistent": persistent}),
             *(f"{op.attrs['columns']} columns of tensor memory" for op in _named(lanes, "nv.tcgen05_alloc")),
             *_flags({"longest first": asks_for_grid and not persistent}),
             *_flags({"fused multiply-adds": _named(lanes, "fma"), "bit tricks": _named(lanes, "nv.digit")}),
+            *_flags({"folded scales": any("multiplied together first" in text for text in remarks)}),
+            *_flags({"batched gathers": _named(lanes, "nv.load_around")}),
             *_flags({"starts early": _named(lanes, "nv.grid_wait"), "may split its sum": has_long_sum}),
         ],
         "dots": _tally(map(_dot, _named(blocks, "dot", "nv.tensor_mma"))),
@@ -141,6 +149,7 @@ def _gpu_decisions(build):
             *_flags({"first dots early": any("first dots start early" in text for text in remarks)}),
             *sorted({f"wait leaving {op.attrs['pending']} dots" for op in _named(blocks, "dot.wait")}),
             *_flags({"ping-pong": _named(lanes, "nv.ping_pong_wait", "amd.set_priority")}),
+            *_flags({"dots in waves": any(" waves, since" in text for text in remarks)}),
             *_flags({"early loads": any("together with an earlier load" in text for text in remarks)}),
             *_flags({"operands swapped": any("computed transposed" in text for text in remarks)}),
         ],

@@ -77,23 +77,32 @@ def _bfloats_as_floats(w: NvidiaWriter, values: Registers) -> Registers:
     return [w.convert("bitcast", half, "float") for pair in halves for half in pair]
 
 
+def _low_ends(w: NvidiaWriter, pair: Registers, dtype: DType) -> Typed:
+    """Those of two integers, as the halves of a word."""
+    if dtype.bits == 16:
+        return w.repacked(pair, dtype, t.int32)[0]
+    if dtype.bits == 8:
+        sources, selector = [w.convert("zext", w.convert("bitcast", w.vector(pair), "i16"), "i32"), w.int32(0)], 0x4140
+    else:
+        sources, selector = [w.convert("trunc", each, "i32") for each in pair], 0x5410
+    return w.ptx(f"prmt.b32 $0, $1, $2, {selector:#x};", *sources, outputs=["i32"], pure=True)[0]
+
+
 @RULES.on("nv.digit")
 def write_digit(w: NvidiaWriter, op: Op, values: Registers) -> Registers:
     """One instruction puts the low ends of two integers in a word, and one more masks both and adds the bases."""
     mask, base = (w.int32(half * 0x10001) for half in (op.attrs["mask"], digit_base(op.result.dtype)))
     words = []
     for pair in pairs_of(values):
-        if op.source.dtype.bits == 8:
-            sources, selector = (
-                [w.convert("zext", w.convert("bitcast", w.vector(pair), "i16"), "i32"), w.int32(0)],
-                0x4140,
-            )
-        else:
-            sources = [w.convert("zext" if op.source.dtype.bits < 32 else "trunc", each, "i32") for each in pair]
-            selector = 0x5410
-        (both,) = w.ptx(f"prmt.b32 $0, $1, $2, {selector:#x};", *sources, outputs=["i32"], pure=True)
+        both = _low_ends(w, pair, op.source.dtype)
         words += w.ptx("lop3.b32 $0, $1, $2, $3, 0xea;", both, mask, base, outputs=["i32"], pure=True)  # a & b | c
     return w.repacked(words, t.int32, op.result.dtype)[: len(values)]
+
+
+@RULES.on("nv.byte")
+def write_byte(w: NvidiaWriter, op: Op, words: Registers, places: Registers) -> Registers:
+    selectors = (w.binary("or", place, 0x4440) for place in places)  # byte 4 is the first of the zero
+    return [w.ptx("prmt.b32 $0, $1, 0, $2;", *each, outputs=["i32"], pure=True)[0] for each in zip(words, selectors)]
 
 
 @RULES.on("cast")

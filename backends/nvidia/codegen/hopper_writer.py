@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 RULES = Rules()
 
-_PING_PONG_BARRIERS = 4  # the first of two named barriers; those before it are the program's and the partitions'
+_PING_PONG_BARRIERS = 5  # the first of two named barriers; those before it are the program's and the partitions'
 
 
 @RULES.on("nv.map_prefetch")

@@ -7,6 +7,7 @@ from ....compiler.ir.lanes import Buffer
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.mma import MmaAtom
 from ....compiler.lowering import Lowering
+from ..copies.gathers import Gather
 from ..copies.tensor_maps import TensorMap
 from ..grid.instructions import LOWERING_RULES
 from ..matrix.atoms import NvidiaHardware, uses_wgmma
@@ -40,13 +41,22 @@ class NvidiaLowering(Lowering):
         # The programs that share their copies, by multicast.
         self.cluster = self.partitions.attrs["cluster"] // self.blocks_per_dot if self.partitions else 1
         self.guards = partition_lowering.RingGuards(function)
+        self.gathers: dict[Op, Gather] = {}  # by the copy that each does
         self.maps: list[TensorMap] = []
         self.tensor_memory = tcgen05_lowering.Allocation(scale_columns(function))
 
     @property
-    def in_mma_warp(self) -> bool:
+    def _is_past_the_producers(self) -> bool:
         subgroups = self.partitions.attrs["subgroups"] if self.partitions else ()
-        return len(subgroups) > MMA_WARP and self.first_subgroup == sum(subgroups[:MMA_WARP])
+        return len(subgroups) > MMA_WARP and self.first_subgroup >= sum(subgroups[:MMA_WARP])
+
+    @property
+    def in_mma_warp(self) -> bool:
+        return self._is_past_the_producers and bool(self.tensor_memory.rings)
+
+    @property
+    def in_auxiliary_warps(self) -> bool:
+        return self._is_past_the_producers and not self.tensor_memory.rings
 
     def atomic_width(self, op: Op) -> int:
         if self.target.architecture >= 90:

@@ -14,13 +14,15 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ....compiler.ir import Function, Op, Value
+from ....compiler.ir import Block, Function, Op, Value
 from ....compiler.ir.lanes import Buffer
-from ....compiler.ir.planned import SLOTS, Ring
+from ....compiler.ir.planned import Ring
 from ....compiler.ir.rules import Rules
 from ....compiler.lowering import registers, rings
 from ....compiler.lowering.rings import advance, slot_tiles
 from ....compiler.lowering.shared import write_shared
+from ..copies.auxiliary import place_in_ring
+from ..copies.gathers import plan_gathers
 from ..matrix.atoms import uses_wgmma
 from ..targets import MMA_WARP, PRODUCERS
 from . import cp_async_lowering, tcgen05_lowering
@@ -44,16 +46,8 @@ def is_busy_copy(op: Op) -> bool:
     return not op.attrs["auxiliary"] or op.pointer.type.numel > _ONE_WARP_COPY
 
 
-def _place_in_ring(tile: Value) -> tuple[Ring, int] | None:
-    """For a slot's tile, or a view of one: the ring, and which of its tiles this is."""
-    while view := tile.made_by("ring.part", "permute"):
-        tile = view.operands[0]
-    slot = tile.made_by(*SLOTS)
-    return (slot.attrs["ring"], slot.results.index(tile)) if slot else None
-
-
 def _places(ops: Iterable[Op]) -> set[tuple[Ring, int]]:
-    return {place for op in ops for place in map(_place_in_ring, op.operands) if place}
+    return {place for op in ops for place in map(place_in_ring, op.operands) if place}
 
 
 class RingGuards:
@@ -85,6 +79,17 @@ def _is_relayed(ctx: NvidiaLowering, ring: Ring) -> bool:
     return ctx.blocks_per_dot > 1 and MMA_WARP in ring.read_by
 
 
+def _fillers(partitions: Op, ring: Ring) -> int:
+    """The warps that commit each slot. Auxiliary warps may do so beside the producers, or in their place."""
+    subgroups = partitions.attrs["subgroups"]
+
+    def commits(partition: Block) -> bool:
+        return any(op.name == "ring.commit" and op.attrs["ring"] is ring for op in partition.walk())
+
+    fetching = (count for count, partition in zip(subgroups, partitions.regions) if commits(partition))
+    return max(1, sum(fetching)) if ring.filled_by == PRODUCERS else subgroups[ring.filled_by]
+
+
 @RULES.on("ring.new")
 def lower_ring_new(ctx: NvidiaLowering, op: Op) -> Value:
     ring = op.attrs["ring"]
@@ -94,7 +99,7 @@ def lower_ring_new(ctx: NvidiaLowering, op: Op) -> Value:
         subgroups = ctx.partitions.attrs["subgroups"]
         readers = sum(subgroups[partition] for partition in ring.read_by)
         readers *= ctx.blocks_per_dot if ring.filled_by == MMA_WARP else ctx.cluster
-        for empty, count in ((True, readers), (False, subgroups[ring.filled_by])):
+        for empty, count in ((True, readers), (False, _fillers(ctx.partitions, ring))):
             for slot in range(ring.stages):
                 first, address = ctx.eq(ctx.thread(), 0), mbarrier(ctx, ring, slot, empty)
                 if _is_relayed(ctx, ring) and not empty:
@@ -122,6 +127,7 @@ def lower_partitions(ctx: NvidiaLowering, op: Op) -> None:
         ctx.emit("barrier")
     if ctx.cluster > 1:
         ctx.emit("nv.cluster_barrier")
+    ctx.gathers = plan_gathers(ctx, op.regions[PRODUCERS + 1 :])
     registers.lower_partitions(ctx, op)
 
 
@@ -165,7 +171,7 @@ def lower_ring_acquire(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Val
         ctx.branch(is_leader(ctx), wait)
     else:
         wait()
-    if ring in ctx.guards.loaded_from and ctx.cluster == 1:
+    if ring in ctx.guards.loaded_from and ctx.cluster == 1 and not ctx.in_auxiliary_warps:
         ctx.emit("nv.proxy_fence")
     ctx.guards.filling[ctx.rings[ring].buffer] = mbarrier(ctx, ring, slot, empty=False)
     return _tiles(ctx, op, base, slot)
@@ -185,7 +191,9 @@ def lower_ring_async_copy(ctx: NvidiaLowering, op: Op, *operands: Value) -> None
     if tile.buffer not in ctx.guards.filling:
         cp_async_lowering.lower_ring_async_copy(ctx, op, *operands)
         return
-    if not op.attrs.get("rare") and copy_asynchronously(ctx, op, pointers, masks, other):
+    if op in ctx.gathers:
+        write_shared(ctx, tile, ctx.gathers[op].load(ctx, pointers, masks, other), op.pointer.layout)
+    elif not op.attrs.get("rare") and copy_asynchronously(ctx, op, pointers, masks, other):
         ctx.emit("nv.cp_async_arrive", ctx.constant(True, masks.dtype), ctx.guards.filling[tile.buffer])
     else:
         write_shared(ctx, tile, in_registers(ctx, op, *operands), op.pointer.layout)

@@ -11,7 +11,7 @@ from ....compiler.ir import types as t
 from ....compiler.llvm.lanes import LaneWriter
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed
-from ..copies import misaligned
+from ..copies import gathers, misaligned
 from ..copies.tensor_maps import MAP_BYTES
 from ..grid.instructions import WRITING_RULES
 from ..targets import TILE_ALIGNMENT, NvidiaTarget
@@ -26,6 +26,7 @@ class NvidiaWriter(LaneWriter):
         **LaneWriter.rules,
         **WRITING_RULES,
         **misaligned.RULES,
+        **gathers.RULES,
         **thread_writer.RULES,
         **float_writer.RULES,
         **memory_writer.RULES,

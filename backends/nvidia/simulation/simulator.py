@@ -98,6 +98,18 @@ class MatrixSimulator(Simulator):
         is_live, zero = steps < self.full(room)[:, None], np.zeros((), storage(dtype))
         return self.memory.load(op, addresses, is_live, zero, dtype).reshape(-1, self.lanes)
 
+    def do_nv_load_around(self, op: Op, pointers: Array, masks: Array, other: Array) -> Array:
+        """Only the word that is pointed to must be in a tensor. Its neighbours outside one come back as NaN's bits."""
+        pointers, masks, outside = self.full(pointers), self.full(masks), np.int32(-1)
+        self.memory.load(op, pointers, masks, outside, t.int32)
+        addresses = (pointers & ~np.uint64(15))[:, None] + np.arange(0, 16, 4, dtype="u8")[:, None]
+        is_inside = np.any(
+            [addresses - np.uint64(each.address) <= each.size - 4 for each in self.memory.buffers if each.size >= 4],
+            axis=0,
+        )
+        loaded = self.memory.load(op, addresses, masks[:, None] & is_inside, outside, t.int32)
+        return np.where(masks[:, None], loaded, self.full(other).reshape(loaded.shape)).reshape(-1, self.lanes)
+
     def do_nv_cp_async_commit(self, op: Op) -> None:
         self.warp.copies.commit()
 

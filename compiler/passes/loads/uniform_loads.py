@@ -58,6 +58,14 @@ def _chain_from(load: Op, loop: Op, users: Mapping[Value, Sequence[Op]]) -> list
     return chain
 
 
+def _with_its_factors(chain: Sequence[Op], loop: Op, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
+    """The chain, and the products that only its own products use. In the arm with one number, they can be regrouped."""
+    body = set(loop.body.ops)
+    factors = [value for op in chain if op.name == "mul" for value in op.operands]
+    products = sources(factors, lambda op: op.name == "mul" and op in body and len(users[op.result]) == 1)
+    return [chain[0], *(op for op in loop.body.ops if op in products and op not in chain or op in chain[1:])]
+
+
 @dataclass(frozen=True)
 class _Candidate:
     loop: Op
@@ -128,6 +136,7 @@ def _candidates(loop: Op, users: Mapping[Value, Sequence[Op]]) -> Iterator[_Cand
             chain = list(takewhile(lambda op: op not in taken, _chain_from(load, loop, users)))
             # Other passes follow a dot's operand back to its loads, and would lose it in a branch.
             if not any(user.name in ("dot", "dot_scaled") for user in users[chain[-1].result]):
+                chain = [op for op in _with_its_factors(chain, loop, users) if op not in taken]
                 taken.update(chain)
                 yield _Candidate(loop, tested, chain)
 

@@ -75,6 +75,56 @@ def test_packed_weights_reach_the_dot_with_no_conversion_or_regrouping(tw_target
     assert "cvt.rn" not in ptx and ptx.count("prmt") <= ptx.count("lop3") + 4
 
 
+@tw.jit(do_not_specialize=["K"])
+def packed_product(a, words, c, K, along_k, along_n, PLACE: tl.constexpr, MASK: tl.constexpr, FIRST: tl.constexpr):
+    """PLACE is what to xor a weight's place in its word with, and what to add to that."""
+    m, n, per_word = tl.arange(0, 16), tl.arange(0, 64), words.dtype.element_ty.primitive_bitwidth // 4
+    total = tl.zeros((16, 64), tl.float32)
+    for start in range(0, K, 64):
+        k = start + tl.arange(0, 64)
+        places = ((k + FIRST) % per_word ^ PLACE[0]) + PLACE[1]
+        packed = tl.load(words + k[:, None] // per_word * along_k + n[None, :] * along_n)
+        weights = (packed >> places[:, None] * 4 & MASK).to(tl.float16)
+        total = tl.dot(tl.load(a + m[:, None] * 320 + k[None, :]), weights, total)
+    tl.store(c + m[:, None] * 64 + n[None, :], total)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_k_major", "place", "mask", "first", "is_by_bytes"),
+    [
+        (torch.int32, False, (0, 0), 15, 0, True),
+        slow(torch.int32, False, (1, 0), 15, 0, False),  # the high nibble comes first
+        slow(torch.int32, True, (0, 0), 15, 0, True),
+        slow(torch.int32, False, (6, 0), 7, 0, True),  # the bytes are in reverse
+        slow(torch.int16, True, (0, 0), 15, 0, True),
+        slow(torch.int8, True, (0, 0), 15, 0, True),
+        slow(torch.uint8, False, (0, 0), 15, 0, True),
+        slow(torch.int32, False, (0, 0), 31, 0, False),  # a digit reaches into the next byte
+        slow(torch.int32, False, (0, 0), 15, 1, False),  # so does a pair
+        slow(torch.int16, False, (0, 2), 15, 0, False),  # the last pair is the sign
+    ],
+)
+def test_two_weights_are_unpacked_together_only_if_they_share_a_byte(
+    tw_target, dtype, is_k_major, place, mask, first, is_by_bytes
+):
+    torch.manual_seed(0)
+    per_word, k = 2 * dtype.itemsize, torch.arange(320)
+    a, words = torch.randint(-3, 4, (16, 320)).half(), torch.randint(-(2**31), 2**31, (320 // per_word, 64)).to(dtype)
+    words = words.T.contiguous().T if is_k_major else words
+    weights = words.int()[k // per_word] >> (((k + first) % per_word ^ place[0]) + place[1])[:, None] * 4 & mask
+    for depth in (0, 64, 256, 320):
+        c = torch.empty(16, 64, device=tw_target.device)
+        compiled = packed_product[(1,)](
+            a.to(c.device), words.to(c.device), c, depth, *words.stride(), place, mask, first
+        )
+        assert torch.equal(c.cpu(), a[:, :depth].float() @ weights[:depth].float())
+    assert any("a byte at a time" in remark.text for remark in compiled.remarks) == is_by_bytes
+
+
 @tw.jit
 def block_scaled(a, b, row_scales, column_scales, c, steps, ALTERNATING: tl.constexpr):
     i = tl.arange(0, 64)

@@ -164,8 +164,8 @@ def block_scaled(a, b, c, a_scales, b_scales, N, K, BM: tl.constexpr, BN: tl.con
     tl.store(c + m[:, None] * N + n[None, :], acc)
 
 
-def case_fp8_block_scales(t):
-    m, n, k = t.size((4096, 7168, 4096), (64, 128, 256))
+def case_fp8_block_scales(t, rows=64, warps=4):
+    m, n, k = t.size((4096, 7168, 4096), (rows, 128, 256))
     a, b, c = t.normal(m, k, dtype=torch.float8_e4m3fn), t.normal(n, k, dtype=torch.float8_e4m3fn), t.zeros(m, n)
     for_a, for_b = t.uniform(m, k // 128), t.uniform(n // 128, k // 128)
 
@@ -173,8 +173,12 @@ def case_fp8_block_scales(t):
         right = b.float() * for_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
         return [a.float() * for_a.repeat_interleave(128, 1) @ right.T]
 
-    call = launch(block_scaled, (m // 64, n // 128), a, b, c, for_a, for_b, n, k, BM=64, BN=128, BK=128, num_stages=3)
-    return call.gives(c, by=expected)
+    tiles = {"BM": rows, "BN": 128, "BK": 128, "num_warps": warps, "num_stages": 3}
+    return launch(block_scaled, (m // rows, n // 128), a, b, c, for_a, for_b, n, k, **tiles).gives(c, by=expected)
+
+
+def case_fp8_block_scales_on_tall_tiles(t):
+    return case_fp8_block_scales(t, rows=256, warps=8)
 
 
 @tw.jit

@@ -1,0 +1,68 @@
+"""Gives a producer's auxiliary copies, such as those of a dot's scales, to warps of their own.
+
+    producer                          producer                  auxiliary warps
+    for ...:                          for ...:                  for ...:
+        slot = ring.acquire               slot = ring.acquire       slot = ring.acquire
+        nv.tma_load a, b         →        nv.tma_load a, b          ring.async_copy scales
+        ring.async_copy scales            ring.commit               ring.commit
+        ring.commit
+
+A lone warp gets through an instruction in about five cycles, so with both jobs it takes longer over a slot than the
+tensor cores do. Its warpgroup has three more warps, whose registers are set aside anyway.
+
+A slot is full once both have committed it, so neither can get a lap ahead of the other. Each meets its rings in the
+order in which the producer did, so the split adds no wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ....compiler.ir import Effect, Function, Op, Rewriter, Value, compiler_pass
+from ....compiler.ir.planned import SLOTS, Ring
+from ....compiler.passes.dead_code import remove_dead_code
+from ..targets import PRODUCERS, WARP, WARPGROUP
+from .gathers import find_walks, is_auxiliary_copy
+
+_FOR_TWO_WARPS = 4 * WARP  # elements of a tile; one warp would hold too many addresses
+
+
+def place_in_ring(tile: Value) -> tuple[Ring, int] | None:
+    """For a slot's tile, or a view of one: the ring, and which of its tiles this is."""
+    while view := tile.made_by("ring.part", "permute"):
+        tile = view.operands[0]
+    slot = tile.made_by(*SLOTS)
+    return (slot.attrs["ring"], slot.results.index(tile)) if slot else None
+
+
+class _Share(Rewriter):
+    """Copies a partition with only some of its work, and the rings that this fills."""
+
+    def __init__(self, function: Function, work: set[Op], own: set[Op]) -> None:
+        super().__init__(function)
+        self.others, places = work - own, (place_in_ring(tile) for op in own for tile in op.operands)
+        self.rings = {place[0] for place in places if place}
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        is_left_out = op in self.others or "ring" in op.attrs and op.attrs["ring"] not in self.rings
+        return op.results if is_left_out else self.copy(op)  # nothing that stays uses such results
+
+
+@compiler_pass
+def add_auxiliary_warps(function: Function) -> None:
+    """In place, in a specialised kernel with no MMA warp, whose producers leave two warps or more of their group idle.
+    Gathers make their warps wait, so they do not share those with other copies."""
+    partitions = function.body.ops[-1]
+    producer, subgroups = partitions.regions[PRODUCERS], list(partitions.attrs["subgroups"])
+    copies = set(filter(is_auxiliary_copy, producer.walk()))
+    if not copies or partitions.attrs["cluster"] > 1 or not function.allows("auxiliary-warps"):
+        return
+    gathers = set(find_walks(function, producer))
+    work = {op for op in producer.walk() if op.effect is Effect.WRITE and not op.regions and "ring" not in op.attrs}
+    shares = [work - copies, *filter(None, (copies - gathers, gathers))]
+    partitions.regions[PRODUCERS:] = [_Share(function, work, own).copy_region(producer) for own in shares]
+    subgroups += [1] * (len(shares) - 1)
+    if sum(subgroups[PRODUCERS:]) < WARPGROUP and any(op.pointer.type.numel >= _FOR_TWO_WARPS for op in shares[-1]):
+        subgroups[-1] = 2
+    partitions.attrs["subgroups"] = tuple(subgroups)
+    remove_dead_code(function)
