@@ -17,7 +17,12 @@ from .passes.carried_offsets import carry_offsets
 from .passes.contraction import contract, round_addressing
 from .passes.dead_code import remove_dead_code
 from .passes.dot_operands import decompose_scaled_dots, widen_dot_operands
+from .passes.elements.comparisons import minimise_comparisons
+from .passes.elements.pairs import exchange_pairs
+from .passes.elements.periods import compute_one_period
 from .passes.loads.early_loads import start_loads_early
+from .passes.loads.interleaved import merge_interleaved_loads
+from .passes.loads.last_iteration import peel_last_iterations
 from .passes.loads.repeated_elements import load_repeated_elements_once
 from .passes.loads.uniform_loads import version_uniform_loads
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
@@ -70,10 +75,14 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
     passes: list[Callable[[Function], Function]] = [
         partial(move_loads, team=team),
         peel_and_unroll,
+        *(() if has_dots else (peel_last_iterations,)),
         partial(start_loads_early, team=team),
         unwrap_indices if has_dots else partial(widen_ragged_rows, team=team),
         load_repeated_elements_once,  # after the two that need each load whole
         version_uniform_loads,
+        *(() if has_dots else (compute_one_period, merge_interleaved_loads)),
+        exchange_pairs,
+        minimise_comparisons,
     ]
     for run in passes:
         function = simplify_if_changed(function, run(function))

@@ -19,11 +19,12 @@ from ...compiler.cost.residency import ENOUGH_PROGRAMS
 from ...compiler.cost.rings import repays_producers
 from ...compiler.cost.workload import workload
 from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
+from ...compiler.layout.registers import Team
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.schedule.fetches import Fetch, find_fetches
 from ...compiler.schedule.operands import bytes_of, dots_fed_by
-from ...compiler.schedule.packing import may_pack
+from ...compiler.schedule.packing import may_pack, subgroups_to_prepare_for
 from ...compiler.schedule.partition import obstacle_to_a_partition
 from ..interface import Artifact
 from . import pipeline
@@ -52,7 +53,7 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
     lowered = gpu.within_shared_memory(function, lambda each: _with_its_grid(each, target, options, most_resident))
     may_overlap = options.launch_pdl and not options.launch_cooperative_grid and function.allows("dependent-launch")
     if may_overlap and target.architecture >= 90:
-        overlap_launches(lowered.code.function)
+        overlap_launches(lowered.code.function, lowered.packed == 1)
         text = "programmatic dependent launch: it may start while the kernel before it is ending"
         lowered.planned.remark("grid", text, function.location)
         return replace(lowered, dependent=True)
@@ -63,6 +64,9 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
     is_small = options.num_warps * WARP <= gpu.MOST_THREADS and may_pack(function, WARP, chip_of(target))
     if is_small and (lowered := pipeline.packed(function, target, options)):
         return lowered
+    if options.num_warps * WARP <= gpu.MOST_THREADS:
+        warps = subgroups_to_prepare_for(function, Team(WARP, options.num_warps), chip_of(target))
+        options = replace(options, num_warps=warps)
     if "tcgen05" in target.capabilities:
         function = function.forked()
         if isinstance(outcome := _with_tensor_memory(function, target, options, most_resident), Lowered):

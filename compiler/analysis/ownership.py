@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,6 +20,23 @@ _WRITES = ("store", "row.store", "atomic", "atomic_cas")
 _FROM_OPERANDS_ALONE = ("broadcast", "reshape", "convert", "constant", "arange")
 
 
+class _Band(NamedTuple):
+    """A tile's addresses are within `width` bytes from `base + start`, but for multiples of `pitch`."""
+
+    base: Hashable
+    start: int
+    width: int
+    pitch: int  # 0 for a single row
+    depth: int  # as a footprint's
+
+    def misses(self, other: _Band) -> bool:
+        """As the two halves of some rows do."""
+        if self.base != other.base:
+            return False
+        pitch = math.gcd(self.pitch, other.pitch, 1 << 32)  # a power of two, so it holds even where offsets wrap
+        return self.width <= (other.start - self.start) % pitch <= pitch - other.width
+
+
 @dataclass(frozen=True)
 class Footprint:
     """What an access touches, and with which threads."""
@@ -28,14 +46,18 @@ class Footprint:
     # Two accesses with one `owners` give each address to the same thread. None promises nothing.
     owners: Hashable = None
     depth: int = 0  # how many loops, from the outermost, can change what `owners` stands for
+    band: _Band | None = None
 
     def conflicts_with(self, other: Footprint) -> bool:
         if self.kind == other.kind != "write" or not may_alias(self.roots, other.roots):
             return False
+        if self.band and other.band and self.band.misses(other.band):
+            return False
         return self.owners is None or self.owners != other.owners
 
     def after_iteration(self, depth: int) -> Footprint:
-        return replace(self, owners=None) if self.depth >= depth else self
+        band = self.band if self.band and self.band.depth < depth else None
+        return replace(self, owners=self.owners if self.depth < depth else None, band=band)
 
     def __repr__(self) -> str:
         return f"{self.kind}{sorted(self.roots)}"
@@ -95,6 +117,17 @@ class OwnershipAnalysis:
         contiguous = any(axis.contiguity == pointer.type.numel for axis in self.facts.strict[pointer].axes)
         return _Addresses(pointer, [pointer]) if contiguous else None
 
+    def _band(self, op: Op) -> _Band | None:
+        form = self.reader.form(op.operands[0]) if op.name in ACCESSES else None
+        if not form or form.conditions or any(stride.constant is None for stride in form.strides):
+            return None
+        itemsize, terms = op.pointer.dtype.element_ty.itemsize, terms_of(form.origin)
+        steps = [(stride.constant, size) for stride, size in zip(form.strides, op.pointer.shape) if size > 1]
+        width = 1 + sum(size - 1 for step, size in steps if step == 1)
+        pitch, start = math.gcd(*(step for step, _ in steps if step != 1)), terms.pop(None, 0)
+        depth = self._depth_of([term for term in terms if term])
+        return _Band(frozenset(terms.items()), start, width * itemsize, pitch * itemsize, depth)
+
     def footprint(self, op: Op) -> Footprint:
         is_row, observed = op.name in ROW_ACCESSES, any(self.users[result] for result in op.results)
         tile, pointer = op.operands[0], op.operands[is_row]
@@ -115,4 +148,4 @@ class OwnershipAnalysis:
         if addresses is None:
             return Footprint(kind, roots)
         owners = tile.layout, pointer.dtype, addresses.name
-        return Footprint(kind, roots, owners, self._depth_of(addresses.inputs))
+        return Footprint(kind, roots, owners, self._depth_of(addresses.inputs), self._band(op))

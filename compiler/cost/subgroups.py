@@ -10,13 +10,14 @@ import math
 from typing import NamedTuple
 
 from ..analysis.index import IndexAnalysis
-from ..analysis.sources import sources
-from ..ir import Function
+from ..analysis.sources import is_arithmetic, sources
+from ..ir import Function, Op
 from ..ir.effects import ACCESSES
 from ..ir.planned import ROW_ACCESSES
 from ..layout.accesses import describe_access
 from ..layout.bits import log2
 from ..layout.registers import Team
+from ..layout.shared import WIDEST_ACCESS
 from .chip import Chip
 from .registers import BESIDE_TILES, RegisterPressure
 from .workload import bytes_moved
@@ -51,9 +52,16 @@ def _threads_to_hold(function: Function, tiles: int, chip: Chip) -> int:
     return tiles * _largest_tile(function) >> log2(chip.register_file // chip.most_threads)
 
 
+def _is_read_again(op: Op) -> bool:
+    """Whether it is a load that asks to stay in the cache, at an index that other programs' indices fold onto."""
+    is_kept = op.name == "load" and op.attrs.get("eviction") == "last"
+    return is_kept and any(maker.name in ("quot", "rem") for maker in sources([op.pointer], is_arithmetic))
+
+
 def is_light(function: Function, subgroup_size: int, chip: Chip) -> bool:
     """Whether memory may wait for its workgroups to start, and one subgroup could hold its tiles. For any block IR."""
-    moves_little = bytes_moved(function.body) <= 2 * chip.bytes_per_start
+    cached = sum(op.result.type.numel * op.result.dtype.itemsize for op in function.body.ops if _is_read_again(op))
+    moves_little = bytes_moved(function.body) - cached <= 2 * chip.bytes_per_start
     return moves_little and _threads_to_hold(function, 1, chip) <= subgroup_size
 
 
@@ -80,6 +88,15 @@ def fewest_subgroups(function: Function, team: Team, chip: Chip) -> int:
     """For a workgroup to each program. A multiprocessor takes only so many of those, and they should fill it."""
     to_fill = 1 << log2(max(1, chip.most_threads // chip.most_programs // team.subgroup_size))
     return max(min(to_fill, team.subgroups), fewest_threads(function, team.size, chip) // team.subgroup_size)
+
+
+def subgroups_for_vectors(function: Function, team: Team, chip: Chip) -> int:
+    """For any block IR. A thread works out addresses and masks once however many neighbours it has, so it should have a
+    whole vector of them. Each scheduler keeps a subgroup, so even a long program in a grid of one loses little."""
+    tiles = (op.operands[-1] for op in function.body.walk() if op.name in ACCESSES)
+    vectors = max((tile.type.numel * tile.dtype.itemsize // WIDEST_ACCESS for tile in tiles), default=0)
+    threads = max(vectors, _threads_to_hold(function, 4, chip), chip.schedulers * team.subgroup_size)
+    return min(team.size, 1 << (threads - 1).bit_length()) // team.subgroup_size
 
 
 def would_spill(function: Function, team: Team, optional: int, chip: Chip) -> bool:

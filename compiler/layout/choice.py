@@ -17,13 +17,14 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from ..analysis.index import IndexAnalysis
 from ..analysis.running_totals import running_totals
 from ..analysis.sources import inputs_first, sources
+from ..cost.chip import Pipe
 from ..cost.tiles import (
     COMBINING,
     access_cost,
@@ -49,7 +50,9 @@ _Asked = defaultdict[Value, dict[Layout, None]]  # the layouts that each free ti
 _FROM_OPERAND, _FROM_USER, _FROM_MEMORY = range(3)  # between equal sizes, the earlier wins
 _LOOP_WEIGHT = 8
 _MOST_FOLLOWED = 2000  # tiles and operations in one estimate, which keeps compile time linear
+_SHORTEST_SORT = 6  # exchanges, which sort 8 elements
 _WORTHWHILE = 0.75  # of the plain layout's cost, since estimates are rough
+_WORTHWHILE_WITHOUT_DOTS = 0.9  # they are closer where no arithmetic hides under a dot
 
 
 @dataclass(eq=False)
@@ -84,9 +87,12 @@ class LayoutChoice:
         self._asked: _Asked = defaultdict(dict)
         self._staying: set[Op] = set()  # accesses that keep to their group's layout
         self._compares_costs = function.allows("layout-costs")
+        self._function = function
         self._collect(function.body, hardware.team, 1)
+        self._has_dots = any(op.name == "dot" for op in self._weight)
+        self._sorts = sum(op.name == "butterfly" for op in self._weight) >= _SHORTEST_SORT
         if function.allows("reduction-sinking"):
-            self._weigh_running_totals(function)
+            self._weigh_running_totals()
         self._in_flight: dict[Node, Layout] = {}
         self._solve()
         self._in_flight = self._layouts_in_flight()
@@ -95,6 +101,10 @@ class LayoutChoice:
         layout = self._in_flight.get(node) or self._groups[node].layout
         assert layout
         return layout
+
+    @cached_property
+    def _users(self) -> Mapping[Value, Sequence[Op]]:
+        return self._function.body.users()
 
     def is_placed(self, node: Node) -> bool:
         return node in self._groups
@@ -140,12 +150,10 @@ class LayoutChoice:
             elif self.free.isdisjoint(op.results):
                 self._collect_placed(op, tiles, team)
 
-    def _weigh_running_totals(self, function: Function) -> None:
+    def _weigh_running_totals(self) -> None:
         """Their threads combine only once, after the loop."""
-        loops = [op for op in self._weight if op.name == "for"]
-        users = function.body.users() if loops else {}
-        for loop in loops:
-            self._weight |= dict.fromkeys(running_totals(loop, users).values(), self._weight[loop])
+        for loop in [op for op in self._weight if op.name == "for"]:
+            self._weight |= dict.fromkeys(running_totals(loop, self._users).values(), self._weight[loop])
 
     def _is_cheap(self, op: Op, tiles: list[Value]) -> bool:
         """Whether to rematerialise it in each layout that wants it. A hash is dearer than a conversion."""
@@ -196,7 +204,31 @@ class LayoutChoice:
             while self._queue:
                 *_, group, layout = heapq.heappop(self._queue)
                 if group.layout is None:
-                    self._settle(group, layout or self._agreeing(group, self._best_for_memory(group)))
+                    followed = layout and self._without_copies(group, layout)
+                    self._settle(group, followed or self._agreeing(group, self._best_for_memory(group)))
+
+    def _without_copies(self, group: _Group, suggested: Layout) -> Layout:
+        """A row that is broadcast would be computed whole by every lane that wants it. If the group computes much from
+        loads alone, those lanes share its elements out instead, and fetch its results from one another."""
+        if self._has_dots or not (self._compares_costs and 0 in suggested.lanes and suggested.registers):
+            return suggested
+        members = set(group.members)
+        for member in group.members:
+            op = member if isinstance(member, Op) else member.op
+            is_vote = op and (op.name == "anywhere" or op.name == "if" and op.operands[0].made_by("anywhere"))
+            if not (is_vote or op in members and op and (op.definition.elementwise or op.name in ("load", *MOVES))):
+                return suggested
+
+        def takes_away(user: Op) -> bool:
+            return user.name in MOVES or user not in members and not user.regions
+
+        spare = reversed(suggested.registers)
+        shared_out = Layout(group.shape, tuple(bit or next(spare, 0) for bit in suggested.lanes), suggested.subgroups)
+        tiles = (tile for tile in group.members if isinstance(tile, Value) and tile.op)
+        leaving = [tile for tile in tiles if any(map(takes_away, self._users[tile]))]
+        shuffles = sum(self._weight[tile.op] * max(1, tile.dtype.itemsize // 4) for tile in leaving if tile.op)
+        cost = self._estimate(group, shared_out) + shuffles * suggested.count * self.chip.cycles[Pipe.SHUFFLE]
+        return shared_out if cost < _WORTHWHILE * self._estimate(group, suggested) else suggested
 
     def _layouts_in_flight(self) -> dict[Node, Layout]:
         """A tile cannot be converted while a dot is still computing it, and converting one that is being loaded ahead
@@ -273,6 +305,7 @@ class LayoutChoice:
         """The cost of a group in a layout, and of the open groups that would follow it."""
         total, followed, seen, work = 0.0, 0, {start}, [(start, first)]
         asked: _Asked = defaultdict(dict)
+        largest = math.prod(start.shape) // (1 if self._sorts else 2)  # a sort may reshape its tile for each step
         for group, layout in work:
             followed += len(group.members) if group is not start else 0
             if followed + len(asked) > _MOST_FOLLOWED:
@@ -281,7 +314,7 @@ class LayoutChoice:
             total += sum(self._weight[op] * self._cost_of(op, layout, group.team) for op in ops)
             for node, suggested, _ in self._implied(group, layout):
                 for other, its_layout in self._reached(node, suggested, asked):
-                    if other not in seen and other.layout is None and math.prod(other.shape) < math.prod(start.shape):
+                    if other not in seen and other.layout is None and math.prod(other.shape) <= largest:
                         seen.add(other)
                         work.append((other, its_layout))
         rebuilt = ((tile.op, layout) for tile, layouts in asked.items() for layout in layouts if tile.op)
@@ -316,7 +349,7 @@ class LayoutChoice:
         candidates = dict.fromkeys(access.coalesced(group.team, combined) for access in accesses.values())
         plain = min(candidates, key=cost)
         # Memory serves long runs a little faster than single lines, so only something to combine can repay those.
-        if not (self._compares_costs and combined) or any(op.name in ROW_ACCESSES for op in accesses):
+        if not (self._compares_costs and (combined or self._sorts)) or any(op.name in ROW_ACCESSES for op in accesses):
             return plain
         for access in dict.fromkeys(accesses.values()):
             candidates |= dict.fromkeys(access.alternatives(group.team, self.hardware, combined))
@@ -324,7 +357,9 @@ class LayoutChoice:
             return plain
         estimates = {layout: self._estimate(group, layout) for layout in candidates}
         best = min(estimates, key=estimates.__getitem__)
-        return best if estimates[best] < _WORTHWHILE * estimates[plain] else plain
+        # A sort never waits for memory, and the estimate misses that partners in one thread share their comparison.
+        margin = 1 if self._sorts else _WORTHWHILE if self._has_dots else _WORTHWHILE_WITHOUT_DOTS
+        return best if estimates[best] < margin * estimates[plain] else plain
 
     def _agreeing(self, group: _Group, best: Layout) -> Layout:
         """`best`, or a layout in which the group's free operands are built anyway, if that saves more conversions of

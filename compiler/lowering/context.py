@@ -25,7 +25,7 @@ from ..layout.registers import Layout
 from ..layout.shared import SharedLayout
 from ..passes.dead_code import remove_dead_code
 from ..passes.simplify import Simplifier
-from . import conversions, dots, memory, reductions, registers, rings, rows, running_totals
+from . import conversions, dots, indices, memory, reductions, registers, rings, rows, running_totals
 from .rings import RingState
 from .shared import SharedTile
 
@@ -40,6 +40,7 @@ class Lowering(Simplifier):
 
     rules: Mapping[str, Rule] = {
         **registers.RULES,
+        **indices.RULES,
         **conversions.RULES,
         **reductions.RULES,
         **running_totals.RULES,

@@ -15,7 +15,7 @@ from ..cost.tiles import scatters
 from ..ir import Block, Op, Value
 from ..ir.core import require
 from ..ir.rules import Rules
-from ..ir.types import int1
+from ..ir.types import int1, int32
 from ..layout.bits import axis_bits, powers_below, span
 from ..layout.registers import Layout
 from .conversions import converted, exchanged
@@ -96,6 +96,18 @@ def _scatter(ctx: Lowering, combiner: Block, values: Values, held: Layout, posit
     return with_partner(ctx, combiner, kept, received, is_later), Layout(held.shape, lanes, held.subgroups)
 
 
+def _converted_together(ctx: Lowering, values: Values, source: Layout, target: Layout) -> Values:
+    """Tiles of words cross as one, stacked along a new first axis, and so behind one barrier."""
+    if len(values) == 1 or any(value.dtype.bits != 32 for value in values):
+        return [converted(ctx, value, source, target) for value in values]
+    layers = 1 << (len(values) - 1).bit_length()
+    words = ctx.concatenate([ctx.bitcast(values[n % len(values)], int32) for n in range(layers)])
+    shape = (layers, *source.shape)
+    stack = converted(ctx, words, source.reshaped(shape), target.reshaped(shape))
+    parts = (ctx.take(stack, range(n * target.count, (n + 1) * target.count)) for n in range(layers))
+    return [ctx.bitcast(part, value.dtype) for part, value in zip(parts, values)]
+
+
 @RULES.on("reduce")
 def lower_reduce(ctx: Lowering, op: Op, *operands: Value) -> Values:
     own = reduce_registers(ctx, op.combiner, list(operands), op.source.layout, op.attrs["axis"])
@@ -124,7 +136,7 @@ def reduce_threads(ctx: Lowering, op: Op, values: Values) -> Values:
         if partials > _MOST_PARTIALS_PER_THREAD:
             spare = iter(axis_bits(target.shape, -1))
             target = Layout(target.shape, tuple(bit or next(spare, 0) for bit in target.lanes), target.subgroups)
-        gathered = [converted(ctx, value, source, target) for value in values]
+        gathered = _converted_together(ctx, values, source, target)
         values = ctx.reduce_lanes(combiner, reduce_registers(ctx, combiner, gathered, target, -1), target.along(-1)[0])
     return [ctx.shaped_like(value, result) for value, result in zip(values, op.results)]
 

@@ -31,6 +31,20 @@ class _Scope:
         self.known: dict[Hashable, Op] = {}
 
 
+def _spelled_out(branch: Op) -> Hashable:
+    """Equal for two branches on a vote, whose arms are elementwise, if they compute the same."""
+    made = (result for arm in branch.regions for op in arm.ops for result in op.results)
+    places = {value: place for place, value in enumerate(made)}
+
+    def named(values: Sequence[Value]) -> Hashable:
+        return tuple(places.get(value, value) for value in values)
+
+    def spelled(op: Op) -> Hashable:
+        return op if op.regions else (op.name, named(op.operands), repr(op.attrs))
+
+    return branch.operands[0], *((*map(spelled, arm.ops), named(arm.yields)) for arm in branch.regions)
+
+
 class Simplifier(Rewriter):
     """A rewriter that never builds the same pure operation twice, and builds it outside loops where it can."""
 
@@ -73,6 +87,10 @@ class Simplifier(Rewriter):
                 while depth > lowest and scopes[depth].kind in passable:
                     depth -= 1
             scopes[depth].known[key] = op
+        elif op.name == "if" and op.operands[0].made_by("anywhere") and self.function.allows("common-subexpressions"):
+            # A sine and a cosine of one angle then share all that follows from its reduction.
+            if (known := scopes[depth].known.setdefault(_spelled_out(op), op)) is not op:
+                return known
         scopes[depth].block.ops.append(op)
         self.depth.update(dict.fromkeys(op.results, depth))
         return op

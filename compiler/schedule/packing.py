@@ -20,7 +20,7 @@ from dataclasses import replace
 
 from ..analysis.sources import sources
 from ..cost.chip import Chip
-from ..cost.subgroups import fewest_subgroups, fewest_threads, is_light, is_short, is_tiny
+from ..cost.subgroups import fewest_subgroups, fewest_threads, is_light, is_short, is_tiny, subgroups_for_vectors
 from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
 from ..ir.lanes import GLOBAL_ACCESSES
@@ -31,7 +31,8 @@ from ..passes.allocate_shared import touched_buffers
 
 MOST_SUBGROUPS = 8  # of a packed workgroup
 _MOST_SHARED = 4096  # bytes, for each subgroup
-_LEFT_ALONE = ("for", "while", "dot", "dot_scaled", "print", "assert", "inline_asm")
+_KEEP_THEIR_THREADS = ("dot", "dot_scaled", "print", "inline_asm")
+_LEFT_ALONE = (*_KEEP_THEIR_THREADS, "for", "while", "assert")
 
 
 def _may_take_fewer_threads(function: Function, optimisation: str) -> bool:
@@ -48,6 +49,14 @@ def lanes_for_each(function: Function, subgroup_size: int, chip: Chip) -> int | 
     if is_tiny(function, subgroup_size, chip):
         return fewest_threads(function, subgroup_size, chip) if function.allows("lane-packing") else subgroup_size
     return subgroup_size if is_short(function, subgroup_size, chip) else None
+
+
+def subgroups_to_prepare_for(function: Function, team: Team, chip: Chip) -> int:
+    """On the front end's block IR, since `prepare` goes by the number of threads. `fewer_subgroups` may go lower."""
+    may_shrink = function.allows("fewer-warps") and not any(
+        op.name in _KEEP_THEIR_THREADS for op in function.body.walk()
+    )
+    return subgroups_for_vectors(function, team, chip) if may_shrink else team.subgroups
 
 
 def fewer_subgroups(function: Function, team: Team, chip: Chip) -> int:

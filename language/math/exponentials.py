@@ -42,7 +42,10 @@ def exponential(x: tensor, tail: tensor | None = None, log_base: Fraction = Frac
     # so that an infinite x stays infinite.
     high, low = f.pieces(log_base / LN2, x, rounding=math.floor)
     rounder, bias = f.rounder(x) - halve, x.dtype.exponent_bias
-    rounded = apply("min", apply("max", fused(x, high, rounder), rounder + 1 - bias), rounder + bias)
+    # It is clamped as a share of its range, since a GPU limits an FMA's result to [0, 1] for nothing.
+    lowest, span = 1 - bias, 2 * bias - 1
+    share = apply("min", apply("max", fused(x, high / span, -lowest / span), 0), 1)
+    rounded = fused(share, span, rounder + lowest)
     r = fused(x, low, fused(x, high, rounder - rounded))
     return primitive("exp2", r if tail is None else fused(tail, 1 / LN2, r)) * f.power_from_rounded(rounded)
 

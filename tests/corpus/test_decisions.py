@@ -30,6 +30,12 @@ WITNESSES = [
     ("loop-unrolling", "sm_90a", "simplification.running_moments"),
     ("early-loads", "sm_90a", "reductions.layer_norm"),
     ("fewer-warps", "sm_90a", "pointwise.channel_bias_on_too_many_warps"),
+    ("fewer-warps", "sm_90a", "simplification.padded_row_sums"),
+    ("last-iteration", "sm_90a", "simplification.padded_row_sums"),
+    ("periodic-tiles", "sm_90a", "simplification.flat_rotary"),
+    ("pair-exchange", "sm_90a", "simplification.ordered_pairs"),
+    ("comparison-chains", "sm_90a", "simplification.pooled_with_indices"),
+    ("interleaved-loads", "sm_90a", "simplification.pooled_with_indices"),
     ("redundant-loads", "sm_90a", "products.int4_weights"),
     ("auxiliary-loads", "sm_90a", "products.fp8_block_scales"),
     ("auxiliary-warps", "sm_90a", "products.fp8_block_scales"),
@@ -135,6 +141,7 @@ def test_switching_an_optimisation_off_changes_a_case(optimisation, target, name
 
 def test_every_optimisation_has_a_witness():
     decided_later = {"register-capping", "packed-arithmetic"}  # each has a test below
+    decided_later.add("index-folding")  # tests/compiler/passes/test_elements.py counts its divisions
     assert {optimisation for optimisation, _, _ in WITNESSES} | decided_later == set(OPTIMISATIONS)
 
 

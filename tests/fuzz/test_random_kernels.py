@@ -66,6 +66,14 @@ def test_a_longer_sweep(tw_target, seed):
     _check(seed, tw_target)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_idioms_of_generated_code(tw_target, seed):
+    case, _ = generate(seed, kind="patterns")
+    verdict = judge(case, tw_target.name, run(case, "interpreter"), tw_target.device)
+    assert not verdict.failed, f"{verdict.detail}\n{case}"
+
+
 def test_a_seed_always_gives_the_same_kernel():
     sources = [str(generate(seed)[0]) for seed in range(50)]
     assert sources == [str(generate(seed)[0]) for seed in range(50)]

@@ -52,9 +52,11 @@ def _release_near_the_end(block: Block, earliest: int) -> None:
 
 
 @compiler_pass
-def overlap_launches(lanes: Function) -> None:
-    """In place, on finished lane IR."""
-    ops = lanes.body.ops
+def overlap_launches(lanes: Function, has_a_program_a_warp: bool = False) -> None:
+    """In place, on finished lane IR. Packed programs are under a branch that a block's first warp always takes. They
+    wait inside it, since ptxas would otherwise fetch their arguments only after the wait."""
+    block = lanes.body.ops[-1].regions[0] if has_a_program_a_warp and lanes.body.ops else lanes.body
+    ops = block.ops
     first = next((n for n, op in enumerate(ops) if not _is_set_up(op)), len(ops))
     ops.insert(first, Op("nv.grid_wait", (), {}))
-    _release_near_the_end(lanes.body, first + 1)
+    _release_near_the_end(block, first + 1)

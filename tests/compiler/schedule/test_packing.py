@@ -109,20 +109,22 @@ def test_assembly_keeps_the_threads_that_it_was_given():
 
 
 @tw.jit
-def scaled_and_maybe_hashed(x, out, ROUNDS: tl.constexpr):
-    i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+def scaled_and_maybe_hashed(x, out, ROUNDS: tl.constexpr, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(x + i)
     for _ in tl.static_range(ROUNDS):
         value = value * 31 ^ value >> 3
     tl.store(out + i, value)
 
 
-@pytest.mark.parametrize(("rounds", "threads"), [(1, 256), (40, 512)])
-def test_only_a_short_kernel_loses_the_threads_that_have_no_whole_vector(rounds, threads):
+@pytest.mark.parametrize(("rounds", "block", "threads"), [(1, 1024, 256), (40, 1024, 256), (40, 512, 128)])
+def test_threads_without_a_whole_vector_go_but_a_long_kernel_keeps_four_warps(rounds, block, threads):
     x = expected = torch.arange(2048, dtype=torch.int32, device=DEVICE)
     out = torch.empty_like(x)
     with tw.target("sm_80"):
-        assert scaled_and_maybe_hashed[(2,)](x, out, rounds, num_warps=16).metadata.threads == threads
+        assert (
+            scaled_and_maybe_hashed[(2048 // block,)](x, out, rounds, block, num_warps=16).metadata.threads == threads
+        )
     for _ in range(rounds):
         expected = expected * 31 ^ expected >> 3
     assert torch.equal(out, expected)

@@ -1,0 +1,1 @@
+"""Rewrites that give elementwise kernels less to compute."""

@@ -1,0 +1,98 @@
+"""Peels the last iteration off a loop over a row whose length is no multiple of a vector.
+
+    for start in range(0, 50257, 2048):                 for start in range(0, 49152, 2048):
+        load(row + start + i, start + i < 50257)   →        load(row + start + i)
+                                                        load(row + 49152 + i, 49152 + i < 50257)
+
+A mask that may change inside a vector keeps a load narrow, or else out of a software pipeline. Only the last iteration
+needs it: any other is followed by one that starts a whole step further on, and still within the range.
+
+It assumes the bounds that the front end gives a loop's variable. The body is doubled, so it is only for an innermost
+loop without dots in which every access is then as wide as its addresses allow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...analysis.index import IndexAnalysis
+from ...analysis.index.addresses import terms_of
+from ...analysis.sources import SHAPE_CHANGES, sources
+from ...ir import Function, Op, Rewriter, Value, compiler_pass
+from ...ir.remarks import Cause, Reason
+from ...layout.accesses import describe_access, why_narrow
+
+
+def _scalar_in(tile: Value) -> Value:
+    """Or the tile itself, without its changes of shape."""
+    while view := tile.made_by(*SHAPE_CHANGES):
+        tile = view.source
+    return tile
+
+
+def _step_of(variable: Value, loop: Op) -> int:
+    """By how much it grows from one iteration to the next, or 0 if it is not the loop's own variable."""
+    bounded, inside, counter = variable.made_by("bounded"), loop.body.defined(), loop.body.args[0]
+    if not bounded or variable.shape or bounded not in loop.body.ops or bounded.operands[2] in inside:
+        return 0
+    terms = terms_of(variable)
+    return terms[counter] if inside.isdisjoint(terms.keys() - {counter}) else 0
+
+
+def _holds_until_the_last(test: Op, loop: Op, facts: IndexAnalysis) -> bool:
+    """Whether it is `variable + offsets < end`, with offsets of less than a step."""
+    total, end = _scalar_in(test.left).made_by("add"), _scalar_in(test.right)
+    for spread, offsets in (total.operands, total.operands[::-1]) if total else ():
+        variable, (low, high) = _scalar_in(spread), facts[offsets].interval
+        if variable.op and 0 <= low <= high < _step_of(variable, loop):
+            limit = variable.op.operands[2]
+            return limit is end or limit.constant is not None and limit.constant == end.constant
+    return False
+
+
+def _tests_to_drop(loop: Op, facts: IndexAnalysis) -> list[Op]:
+    accesses = [op for op in loop.body.ops if op.name in ("load", "store") and op.pointer.shape]
+    reasons = {op: why_narrow(op, describe_access(op, facts), facts) for op in accesses}
+    causes = {op: why.cause for op, why in reasons.items() if isinstance(why, Reason)}
+    if Cause.UNALIGNED_ROWS in causes.values():  # ragged_rows.py gives each iteration ragged ends
+        return []
+    ragged = [op.mask for op, cause in causes.items() if cause is Cause.RAGGED_MASK]
+    parts = sources(ragged, lambda op: op.name in ("lt", "and", *SHAPE_CHANGES))
+    return [op for op in parts if op.name == "lt" and _holds_until_the_last(op, loop, facts)]
+
+
+class _Peeler(Rewriter):
+    def __init__(self, function: Function, tests: dict[Op, list[Op]]) -> None:
+        super().__init__(function)
+        self.tests = tests
+        self.dropped: Sequence[Op] = ()
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.dropped:
+            return [self.constant(True, op.result.type)]
+        if not self.tests.get(op):
+            return self.copy(op)
+        count, *initial = self.mapped(op.operands)
+
+        self.function.remark("access", "the loop's last iteration is peeled, so the others need no mask", op.location)
+
+        def run() -> list[Value]:
+            self.dropped, last = self.tests[op], self.sub(count, 1)
+            carried = self.loop(last, initial, lambda *args: self.inline(op.body, args), **op.attrs)
+            self.dropped = ()
+            return self.inline(op.body, [last, *carried])
+
+        return self.branch(self.lt(0, count), run, lambda: initial)
+
+
+@compiler_pass
+def peel_last_iterations(function: Function) -> Function:
+    """Takes simplified IR without dots. Returns its argument where there is nothing to do; otherwise simplify
+    afterwards."""
+    loops = [op for op in function.body.walk() if op.name == "for" and function.allows("last-iteration")]
+    loops = [loop for loop in loops if not any(op.name in ("for", "while") for op in loop.body.walk())]
+    if not any(op.name == "bounded" for loop in loops for op in loop.body.ops):
+        return function
+    facts = IndexAnalysis(function)
+    tests = {loop: _tests_to_drop(loop, facts) for loop in loops}
+    return _Peeler(function, tests).run() if any(tests.values()) else function
