@@ -58,7 +58,7 @@ class _Narrower(Rewriter):
         a weight in its word then follows from its place in the tile, whatever the iteration."""
         if op.name not in ("rem", "and") or not op.result.shape or not op.right.constant or op.result.dtype.is_bool():
             return []
-        period, facts = op.right.constant + (op.name == "and"), self.facts[op.left]
+        period, facts = op.right.constant + (op.name == "and"), self.facts.strict[op.left]
         if period not in (2, 4, 8) or op.name == "rem" and not facts.non_negative:
             return []
         return [n for n, axis in enumerate(facts.axes) if min(axis.contiguity, axis.divisor) >= period][:1]

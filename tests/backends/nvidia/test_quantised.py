@@ -126,6 +126,20 @@ def test_two_weights_are_unpacked_together_only_if_they_share_a_byte(
 
 
 @tw.jit
+def digits_of_one_word(word, out, limit):
+    k = tl.arange(0, 256)
+    k = tl.max_contiguous(tl.multiple_of(tl.where(k < limit, k, 0), 256), 256)
+    tl.store(out + tl.arange(0, 256), (tl.load(word) >> k % 8 * 4 & 15).to(tl.float16))
+
+
+def test_an_index_that_falls_back_under_a_hint_keeps_its_place_in_the_word(tw_target):
+    word, out = torch.tensor([0x76543210], dtype=torch.int32), torch.empty(256).half().to(tw_target.device)
+    compiled = digits_of_one_word[(1,)](word.to(out.device), out, 101, disable="program-packing")
+    assert out.tolist() == [k % 8 if k < 101 else 0 for k in range(256)]
+    assert any("bit tricks" in remark.text for remark in compiled.remarks)
+
+
+@tw.jit
 def block_scaled(a, b, row_scales, column_scales, c, steps, ALTERNATING: tl.constexpr):
     i = tl.arange(0, 64)
     total, tile = tl.zeros((64, 64), tl.float32), i[:, None] * 64 + i[None, :]
