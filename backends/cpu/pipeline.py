@@ -14,6 +14,7 @@ from ...compiler.passes.dot_operands import decompose_scaled_dots
 from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify, simplify_if_changed
 from ..interface import Artifact
+from .analysis.remarks import prefetch_remarks
 from .analysis.workload import work_of
 from .codegen.program import ProgramWriter
 from .codegen.writer import VectorWriter
@@ -59,4 +60,4 @@ def compile_kernel(function: Function, options: Options, processor: Processor) -
     assembly = machine.emit_assembly(module)
     stages = {"block": to_text(function), "prepared": to_text(prepared), "llvm": llvm, "assembly": assembly}
     metadata = {"scratch": program.scratch.size, "sites": program.sites}
-    return Artifact(assemble(assembly, machine), stages, metadata, list(prepared.remarks))
+    return Artifact(assemble(assembly, machine), stages, metadata, [*prepared.remarks, *prefetch_remarks(program.plan)])

@@ -15,9 +15,9 @@ QUICK = "products.int4_weights"
     ("target", "name"),
     [
         pytest.param(target, name, marks=() if name == QUICK else pytest.mark.slow)
-        for target in GPUS
+        for target in (*GPUS, "cpu")
         for name in all_cases()
-        if "does not fit" not in PINNED[target].get(name, "")
+        if "does not fit" not in PINNED.get(target, {}).get(name, "")
     ],
 )
 def test_every_load_in_a_loop_has_a_remark(target, name):
@@ -25,7 +25,9 @@ def test_every_load_in_a_loop_has_a_remark(target, name):
     loops = [op for op in simplify(build.function).body.walk() if op.name in ("for", "while")]
     if loads := {op.location for loop in loops for op in loop.walk() if op.name == "load"}:
         if target.startswith("sm_"):  # its `stages` waits for ptxas
-            planned = nvidia.lower(build.function, build.target, build.options).planned
+            remarks = nvidia.lower(build.function, build.target, build.options).planned.remarks
+        elif target == "cpu":
+            remarks = build.backend.compile(build.function, build.target, build.options).remarks
         else:
-            planned = build.backend.stages(build.function, build.target, build.options).functions["layouts"]
-        assert loads <= {remark.location for remark in planned.remarks if remark.topic == "pipeline"}
+            remarks = build.backend.stages(build.function, build.target, build.options).functions["layouts"].remarks
+        assert loads <= {remark.location for remark in remarks if remark.topic == "pipeline"}
