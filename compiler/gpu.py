@@ -32,6 +32,7 @@ from .passes.ragged_rows import widen_ragged_rows
 from .passes.simplify import simplify, simplify_if_changed
 from .passes.tile_dots import tile_dots, tile_levels
 from .passes.unwrap import unwrap_indices
+from .schedule.counted_loops import count_while_loops
 from .schedule.load_motion import move_loads
 
 MOST_THREADS = 1024  # in a program, on every GPU that has a back end
@@ -73,6 +74,7 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
     round_addressing(function)
     has_dots = any(op.name == "dot" for op in function.body.walk())
     passes: list[Callable[[Function], Function]] = [
+        count_while_loops,
         partial(move_loads, team=team),
         peel_and_unroll,
         *(() if has_dots else (peel_last_iterations,)),

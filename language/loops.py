@@ -26,7 +26,7 @@ def _bounds(first: Any, second: Any, step: Any) -> tuple[Any, Any, Any]:
 
 class range:
     """A loop at run time. `num_stages` sets the depth of its software pipelining, and on a GPU `loop_unroll_factor`
-    unrolls an innermost loop. The compiler makes the other choices itself."""
+    unrolls it, unless it can leave early. The compiler makes the other choices itself."""
 
     def __init__(
         self,

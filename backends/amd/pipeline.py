@@ -13,6 +13,7 @@ from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options, OutOfResources
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
+from ...compiler.passes.peeling import peel_scheduled
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.pipelining import software_pipeline
@@ -87,7 +88,8 @@ def _fastest_that_fits(function: Function, target: AmdTarget, options: Options) 
 def _scheduled(function: Function, hardware: AmdHardware, options: Options, most_slots: int) -> Function:
     function = simplify(version_wrapped_indices(gpu.prepare(function, hardware.team, hardware)))
     function = plan_fetches(gpu.choose_atoms(function, hardware), hardware)  # while loads lead straight to their dots
-    return simplify(software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES, most_slots))
+    function = software_pipeline(function, hardware, options.num_stages or DEFAULT_STAGES, most_slots)
+    return peel_scheduled(simplify(function))
 
 
 def _without_rings(function: Function, target: AmdTarget, options: Options) -> tuple[Function, LaneProgram]:

@@ -11,6 +11,7 @@ from ...compiler.ir import Function, Options, OutOfResources, Target
 from ...compiler.layout.registers import Team
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code
+from ...compiler.passes.peeling import peel_scheduled
 from ...compiler.schedule.pipelining import software_pipeline
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
@@ -41,6 +42,7 @@ def _fastest_that_fits(function: Function, target: Target, options: Options) -> 
 def _lower(function: Function, target: Target, options: Options) -> tuple[Function, LaneProgram]:
     hardware = XeHardware(Team(SUBGROUP, options.num_warps))
     function = gpu.choose_atoms(gpu.prepare(function, hardware.team), hardware)
+    function = peel_scheduled(function)  # there are no rings to schedule first, and block copies must be planned last
     if loads_late := function.allows("late-loads") and any(op.name == "dot" for op in function.body.walk()):
         function = remove_dead_code(load_for_each_dot(function, hardware.team))
     plan_block_copies(function, hardware)

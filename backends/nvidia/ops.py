@@ -93,7 +93,7 @@ _on_tiles(
 _on_tiles("nv.staging_begin", takes(slots=int, size=int))
 _on_tiles("nv.staging_end", takes())
 _on_tiles("nv.stores_landed", takes())  # waits for the TMA stores so far of all the partition's warps
-_on_both("nv.global_proxy_fence", takes())  # puts this thread's stores to global memory before later ones by TMA
+_on_both("nv.global_proxy_fence", takes())  # puts the accesses to global memory so far before later ones by TMA
 
 # tcgen05, before the kernel is split into partitions: see accumulators.py. The bools say whether an accumulator
 # holds anything yet.
@@ -156,7 +156,7 @@ _on_lanes("nv.byte", takes("source place"), _like_source, Effect.NONE, evaluate=
 
 # Dependent launches (grid/dependent_launch.py).
 _on_lanes("nv.grid_wait", takes())  # until the kernel before this one has ended, and its writes can be seen
-_on_lanes("nv.grid_release", takes())  # once every block has, the next kernel may start
+_on_lanes("nv.grid_release", takes("mask"))  # once every block has, the next kernel may start
 
 # Split sums (grid/split_sums.py). The totals are those of the whole cluster in its first block only.
 _FROM_PREPARED = [Stage.PREPARED, *FROM_SCHEDULED]
@@ -174,6 +174,7 @@ _on_lanes("nv.mbarrier_expect", takes("mask address", size=int))  # that many mo
 _on_lanes("nv.mbarrier_wait", takes("address parity", **TOUCHES))  # until the phase of that parity is over
 _on_lanes("nv.cp_async_arrive", takes("mask address"))  # holds the phase open until this thread's cp.async has landed
 _on_lanes("nv.cluster_barrier", takes())
+_on_lanes("nv.partitions_barrier", takes(subgroups=int))  # for so many warps: those of all the partitions
 _on_lanes("nv.bulk_load", takes("mask address mbarrier coordinates", **TOUCHES, map=int, multicast=bool))
 _on_lanes("nv.bulk_store", takes("mask address coordinates", **TOUCHES, map=int))  # committed as a group of its own
 # Until at most `pending` stores are still reading, or if `complete` still writing.

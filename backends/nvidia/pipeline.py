@@ -20,6 +20,7 @@ from ...compiler.layout.shared import BANK_ROW
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code
 from ...compiler.passes.mask_elision import elide_masks
+from ...compiler.passes.peeling import peel_scheduled
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
@@ -29,6 +30,7 @@ from ...compiler.schedule.overlap import overlap_dots
 from ...compiler.schedule.packing import fewer_subgroups, lanes_for_each, pack_programs
 from ...compiler.schedule.partition import Partitioning, specialise_warps
 from ...compiler.schedule.pipelining import software_pipeline
+from ...compiler.schedule.rendezvous import has_rendezvous
 from ...compiler.schedule.waits import place_waits
 from . import ops  # noqa: F401 (importing ops defines them)
 from .chips import chip_of
@@ -119,7 +121,7 @@ def packed(function: Function, target: NvidiaTarget, options: Options) -> Lowere
 
 def cooperative(function: Function, hardware: NvidiaHardware, stages: int, most_stages: int) -> Lowered:
     """All warps both fetch and compute."""
-    function = simplify(software_pipeline(function, hardware, stages, most_stages))
+    function = peel_scheduled(simplify(software_pipeline(function, hardware, stages, most_stages)))
     split_async_copies_by_sign(function)
     widen_misaligned_copies(function, hardware.team.size)
     function = shape_async_copies(function, hardware.team.size, NARROWEST_ASYNC_COPY)
@@ -140,7 +142,8 @@ def specialised(
     partitioning = Partitioning((team.subgroups, WARPGROUP, *mma_warps), fetches, plan.stages, order, SHARES)
     split = _in_partitions(function, hardware, partitioning, plan.resident)
     may_pair = order.persistent and plan.resident == 1 and hardware.target.has_multicast
-    if may_pair and function.allows("multicast") and pairing_pays(split):
+    # A partner's producer loads for this program too, and does not come to its rendezvous.
+    if may_pair and function.allows("multicast") and not has_rendezvous(function.body) and pairing_pays(split):
         in_pairs = replace(partitioning, order=ProgramOrder(function, CLUSTER))
         split = paired_producer(_in_partitions(function, hardware, in_pairs, plan.resident)) or split
     use_tma_for_stores(split, hardware, plan.staging_slots, staging_slot(split))
@@ -165,7 +168,7 @@ def _in_partitions(function: Function, hardware: NvidiaHardware, plan: Partition
     function = specialise_warps(function, hardware, plan)
     free_tensor_memory(function)
     function = simplify(function)
-    function = simplify(software_pipeline(function, hardware, DEFAULT_STAGES, with_rings=False))
+    function = peel_scheduled(simplify(software_pipeline(function, hardware, DEFAULT_STAGES, with_rings=False)))
     hold_in_registers(function, hardware.team, room_for_tiles(hardware, resident))
     # Rotation copies a loop's body, so it goes before the passes that put branches in it.
     function = overlap_dots(function, hardware, room_for_tiles(hardware, resident))

@@ -31,6 +31,7 @@ _WGMMA_LATENCY, _MBARRIER_LATENCY, _BULK_LATENCY = 60, 20, 40  # cycles
 class _Instructions(Instructions):
     cost_nv_ldmatrix = cost_nv_stmatrix = cost_nv_cluster_load = Instructions.cost_shared_load
     cost_nv_cluster_barrier = cost_nv_cluster_meet = cost_nv_ping_pong_wait = Instructions.cost_barrier
+    cost_nv_partitions_barrier = Instructions.cost_barrier
     cost_nv_computed = cost_nv_shared_address = cost_nv_map_base = Instructions.free
 
     def cost_nv_mma(self, op: Op) -> Cost:

@@ -14,18 +14,15 @@ from dataclasses import replace
 from typing import Any
 
 from ...compiler import gpu
-from ...compiler.cost.chip import Chip
 from ...compiler.cost.residency import ENOUGH_PROGRAMS
-from ...compiler.cost.rings import repays_producers
 from ...compiler.cost.workload import workload
 from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
 from ...compiler.layout.registers import Team
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.schedule.fetches import Fetch, find_fetches
-from ...compiler.schedule.operands import bytes_of, dots_fed_by
 from ...compiler.schedule.packing import may_pack, subgroups_to_prepare_for
-from ...compiler.schedule.partition import obstacle_to_a_partition
+from ...compiler.schedule.rendezvous import obstacle_to_a_partition
 from ..interface import Artifact
 from . import pipeline
 from .artifact import assemble
@@ -35,13 +32,14 @@ from .grid.assembly import with_assembly_respected
 from .grid.dependent_launch import overlap_launches
 from .grid.halves import halve_programs
 from .grid.split_sums import find_long_sum, split_sums
-from .matrix.atoms import NvidiaHardware, uses_wgmma
+from .matrix.atoms import NvidiaHardware
 from .matrix.tcgen05 import blocks_per_dot, has_tcgen05_dots, uses_tcgen05
 from .pipeline import DEFAULT_STAGES, Lowered
 from .schedule.accumulators import place_accumulators
 from .schedule.budget import shared_plans
 from .schedule.hand_overs import hand_over_operands
-from .targets import TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
+from .schedule.short_dots import pays_to_feed_mma_sync
+from .targets import TARGETS, TILE_ALIGNMENT, WARP, WARPGROUP, NvidiaTarget
 
 _MOST_CONSUMERS = 4 * WARPGROUP
 _MOST_SPILLS = 16  # registers
@@ -94,23 +92,13 @@ def _scheduled(function: Function, target: NvidiaTarget, options: Options, most_
     if not function.allows("warpgroup-dots"):
         target = replace(target, capabilities=target.capabilities - {"wgmma"})
     function, hardware = pipeline.with_atoms(function, target, options)
-    if "wgmma" in target.capabilities and _pays_to_feed_mma_sync(function, hardware.chip):
-        target = replace(target, capabilities=target.capabilities - {"wgmma"})
+    has_tma = "tma" in TARGETS[target.name].capabilities and _may_specialise(function, options)
+    is_fed = any(map(hardware.is_fed_by_producers, function.body.walk()))
+    if has_tma and not is_fed and pays_to_feed_mma_sync(function, hardware):
+        target = replace(target, capabilities=target.capabilities - {"wgmma"} | {"tma"})
         hardware = NvidiaHardware(hardware.team, target, options.maxnreg)
     lowered = _with_producers(function, hardware, options, most_resident)
     return lowered or _deepest_that_fits(function, hardware, options.num_stages or DEFAULT_STAGES)
-
-
-def _pays_to_feed_mma_sync(function: Function, chip: Chip) -> bool:
-    """Whether a kernel whose dots are too short for wgmma should get producers all the same. They cost a plain product
-    about what they save it. They pay where warps compute between dots, as in decoding, and the rings leave room for
-    few other programs anyway."""
-    dots = list(filter(_is_dot, function.body.walk()))
-    if len(dots) < 2 or any(map(uses_wgmma, dots)):
-        return False
-    users, bodies = function.body.users(), [op.body.ops for op in function.body.walk() if op.name in ("for", "while")]
-    operands = ([op for op in ops if dots_fed_by(op, users)] for ops in bodies if sum(map(_is_dot, ops)) > 1)
-    return any(repays_producers(bytes_of(loads), chip) for loads in operands)
 
 
 def _may_specialise(function: Function, options: Options) -> bool:
@@ -135,7 +123,7 @@ def _with_tensor_memory(
     tiled, hardware = pipeline.with_atoms(prepared, target, options)
     if not has_tcgen05_dots(tiled):
         return "it needs 4 warps, a result of at least 64x16 in fp32, and fp16, bf16, tf32 or fp8 operands"
-    if obstacle := _obstacle_to_an_mma_warp(tiled):
+    if obstacle := _obstacle_to_an_mma_warp(tiled, hardware):
         return obstacle
     if lowered := _with_producers(tiled, hardware, options, most_resident):
         return replace(lowered, workload=loaded)
@@ -147,8 +135,8 @@ def _with_tensor_memory(
     return "producer warps can fetch no operand in a loop, or the tiles do not fit tensor and shared memory"
 
 
-def _obstacle_to_an_mma_warp(function: Function) -> str | None:
-    return obstacle_to_a_partition(function, filter(uses_tcgen05, function.body.walk()))
+def _obstacle_to_an_mma_warp(function: Function, hardware: NvidiaHardware) -> str | None:
+    return obstacle_to_a_partition(function, hardware, filter(uses_tcgen05, function.body.walk()))
 
 
 def _in_pairs(function: Function, target: NvidiaTarget, options: Options) -> Lowered | None:
@@ -157,7 +145,7 @@ def _in_pairs(function: Function, target: NvidiaTarget, options: Options) -> Low
         return None
     halved.remark("grid", "two blocks share each program, and do its dots together", function.location)
     tiled, hardware = pipeline.with_atoms(halved, target, options)
-    if not all(map(uses_tcgen05, filter(_is_dot, tiled.body.walk()))) or _obstacle_to_an_mma_warp(tiled):
+    if not all(map(uses_tcgen05, filter(_is_dot, tiled.body.walk()))) or _obstacle_to_an_mma_warp(tiled, hardware):
         return None
     lowered = _with_producers(tiled, hardware, options, most_resident=1)
     return lowered and replace(lowered, halved=True)
@@ -166,9 +154,11 @@ def _in_pairs(function: Function, target: NvidiaTarget, options: Options) -> Low
 def _with_producers(
     function: Function, hardware: NvidiaHardware, options: Options, most_resident: int
 ) -> Lowered | None:
+    if not _may_specialise(function, options) or not any(map(hardware.is_fed_by_producers, function.body.walk())):
+        return None
     has_mma_warp = has_tcgen05_dots(function)
-    for with_auxiliary_loads in (True, False) if _may_specialise(function, options) else ():
-        attempt = Rewriter(function).run() if has_mma_warp else function
+    for with_auxiliary_loads in (True, False):
+        attempt = Rewriter(function).run()  # since what follows works in place
         fetches = find_fetches(attempt, hardware, with_auxiliary_loads)
         looped = [load for fetch in fetches if fetch.in_loop for load in fetch.loads]
         if not fetches or not (has_mma_warp or producers_keep_up(attempt, looped)):

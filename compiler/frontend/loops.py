@@ -125,9 +125,9 @@ class Loops(Branches):
         target = node.target.id if isinstance(node.target, ast.Name) else ""
         kept = [target] if isinstance(old := self.scope.get(target), tensor) and old.type == dtype else []
         body = self._trace_body(node, [iterations.type], begin, kept)
+        attrs = {} if bounds.num_stages is None else {"num_stages": bounds.num_stages}
+        attrs |= {"unroll": bounds.unroll} if bounds.unroll > 1 else {}
         if body.flow.exits == {Exit.NONE}:
-            attrs = {} if bounds.num_stages is None else {"num_stages": bounds.num_stages}
-            attrs |= {"unroll": bounds.unroll} if bounds.unroll > 1 else {}
             loop = b.emit("for", iterations, *handles(list(body.carried.values())), regions=[body.block], **attrs)
             if not simple and wide is t.int32 and abs(step.constant or 0) < _LEAST_SAFE_STEP:
                 b.maybe_long_loops.add(loop)
@@ -136,7 +136,9 @@ class Loops(Branches):
             body.block.yields.insert(0, b.add(body.block.args[0], 1))
         # A search may be given a range that is longer than the largest signed count.
         count = iterations if simple else b.cast(iterations, t.integer(wide.bits, signed=False))
-        self._emit_while(body, [b.constant(0, iterations.type)], lambda at, *_: b.lt(b.cast(at, count.dtype), count))
+        self._emit_while(
+            body, [b.constant(0, iterations.type)], lambda at, *_: b.lt(b.cast(at, count.dtype), count), **attrs
+        )
 
     def on_While(self, node: ast.While) -> None:
         if node.orelse:
@@ -199,7 +201,7 @@ class Loops(Branches):
     def _differs(self, name: str, before: Any) -> bool:
         return not isinstance(self.scope[name], Undefined) and mismatch(before, self.scope[name]) is not None
 
-    def _emit_while(self, body: _Body, counters: list[Value], test: Callable[..., Value]) -> None:
+    def _emit_while(self, body: _Body, counters: list[Value], test: Callable[..., Value], **attrs: int) -> None:
         """A loop that can be left early also carries its exit code, and the value that it returns."""
         b, block = self.tracer, body.block
         initial = [*counters, *handles(list(body.carried.values()))]
@@ -215,7 +217,9 @@ class Loops(Branches):
             running = b.eq(args[count], 0) if leaves else b.constant(True, t.int1)
             return b.branch(running, lambda: [test(*args[:count])], lambda: [b.constant(False, t.int1)])
 
-        results = b.emit("while", *initial, regions=[b.region([v.type for v in initial], guarded), block]).results
+        results = b.emit(
+            "while", *initial, regions=[b.region([v.type for v in initial], guarded), block], **attrs
+        ).results
         self._leave(body, results[len(counters) : count])
         if leaves:
             self.flow = Flow(body.flow.exits | {Exit.NONE}, results[count])

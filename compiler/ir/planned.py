@@ -143,6 +143,9 @@ define(
     takes("source", ring=Ring, layout=ACCESS["layout"]),
     effect=Effect.WRITE,
 )
+# All the partitions wait here for one another, and it orders their accesses to global memory. The consumers may give a
+# scalar, which is the result in the others; there it has the scalar's `type`.
+define("rendezvous", declared_types, takes("*given", type=optional(Type)), effect=Effect.WRITE)
 # Warp specialisation. Runs its regions, the partitions, at the same time, each on its own threads: `subgroups[n]` of
 # them, after those of the regions before. The regions share no tile, and a barrier in one concerns only its own
 # threads. It is in both dialects.

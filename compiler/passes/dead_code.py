@@ -20,14 +20,17 @@ becomes
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from ..ir import Block, Effect, Function, Op, Value, compiler_pass
 from ..ir.effects import CONTROL_FLOW, carried_groups
 
 
-def needed_for(block: Block, roots: Iterable[Op | Value], control: bool = True) -> set[Op | Value]:
-    """The operations and values inside `block` that `roots` depend on, through data and (if asked) control."""
+def needed_for(
+    block: Block, roots: Iterable[Op | Value], control: bool = True, given: Container[Value] = ()
+) -> set[Op | Value]:
+    """The operations and values inside `block` that `roots` depend on, through data and (if asked) control. Results
+    that are `given` need only the control that leads to them."""
     parent: dict[Op | Value, Op] = {}
     sources: dict[Value, list[Value]] = {}
     for op in block.walk():
@@ -45,7 +48,9 @@ def needed_for(block: Block, roots: Iterable[Op | Value], control: bool = True) 
         needed.add(item)
         if control and item in parent:
             work.append(parent[item])
-        if isinstance(item, Value):
+        if isinstance(item, Value) and item in given:
+            work += [parent[item.op]] if item.op in parent else []
+        elif isinstance(item, Value):
             work += [*sources.get(item, ()), *([item.op] if item.op else ())]
         elif item.name == "while":
             work += item.test.yields

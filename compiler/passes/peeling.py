@@ -1,103 +1,160 @@
-"""Peels a loop's first iteration where the body asks whether it is the first, and unrolls a loop that asks for it.
+"""Peels the iterations that are special off an innermost loop, and unrolls any loop that asks for it.
+
+The first iteration is peeled where the body asks whether it is the first:
 
     for i in range(n):                   if 0 < n:
         if i == 0: begin()       →           begin()
         else: go_on(i)                       for i in range(n - 1): go_on(i + 1)
 
-Only an innermost loop without dots is peeled, so the code at most doubles, and no ring loses its first iteration.
+The masked iterations at the end are peeled where the masks are much of the work:
 
-It assumes that the loop's variable never comes back to its start: a range does not wrap, and a step of 0 runs nothing.
+    for i in range(n):                   for i in range(whole): use(x)
+        use(where(i * 64 + r < m, x))  →  for i in range(whole, n): use(where(i * 64 + r < m, x))
+
+Masks, and the first iteration of a loop with dots, wait until the loop is scheduled. What is peeled then still has its
+tiles fetched ahead, and takes its turn in the rings. analysis/index/iterations.py says what each assumes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import permutations
+from collections.abc import Callable, Mapping, Sequence
 
+from ..analysis.index.iterations import LeadingIterations, first_iteration_only
+from ..analysis.sources import SHAPE_CHANGES
+from ..frontend.kernel import MAX_STEPS
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
-from ..ir.types import int1
+from .simplify import simplify
+
+_MOST_OPERATIONS = MAX_STEPS // 2  # the front end's limit on a kernel that has been unrolled
+_FEWEST_ITERATIONS = 16  # with fewer, a second loop costs about what the masks do
 
 
-def _starts_at(variable: Value, start: Value, index: Value) -> bool:
-    """Whether this is the loop's own variable, which never comes back to where it starts."""
-    if variable is index:
-        return start.constant == 0
-    steps = bounded.operands[0] if (bounded := variable.made_by("bounded")) else None
-    if steps and start.constant != 0:
-        total = steps.made_by("add")
-        steps = total.operands[1] if total and total.operands[0] is start else None
-    if steps and (product := steps.made_by("mul")):
-        steps = product.operands[0]
-    return steps is index
-
-
-def _tests_of_first(loop: Op) -> dict[Op, bool]:
-    """The comparisons that tell the first iteration from all others, each with what it gives in the first."""
-    (body,) = loop.regions
-    tests = [op for op in body.ops if op.name in ("eq", "ne")]
-    return {
-        op: op.name == "eq"
-        for op in tests
-        if any(_starts_at(left, right, body.args[0]) for left, right in permutations(op.operands))
-    }
+def _is_innermost(loop: Op) -> bool:
+    inner = (op for op in loop.body.walk() if op.name in ("for", "while") and not op.attrs.get("rolled"))
+    return loop.name == "for" and not any(inner) and not {"rolled", "over_programs"}.intersection(loop.attrs)
 
 
 class _Peeler(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, choose: Callable[[_Peeler, Op], Sequence[Value] | None]) -> None:
         super().__init__(function)
-        self.decided: dict[Op, bool] = {}
-        self.has_changed = False
+        self.choose, self.has_changed = choose, False
+        self.decided: dict[Value, object] = {}
+        self.room = _MOST_OPERATIONS - sum(1 for _ in function.body.walk())
+
+    def changed(self) -> Function:
+        changed = self.run() if any(op.name in ("for", "while") for op in self.function.body.walk()) else self.function
+        return changed if self.has_changed else self.function
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op in self.decided:
-            return [self.constant(self.decided[op], int1)]
-        if op.name != "for" or any(inner.name in ("for", "while") for inner in op.regions[0].walk()):
-            return self.copy(op)
-        if op.attrs.get("unroll", 1) > 1 and self.function.allows("loop-unrolling"):
-            return self._unrolled(op, op.attrs["unroll"])
-        has_dots = any(inner.name == "dot" for inner in op.walk())
-        tests = {} if has_dots or not self.function.allows("loop-peeling") else _tests_of_first(op)
-        return self._peeled(op, tests) if tests else self.copy(op)
+        if op.results and op.results[0] in self.decided:
+            return [self.constant(self.decided[op.result], op.result.type)]
+        results = self.choose(self, op) if op.name in ("for", "while") else None
+        self.has_changed |= results is not None
+        return self.copy(op) if results is None else results
 
-    def _loop_from(self, loop: Op, first: Value | int, count: Value, initial: Sequence[Value]) -> list[Value]:
+    def _iteration(self, loop: Op, args: Sequence[Value], decided: Mapping[Value, object]) -> list[Value]:
+        outer, self.decided = self.decided, {**self.decided, **decided}
+        args = [
+            self.constant(decided[old], old.type) if old in decided else new for old, new in zip(loop.body.args, args)
+        ]
+        results, self.decided, self.location = self.inline(loop.body, args), outer, loop.location
+        return results
+
+    def _loop_from(
+        self, loop: Op, first: Value | int, count: Value, initial: Sequence[Value], decided: Mapping[Value, object]
+    ) -> list[Value]:
         def iteration(index: Value, *carried: Value) -> list[Value]:
-            return self.inline(loop.regions[0], [self.add(index, first), *carried])
+            return self._iteration(loop, [self.add(index, first), *carried], decided)
 
-        attrs = {name: value for name, value in loop.attrs.items() if name != "unroll"}
-        self.location, self.has_changed = loop.location, True
-        return self.loop(count, initial, iteration, **attrs)
+        return self.loop(count, initial, iteration, **{name: v for name, v in loop.attrs.items() if name != "unroll"})
 
-    def _peeled(self, loop: Op, tests: dict[Op, bool]) -> Sequence[Value]:
+    def first_peeled(self, loop: Op) -> Sequence[Value] | None:
+        special = first_iteration_only(loop) if self.function.allows("loop-peeling") else {}
         count, *initial = self.mapped(loop.operands)
 
         def run() -> list[Value]:
-            self.decided |= tests
-            started = self.inline(loop.regions[0], [self.constant(0, count.type), *initial])
-            self.decided |= {test: not outcome for test, outcome in tests.items()}
-            return self._loop_from(loop, 1, self.sub(count, 1), started)
+            first, later = ({value: pair[side] for value, pair in special.items()} for side in (0, 1))
+            started = self._iteration(loop, [self.constant(0, count.type), *initial], first)
+            return self._loop_from(loop, 1, self.sub(count, 1), started, later)
 
+        if not special:
+            return None
+        self.function.remark("pipeline", "its first iteration is peeled", loop.location)
         return self.branch(self.lt(0, count), run, lambda: initial)
 
-    def _unrolled(self, loop: Op, factor: int) -> Sequence[Value]:
-        """Whole groups of `factor` iterations, and then a loop over the rest."""
+    def masks_peeled(self, loop: Op) -> Sequence[Value] | None:
+        leading = LeadingIterations(loop) if self.function.allows("mask-peeling") else None
+        if not leading or not _masks_are_costly(loop, list(leading.tests)):
+            return None
+        self.function.remark("pipeline", "the iterations that need no masks run without them", loop.location)
+        (count, *initial), whole = self.mapped(loop.operands), leading.count(self, self.mapping)
+        done = self._loop_from(loop, 0, whole, initial, {test.result: True for test in leading.tests})
+        return self._loop_from(loop, whole, self.sub(count, whole), done, {})
+
+    def unrolled(self, loop: Op) -> Sequence[Value] | None:
+        """Whole groups of iterations, and then a loop over the rest."""
+        factor, size = loop.attrs.get("unroll", 1), sum(1 for _ in loop.body.walk())
+        if factor < 2 or not self.function.allows("loop-unrolling"):
+            return None
+        if loop.name == "while" or factor * size > self.room:
+            cause = "it may leave early" if loop.name == "while" else f"the kernel would pass {MAX_STEPS} steps"
+            self.function.remark("pipeline", f"not unrolled: {cause}", loop.location)
+            return None
+        self.room -= factor * size
+        self.function.remark("pipeline", f"unrolled {factor} times", loop.location)
         count, *initial = self.mapped(loop.operands)
         count = self.max(count, 0)
         groups = self.quot(count, factor)
 
         def group(index: Value, *carried: Value) -> Sequence[Value]:
             for step in range(factor):
-                carried = (*self.inline(loop.regions[0], [self.add(self.mul(index, factor), step), *carried]),)
+                carried = (*self._iteration(loop, [self.add(self.mul(index, factor), step), *carried], {}),)
             return carried
 
         attrs = {name: value for name, value in loop.attrs.items() if name != "unroll"}
         done = self.loop(groups, initial, group, **attrs)
-        rest = Op("for", loop.operands, {**attrs, "num_stages": 1}, loop.regions, loop.location)
-        return self._loop_from(rest, self.mul(groups, factor), self.rem(count, factor), done)
+        # So few iterations are not worth stages, but those of their inner loops are.
+        rest = Op("for", loop.operands, attrs | ({"num_stages": 1} if _is_innermost(loop) else {}), loop.regions)
+        rest.location = loop.location
+        return self._loop_from(rest, self.mul(groups, factor), self.rem(count, factor), done, {})
+
+
+def _masks_are_costly(loop: Op, tests: Sequence[Op]) -> bool:
+    """A mask on an access costs one comparison for a whole vector, but a `where` costs an instruction for each element,
+    and a branch keeps iterations apart. Beside dots none of it counts: mask_elision.py tests those masks as it runs."""
+    ops, masks = list(loop.body.walk()), {test.result for test in tests}
+    is_short = loop.iterations.constant is not None and loop.iterations.constant < _FEWEST_ITERATIONS
+    if is_short or any(op.name in ("dot", "ring.wait", "ring.acquire") for op in ops):
+        return False
+    for op in ops:
+        if op.name in ("and", *SHAPE_CHANGES) and masks.intersection(op.operands):
+            masks.add(op.result)
+    steered = [op for op in ops if op.name == "if" or op.name == "select" and op.result.shape]
+    return any(test.result.shape for test in tests) and any(op.operands[0] in masks for op in steered)
+
+
+def _before_scheduling(peeler: _Peeler, loop: Op) -> Sequence[Value] | None:
+    if (results := peeler.unrolled(loop)) is not None:
+        return results
+    has_dots = any(op.name == "dot" for op in loop.walk())
+    return peeler.first_peeled(loop) if _is_innermost(loop) and not has_dots else None
+
+
+def _after_scheduling(peeler: _Peeler, loop: Op) -> Sequence[Value] | None:
+    if not _is_innermost(loop):
+        return None
+    results = peeler.first_peeled(loop)
+    return peeler.masks_peeled(loop) if results is None else results
 
 
 @compiler_pass
 def peel_and_unroll(function: Function) -> Function:
     """Takes simplified IR. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
-    peeler = _Peeler(function)
-    peeled = peeler.run() if any(op.name == "for" for op in function.body.walk()) else function
-    return peeled if peeler.has_changed else function
+    return _Peeler(function, _before_scheduling).changed()
+
+
+@compiler_pass
+def peel_scheduled(function: Function) -> Function:
+    """Takes simplified IR whose loads have been scheduled, and gives it simplified."""
+    peeled = _Peeler(function, _after_scheduling).changed()
+    return function if peeled is function else simplify(peeled)

@@ -6,6 +6,7 @@ addressing.py    the slice of a loop that its addresses come from
 operands.py      which loads are a dot's operands, and the ring that holds them
 
 fetches.py       which loads go to a partition of producers
+rendezvous.py    where the partitions wait for one another: at locks, counters and stores outside their loops
 partition.py     splits a kernel into partitions
 
 plan.py          which loads go ahead within a partition, how far, and where their tiles wait
@@ -14,6 +15,7 @@ overlap.py       the schedules that put computation under dots
 expand.py        writes the prologue, the steady state and the epilogue of any schedule
 waits.py         waits for each asynchronous dot as late as it can
 
+counted_loops.py turns a `while` that counts into a `for`
 load_motion.py   hoists, merges and lifts loads
 async_copies.py  keeps the copies into a ring wide and small
 packing.py       runs several tiny programs in one workgroup

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..ir import Block, Effect, Op, Value
+from ..ir import Block, Effect, Op, Rewriter, Value
 from ..passes.dead_code import needed_for
+
+LOADS = ("load", "row.load")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,21 @@ class Addressing:
         for region in self.loop.regions:
             meaning.update(zip(self.state_in(carried_arguments(self.loop, region)), state))
         return meaning
+
+
+def address_of(load: Op) -> list[Value]:
+    """Where a load reads, and what it is cut to: pointers and a mask, or a row's origin and its count."""
+    return load.operands[1:3] if load.name == "row.load" else load.operands[:2]
+
+
+def masked(b: Rewriter, access: Op, condition: Value) -> list[Value]:
+    """The new operands of an access that is to touch nothing unless a scalar holds."""
+    operands = b.mapped(access.operands)
+    if access.name == "row.load":
+        operands[2] = b.select(condition, operands[2], 0)
+    else:
+        operands[1] = b.and_(operands[1], condition)
+    return operands
 
 
 def carried_arguments(loop: Op, region: Block) -> list[Value]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from ..analysis.alias import UNKNOWN, AliasAnalysis, Roots, addresses_given_to, may_alias
 from ..ir import Effect, Function, Op
 from ..ir.remarks import Cause, reason
+from .addressing import LOADS, address_of
 from .operands import dots_fed_by
 
 
@@ -23,6 +24,13 @@ class Overtaken:
     written: Roots
     listens: bool  # whether they may learn that another program, another kernel or the host has written something
     has_barrier: bool
+
+    def __or__(self, other: Overtaken) -> Overtaken:
+        listens, has_barrier = self.listens or other.listens, self.has_barrier or other.has_barrier
+        return Overtaken(self.written | other.written, listens, has_barrier)
+
+
+NOTHING = Overtaken(frozenset(), listens=False, has_barrier=False)
 
 
 class Dependences:
@@ -36,11 +44,12 @@ class Dependences:
 
     def _listens(self, op: Op) -> bool:
         is_atomic = op.name in ("atomic", "atomic_cas")
-        return bool(op.attrs.get("volatile") or is_atomic and (self.users[op.result] or _acquires(op)))
+        is_told = op.name == "rendezvous" or op.attrs.get("volatile")
+        return bool(is_told or is_atomic and (self.users[op.result] or _acquires(op)))
 
     def conflict(self, load: Op, overtaken: Overtaken) -> str | None:
         """Why a load might read something else if it went first."""
-        roots = self.aliases[load.operands[0]]
+        roots = self.aliases[address_of(load)[0]]
         if load.attrs.get("volatile"):
             return "it is volatile"
         if may_alias(roots, overtaken.written):
@@ -58,20 +67,14 @@ class Dependences:
         for op in addressing:
             if op.name == "dot" or not op.regions and op.effect is Effect.WRITE:
                 return "whether or where it reads depends on the kernel's own results"
-            if unguarded := _unguarded_read(op):
-                return f"its address comes from {unguarded}, which cannot be masked off for an early start"
+            if op.name == "inline_asm" and addresses_given_to(op):
+                # What goes first may run for an iteration or a branch that never comes, and only loads have masks.
+                return "its address comes from assembly that may read memory, which cannot be masked off"
             if op is not load and dots_fed_by(op, self.users):
                 return "its address depends on a dot's operand"
-            if op.name == "load" and (conflict := self.conflict(op, overtaken)):
+            if op.name in LOADS and (conflict := self.conflict(op, overtaken)):
                 return conflict
         return self.conflict(load, overtaken) if load else None
-
-
-def _unguarded_read(op: Op) -> str | None:
-    """What goes first may run for an iteration or a branch that never comes, and only a `load` has a mask for that."""
-    if op.name == "inline_asm":
-        return "assembly that may read memory" if addresses_given_to(op) else None
-    return "a row that may start anywhere" if op.name == "row.load" else None
 
 
 def _acquires(atomic: Op) -> bool:

@@ -25,10 +25,10 @@ from typing import Any, NoReturn
 
 from ..ir import Function, InvalidIR, Op, Rewriter, Value
 from ..ir.types import int1
-from .addressing import Addressing, carried_arguments
+from .addressing import LOADS, Addressing, carried_arguments, masked
 
 _Instance = tuple[Value, int]  # a value of the old loop, so many iterations after the one that is being written
-_MASKED = ("load", "ring.async_copy", "prefetch")
+_MASKED = (*LOADS, "ring.async_copy", "prefetch")
 
 
 class Guard(enum.Enum):
@@ -60,7 +60,8 @@ class Schedule:
     before: Sequence[Op] = ()  # new operations around the loop
     after: Sequence[Op] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)  # to add to the loop's
-    # For a `for` with leads of 0 and 1 that needs no guards: the steady state runs once less, and an epilogue follows.
+    # For leads of 0 and 1 that need no guards: the steady state runs once less, and an epilogue follows. The test of a
+    # `while` may then use nothing of the steps with lead 0.
     is_peeled: bool = False
     unroll: int = 1  # iterations of a `for` in each trip. Leads then count trips, and a step runs for each in turn
     most_iterations: int = 0  # that a `for` can have; needed where a step runs more than one ahead
@@ -153,8 +154,8 @@ class _LoopWriter:
         self._bind(step, ahead)
         for op in step.ops:
             if mask and op.name in _MASKED:
-                b.location, (pointer, own, *rest) = op.location, b.mapped(op.operands)
-                b.mapping.update(zip(op.results, b.copy(op, [pointer, b.and_(own, mask), *rest])))
+                b.location = op.location
+                b.mapping.update(zip(op.results, b.copy(op, masked(b, op, mask))))
             else:
                 b.copy_ops([op])
             self.known.update(((value, ahead), b[value]) for value in op.results)
@@ -208,7 +209,7 @@ class _LoopWriter:
             return carried.setdefault((old, ahead), Value(old.type))
 
         self._begin(trip and self.b.mul(trip, self.unroll), carry)
-        has_whole_trips = self.count and self.count.constant is not None and self.count.constant % self.unroll == 0
+        has_whole_trips = self.count and self.count.constant is not None  # what is left over is in an epilogue
         for ahead in range(self.unroll if has_whole_trips else 1):
             self.known[self.exists, ahead] = self.b.constant(True, int1)
         early = {value for step in self.schedule.steps if step.lead for op in step.ops for value in op.results}
@@ -248,7 +249,8 @@ class _LoopWriter:
 
         def test(*args: Value) -> list[Value]:
             given = dict(zip(carried, args))
-            return b.inline(loop.test, [given[arg, 0] for arg in self.args])
+            ahead = int(self.schedule.is_peeled)
+            return b.inline(loop.test, [given.get((arg, ahead)) or given[arg, 0] for arg in self.args])
 
         regions = [body] if count else [b.region([value.type for value in initial], test), body]
         attrs = {**loop.attrs, **self.schedule.attrs}
@@ -258,24 +260,30 @@ class _LoopWriter:
         b, count = self.b, self.count
         if count and self.schedule.is_peeled:
             return [b.sub(count, 1)]
+        if count and self.unroll > 1 and count.constant is not None:
+            return [b.quot(count, self.unroll)]
         if count and self.unroll > 1:
             return [b.select(b.lt(0, count), b.add(b.quot(b.sub(count, 1), self.unroll), 1), 0)]
         return [count] if count else []
 
-    def write(self) -> Sequence[Value]:
-        def with_epilogue() -> list[Value]:
-            left = self._written()
-            self._begin(self._trips()[0], _too_early, left.items())
-            self._trip(0, range(1))
-            return [self._value(arg, 1) for arg in self.args]
+    def _with_epilogue(self, first: Value | None, iterations: int) -> list[Value]:
+        """The loop, and then the steps with no lead for so many iterations from the index `first`."""
+        left = self._written()
+        self._begin(first, _too_early, left.items())
+        for ahead in range(iterations):
+            for step in (step for step in self.schedule.steps if not step.lead):
+                self._copy(step, ahead)
+        return [self._value(arg, iterations) for arg in self.args]
 
-        b = self.b
+    def write(self) -> Sequence[Value]:
+        b, count, initial = self.b, self.count, [self.initial[arg] for arg in self.args]
         b.copy_ops(self.schedule.before)
-        if self.count and self.schedule.is_peeled:
-            results = b.branch(b.lt(0, self.count), with_epilogue, lambda: list(self.initial.values()))
+        if self.schedule.is_peeled:
+            runs = b.lt(0, count) if count else b.inline(self.loop.test, initial)[0]
+            results = b.branch(runs, lambda: self._with_epilogue(count and b.sub(count, 1), 1), lambda: initial)
         else:
-            left = self._written()
-            results = [left[arg, 0] for arg in self.args]
+            left_over = count.constant % self.unroll if count and count.constant else 0
+            results = self._with_epilogue(b.sub(count, left_over) if count and left_over else None, left_over)
         b.copy_ops(self.schedule.after)
         return results
 

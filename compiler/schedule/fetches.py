@@ -6,18 +6,20 @@ queries, keys and values.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from ..analysis.index import IndexAnalysis
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import CONTROL_FLOW
-from ..ir.planned import Ring
+from ..ir.planned import CONSUMERS, Ring
 from ..ir.remarks import because
 from ..layout.hardware import Hardware
 from ..passes.dead_code import needed_for
-from .dependences import Dependences, Overtaken
+from .dependences import Dependences
 from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
+from .rendezvous import Followers, add_rendezvous, has_rendezvous
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +29,17 @@ class Fetch:
     loads: tuple[Op, ...]
     ring: Ring  # with one stage, until the plan deepens it
     in_loop: bool
-    # Auxiliary loads feed no dot: scales or a bias, for which the consumers would otherwise wait in every iteration.
+    # Auxiliary loads are read by the consumers' threads, which would otherwise wait for them in every iteration:
+    # scales, a bias, or the operands of a dot that is too short for the best instruction.
     auxiliary: frozenset[Op] = frozenset()
 
 
 class _Finder:
     def __init__(self, function: Function, hardware: Hardware, with_auxiliary_loads: bool) -> None:
         self.with_auxiliary_loads = with_auxiliary_loads and function.allows("auxiliary-loads")
-        self.dependences, self.facts = Dependences(function), IndexAnalysis(function)
-        self.function, self.hardware, self.users = function, hardware, self.dependences.users
+        dependences, self.facts = Dependences(function), IndexAnalysis(function)
+        self.function, self.hardware, self.users = function, hardware, dependences.users
+        self.followers = Followers(function, hardware, dependences)
         ops = list(function.body.walk())
         fed = {op: frozenset(dots_fed_by(op, self.users)) for op in ops}
         self.fed = {load: dots for load, dots in fed.items() if any(map(hardware.is_fed_by_producers, dots))}
@@ -43,29 +47,43 @@ class _Finder:
         steering: list[Op | Value] = [value for op in ops if op.name == "load" for value in op.operands]
         steering += [op for op in ops if op.name in CONTROL_FLOW]
         self.steering = needed_for(function.body, steering, control=False)
+        self.work = [op for op in ops if hardware.partition_of(op) != CONSUMERS]  # and the loads, as they are chosen
         self.fetches: list[Fetch] = []
         self.rings: dict[object, Ring] = {}
 
-    def _overtaken_by(self, load: Op) -> Overtaken:
-        """Consumers leave a loop only once its tiles have landed, so nothing that they do after it is overtaken."""
-        tops = self.function.body.ops
-        end = next((n + 1 for n, top in enumerate(tops) if top.regions and load in top.walk()), len(tops))
-        return self.dependences.overtaken(tops[:end])
+    def choose(self) -> None:
+        """Only a load in a loop is worth a rendezvous, so the others come last, and must do with those that there
+        are."""
+        blocks = sorted(_blocks_in(self.function.body, False), key=lambda pair: not pair[1])
+        for block, in_loop in blocks:
+            operands = [op for op in block.ops if op in self.fed and self._admits(op, in_loop)]
+            if in_loop and self.with_auxiliary_loads:
+                self.work += self._auxiliary(block, operands)
 
-    def _obstacle(self, load: Op) -> str | None:
+    def _obstacle(self, load: Op, is_worth_a_rendezvous: bool) -> str | None:
         """What keeps the producer from doing a load by itself, if anything."""
-        addressing = [op for op in needed_for(self.function.body, [load]) if isinstance(op, Op)]
-        # The producer may read what an address comes from at any time, even after the consumers have left the loop.
-        anything_written = Overtaken(self.dependences.aliases.written, listens=False, has_barrier=False)
-        late = (
-            self.dependences.conflict(op, anything_written) for op in addressing if op.name == "load" and op is not load
-        )
-        return self.dependences.obstacle(load, addressing, self._overtaken_by(load)) or next(filter(None, late), None)
+        obstacle, places = self.followers.obstacle(load), self.followers.places
+        if obstacle or is_worth_a_rendezvous and self.function.allows("rendezvous"):
+            return obstacle
+        adds_one = (needed := len(places([*self.work, load]))) and needed > len(places(self.work))
+        return "they would have to wait for the kernel's stores or synchronisation" if adds_one else None
 
-    def _may_be_auxiliary(self, op: Op) -> bool:
-        if op.name != "load" or op in self.steering or dots_fed_by(op, self.users):
-            return False
-        return copies_asynchronously(op, self.facts, self.hardware) and not self._obstacle(op)
+    def _admits(self, load: Op, in_loop: bool) -> bool:
+        if obstacle := self._obstacle(load, in_loop):
+            self.function.remark("tma", because("not fetched by the producer warps", obstacle), load.location)
+        else:
+            self.work.append(load)
+        return not obstacle
+
+    def _auxiliary(self, block: Block, operands: list[Op]) -> list[Op]:
+        """The operands of dots that would not be worth producers by themselves, and small tiles that feed no dot."""
+        loads = [op for op in block.ops if op.name == "load" and op not in self.steering and op not in self.fed]
+        loads = [op for op in loads if operands or dots_fed_by(op, self.users)]
+        loads = [op for op in loads if copies_asynchronously(op, self.facts, self.hardware)]
+        loads = [op for op in loads if not self._obstacle(op, is_worth_a_rendezvous=bool(operands))]
+        lesser = [op for op in loads if dots_fed_by(op, self.users)]
+        small = [op for op in loads if op not in lesser]
+        return loads if 2 * bytes_of(small) <= bytes_of(operands) else lesser
 
     def _ring_for(self, loads: list[Op]) -> Ring:
         ring = ring_for(loads, 1, self.facts, self.hardware)
@@ -79,7 +97,8 @@ class _Finder:
         early = {op for top in block.ops[: block.ops.index(group[-1])] for op in top.walk()}
         needed_early = any(user in early for load in group for user in readers_of(load.result, self.users))
         between = block.ops[block.ops.index(group[0]) : block.ops.index(group[-1])]
-        apart = needed_early and any(op in self.fed and op not in group for top in between for op in top.walk())
+        others = {op for op in self.work if op.name == "load"}.difference(group)
+        apart = needed_early and any(op in others for top in between for op in top.walk())
         for loads in [[load] for load in group] if apart else [group]:
             # Loops that follow each other use the same rings; a block within another needs its own.
             ring, auxiliary = self._ring_for(loads), frozenset(loads).difference(self.fed)
@@ -89,32 +108,39 @@ class _Finder:
                 Fetch(tuple(loads), self.rings.setdefault((kind, held[kind]), ring), in_loop, auxiliary)
             )
 
-    def visit(self, block: Block, in_loop: bool, held: Counter[object]) -> None:
-        by_dots: defaultdict[frozenset[Op], list[Op]] = defaultdict(list)
-        for load in (op for op in block.ops if op in self.fed):
-            if obstacle := self._obstacle(load):
-                self.function.remark("tma", because("not fetched by the producer warps", obstacle), load.location)
-            else:
-                by_dots[self.fed[load]].append(load)
-        groups = list(by_dots.values())
-        auxiliary = [
-            op for op in block.ops if self.with_auxiliary_loads and in_loop and groups and self._may_be_auxiliary(op)
-        ]
-        if auxiliary and 2 * bytes_of(auxiliary) <= sum(map(bytes_of, groups)):
-            # Each ring costs the producer's one warp some hundreds of cycles per iteration.
-            groups = [sorted(groups[0] + auxiliary, key=block.ops.index)] if len(groups) == 1 else [*groups, auxiliary]
-        for group in groups:
-            self._add(group, block, in_loop, held)
-        for op in block.ops:
-            for region in op.regions:
-                if op.attrs.get("num_stages", 2) > 1:
-                    self.visit(region, in_loop or op.name in ("for", "while"), held.copy())
+    def group(self, block: Block, in_loop: bool, held: Counter[object]) -> None:
+        """No slot is shared across a rendezvous, since the readers wait there for every tile that comes before it."""
+        chosen = set(self.work)
+        for _, stretch in itertools.groupby(block.ops, has_rendezvous):
+            by_dots: defaultdict[frozenset[Op] | None, list[Op]] = defaultdict(list)
+            for load in (op for op in stretch if op.name == "load" and op in chosen):
+                by_dots[self.fed.get(load)].append(load)
+            auxiliary, groups = by_dots.pop(None, []), list(by_dots.values())
+            if len(groups) == 1:  # each ring costs the producer's one warp some hundreds of cycles per iteration
+                groups, auxiliary = [sorted(groups[0] + auxiliary, key=block.ops.index)], []
+            for group in filter(None, [*groups, auxiliary]):
+                self._add(group, block, in_loop, held)
+        for region, is_repeated in _regions_of(block, in_loop):
+            self.group(region, is_repeated, held.copy())
+
+
+def _regions_of(block: Block, in_loop: bool) -> list[tuple[Block, bool]]:
+    """Those that may be fetched for, each with whether it is in a loop."""
+    owners = (op for op in block.ops if op.attrs.get("num_stages", 2) > 1)
+    return [(region, in_loop or op.name in ("for", "while")) for op in owners for region in op.regions]
+
+
+def _blocks_in(block: Block, in_loop: bool) -> list[tuple[Block, bool]]:
+    return [(block, in_loop), *(pair for inner in _regions_of(block, in_loop) for pair in _blocks_in(*inner))]
 
 
 def find_fetches(function: Function, hardware: Hardware, with_auxiliary_loads: bool) -> list[Fetch]:
-    """Empty if a producer would have no loop to run ahead in."""
+    """Empty if a producer would have no loop to run ahead in. It adds, in place, the rendezvous that they need."""
     if not any(map(hardware.is_fed_by_producers, function.body.walk())):
         return []
     finder = _Finder(function, hardware, with_auxiliary_loads)
-    finder.visit(function.body, False, Counter())
-    return finder.fetches if any(fetch.in_loop for fetch in finder.fetches) else []
+    finder.choose()
+    add_rendezvous(function.body, finder.followers.places(finder.work))
+    finder.group(function.body, False, Counter())
+    is_worth_it = any(fetch.in_loop and len(fetch.auxiliary) < len(fetch.loads) for fetch in finder.fetches)
+    return finder.fetches if is_worth_it else []

@@ -45,7 +45,9 @@ def fills_with_zeros(load: Op) -> bool:
 
 def copies_asynchronously(load: Op, facts: IndexAnalysis, hardware: Hardware) -> bool:
     """Whether its tile can go to shared memory without passing through registers. Such copies fill only with zeros."""
-    if hardware.narrowest_async_copy is None or not load.result.shape or load.result.dtype.is_ptr():
+    if hardware.narrowest_async_copy is None or load.name != "load":
+        return False
+    if not load.result.shape or load.result.dtype.is_ptr():
         return False
     access = describe_access(load, facts)
     is_wide = access.widest * access.itemsize >= hardware.narrowest_async_copy

@@ -31,15 +31,22 @@ from ..cost.registers import registers_of
 from ..ir import Block, Effect, Function, Op, Value, compiler_pass
 from ..ir.planned import CONSUMERS, PRODUCERS, Ring
 from ..layout.hardware import Hardware
+from .addressing import Addressing, carried_arguments
 from .expand import Guard, Schedule, Step, expand
 from .operands import slot_of
 
 _TAKES, _GIVES = ("ring.wait", "ring.acquire"), ("ring.release", "ring.commit")
+_LOOPS = ("for", "while")
 _FEWEST_IF_HELD = 3  # slots of a ring of which two are in use at once; the producer needs another to work in
 
 
-def is_busy(op: Op) -> bool:
-    return any(inner.name in ("dot", "for", "while") or "ring" in inner.attrs for inner in op.walk())
+def _is_busy(op: Op) -> bool:
+    return any(inner.name in ("dot", "for", "while", "rendezvous") or "ring" in inner.attrs for inner in op.walk())
+
+
+def is_boundary(op: Op) -> bool:
+    """Whether no dot runs through it, and no slot's wait moves across it."""
+    return op.name == "rendezvous" or bool(op.regions) and _is_busy(op)
 
 
 def _slice(values: Iterable[Value], block: Block, through: Callable[[Op], object] = lambda op: True) -> list[Op]:
@@ -58,7 +65,7 @@ def leading_dots(block: Block, hardware: Hardware, may_move: Callable[[Op], bool
     are all ones that `may_move`, or a leading dot that it adds to."""
     found: dict[Op, None] = {}
     # A slot that is filled after an inner loop's must not be waited for before them.
-    straight = list(itertools.takewhile(lambda op: not (op.regions and is_busy(op)), block.ops))
+    straight = list(itertools.takewhile(lambda op: not is_boundary(op), block.ops))
     for dot in filter(hardware.runs_asynchronously, straight):
         ops = _slice([value for value in dot.operands if value is not dot.c or value.op not in found], block)
         if not all(map(may_move, ops)):
@@ -97,7 +104,8 @@ def _late_step(body: Block, trailing: Sequence[Op], users: Mapping[Value, Sequen
 
 def _rotation(loop: Op, hardware: Hardware, users: Mapping[Value, Sequence[Op]], room: int) -> Schedule | None:
     body, dots = loop.body, [op for op in loop.walk() if op.name == "dot"]
-    if len(dots) < 2 or any(op.regions and is_busy(op) for op in body.ops):
+    test = loop.test if loop.name == "while" else Block()
+    if len(dots) < 2 or any(map(is_boundary, body.ops)) or any(map(_is_busy, test.ops)):
         return None
     leading = leading_dots(body, hardware, _prepares)
     trailing = [dot for dot in dots if dot not in leading]
@@ -109,8 +117,9 @@ def _rotation(loop: Op, hardware: Hardware, users: Mapping[Value, Sequence[Op]],
         if not only_accumulates or follows != [True, False]:
             return None
     # The trailing dots' results come an iteration late.
-    totals = {arg for arg, value in zip(body.args[1:], body.yields) if value.op in trailing}
-    if any(totals.intersection(op.operands) for op in leading):
+    totals = {arg for arg, value in zip(carried_arguments(loop, body), body.yields) if value.op in trailing}
+    tests_a_total = any(users[arg] for arg, value in zip(test.args, body.yields) if value.op in trailing)
+    if tests_a_total or any(totals.intersection(op.operands) for op in leading):
         return None
     late, moved = _late_step(body, trailing, users)
     if any(ring.stages < _FEWEST_IF_HELD for ring in _rings(late, "ring.held")):
@@ -153,9 +162,9 @@ def _first_dots(ops: Sequence[Op]) -> Sequence[Op]:
 
 
 def _can_fetch_ahead(producer: Block, rings: set[Ring]) -> bool:
-    for loop in (op for op in producer.walk() if op.name == "for" and rings & set(_rings(op.body.ops, *_TAKES))):
+    for loop in (op for op in producer.walk() if op.name in _LOOPS and rings & set(_rings(op.body.ops, *_TAKES))):
         taken = _rings(loop.body.ops, *_TAKES)
-        if taken != _rings(loop.body.walk(), *_TAKES) or not _has_a_slot_to_spare(taken):
+        if taken != _rings(loop.walk(), *_TAKES) or not _has_a_slot_to_spare(taken):
             return False
     return True
 
@@ -164,7 +173,8 @@ def _lookahead(loop: Op, producer: Block) -> Schedule | None:
     body = loop.body
     # An iteration may start by giving the consumers what the one before has accumulated.
     closing = list(itertools.takewhile(lambda op: op.name == "ring.commit", body.ops))
-    head = [] if any(op.regions for op in body.ops) else _first_dots(body.ops[len(closing) :])
+    is_straight = not any(op.regions or is_boundary(op) for op in body.ops)
+    head = _first_dots(body.ops[len(closing) :]) if is_straight else []
     early, rest = Step(1, head, Guard.BRANCH), Step(0, body.ops[len(closing) + len(head) :])
     taken, made = _rings(head, *_TAKES), {value for op in head for value in op.results}
     shares_values = made.intersection([*rest.inputs, *body.yields]) or set(early.inputs).intersection(body.args)
@@ -172,7 +182,11 @@ def _lookahead(loop: Op, producer: Block) -> Schedule | None:
     if not head or shares_values or shares_rings:
         return None
     is_safe = _has_a_slot_to_spare(taken) and _can_fetch_ahead(producer, set(taken))
-    return Schedule(loop, [Step(0, closing), early, rest]) if is_safe else None
+    # A `while` loop knows whether there is a next iteration only once it has run its test ahead.
+    counting = Addressing.of(loop, ())
+    if not is_safe or not counting.is_pure:
+        return None
+    return Schedule(loop, [Step(0, closing), Step(1, counting.ops), early, rest])
 
 
 @compiler_pass
@@ -182,7 +196,7 @@ def overlap_dots(function: Function, hardware: Hardware, room: int) -> Function:
         return function
     partitions, users, schedules = function.body.ops[-1].regions, function.body.users(), []
     for number, partition in enumerate(partitions):
-        for loop in (op for op in partition.walk() if op.name == "for" and not op.attrs.get("over_programs")):
+        for loop in (op for op in partition.walk() if op.name in _LOOPS and not op.attrs.get("over_programs")):
             if number == CONSUMERS and (schedule := _rotation(loop, hardware, users, room)):
                 function.remark("pipeline", "each iteration's last dots overlap the next one's work", loop.location)
                 schedules.append(schedule)

@@ -25,9 +25,7 @@ from ..ir.effects import ACCESSES
 from ..ir.planned import CONSUMERS, PRODUCERS, Ring
 from ..ir.rules import Rule
 from ..layout.hardware import Hardware
-from ..passes.dead_code import needed_for
 from ..passes.program_order import ProgramOrder
-from .dependences import Dependences
 from .fetches import Fetch
 from .operands import readers_of
 
@@ -40,17 +38,6 @@ class Partitioning:
     order: ProgramOrder
     # For a back end's operations in which several partitions have a share: (partition, op, *operands) -> results.
     rules: Mapping[str, Rule]
-
-
-def obstacle_to_a_partition(function: Function, owned: Iterable[Op]) -> str | None:
-    """One that does these operations runs a copy of the loops and branches around them, and must follow those alone."""
-    dependences, own = Dependences(function), set(owned)
-    around = [op for op in function.body.walk() if op.regions and not own.isdisjoint(op.walk())]
-    steering = [op for op in needed_for(function.body, around) if isinstance(op, Op)]
-    last = max((function.body.ops.index(op) for op in around if op in function.body.ops), default=-1)
-    overtaken = replace(dependences.overtaken(function.body.ops[: last + 1]), written=dependences.aliases.written)
-    has_obstacle = dependences.obstacle(None, steering, overtaken)
-    return "whether it runs depends on what the kernel computes or writes" if has_obstacle else None
 
 
 class Partition(Rewriter):
@@ -101,6 +88,11 @@ class Partition(Rewriter):
             if fetch.ring.filled_by == self.number and op is fetch.loads[-1]:
                 self._fill(fetch)
             return self.stand_ins(op)
+        if op.name == "rendezvous" and self.number != CONSUMERS:
+            attrs = {"type": op.operands[0].type} if op.operands else {}
+            passed = self.append(Op("rendezvous", (), attrs, location=op.location))
+            self.mapping.update(zip(op.operands, passed.results))
+            return ()
         if op.name in self.plan.rules:
             return self.plan.rules[op.name](self, op, *self.mapped(op.operands)) or self.stand_ins(op)
         if not op.regions and op.effect is Effect.WRITE and self.hardware.partition_of(op) != self.number:
@@ -121,13 +113,14 @@ class Partition(Rewriter):
         self.on_ring("ring.commit", fetch.ring)
 
     def copy_ops(self, ops: Iterable[Op]) -> None:
-        """Waits for a slot just before it is first needed, and releases it after its last use."""
+        """Waits for a slot just before it is first needed, or before a rendezvous; releases it after its last use."""
         ops, first, last = list(ops), defaultdict(list), defaultdict(list)
         fetches = dict.fromkeys(self.fetch_of[op] for op in ops if op in self.received)
         place_of = {inner: place for place, op in enumerate(ops) for inner in op.walk()} if fetches else {}
+        meetings = [place for inner, place in place_of.items() if inner.name == "rendezvous"]
         for fetch in fetches:
             places = [place_of.get(user, len(ops) - 1) for user in _readers(fetch, self.users)]
-            first[min(places)].append(fetch)
+            first[min(places + [place for place in meetings if place > place_of[fetch.loads[-1]]])].append(fetch)
             last[max(places)].append(fetch)
         views: list[Op] = []  # of slots that are yet to be waited for
         for place, op in enumerate(ops):

@@ -22,9 +22,9 @@ from ..ir.types import int64
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
 from ..passes.dead_code import remove_dead_code
-from .addressing import carried_arguments
+from .addressing import LOADS, address_of, carried_arguments
 from .expand import Guard, Schedule, Step, expand
-from .load_motion import lift_loads
+from .load_motion import lift_counters, lift_loads
 from .plan import Plan, Planner
 
 _LONGEST_CHAIN = 2  # of loads that wait in registers, each of which gives the next one's address
@@ -73,26 +73,34 @@ def _in_registers(plan: Plan, facts: IndexAnalysis) -> Schedule:
     return Schedule(loop, [_ahead(plan, loads), rest], attrs={"num_stages": 1}, unroll=plan.batch)
 
 
-def _into_the_cache(plan: Plan) -> Schedule:
+def _prefetch(load: Op, sector: int) -> list[Op]:
+    b = Builder()
+    b.location, (where, live) = load.location, address_of(load)
+    if load.name == "row.load":  # an element of each sector
+        stride = min(sector // load.result.dtype.itemsize, load.result.type.numel)
+        places = b.mul(b.op("arange", size=load.result.type.numel // stride), stride)
+        where, live = b.offset(where, places), b.lt(places, live)
+    b.emit("prefetch", where, live, **{name: value for name, value in load.attrs.items() if name == "copy"})
+    return b.block.ops
+
+
+def _into_the_cache(plan: Plan, sector: int) -> Schedule:
     loop, b = plan.addressing.loop, Builder()
     b.location = loop.location
     is_worth_it: Value | None = None
     if plan.most_programs is not None:
         x, y, z = (b.cast(b.op("num_programs", axis=axis), int64) for axis in range(3))
         is_worth_it = b.le(b.mul(b.mul(x, y), z), plan.most_programs)
-    prefetches: dict[tuple[Value, ...], Op] = {}
-    for load in plan.loads:
-        attrs = {name: value for name, value in load.attrs.items() if name == "copy"}
-        prefetches[load.pointer, load.mask] = Op("prefetch", load.operands[:2], attrs, location=load.location)
-    steps = [_ahead(plan, list(prefetches.values())), Step(0, loop.body.ops)]
+    distinct = {tuple(address_of(load)): load for load in plan.loads}.values()
+    steps = [_ahead(plan, [op for load in distinct for op in _prefetch(load, sector)]), Step(0, loop.body.ops)]
     return Schedule(loop, steps, before=b.block.ops, only_if=is_worth_it)
 
 
-def _schedule(plan: Plan, facts: IndexAnalysis) -> Schedule:
+def _schedule(plan: Plan, facts: IndexAnalysis, sector: int) -> Schedule:
     if plan.ring:
         schedule = _through_a_ring(plan, plan.ring)
     else:
-        schedule = _into_the_cache(plan) if plan.prefetch_distance else _in_registers(plan, facts)
+        schedule = _into_the_cache(plan, sector) if plan.prefetch_distance else _in_registers(plan, facts)
     loop = schedule.loop
     return replace(schedule, most_iterations=facts[loop.iterations].interval.high) if loop.name == "for" else schedule
 
@@ -106,7 +114,7 @@ def _explain_the_rest(planner: Planner) -> None:
     function = planner.function
     explained = {remark.location for remark in function.remarks if remark.topic == "pipeline"}
     for loop in reversed(_loops_in(function)):
-        loads = [op for op in loop.walk() if op.name in ("load", "row.load") and op.location not in explained]
+        loads = [op for op in loop.walk() if op.name in LOADS and op.location not in explained]
         for load in loads:
             function.remark("pipeline", planner.verdict(load, loop), load.location)
         explained.update(load.location for load in loads)
@@ -128,7 +136,7 @@ def software_pipeline(
         plans = [plan for loop in _loops_in(planner.function) if (plan := choose(planner, loop))]
         for load in (load for plan in plans for load in plan.loads):
             function.remark("pipeline", planner.verdicts[load], load.location)
-        return expand(planner.function, [_schedule(plan, planner.facts) for plan in plans])
+        return expand(planner.function, [_schedule(plan, planner.facts, hardware.sector) for plan in plans])
 
     def go_on_with(changed: Function) -> bool:
         nonlocal planner
@@ -137,14 +145,13 @@ def software_pipeline(
         planner = Planner(remove_dead_code(changed), hardware, stages, most_stages, with_rings)
         return True
 
-    conditional = [load for loop in _loops_in(function) for load in planner.worth_lifting(loop)]
-    go_on_with(lift_loads(function, conditional))
+    go_on_with(lift_counters(function))
+    conditional = [load for loop in _loops_in(planner.function) for load in planner.worth_lifting(loop)]
+    go_on_with(lift_loads(planner.function, conditional))
     if with_rings:
         go_on_with(one_round(Planner.as_whole_tiles if hardware.has_tile_prefetches else Planner.through_a_ring))
     for _ in range(_LONGEST_CHAIN):
         if not go_on_with(one_round(Planner.in_registers)):
             break
     _explain_the_rest(planner)
-    if hardware.prefetches_to_cache and with_rings and function.allows("cache-prefetching"):
-        return one_round(Planner.into_the_cache)
-    return planner.function
+    return one_round(Planner.into_the_cache)

@@ -2,14 +2,16 @@
 
 A dot's operands wait in a ring in shared memory, where the hardware has asynchronous copies, and small tiles that can
 be copied so ride with them. Every other load waits in registers, one iteration ahead, as far as registers last;
-in a loop without dots, tiles that are too large for that get a ring too.
+in a loop without dots, tiles that are too large for that get a ring too. An outer loop's loads get what registers its
+inner loops leave.
 
 Where an iteration is short and loads little, one ahead is too few bytes under way to keep memory busy. So the loop is
 unrolled, and a batch of iterations' loads go ahead together.
 
 An iteration of a recurrence is over long before memory answers, so its small loads are also prefetched into the cache,
 several iterations ahead. That is legal whatever the loop writes. It pays only if the grid is too small to keep memory
-busy, which is tested at run time. Hardware that prefetches whole tiles does that for its dots' operands instead.
+busy, which is tested at run time. A ragged row goes ahead only in this way. Hardware that prefetches whole tiles does
+that for its dots' operands instead.
 """
 
 from __future__ import annotations
@@ -23,13 +25,14 @@ from ..cost.registers import BESIDE_TILES, RegisterPressure
 from ..cost.residency import idle_shared
 from ..cost.rings import depth_for_tiny_slots, ring_depth
 from ..ir import Block, Function, Op
+from ..ir.effects import CONTROL_FLOW
 from ..ir.planned import Ring
 from ..ir.remarks import Cause, because, pipelined, reason
 from ..layout.bits import log2
 from ..layout.hardware import Hardware
 from ..layout.registers import REGISTER_BYTES
 from ..passes.dead_code import needed_for
-from .addressing import Addressing
+from .addressing import LOADS, Addressing, address_of
 from .dependences import Dependences
 from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 
@@ -38,6 +41,7 @@ _PREFETCHED_BYTES = 6 << 10  # that a subgroup may have on their way to the cach
 _NEAREST_PREFETCH, _FURTHEST_PREFETCH = 4, 8  # iterations
 _LARGEST_BATCH = 4  # iterations
 _MOST_BATCHED_WORK = 256  # operations on single elements, of a thread in an iteration; more hide the latency
+_BESIDE_INNER_DOTS = 4  # an outer loop's loads get this many times fewer registers
 _LONG = ("dot", "for", "while", "ring.wait")  # an iteration with one of these hides the latency by itself
 
 
@@ -70,11 +74,20 @@ class Planner:
     def pressure(self) -> RegisterPressure:
         return RegisterPressure(self.function, self.hardware.team.size)
 
+    @cached_property
+    def _of_other_partitions(self) -> set[Op]:
+        regions = [region for op in self.function.body.ops if op.name == "partitions" for region in op.regions[1:]]
+        return {op for region in regions for op in region.walk()}
+
     def _spare_registers(self, loop: Op) -> int:
         """How many more a thread may hold through an iteration, for loads that are under way."""
         under_way = sum(self.pressure.in_flight(op) for op in loop.regions[-1].ops if op.attrs.get("ahead"))
-        left = self.pressure.spare(loop, self.hardware.most_registers)
-        return max(0, min(left, self.hardware.prefetch_registers - under_way))
+        left, most = self.pressure.spare(loop, self.hardware.most_registers), self.hardware.prefetch_registers
+        if inner := _inner_loops(loop):  # whose own loads wait far more often, and so come first
+            left, most = left - most, most // _BESIDE_INNER_DOTS if any(map(_has_dots, inner)) else most
+        if inner and loop in self._of_other_partitions:  # these are ahead already, and have few registers
+            return 0
+        return max(0, min(left, most - under_way))
 
     def _stages_of(self, loop: Op) -> int:
         return min(loop.attrs.get("num_stages", self.stages), self.most_stages)
@@ -93,7 +106,7 @@ class Planner:
         elif load in self.verdicts:
             return self.verdicts[load]
         elif load.name == "row.load":
-            cause = "its row may start anywhere"
+            cause = "its row may start anywhere, and putting the ends in place would wait for it at once"
         elif self._has_one_stage(loop):
             cause = reason(Cause.ONE_STAGE, "its loop has one stage")
         elif load not in loop.body.walk():
@@ -112,25 +125,31 @@ class Planner:
     def worth_lifting(self, loop: Op) -> list[Op]:
         """The loads under an `if` that would go ahead if they were masked by its condition instead."""
         body = loop.body
-        loads = [op for op in body.walk() if op.name == "load" and op not in body.ops and "ahead" not in op.attrs]
+        inner = {op for nested in _inner_loops(loop) for op in nested.walk()}
+        loads = [op for op in body.walk() if op.name in LOADS and op not in body.ops and op not in inner]
+        loads = [op for op in loads if "ahead" not in op.attrs and not op.attrs.get("rare")]
+        loads = [op for op in loads if op.name == "load" or self._suits_the_cache(op, loop)]
         if not loads or self._has_one_stage(loop) or not self.function.allows("load-lifting"):
             return []
-        if any(op.name in ("for", "while") for op in body.walk()) or self._keeps_its_registers(loop):
+        if self._keeps_its_registers(loop):
             return []
         overtaken, chosen = self.dependences.overtaken([loop]), []
         others = [op for op in body.ops if op.name == "load" and not dots_fed_by(op, self.users)]
         room = self._spare_registers(loop) - sum(map(self.pressure.in_flight, others))
         for load in loads:
             needed = needed_for(Block(ops=[loop]), [load])
-            registers = 0 if self.with_rings and dots_fed_by(load, self.users) else self.pressure.in_flight(load)
+            may_have_a_ring = self.with_rings and not inner and dots_fed_by(load, self.users)
+            registers = 0 if may_have_a_ring or load.name == "row.load" else self.pressure.in_flight(load)
             addressing = [op for op in body.walk() if op in needed]
             obstacle = self.dependences.obstacle(load, addressing, overtaken)
             # Running ahead would repeat these, and they may be most of the iteration's work.
             combined = (op for op in addressing if op.regions and not needed.isdisjoint(op.results))
-            if any(op.name == "if" or op.source.dtype.is_floating() for op in combined):
+            if any(op.name in CONTROL_FLOW or op.source.dtype.is_floating() for op in combined):
                 obstacle = obstacle or "whether or where it reads depends on the kernel's own results"
             if any(op.name == "inline_asm" for op in addressing):
                 obstacle = obstacle or "its address comes from assembly, which may be safe only under the condition"
+            if any(op in inner for op in addressing):
+                obstacle = obstacle or "its address comes out of an inner loop"
             if registers > max(room, 0):
                 obstacle = obstacle or _short_of(registers)
             if obstacle:
@@ -143,20 +162,22 @@ class Planner:
     def _free_loads(self, loop: Op) -> dict[Op, Addressing]:
         """Those of the body that nothing keeps from going ahead."""
         body, overtaken, free = loop.regions[-1], self.dependences.overtaken([loop]), {}
-        inner_loops = [op for op in body.walk() if op.name in ("for", "while") and not op.attrs.get("rolled")]
-        has_inner_dots = any(op.name == "dot" for inner in inner_loops for op in inner.walk())
         for load in (op for op in body.ops if op.name == "load" and not op.attrs.get("ahead")):
             addressing = Addressing.of(loop, load.operands)
             obstacle = self.dependences.obstacle(load, addressing.all_ops, overtaken)
             if any(op.name in ("for", "while") or op.regions and _has_loads(op) for op in addressing.all_ops):
                 obstacle = obstacle or "its address comes out of an inner loop, or of a load under a condition"
-            if has_inner_dots or inner_loops and not dots_fed_by(load, self.users):
-                obstacle = obstacle or "its tile would be held throughout an inner loop"
             if obstacle:
                 self.verdicts[load] = because("not pipelined", obstacle)
             else:
                 free[load] = addressing
         return free
+
+    def _may_have_a_slot(self, load: Op, loop: Op) -> bool:
+        """Shared memory is held through an inner loop only for a dot's operand, and only if that loop has no dots that
+        need it more."""
+        inner = _inner_loops(loop)
+        return not inner or bool(dots_fed_by(load, self.users)) and not any(map(_has_dots, inner))
 
     def _planned(self, loop: Op, loads: list[Op], ring: Ring | None, batch: int = 1) -> Plan | None:
         where = f"{ring.stages} stages of shared memory" if ring else "2 stages, in registers"
@@ -172,7 +193,7 @@ class Planner:
             return None if self.hardware.rings_only_feed_dots else self._streamed(loop)
         if self._stages_of(loop) < 2:
             return None
-        free = self._free_loads(loop)
+        free = {load: each for load, each in self._free_loads(loop).items() if self._may_have_a_slot(load, loop)}
         operands = [load for load in free if dots_fed_by(load, self.users) and self._suits_a_ring(load)]
         steering = {op for load in free for op in free[load].ops}
         others = [load for load in free if load not in operands and load not in steering]
@@ -194,7 +215,7 @@ class Planner:
         free = self._free_loads(loop)
         steering = {op for load in free for op in free[load].ops}
         loads = [op for op in free if op not in steering and copies_asynchronously(op, self.facts, self.hardware)]
-        loads = [load for load in loads if self.pressure.in_flight(load) > 1]
+        loads = [load for load in loads if self.pressure.in_flight(load) > 1 and self._may_have_a_slot(load, loop)]
         asked = loop.attrs.get("num_stages", 0)
         if not loads or asked <= 2 and sum(map(self.pressure.in_flight, loads)) <= self._spare_registers(loop):
             return None
@@ -226,7 +247,7 @@ class Planner:
         is_only_way = self.hardware.narrowest_async_copy is None or self.hardware.rings_only_feed_dots
         for load in sorted((load for load in free if load not in steering), key=self.pressure.in_flight):
             needed = self.pressure.in_flight(load)
-            if is_only_way and dots_fed_by(load, self.users):
+            if is_only_way and dots_fed_by(load, self.users) and self._may_have_a_slot(load, loop):
                 loads.append(load)
             elif needed <= room and self.function.allows("register-prefetching"):
                 loads.append(load)
@@ -262,23 +283,35 @@ class Planner:
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
         return Plan(loads, addressing, None, distance) if loads else None
 
+    def _suits_the_cache(self, load: Op, loop: Op) -> bool:
+        """A ragged row does not if another loop reads it too: such kernels were as often slower as faster."""
+        is_allowed = self.hardware.prefetches_to_cache and self.with_rings and self.function.allows("cache-prefetching")
+        if not is_allowed or loop.name != "for" or self._has_one_stage(loop) or load.attrs.get("volatile"):
+            return False
+        inside = set(loop.body.walk())
+        if load.name == "row.load":
+            rows = [op for op in self.function.body.walk() if op.name == "row.load"]
+            read = [(row in inside, root) for row in rows for root in self.dependences.aliases[address_of(row)[0]]]
+            if any(is_inside and (False, root) in read for is_inside, root in read):
+                return False
+        return not any(op.name in _LONG for op in inside)
+
     def into_the_cache(self, loop: Op) -> Plan | None:
         """For innermost loops without dots, and the loads whose addresses cost no more than arithmetic."""
-        body = loop.regions[-1]
-        if loop.name != "for" or self._has_one_stage(loop) or any(op.name in _LONG for op in body.walk()):
+        loads = [op for op in loop.body.ops if op.name in LOADS and self._suits_the_cache(op, loop)]
+        if not loads:
             return None
-        loads = [op for op in body.ops if op.name == "load" and not op.attrs.get("volatile")]
         loaded = max(1, bytes_of(loads))
         distance = _PREFETCHED_BYTES * self.hardware.team.subgroups // loaded
         trips = loop.operands[0].constant
         if distance < _NEAREST_PREFETCH or trips is not None and trips <= _NEAREST_PREFETCH:
             return None
-        loads = [load for load in loads if all(map(is_arithmetic, Addressing.of(loop, load.operands[:2]).ops))]
+        loads = [load for load in loads if all(map(is_arithmetic, Addressing.of(loop, address_of(load)).ops))]
         distance = min(distance, _FURTHEST_PREFETCH)
         most_programs = self.hardware.chip.bytes_in_flight // 2 // loaded  # a larger grid nearly keeps memory busy
         verdict = f"prefetched into the cache {distance} iterations ahead, in a grid of up to {most_programs} programs"
         self.verdicts |= dict.fromkeys(loads, verdict)
-        addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
+        addressing = Addressing.of(loop, (value for load in loads for value in address_of(load)))
         return Plan(loads, addressing, None, distance, most_programs) if loads else None
 
 
@@ -286,9 +319,13 @@ def _short_of(registers: int) -> str:
     return reason(Cause.NO_REGISTERS, f"its tile would hold {registers} more registers than are free")
 
 
+def _inner_loops(loop: Op) -> list[Op]:
+    return [op for op in loop.body.walk() if op.name in ("for", "while") and not op.attrs.get("rolled")]
+
+
 def _has_dots(loop: Op) -> bool:
     return any(op.name == "dot" for op in loop.walk())
 
 
 def _has_loads(op: Op) -> bool:
-    return any(inner.name == "load" for inner in op.walk())
+    return any(inner.name in LOADS for inner in op.walk())

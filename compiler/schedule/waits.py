@@ -22,7 +22,7 @@ from ..ir.planned import Ring, slot_layout
 from ..ir.types import future, is_future
 from ..layout.hardware import Hardware
 from .operands import slot_of
-from .overlap import is_busy, leading_dots
+from .overlap import is_boundary, leading_dots
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Waiter(Builder):
 
     def _needs(self, op: Op) -> int:
         """How many of the running dots must end before an operation."""
-        if op.regions and is_busy(op):
+        if is_boundary(op):
             return len(self.running)
         used = {
             value
@@ -69,7 +69,7 @@ class _Waiter(Builder):
             if self.users[previous.result] == [op] and previous.attrs["mma"].atom.shape == op.attrs["mma"].atom.shape:
                 used.discard(previous.result)  # the hardware orders instructions that add to the same registers
         # The next iteration's A goes into the registers of this one's.
-        overwritten = {arg for arg, value in zip(self.block.args[1:], self.block.yields) if value.op is op}
+        overwritten = {arg for arg, value in zip(self.block.args[::-1], self.block.yields[::-1]) if value.op is op}
         # Which slot is held depends on how many have been released.
         ring = op.attrs["ring"] if op.name == "ring.held" else None
 
@@ -104,7 +104,8 @@ class _Waiter(Builder):
             if self.hardware.runs_asynchronously(op):
                 op.attrs["asynchronous"], op.result.type = True, future(op.result.type)
                 self.running.append(_Running(op))
-        after = self._leave_running(loop) if loop and self.running and self._only_accumulates(loop) else []
+        may_run_on = loop is not None and loop.name == "for" and self.running and self._only_accumulates(loop)
+        after = self._leave_running(loop) if loop and may_run_on else []
         if self.running:
             self.wait(len(self.running))
         self.block.yields = [self.renamed.get(value, value) for value in self.block.yields]
@@ -177,8 +178,8 @@ def _place_waits(block: Block, loop: Op | None, hardware: Hardware, users: Mappi
     old, block.ops, waiter = block.ops, [], _Waiter(block, hardware, users)
     for op in old:
         waiter.rename(op)
-        inner = op if op.name == "for" else None
-        after = [later for region in op.regions for later in _place_waits(region, inner, hardware, users)]
+        bodies = {op.body: op} if op.name in ("for", "while") else {}
+        after = [later for region in op.regions for later in _place_waits(region, bodies.get(region), hardware, users)]
         if after:
             waiter.renamed.update(zip(op.results, _if_it_runs(waiter, op, after)))
         else:

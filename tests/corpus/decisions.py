@@ -128,7 +128,11 @@ def _gpu_decisions(build):
     blocks, lanes, looped = list(planned.body.walk()), list(code.function.body.walk()), _in_loops(code.function)
     remarks = [remark.text for remark in planned.remarks]
     persistent = any(op.attrs.get("over_programs") for op in blocks)
-    asks_for_grid = _named(blocks, "num_programs") and not _named(source.body.walk(), "num_programs")
+    asks_for_grid = (
+        _named(blocks, "partitions")
+        and _named(blocks, "num_programs")
+        and not _named(source.body.walk(), "num_programs")
+    )
     narrow = lds_only_barriers(code.function) if build.target.name.startswith("gfx") else set()
     stage_counts = [found[1] for text in remarks if (found := re.search(r"(?:through|in) (\d+) stages", text))]
     return planned, {
@@ -151,6 +155,7 @@ def _gpu_decisions(build):
             *_flags({"ping-pong": _named(lanes, "nv.ping_pong_wait", "amd.set_priority")}),
             *_flags({"dots in waves": any(" waves, since" in text for text in remarks)}),
             *_flags({"early loads": any("together with an earlier load" in text for text in remarks)}),
+            *_flags({"masks peeled": any("need no masks" in text for text in remarks)}),
             *_flags({"operands swapped": any("computed transposed" in text for text in remarks)}),
         ],
         "global": sorted(set(filter(None, map(_global_access, lanes)))),

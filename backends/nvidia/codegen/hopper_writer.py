@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 _PING_PONG_BARRIERS = 5  # the first of two named barriers; those before it are the program's and the partitions'
+_PARTITIONS_BARRIER = _PING_PONG_BARRIERS + 2
 
 
 @RULES.on("nv.map_prefetch")
@@ -57,6 +58,11 @@ def write_partitions(w: NvidiaWriter, op: Op) -> None:
         from_partition(PRODUCERS)
 
     w.either(w.compare("icmp ult", warp, w.int32(ends[CONSUMERS])), consume, produce)
+
+
+@RULES.on("nv.partitions_barrier")
+def write_nv_partitions_barrier(w: NvidiaWriter, op: Op) -> None:
+    w.ptx(f"bar.sync {_PARTITIONS_BARRIER}, {op.attrs['subgroups'] * WARP};")
 
 
 def _ping_pong(w: NvidiaWriter, action: str, other: int) -> None:

@@ -11,6 +11,7 @@ other's MMA warp tells the leader when its own half of a slot is full, and its c
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,9 +19,11 @@ from ....compiler.ir import Block, Function, Op, Value
 from ....compiler.ir.lanes import Buffer
 from ....compiler.ir.planned import Ring
 from ....compiler.ir.rules import Rules
+from ....compiler.ir.types import int64
+from ....compiler.layout.shared import in_order
 from ....compiler.lowering import registers, rings
 from ....compiler.lowering.rings import advance, slot_tiles
-from ....compiler.lowering.shared import write_shared
+from ....compiler.lowering.shared import SharedTile, read_shared, to_memory_type, write_shared
 from ..copies.auxiliary import place_in_ring
 from ..copies.gathers import plan_gathers
 from ..matrix.atoms import uses_wgmma
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 MBARRIER_BYTES = 8
+_MAILBOX_BYTES = 8
 _ONE_WARP_COPY = 256  # elements
 _NO_LOADS = ("permute", "ring.part", "ring.async_copy", "nv.tma_load", "nv.tensor_mma")  # of those that take a slot
 
@@ -64,6 +68,9 @@ class RingGuards:
         # And without one, TMA could refill a slot before the threads' own loads from it have their values.
         loaded = _places(op for op in ops if op.name not in _NO_LOADS and not uses_wgmma(op))
         self.loaded_from = {ring for ring, _ in loaded & _places(op for op in ops if op.name == "nv.tma_load")}
+        self.has_tma_loads = any(op.name == "nv.tma_load" for op in ops)
+        self.passes_scalars = any(op.name == "rendezvous" and op.operands for op in ops)
+        self.mailbox: SharedTile  # for those scalars, one at a time
 
 
 def first_lane(ctx: NvidiaLowering) -> Value:
@@ -116,6 +123,9 @@ def lower_ring_new(ctx: NvidiaLowering, op: Op) -> Value:
 
 @RULES.on("partitions")
 def lower_partitions(ctx: NvidiaLowering, op: Op) -> None:
+    if ctx.guards.passes_scalars:
+        buffer = Buffer(_MAILBOX_BYTES, sharing="none")
+        ctx.guards.mailbox = SharedTile(buffer, ctx.op("shared.base", buffer=buffer), in_order((), []), int64)
     # By a warp that has no mbarriers to set up.
     ctx.emit("nv.map_prefetch", ctx.eq(ctx.thread(), ctx.team.subgroup_size))
     ctx.emit("nv.proxy_fence")
@@ -129,6 +139,28 @@ def lower_partitions(ctx: NvidiaLowering, op: Op) -> None:
         ctx.emit("nv.cluster_barrier")
     ctx.gathers = plan_gathers(ctx, op.regions[PRODUCERS + 1 :])
     registers.lower_partitions(ctx, op)
+
+
+@RULES.on("rendezvous")
+def lower_rendezvous(ctx: NvidiaLowering, op: Op, *given: Value) -> list[Value]:
+    """TMA reads through another proxy than threads write through, so there is a fence on each side. A scalar takes a
+    second barrier, or the next one could overwrite it."""
+    assert ctx.partitions
+    meet = partial(ctx.emit, "nv.partitions_barrier", subgroups=sum(ctx.partitions.attrs["subgroups"]))
+    layout, is_consumer = ctx.team.layout(()), ctx.first_subgroup == 0
+    for value in given:
+        box, stored = ctx.guards.mailbox, ctx.take(to_memory_type(ctx, value), [0])
+        address = ctx.take(box.address, [0])
+        ctx.emit("shared.store", address, stored, ctx.is_original(layout), offsets=(0,), writes=(box.buffer,))
+    if ctx.guards.has_tma_loads and is_consumer:
+        ctx.emit("nv.global_proxy_fence")
+    meet()
+    if ctx.guards.has_tma_loads and not is_consumer:
+        ctx.emit("nv.global_proxy_fence")
+    passed = [read_shared(ctx, replace(ctx.guards.mailbox, dtype=result.dtype), layout) for result in op.results]
+    if given or passed:
+        meet()
+    return list(map(ctx.shaped_like, passed, op.results))
 
 
 def _wait(ctx: NvidiaLowering, ring: Ring, slot: Value, empty: bool, parity: Value) -> None:

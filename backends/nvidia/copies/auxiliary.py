@@ -59,6 +59,7 @@ def add_auxiliary_warps(function: Function) -> None:
         return
     gathers = set(find_walks(function, producer))
     work = {op for op in producer.walk() if op.effect is Effect.WRITE and not op.regions and "ring" not in op.attrs}
+    work = {op for op in work if op.name != "rendezvous"}  # to which every partition goes
     shares = [work - copies, *filter(None, (copies - gathers, gathers))]
     partitions.regions[PRODUCERS:] = [_Share(function, work, own).copy_region(producer) for own in shares]
     subgroups += [1] * (len(shares) - 1)

@@ -134,6 +134,11 @@ class _TmaRewriter(Builder):
         self.branch(tile.guard, by_tma, as_written)
 
 
+def obstacle_to_tma(function: Function, loads: Sequence[Op]) -> str | None:
+    """What would keep TMA from one of these loads, if producers were to fetch them."""
+    return next((tile for tile in map(_TmaRewriter(function).read, loads) if isinstance(tile, str)), None)
+
+
 def producers_keep_up(function: Function, loads: Sequence[Op]) -> bool:
     """Not if the rows of many of a loop's loads lie so that neither TMA nor cp.async can move them."""
     rewriter = _TmaRewriter(function)
@@ -178,6 +183,7 @@ def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int,
     roots, ops = AliasAnalysis(function), list(function.body.walk())
     consumer = next(op for op in ops if op.name == "partitions").regions[0]
     accesses = [op for op in consumer.walk() if op.name in ACCESSES]
+    meetings = [op for op in consumer.walk() if op.name == "rendezvous"]
     bodies = [set(loop.walk()) for loop in _own_loops(consumer)]
 
     def obstacle(store: Op) -> str | None:
@@ -189,6 +195,8 @@ def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int,
             return "no shared memory is left to stage it in"
         if not _is_accumulator(store.operands[2], hardware):
             return "only the results of dots are stored by TMA, and not once they have been reduced or split"
+        if any(op in repeated or ops.index(op) > ops.index(store) for op in meetings):
+            return "the producer warps may read it afterwards"
         if any(
             op.name.startswith("atomic") or may_alias(roots[op.operands[0]], roots[store.operands[0]]) for op in others
         ):

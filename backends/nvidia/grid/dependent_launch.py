@@ -30,7 +30,8 @@ _SET_UP = (
     *("nv.mbarrier_init", "nv.map_prefetch", "nv.proxy_fence", "nv.cluster_barrier"),
 )
 _MOST_RELEASING = 1024  # blocks
-_SLOW = ("for", "while", "global.load", "nv.mma", "nv.wgmma")
+# The release must not come between a wgmma and its commit, where ptxas would add an empty wgmma.
+_SLOW = ("for", "while", "global.load", "nv.mma", "nv.wgmma_commit")
 
 
 def _is_set_up(op: Op) -> bool:
@@ -44,10 +45,12 @@ def _release_near_the_end(block: Block, earliest: int) -> None:
         _release_near_the_end(last.regions[PRODUCERS], 0)
     else:
         b, place = Builder(), slow[-1] + 1 if slow else earliest
-        blocks = reduce(
-            b.mul, (b.op("num_programs", axis=axis) for axis in range(3))
-        )  # if it wraps, only speed suffers
-        b.branch(b.le(blocks, _MOST_RELEASING), lambda: b.emit("nv.grid_release").results)
+        blocks = reduce(b.mul, (b.op("num_programs", axis=axis) for axis in range(3)))
+        is_small = b.le(blocks, _MOST_RELEASING)  # if the product wraps, only speed suffers
+        if last and last.name in ("for", "while"):
+            b.emit("nv.grid_release", is_small)
+        else:  # a branch keeps the later arithmetic from moving up among the loads, where it would cost registers
+            b.branch(is_small, lambda: b.emit("nv.grid_release", b.constant(True, is_small.type)).results)
         block.ops[place:place] = b.block.ops
 
 

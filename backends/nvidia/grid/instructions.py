@@ -103,5 +103,5 @@ def write_grid_wait(w: NvidiaWriter, op: Op) -> None:
 
 
 @WRITING_RULES.on("nv.grid_release")
-def write_grid_release(w: NvidiaWriter, op: Op) -> None:
-    w.ptx("griddepcontrol.launch_dependents;")
+def write_grid_release(w: NvidiaWriter, op: Op, mask: Registers) -> None:
+    w.ptx("@$0 griddepcontrol.launch_dependents;", mask[0])

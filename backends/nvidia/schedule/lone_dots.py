@@ -27,7 +27,7 @@ from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compil
 from ....compiler.layout.registers import Team
 from ....compiler.passes.dead_code import needed_for
 from ....compiler.schedule.operands import slot_of
-from ....compiler.schedule.overlap import is_busy
+from ....compiler.schedule.overlap import is_boundary
 from ..matrix.atoms import uses_wgmma
 from ..targets import CONSUMERS
 
@@ -56,7 +56,7 @@ class _Planner:
 
     def order(self, loop: Op) -> _Order | None:
         ops, dots = loop.body.ops, [op for op in loop.walk() if op.name == "dot"]
-        if len(dots) != 1 or not uses_wgmma(dot := dots[0]) or any(op.regions and is_busy(op) for op in ops):
+        if len(dots) != 1 or not uses_wgmma(dot := dots[0]) or any(map(is_boundary, ops)):
             return None
         if any(op.effect is Effect.WRITE and op.name not in ("ring.wait", "ring.release", *_TURNS) for op in ops):
             return None

@@ -33,7 +33,7 @@ def _works_on_its_dot(loop: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
 def play_ping_pong(function: Function, team: Team) -> None:
     """In place, in a specialised kernel."""
     consumers = function.body.ops[-1].regions[CONSUMERS]
-    users, loops = consumers.users(), [op for op in consumers.walk() if op.name == "for"]
+    users, loops = consumers.users(), [op for op in consumers.walk() if op.name in ("for", "while")]
     own = (loop for loop in loops if not loop.attrs.get("over_programs"))
     loops = [loop for loop in own if "rotated" in loop.attrs or _works_on_its_dot(loop, users)]
     if not loops or team.subgroups != 2 * WARPGROUP or not function.allows("ping-pong"):

@@ -111,6 +111,9 @@ class HopperSimulator(MatrixSimulator):
     def do_nv_mbarrier_wait(self, op: Op, address: Array, parity: Array) -> Thread:
         yield from self.warp.wait(op, self._mbarrier(op, address), self.uniform(op, parity))
 
+    def do_nv_partitions_barrier(self, op: Op) -> Thread:
+        yield from self.meet(op, "partitions", op.attrs["subgroups"])
+
     def do_nv_ping_pong_begin(self, op: Op) -> None:
         if self.subgroup >= WARPGROUP:
             self.do_nv_ping_pong_pass(op)

@@ -50,7 +50,7 @@ class LaunchSimulator(HopperSimulator):
     def do_nv_grid_wait(self, op: Op) -> None:
         self.memory = self.warp.memory = self.machine.memory
 
-    def do_nv_grid_release(self, op: Op) -> None:
+    def do_nv_grid_release(self, op: Op, mask: Array) -> None:
         if self.memory is not self.machine.memory:
             raise ExecutionError("the next kernel may start before the earlier one has ended", op.location)
 

@@ -10,6 +10,7 @@ is not used in a live access. The checker reports a kernel that does so.
     masks.py      a mask as a count of live elements along each axis
     bounds.py     whether two comparisons with a limit are the same one
     steps.py      how a tile steps along one row, where the whole of it is not affine
+    iterations.py in which of a loop's iterations a comparison holds
     views.py      which axis becomes which, through a change of shape
     addresses.py  whether a tile's addresses all differ, whether two tiles have the same, and where a row starts
     grid.py       how many programs a kernel can have before its own arithmetic on their numbers wraps

@@ -60,6 +60,19 @@ def test_the_wait_comes_before_every_access_and_the_release_after_the_last_loop(
     assert found.count("griddepcontrol.launch_dependents") == 1 and ".nc" not in ptx
 
 
+@tw.jit
+def lone_product(x, out):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(out + tile, tl.dot(tl.load(x + tile), tl.load(x + 4096 + tile)))
+
+
+def test_the_release_does_not_part_a_wgmma_from_its_commit():
+    """ptxas would close the group with an empty wgmma."""
+    ptx = lone_product.compile(torch.half, torch.float, target="sm_90a").asm["ptx"]
+    found = re.findall(r"wgmma\.mma_async|wgmma\.commit_group|launch_dependents", ptx)
+    assert found == [*["wgmma.mma_async"] * 4, "wgmma.commit_group", "launch_dependents"]
+
+
 @pytest.mark.parametrize(
     "target, options",
     [("sm_89", {}), ("sm_90a", {"launch_pdl": False}), ("sm_90a", {"launch_cooperative_grid": True})],

@@ -145,7 +145,7 @@ def test_unusual_tiles(tw_target, shape, warps, dtype):
 def test_producers_feed_mma_sync_too(tw_target, rows):
     """sm_120's schedule, which Hopper takes when wgmma is switched off."""
     if "tcgen05" in tw_target.capabilities:
-        pytest.skip("sm_100 has producer warps only for tcgen05")
+        pytest.skip("sm_100 has no wgmma to switch off")
     generator, disable = torch.Generator().manual_seed(0), ("warpgroup-dots",)
     a, b = (torch.randint(-2, 3, (size, 208), generator=generator).half() for size in (2 * rows - 3, 120))
     out = torch.zeros(len(a), len(b), device=tw_target.device)
@@ -171,3 +171,37 @@ def test_a_producer_with_fewer_warps_than_the_consumers_fills_its_own_tables(tw_
     rows = (torch.arange(128) * 7 + 127) % 128
     expected = sum(a[rows, 32 * t : 32 * t + 32].float() @ b[t : t + 32, :32].float() for t in range(2))
     assert "mbarrier" in compiled.asm["ptx"] and torch.equal(out.cpu(), expected)
+
+
+@pytest.mark.parametrize("rows, warps, cause", [(32, 4, None), (16, 4, "under 32 rows"), (32, 2, "`num_warps`")])
+def test_a_short_product_gets_tma_or_says_why_not(tw_target, rows, warps, cause):
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-2, 3, (size, 208), generator=generator).half() for size in (2 * rows - 3, 48))
+    out = torch.zeros(len(a), len(b), device=tw_target.device)
+    compiled = matmul[2, 1](a.to(out.device), b.to(out.device), out, *out.shape, 208, rows, 64, 64, num_warps=warps)
+    assert torch.equal(out.cpu(), a.float() @ b.float().T) and "mma.sync" in compiled.asm["ptx"]
+    is_declined = cause is not None and (warps < 4 or tw_target.name != "sm_120")  # where mma.sync is the best there is
+    assert ("nv.bulk_load" in compiled.asm["lanes"]) != is_declined
+    assert not is_declined or sum(cause in remark.text for remark in compiled.remarks) == 2
+
+
+@tw.jit
+def with_an_adapter(a, low, b, out, n):
+    """One dot has the rows for wgmma, and the other has not."""
+    i, j = tl.arange(0, 64), tl.arange(0, 16)
+    total, thin = tl.zeros((64, 64), tl.float32), tl.zeros((16, 64), tl.float32)
+    for step in range(n):
+        total += tl.dot(tl.load(a + step * 4096 + i[:, None] * 64 + i), tl.load(b + step * 4096 + i[:, None] * 64 + i))
+        left = tl.load(low + step * 1024 + j[:, None] * 64 + i)
+        thin += tl.dot(left, tl.load(a + step * 4096 + i[:, None] * 64 + i))
+    tl.store(out + i[:, None] * 64 + i, total)
+    tl.store(out + (64 + j[:, None]) * 64 + i, thin)
+
+
+@pytest.mark.slow
+def test_producers_feed_a_short_dot_beside_a_tall_one(tw_target):
+    a, low, b = (torch.randint(-1, 2, (5, rows, 64), device=tw_target.device).float() for rows in (64, 16, 64))
+    out = torch.zeros(80, 64, device=a.device)
+    compiled = with_an_adapter[(1,)](a.half(), low.half(), b.half(), out, 5)
+    assert torch.equal(out, torch.cat([(a @ b).sum(0), (low @ a).sum(0)]))
+    assert compiled.asm["layouts"].count("nv.tma_load") == 4

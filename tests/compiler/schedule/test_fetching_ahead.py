@@ -43,7 +43,7 @@ def test_a_chain_of_loads_reads_no_iteration_that_does_not_exist(tw_target, how)
 
 
 def test_each_link_of_a_chain_is_fetched_ahead():
-    found = remarks(gathered_sum, torch.float32, torch.int32, torch.float32, 3, "while")
+    found = remarks(gathered_sum, torch.float32, torch.int32, torch.float32, 3, "while", disable="counted-loops")
     assert found == ["pipelined through 2 stages, in registers"] * 2
 
 
@@ -199,3 +199,45 @@ def test_the_index_ahead_of_the_longest_loop_does_not_wrap(target, monkeypatch, 
     with tw.target(target):
         long_loop[(1,)](torch.ones(127, 512).half(), torch.ones(127, 16), out := torch.zeros(16), 128, num_warps=1)
     assert (out == 127 * 33).all()
+
+
+@tw.jit
+def read_again(x, out, n, FORM: tl.constexpr):
+    i = tl.arange(0, 128)
+    total = tl.load(x + i)
+    tl.atomic_add(out + 128, 1)
+    total += tl.load(x + i)
+    for _ in range(n):
+        total += tl.load(x + i)
+        if FORM == "written":
+            tl.store(x + i, total)
+    tl.store(out + i, total + tl.load(x + i))
+
+
+@pytest.mark.parametrize("form, loads", [("read", 2), ("written", 4)])
+def test_equal_loads_are_one_until_something_may_change_them(form, loads):
+    x, out = torch.ones(128, dtype=torch.int32), torch.zeros(129, dtype=torch.int32)
+    with tw.target("gfx942"):
+        compiled = read_again[(1,)](x, out, 2, form, disable="load-hoisting")
+    assert (out[:128] == (5 if form == "read" else 12)).all() and compiled.asm["layouts"].count("= load") == loads
+
+
+@tw.jit
+def nested_scaling(scale, out, rounds, limit):
+    i, total = tl.arange(0, 128), tl.full((128,), 1, tl.int32)
+    for _ in range(rounds):
+        step = 1
+        while step < limit:
+            total *= tl.load(scale + i)
+            step *= 2
+    tl.store(out + i, total)
+
+
+def test_a_load_leaves_every_loop_that_it_can_and_reads_nothing_if_one_never_runs():
+    scale, out = torch.full((128,), 3, dtype=torch.int32), torch.zeros(128, dtype=torch.int32)
+    with tw.target("sm_80"):
+        for rounds, limit, expected in ((0, 4, 1), (2, 0, 1), (2, 4, 81)):
+            compiled = nested_scaling[(1,)](scale if expected > 1 else scale[:4].clone(), out, rounds, limit)
+            assert (out == expected).all()
+    text = compiled.asm["layouts"]
+    assert text.count("= load") == 1 and text.index("= load") < text.index("= for")

@@ -42,6 +42,24 @@ def sum_of_products(a, b, table, lock, out, n, FORM: tl.constexpr, ROWS: tl.cons
         while step < n:
             total += term(a, b, step, ROWS)
             step += 1
+    elif FORM == "while in a for":
+        for outer in range(2):
+            step = outer
+            while step * step < n * n:
+                total += term(a, b, step, ROWS)
+                step += 2
+    elif FORM == "break":
+        for step in range(9):
+            if step >= n:
+                break
+            total += term(a, b, step, ROWS)
+    elif FORM == "packed":  # only the chosen tiles are there, one after another
+        left, right = square(a, 0, ROWS), square(b, 0)
+        for step in range(n):
+            if tl.load(table + step) == 0:
+                continue
+            total += tl.dot(tl.load(left), tl.load(right))
+            left, right = left + ROWS * 64, right + 4096
     elif FORM == "nested":
         for outer in range(0, n, 2):
             for step in range(outer, tl.minimum(outer + 2, n)):
@@ -67,8 +85,9 @@ def sum_of_products(a, b, table, lock, out, n, FORM: tl.constexpr, ROWS: tl.cons
 
 
 FORMS = ["while", "nested", "unrolled", "if", "page table", "gate", "barrier before", "lock after", "counter after"]
+FORMS += ["while in a for", "break", "packed"]
 TABLE = [2, 0, 4, 1, 0]
-QUICK = {("sm_80", "if"), ("sm_80", "while"), ("sm_90a", "if"), ("sm_90a", "lock after")}
+QUICK = {("sm_80", "if"), ("sm_80", "packed"), ("sm_90a", "if"), ("sm_90a", "lock after")}
 
 
 @pytest.mark.parametrize(
@@ -84,12 +103,19 @@ def test_a_dots_operands_are_fetched_ahead(tw_target, form):
     device = tw_target.device
     (a, b), table = small_integers(2, 5, 64, 64, device=device), torch.tensor(TABLE, dtype=torch.int32, device=device)
     products, out = a.float() @ b.float(), torch.ones(64, 64, device=device)
-    weights = {"if": table != 0, "gate": table}.get(form, torch.ones_like(table))
+    weights = {"if": table != 0, "gate": table, "packed": torch.arange(5, device=device) < 3}.get(
+        form, torch.ones_like(table)
+    )
     terms = (products[table] if form == "page table" else products) * weights[:, None, None]
     for n in (0, 5):
         compiled = sum_of_products[(1,)](a, b, table, table.new_zeros(1), out, n, form, 64)
         assert torch.equal(out, terms[:n].sum(0))
-    if tw_target.name == "bmg" and form in ("if", "page table"):  # a prefetch takes its address from arithmetic alone
+    if tw_target.name == "bmg" and form in (
+        "if",
+        "page table",
+        "break",
+        "packed",
+    ):  # a prefetch takes its address from arithmetic alone
         assert said(compiled) and all(text.startswith("not pipelined") for text in said(compiled))
         return
     expected = {"sm_80": "3 stages of shared", "gfx950": "2 stages of shared", "bmg": "into the cache"}

@@ -365,3 +365,26 @@ def case_triangular_inverse(t):
     x, out = t.normal(count, 16, 16, dtype=torch.float32, spread=0.3), t.uniform(count, 16, 16)
     call = launch(triangular_inverse, (count,), x, out, num_warps=1)
     return call.gives(out, by=lambda: [(torch.eye(16) - x.cpu().tril(-1)).inverse().to(out.device)])
+
+
+@tw.jit
+def from_a_work_queue(a, b, c, counter, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    """Each program takes tiles from a counter until none is left."""
+    tile, across = tl.atomic_add(counter, 1), N // BN
+    while tile < tl.cdiv(M, BM) * across:
+        m, n = tile // across * BM + tl.arange(0, BM), tile % across * BN + tl.arange(0, BN)
+        acc, start = tl.zeros((BM, BN), tl.float32), 0
+        while start < K:
+            k = start + tl.arange(0, BK)
+            x = tl.load(a + m[:, None] * K + k[None, :], m[:, None] < M, 0.0)
+            acc += tl.dot(x, tl.load(b + n[None, :] * K + k[:, None]))
+            start += BK
+        tl.store(c + m[:, None] * N + n[None, :], acc, m[:, None] < M)
+        tile = tl.atomic_add(counter, 1)
+
+
+def case_work_queue(t):
+    m, n, k = t.size((4096, 4096, 4096), (70, 384, 192))
+    a, b, c, counter = t.normal(m, k), t.normal(n, k), t.zeros(m, n), t.zeros(1, dtype=torch.int32)
+    call = launch(from_a_work_queue, (t.size(132, 2),), a, b, c, counter, m, n, k, **TILES)
+    return call.gives(c, by=lambda: [a.float() @ b.float().T])

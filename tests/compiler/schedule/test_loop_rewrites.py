@@ -1,0 +1,213 @@
+"""Counting a `while`, peeling, unrolling and rotating keep every iteration, in spellings that try to break them."""
+
+import pytest
+import torch
+
+import tilewright as tw
+import tilewright.language as tl
+
+from .test_loop_forms import ROTATED, said, small_integers, square
+
+LARGEST = 2**31 - 1
+UNMASKED = "the iterations that need no masks run without them"
+
+
+def on(*targets):
+    """Only the first runs by default."""
+    marked = [targets[0], *(pytest.param(target, marks=pytest.mark.slow) for target in targets[1:])]
+    return pytest.mark.parametrize("tw_target", marked, indirect=True)
+
+
+def integers(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def wrapped(number):
+    return (number + 2**31) % 2**32 - 2**31
+
+
+@tw.jit
+def counting(bounds, out, STEP: tl.constexpr, INCLUSIVE: tl.constexpr):
+    at, end, seen = tl.load(bounds), tl.load(bounds + 1), 0
+    if STEP < 0:
+        while at >= end if INCLUSIVE else at > end:
+            seen = seen * 3 + at
+            at -= -STEP
+    else:
+        while at <= end if INCLUSIVE else end > at:
+            at = STEP + at
+            seen = seen * 3 + at
+    tl.store(out, seen)
+    tl.store(out + 1, at)
+
+
+@on("sm_80", "gfx942")
+@pytest.mark.parametrize(
+    "step, inclusive", [(1, False), (4, False), (-4, True), (2**29, True), (3 << 28, False), (-3 << 28, False)]
+)
+def test_a_counted_while_keeps_its_iterations_even_if_it_wraps(tw_target, step, inclusive):
+    out, sign = integers([0, 0], tw_target.device), 1 if step > 0 else -1
+    ends = [(0, 0), (5, 3), (-7, 9), (-7, 10), (LARGEST - 16, LARGEST - 5), (1 - LARGEST, 9 - LARGEST)]
+    if abs(step) > 4:  # the last makes a step of 3 << 28 jump over the bound, and go round
+        ends = [(0, 0), (-LARGEST, 2**30), *[(0, 7 << 28)] * (step % 3 == 0)]
+    for start, end in ends:
+        at, seen = sign * start, 0
+        while sign * at < end + inclusive:
+            seen, at = wrapped(seen * 3 + at + max(step, 0)), wrapped(at + step)
+        compiled = counting[(1,)](integers([sign * start, sign * end], out.device), out, step, inclusive)
+        assert out.tolist() == [seen, at]
+    assert ("while" in compiled.asm["layouts"]) == (step % 3 == 0)
+
+
+@tw.jit
+def attention_while(q, k, table, out, n, FORM: tl.constexpr):
+    queries, total, step = tl.load(square(q, 0)), tl.zeros((64, 64), tl.float32), 0
+    while tl.load(table + step) >= 0 if FORM == "sentinel" else step * step < n if FORM == "square" else step < n:
+        weights = tl.clamp(tl.dot(queries, tl.load(square(k, step)).T), -1, 1).to(tl.float16)
+        total = tl.dot(weights, tl.load(square(k, step + 1)), total)
+        step += 1
+        if FORM == "break":
+            if tl.load(table + step) < 0:
+                break
+    tl.store(square(out, 0), total + step)
+
+
+@on("sm_90a", "sm_100")
+@pytest.mark.parametrize(
+    "form", ["sentinel", *(pytest.param(f, marks=pytest.mark.slow) for f in ("counted", "square", "break"))]
+)
+def test_attention_written_with_while_overlaps_its_dots(tw_target, form):
+    q, k = small_integers(2, 6, 64, 64, device=tw_target.device)
+    terms, out = (q[0].float() @ k[:5].float().mT).clamp(-1, 1) @ k[1:].float(), torch.ones(64, 64, device=q.device)
+    for n in (0, 2, 5):
+        limit = {"square": n * n, "break": 9 * n}.get(form, n)
+        compiled = attention_while[(1,)](q, k, integers([0] * n + [-1], q.device), out, limit, form)
+        assert torch.equal(out, terms[:n].sum(0) + n)
+    if tw_target.name == "sm_90a":
+        assert ROTATED in said(compiled)
+    elif form in ("counted", "square"):
+        assert "the next iteration's first dots start early" in said(compiled)
+
+
+@tw.jit
+def first_product_differs(a, b, out, start, end, FORM: tl.constexpr):
+    total, is_first = tl.full((64, 64), 7, tl.float32), True
+    for step in range(start, end):
+        left = tl.load(square(a, step))
+        right = tl.load(square(b, step))
+        if is_first if FORM == "flag" else step <= start if FORM == "order" else step == start:
+            total = -tl.dot(left, right)
+        else:
+            total = tl.dot(left, right, total)
+        is_first = False
+    tl.store(square(out, 0), total)
+
+
+@on("sm_90a", "sm_80", "sm_100", "gfx942", "gfx950", "bmg")
+@pytest.mark.parametrize("form", ["flag", *(pytest.param(form, marks=pytest.mark.slow) for form in ("order", "equal"))])
+def test_the_first_iteration_of_a_loop_with_dots_is_peeled_and_still_fetched(tw_target, form):
+    a, b = small_integers(2, 7, 64, 64, device=tw_target.device)
+    products, out = a.float() @ b.float(), torch.ones(64, 64, device=a.device)
+    for end in (0, 3, 7):
+        compiled = first_product_differs[(1,)](a, b, out, 2, end, form)
+        assert torch.equal(out, products[3:end].sum(0) - products[2] if end else torch.full_like(out, 7))
+    assert "its first iteration is peeled" in said(compiled)
+    assert not any(text.startswith("not ") for text in said(compiled))
+
+
+@tw.jit
+def second_differs(x, out, n):
+    i, total = tl.arange(0, 128), tl.zeros((128,), tl.int32)
+    for at in range(4, n, 2):
+        total = tl.where(at < 7, 2, 3) * total + tl.where(at >= 5, 1, 5) * tl.load(x + at * 128 + i)
+    tl.store(out + i, total)
+
+
+@on("sm_80")
+def test_a_test_that_holds_for_two_iterations_stays_in_the_loop(tw_target):
+    x, out = (torch.randint(9, shape, dtype=torch.int32, device=tw_target.device) for shape in ((11, 128), (128,)))
+    compiled = second_differs[(1,)](x, out, 11)
+    assert torch.equal(out, ((5 * x[4] * 2 + x[6]) * 3 + x[8]) * 3 + x[10])
+    assert "its first iteration is peeled" in said(compiled)
+
+
+@tw.jit
+def masked_maximum(x, bounds, out, n, FORM: tl.constexpr):
+    i, top, count = tl.arange(0, 512), tl.full((512,), -1, tl.int32), tl.zeros((512,), tl.int32)
+    first, limit = tl.load(bounds), tl.load(bounds + 1)
+    for step in range(n):
+        live = i <= limit - step * 512 - first if FORM == "shrinking" else first + step * 512 + i <= limit
+        top = tl.where(live, tl.maximum(top, tl.load(x + step * 512 + i, live)), top)
+        count = tl.where(live, count + 1, count)
+    tl.store(out + i, top * 8 + count)
+
+
+@on("sm_80", "sm_90a", "gfx942", "bmg")
+@pytest.mark.parametrize("form", ["growing", "shrinking"])
+def test_masks_stay_on_every_iteration_that_needs_them(tw_target, form):
+    x, out = (torch.randint(99, shape, dtype=torch.int32, device=tw_target.device) for shape in ((5, 512), (512,)))
+    step, i = torch.arange(5, device=x.device)[:, None], torch.arange(512, device=x.device)
+    edges = [(0, limit) for limit in (-1, 510, 511, 512, 1535, 9999)]
+    for first, limit in [*edges, (LARGEST - 700, LARGEST - 9), (-LARGEST, LARGEST), (LARGEST, -LARGEST), (-600, 0)]:
+        shrunk, grown = wrapped(limit - step * 512 - first), wrapped(first + step * 512 + i)
+        live = i <= shrunk if form == "shrinking" else grown <= limit
+        compiled = masked_maximum[(1,)](x, integers([first, limit], x.device), out, 5, form)
+        assert torch.equal(out.long(), torch.where(live, x, -1).amax(0) * 8 + live.sum(0))
+    assert UNMASKED in said(compiled)
+
+
+@tw.jit
+def rows_of_products(a, b, scales, out, rows, n, FACTOR: tl.constexpr):
+    for row in tl.range(rows, loop_unroll_factor=FACTOR):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(n):
+            total += tl.dot(tl.load(square(a, row + step)), tl.load(square(b, step)))
+        tl.store(square(out, row), total * tl.load(scales + row))
+
+
+@on("sm_80", "sm_90a", "sm_100", "gfx942", "bmg")
+def test_an_outer_loop_is_unrolled_and_its_loads_go_ahead(tw_target):
+    a, b = small_integers(2, 4, 64, 64, device=tw_target.device)
+    scales, out = torch.tensor([2.0, 3, 5], device=a.device), torch.ones(3, 64, 64, device=a.device)
+    compiled = rows_of_products[(1,)](a, b, scales, out, 3, 2, 2)
+    assert torch.equal(out, torch.stack([(a[r : r + 2].float() @ b[:2].float()).sum(0) * scales[r] for r in range(3)]))
+    assert "unrolled 2 times" in said(compiled)
+    assert tw_target.name == "bmg" or not any(text.startswith("not ") for text in said(compiled))
+
+
+@tw.jit
+def unrollable(x, n, FORM: tl.constexpr):
+    for outer in tl.range(n, loop_unroll_factor=2 if FORM == "break" else 4096):
+        if FORM == "break":
+            if tl.load(x + outer) == 0:
+                break
+        for inner in range(n):
+            for k in tl.static_range(20):
+                tl.store(x + outer + inner * k, k)
+
+
+@pytest.mark.parametrize("form, cause", [("break", "it may leave early"), ("huge", "the kernel would pass")])
+def test_a_loop_that_is_not_unrolled_says_why(form, cause):
+    compiled = unrollable.compile(torch.int32, 5, form, target="sm_80")
+    assert any(text.startswith(f"not unrolled: {cause}") for text in said(compiled))
+
+
+@tw.jit
+def ragged_sums(x, out, rows, length, FORM: tl.constexpr):
+    i, total = tl.arange(0, 1024), tl.zeros((1024,), tl.float32)
+    for row in range(rows):
+        if FORM == "all" or row % 2 == 0:
+            total = 2 * total + tl.load(x + row * length + i, i < length, 0)
+    tl.store(out + i, total, i < length)
+
+
+@on("sm_90a", "sm_80")
+@pytest.mark.parametrize("form", ["all", pytest.param("even", marks=pytest.mark.slow)])
+def test_a_ragged_row_is_prefetched_and_none_is_read_beyond_the_last(tw_target, form):
+    x, out = (
+        small_integers(3, 1001, device=tw_target.device, dtype=torch.float32),
+        torch.ones(1001, device=tw_target.device),
+    )
+    compiled = ragged_sums[(1,)](x, out, 3 + (form == "even"), 1001, form)
+    assert torch.equal(out, 4 * x[0] + 2 * x[1] + x[2] if form == "all" else 2 * x[0] + x[2])
+    assert "row.load" in compiled.asm["layouts"] and "global.prefetch" in compiled.asm["lanes"]
