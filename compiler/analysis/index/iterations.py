@@ -1,4 +1,4 @@
-"""What a `for` loop's comparisons give in which iterations: in the first alone, or in all those up to some point."""
+"""In which iterations of a `for` loop a comparison holds: the first alone, all but the last, or all up to a point."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from itertools import permutations
 from ...ir import Builder, Op, Value
 from ...ir.types import int32, int64
 from ..sources import SHAPE_CHANGES, is_arithmetic, sources
+from .addresses import terms_of
+from .facts import IndexAnalysis
 
 _LARGEST_FACTOR = 1 << 24  # so that the sums below cannot overflow 64 bits
 _MOST_TERMS = 16
@@ -71,6 +73,33 @@ def first_iteration_only(loop: Op) -> dict[Value, tuple[object, object]]:
         ):
             found[flag] = first.constant, later.constant
     return {value: (first, later) for value, (first, later) in found.items() if first != later}
+
+
+def _scalar_in(tile: Value) -> Value:
+    """Or the tile itself, without its changes of shape."""
+    while view := tile.made_by(*SHAPE_CHANGES):
+        tile = view.source
+    return tile
+
+
+def _step_of(variable: Value, loop: Op) -> int:
+    """By how much it grows from one iteration to the next, or 0 if it is not the loop's own variable."""
+    bounded, inside, counter = variable.made_by("bounded"), loop.body.defined(), loop.body.args[0]
+    if not bounded or variable.shape or bounded not in loop.body.ops or bounded.operands[2] in inside:
+        return 0
+    terms = terms_of(variable)
+    return terms[counter] if inside.isdisjoint(terms.keys() - {counter}) else 0
+
+
+def holds_until_the_last(test: Op, loop: Op, facts: IndexAnalysis) -> bool:
+    """Whether it is `variable + offsets < end`, with offsets of less than a step."""
+    total, end = _scalar_in(test.left).made_by("add"), _scalar_in(test.right)
+    for spread, offsets in (total.operands, total.operands[::-1]) if total else ():
+        variable, (low, high) = _scalar_in(spread), facts[offsets].interval
+        if variable.op and 0 <= low <= high < _step_of(variable, loop):
+            limit = variable.op.operands[2]
+            return limit is end or limit.constant is not None and limit.constant == end.constant
+    return False
 
 
 @dataclass(frozen=True)

@@ -16,38 +16,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...analysis.index import IndexAnalysis
-from ...analysis.index.addresses import terms_of
+from ...analysis.index.iterations import holds_until_the_last
 from ...analysis.sources import SHAPE_CHANGES, sources
 from ...ir import Function, Op, Rewriter, Value, compiler_pass
 from ...ir.remarks import Cause, Reason
 from ...layout.accesses import describe_access, why_narrow
-
-
-def _scalar_in(tile: Value) -> Value:
-    """Or the tile itself, without its changes of shape."""
-    while view := tile.made_by(*SHAPE_CHANGES):
-        tile = view.source
-    return tile
-
-
-def _step_of(variable: Value, loop: Op) -> int:
-    """By how much it grows from one iteration to the next, or 0 if it is not the loop's own variable."""
-    bounded, inside, counter = variable.made_by("bounded"), loop.body.defined(), loop.body.args[0]
-    if not bounded or variable.shape or bounded not in loop.body.ops or bounded.operands[2] in inside:
-        return 0
-    terms = terms_of(variable)
-    return terms[counter] if inside.isdisjoint(terms.keys() - {counter}) else 0
-
-
-def _holds_until_the_last(test: Op, loop: Op, facts: IndexAnalysis) -> bool:
-    """Whether it is `variable + offsets < end`, with offsets of less than a step."""
-    total, end = _scalar_in(test.left).made_by("add"), _scalar_in(test.right)
-    for spread, offsets in (total.operands, total.operands[::-1]) if total else ():
-        variable, (low, high) = _scalar_in(spread), facts[offsets].interval
-        if variable.op and 0 <= low <= high < _step_of(variable, loop):
-            limit = variable.op.operands[2]
-            return limit is end or limit.constant is not None and limit.constant == end.constant
-    return False
 
 
 def _tests_to_drop(loop: Op, facts: IndexAnalysis) -> list[Op]:
@@ -58,7 +31,7 @@ def _tests_to_drop(loop: Op, facts: IndexAnalysis) -> list[Op]:
         return []
     ragged = [op.mask for op, cause in causes.items() if cause is Cause.RAGGED_MASK]
     parts = sources(ragged, lambda op: op.name in ("lt", "and", *SHAPE_CHANGES))
-    return [op for op in parts if op.name == "lt" and _holds_until_the_last(op, loop, facts)]
+    return [op for op in parts if op.name == "lt" and holds_until_the_last(op, loop, facts)]
 
 
 class _Peeler(Rewriter):
