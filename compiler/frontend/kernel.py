@@ -14,6 +14,7 @@ from ..ir import CompilationError, Function, Location, Op, Options, Parameter, T
 from ..ir.types import Type
 from .dependencies import Dependencies, Dependency
 from .long_loops import widen_long_loops
+from .polling import mark_polling_loads
 from .read_only import check_read_only
 from .statements import Call
 
@@ -104,6 +105,7 @@ def trace(
     disabled = frozenset(options.disable) | (frozenset() if options.enable_fp_fusion else {"fma-contraction"})
     function = Function(kernel.__name__, tracer.parameters, tracer.block, location, disabled=disabled)
     check_read_only(function)
+    mark_polling_loads(function)
     if function.allows("small-grids") and not options.large_grid:
         function.most_programs = most_programs(function)
     widen_long_loops(function, tracer.maybe_long_loops)

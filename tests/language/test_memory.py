@@ -41,6 +41,31 @@ def test_masked_loads_and_stores(tw_target, dtype, block, start, stride):
 
 
 @tw.jit
+def handed_on(flags, values, CACHE: tl.constexpr):
+    """Each program waits for the one before it, with a loop of another form."""
+    own, seen = tl.program_id(0), 0
+    if own == 1:
+        while tl.load(flags, cache_modifier=CACHE) == 0:
+            pass
+    elif own == 2:
+        while seen < 2:
+            seen = tl.sum(tl.load(flags + tl.arange(0, 2), cache_modifier=CACHE))
+    elif own == 3:
+        for _ in range(1 << 30):
+            if tl.load(flags + 2, cache_modifier=CACHE):
+                break
+    tl.store(values + own + 1, tl.load(values + own, cache_modifier=CACHE) * 3)
+    tl.atomic_xchg(flags + own, 1)
+
+
+@pytest.mark.parametrize("cache", [".cg", ".cv"])
+def test_a_loop_waits_with_a_load_that_goes_past_the_cache(tw_target, cache):
+    flags, values = (torch.full((5,), n, dtype=torch.int32, device=tw_target.device) for n in (0, 1))
+    handed_on[(4,)](flags, values, cache)
+    assert values.tolist() == [1, 3, 9, 27, 81]
+
+
+@tw.jit
 def grid_coordinates(out):
     x, y, z = tl.program_id(0), tl.program_id(axis=1), tl.program_id(2)
     tl.store(out + (z * tl.num_programs(1) + y) * tl.num_programs(0) + x, x + 10 * y + 100 * z * tl.num_programs(2))
