@@ -8,7 +8,7 @@ from typing import Any
 
 from ..compiler.ir import Block
 from ..compiler.ir import types as t
-from ..compiler.ir.combiners import can_straighten, straighten
+from ..compiler.ir.rewriter import can_straighten, straighten
 from . import math
 from .indexing import sliced, take
 from .operators import add, maximum, minimum, mul, primitive, where
