@@ -124,7 +124,7 @@ class _Minimiser(Rewriter):
             return self.copy(op)
         sides = zip(*map(self._inputs_of, op.operands))
         pair, flags = (list(dict.fromkeys(value for values in side for value in values)) for side in sides)
-        if len(pair) > 2 or len(flags) > 1 or not pair:
+        if not pair or len(pair) > 2 or len(flags) > 1 or pair[0].type != pair[-1].type:
             return self.copy(op)
         logic = [*sources(op.operands, lambda maker: maker.results[0] in self.inputs), op]
         if len(logic) <= _LARGEST:

@@ -163,6 +163,19 @@ def test_every_truth_table_of_two_floats_keeps_its_meaning(tw_target, tie_break)
     assert torch.equal(out.cpu(), (torch.tensor(tables)[:, flag.long()] >> relation & 1).to(torch.int8))
 
 
+def test_floats_of_two_types_are_not_compared_with_each_other(tw_target):
+    @tw.jit
+    def neither_is_nan(x, y, out):
+        i = tl.arange(0, 4)
+        a, b = tl.load(x + i), tl.load(y + i)
+        tl.store(out + i, ~((a != a) & (b != b) | (a != a) ^ (b != b)))
+
+    x, y = torch.tensor([[1, 2, math.nan, math.nan], [3, math.nan, 4, math.nan]], device=tw_target.device)
+    out = torch.zeros(4, dtype=torch.bool, device=tw_target.device)
+    neither_is_nan[(1,)](x.half(), y, out)
+    assert out.tolist() == [True, False, False, False]
+
+
 def test_an_order_for_nan_takes_two_comparisons():
     at_least_or_nan = (0b101110, 0b101110)
     planned = _layouts(related, torch.float32, torch.float32, torch.int32, torch.int8, (at_least_or_nan,))
