@@ -18,6 +18,7 @@ from .kernels import (
     rows,
     sorting,
     statements,
+    tails,
 )
 from .kernels.choices import Choices
 from .kernels.dots import chains, handshakes, products, quantised
@@ -107,6 +108,7 @@ KINDS = {
     "tuned": _one_of("stream stream repeats rows", then=launches.tune),
     "assembly": _one_of("stream tiny rows recurrence matmul", ("regular",), then=assembly.use_assembly),
     "patterns": patterns.patterns,
+    "tails": tails.tails,
     "flat": flat_indices.flat,
     "sort": sorting.sort,
     "maths": maths.maths,
@@ -119,7 +121,8 @@ _ROTATION = (
     "stream matmul general softmax rows matmul chain total long rows "
     "recurrence quantised tiny chain large rows scaled recurrence general repeats cancellation powers "
     "while flat rescaled folded maths handshake zeros first sort limits "
-    "nested const short flat rescaled tuned while split folded assembly"
+    "nested const short flat rescaled tuned while split folded assembly "
+    "patterns tails handshake patterns tails flat rescaled"
 ).split()
 
 

@@ -37,9 +37,9 @@ def _exchanges(k, size):
         side, sides = k.assign("s", f"tl.arange(0, 2)[None, :, None].to(tl.{dtype})"), []
         for factor in (f"(1 - {side})", k.pick(side, side, side, f"({side} + 1)")):
             picked = f"tl.sum(tl.reshape({x}, {shape}) * {factor}, 1).to(tl.{dtype})"
-            sides.append(k.assign("v", f"tl.broadcast_to({picked}[:, None, :], {shape})"))
-        both = ", ".join(sides)
-        x = k.assign("v", f"tl.reshape(tl.where({side} == 0, tl.minimum({both}), tl.maximum({both})), ({size},))")
+            sides.append(k.assign("v", f"tl.reshape(tl.broadcast_to({picked}[:, None, :], {shape}), ({size},))"))
+        (left, right), is_flipped = sides, f"(place // {2 * distance} % 2 == 1)"
+        x = k.assign("v", f"{x} ^ tl.where(({left} > {right}) ^ {is_flipped}, {left} ^ {right}, 0)")
     return f"{x}.to(tl.float32)"
 
 
