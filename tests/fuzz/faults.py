@@ -5,6 +5,7 @@ They measure the generator: `python -m tests.fuzz.faults` looks for the first se
 
 import inspect
 import pkgutil
+import re
 import sys
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from .generate import generate
 from .workers import Worker
 
 _SEEDS = range(400)
+_BROKEN_EDIT = re.compile(r"(on the interpreter, )?(Attribute|Name|Type|UnboundLocal)Error")
 
 
 def _codes_in(code):
@@ -59,6 +61,8 @@ class Fault:
                 case = generate(seed, kind=self.kind)[0]
                 verdict = faulty.judge(case, self.target)
                 if verdict.failed and not sound.judge(case, self.target).failed:
+                    if _BROKEN_EDIT.match(verdict.detail):
+                        raise LookupError(f"the edit of {self.function} no longer runs: {verdict.detail}")
                     return seed, verdict
         return None, None
 
@@ -68,7 +72,8 @@ _THROUGH_SHUFFLES = """self.facts)
         for op in function.body.walk():
             if op.name == "arange" or op.name in ("reshape", "permute") and op.source in lines:
                 lines[op.result] = op.result if op.name == "arange" else lines[op.source]
-        self.reader._forms |= {tile: self.reader.form(line) for tile, line in lines.items() if tile.shape == line.shape}
+        reader = self.reader._reader
+        reader._forms |= {tile: reader.form(line) for tile, line in lines.items() if tile.shape == line.shape}
 """
 # fmt: off
 FAULTS = {

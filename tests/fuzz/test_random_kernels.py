@@ -55,6 +55,13 @@ def test_it_is_wrong_again_without_its_fix(fault):
     assert fault.first_found([fault.seed])[1], "`python -m tests.fuzz.faults` looks for another seed"
 
 
+@pytest.mark.slow
+def test_an_edit_that_no_longer_runs_is_not_taken_for_a_find():
+    stale = replace(FAULTS["a store through a const pointer"], instead="if function.renamed_since else ()")
+    with pytest.raises(LookupError, match="no longer runs"):
+        stale.first_found([stale.seed])
+
+
 def test_an_optimisation_is_reached_if_the_code_changes_without_it():
     case, names = generate(0, kind="long")[0], ["matrix-instructions", "program-merging", "loop-peeling"]
     assert reached(case, "sm_80", names) == ["matrix-instructions"]
