@@ -106,7 +106,7 @@ class Planner:
         elif load in self.verdicts:
             return self.verdicts[load]
         elif load.name == "row.load":
-            cause = "its row may start anywhere, and putting the ends in place would wait for it at once"
+            cause = "its row may be misaligned, and realigning it needs the data at once"
         elif self._has_one_stage(loop):
             cause = reason(Cause.ONE_STAGE, "its loop has one stage")
         elif load not in loop.body.walk():

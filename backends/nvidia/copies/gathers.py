@@ -135,7 +135,7 @@ class Gather:
     """What a thread keeps from one iteration of a walk to the next."""
 
     def __init__(self, ctx: NvidiaLowering, copy: Op, walk: Walk) -> None:
-        ctx.function.remark("access", f"loaded for {WORDS} iterations at a time, along its rows", copy.location)
+        ctx.function.remark("access", f"each row is loaded for {WORDS} iterations at a time", copy.location)
         self.walk = walk
         self.place = [ctx.op("cell.new", ctx.constant(0)) for _ in range(t.int64.bits // t.int32.bits)]
         self.held = [

@@ -175,7 +175,7 @@ class _Folder(Rewriter):
                 self.verdicts[later] = self._has_extreme_scale(product)
         if op not in self.products:
             return self.copy(op)
-        text = "the dot's scales are multiplied together first, where a test finds none very large or very small"
+        text = "the dot's scales are multiplied together first, unless one is very large or very small"
         self.function.remark("arithmetic", text, op.location)
         return [self._regrouped(op, self.products[op])]
 

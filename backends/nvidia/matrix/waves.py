@@ -170,6 +170,6 @@ def split_into_waves(lanes: Function, room: int) -> Function:
     loops = [op for op in lanes.body.walk() if op.name == "for"] if lanes.allows("dot-waves") else []
     plans = {loop.body: plan for loop in loops if (plan := _plan(loop, room))}
     for plan in plans.values():
-        text = f"done in {len(plan.waves)} waves, since its whole result would not fit the registers beside the sum"
+        text = f"done in {len(plan.waves)} waves, since registers cannot hold both its whole result and the accumulator"
         lanes.remark("dot", text, plan.wait.location)
     return _Splitter(lanes, plans).run() if plans else lanes

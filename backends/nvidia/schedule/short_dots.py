@@ -24,12 +24,12 @@ def _obstacle(function: Function, hardware: NvidiaHardware, dots: list[Op], load
         return f"producer warps need `num_warps` to be at least {WARPGROUP}"
     if len(dots) > 1:  # the warps compute between their dots, as in decoding
         pays = repays_producers(bytes_of(loads), hardware.chip)
-        return None if pays else "its loop's tiles are so small that more programs pay better than producer warps"
+        return None if pays else "its loop's tiles are so small that it is faster without producer warps"
     if dots[0].result.shape[-2] < _FEWEST_ROWS or bytes_of(loads) < _SMALLEST_SLOT:
-        return f"producer warps do not pay with under {_FEWEST_ROWS} rows, or {_SMALLEST_SLOT >> 10} KiB an iteration"
+        return f"producer warps need at least {_FEWEST_ROWS} rows, and {_SMALLEST_SLOT >> 10} KiB an iteration"
     users = function.body.users()
     if any(reader.name != "dot" for load in loads for reader in readers_of(load.result, users)):
-        return "an operand is computed on first, which more programs hide better than producer warps"
+        return "an operand goes through arithmetic before the dot, which is faster without producer warps"
     return obstacle_to_tma(function, loads)
 
 

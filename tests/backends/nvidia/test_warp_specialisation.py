@@ -173,7 +173,7 @@ def test_a_producer_with_fewer_warps_than_the_consumers_fills_its_own_tables(tw_
     assert "mbarrier" in compiled.asm["ptx"] and torch.equal(out.cpu(), expected)
 
 
-@pytest.mark.parametrize("rows, warps, cause", [(32, 4, None), (16, 4, "under 32 rows"), (32, 2, "`num_warps`")])
+@pytest.mark.parametrize("rows, warps, cause", [(32, 4, None), (16, 4, "at least 32 rows"), (32, 2, "`num_warps`")])
 def test_a_short_product_gets_tma_or_says_why_not(tw_target, rows, warps, cause):
     generator = torch.Generator().manual_seed(0)
     a, b = (torch.randint(-2, 3, (size, 208), generator=generator).half() for size in (2 * rows - 3, 48))
