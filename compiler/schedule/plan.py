@@ -31,6 +31,7 @@ from ..ir.remarks import Cause, because, pipelined, reason
 from ..layout.bits import log2
 from ..layout.hardware import Hardware
 from ..layout.registers import REGISTER_BYTES
+from ..layout.shared import WIDEST_ACCESS
 from ..passes.dead_code import needed_for
 from .addressing import LOADS, Addressing, address_of
 from .dependences import Dependences
@@ -284,7 +285,8 @@ class Planner:
         return Plan(loads, addressing, None, distance) if loads else None
 
     def _suits_the_cache(self, load: Op, loop: Op) -> bool:
-        """A ragged row does not if another loop reads it too: such kernels were as often slower as faster."""
+        """A ragged row does only if each thread has one vector of it, and no other loop reads it. Other kernels lost
+        up to 7% in a large grid, where nothing is prefetched, by the registers that the code takes."""
         is_allowed = self.hardware.prefetches_to_cache and self.with_rings and self.function.allows("cache-prefetching")
         if not is_allowed or loop.name != "for" or self._has_one_stage(loop) or load.attrs.get("volatile"):
             return False
@@ -292,7 +294,8 @@ class Planner:
         if load.name == "row.load":
             rows = [op for op in self.function.body.walk() if op.name == "row.load"]
             read = [(row in inside, root) for row in rows for root in self.dependences.aliases[address_of(row)[0]]]
-            if any(is_inside and (False, root) in read for is_inside, root in read):
+            is_read_again = any(is_inside and (False, root) in read for is_inside, root in read)
+            if is_read_again or bytes_of([load]) > WIDEST_ACCESS * self.hardware.team.size:
                 return False
         return not any(op.name in _LONG for op in inside)
 

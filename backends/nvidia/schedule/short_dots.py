@@ -1,8 +1,9 @@
 """Whether a kernel gets producer warps, and so TMA, when all its dots are too short for wgmma or tcgen05.
 
-Producers spare the other warps their copies, but take threads and registers that another program could have had. On an
-H200, a plain product of 32 rows gains up to 60% where it has many tiles, and is within 10% either way where the weights
-alone bound it. One of 16 rows is used only there, and gains nothing.
+Producers spare the other warps their copies, but take threads and registers that another program could have had. On a
+Hopper card, a plain product of 32 rows is up to 1.6 times as fast with them where it has many tiles. Where the weights
+alone bound it, it is from 10% slower to 1.5 times as fast, and a launch of a few microseconds takes about one more.
+A product of 16 rows is used only where the weights bound it, and gains nothing there.
 """
 
 from __future__ import annotations

@@ -208,6 +208,6 @@ def test_a_ragged_row_is_prefetched_and_none_is_read_beyond_the_last(tw_target, 
         small_integers(3, 1001, device=tw_target.device, dtype=torch.float32),
         torch.ones(1001, device=tw_target.device),
     )
-    compiled = ragged_sums[(1,)](x, out, 3 + (form == "even"), 1001, form)
+    compiled = ragged_sums[(1,)](x, out, 3 + (form == "even"), 1001, form, num_warps=8)
     assert torch.equal(out, 4 * x[0] + 2 * x[1] + x[2] if form == "all" else 2 * x[0] + x[2])
     assert "row.load" in compiled.asm["layouts"] and "global.prefetch" in compiled.asm["lanes"]
