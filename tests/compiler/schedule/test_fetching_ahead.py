@@ -195,6 +195,7 @@ def test_the_index_ahead_of_the_longest_loop_does_not_wrap(target, monkeypatch, 
     """A trip count of 8 bits stands in for one of 32, whose longest loop no simulator would finish."""
     trip_count = loops.trip_count
     monkeypatch.setattr(loops, "trip_count", lambda b, *bounds: b.cast(trip_count(b, *bounds), tl.int8))
+    monkeypatch.setattr(loops, "_LEAST_SAFE_STEP", 0)  # or the stand-in would be taken for an int32, and widened
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
     with tw.target(target):
         long_loop[(1,)](torch.ones(127, 512).half(), torch.ones(127, 16), out := torch.zeros(16), 128, num_warps=1)
