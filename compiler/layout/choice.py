@@ -327,6 +327,25 @@ class LayoutChoice:
             return combining_cost(op, layout, self.chip)
         return elementwise_cost(op, layout, self.chip)
 
+    def _best_for_neighbours(self, group: _Group, plain: Layout) -> Layout:
+        """For a group that is made from indices and broadcasts alone, like the places that a sort carries or the state
+        of a recurrence. It may give a reduction's results as they are wanted, if its operands do not pay for that."""
+        ops = [member for member in group.members if isinstance(member, Op)]
+        reductions = (op for op in ops if op.name == "reduce" and op.results[0].shape)
+        suited = (before_reducing(op, wanted) for op in reductions if (wanted := self._groups[op.results[0]].layout))
+
+        def cost(layout: Layout) -> float:
+            asked: _Asked = defaultdict(dict)
+            reached = (
+                each for node, its, _ in self._implied(group, layout) for each in self._reached(node, its, asked)
+            )
+            converted = [wanted for other, wanted in reached if other.layout not in (None, wanted)]
+            conversions = sum(conversion_cost(wanted.count, REGISTER_BYTES, self.chip) for wanted in converted)
+            return self._estimate(group, layout) + max(self._weight[op] for op in ops) * conversions
+
+        first = next(suited, plain)
+        return first if first == plain else min((first, plain), key=cost)
+
     def _best_for_memory(self, group: _Group) -> Layout:
         ops = [member for member in group.members if isinstance(member, Op)]
         combined = [op.attrs["axis"] for op in ops if op.name in COMBINING]
@@ -334,12 +353,10 @@ class LayoutChoice:
         accesses = {op: access for op, access in accesses.items() if not op.attrs.get("rare")} or accesses
         if not accesses:
             tile = next((value for op in ops for value in op.operands if value in self.shared), None)
-            for op in ops if tile is None else ():
-                # It is made from indices alone, like those that a sort carries, so its users know best.
-                if op.name == "reduce" and op.results[0].shape and (wanted := self._groups[op.results[0]].layout):
-                    return before_reducing(op, wanted)
             if tile is None:
-                return group.team.coalesced(group.shape, len(group.shape) - 1, 4, combined)
+                return self._best_for_neighbours(
+                    group, group.team.coalesced(group.shape, len(group.shape) - 1, 4, combined)
+                )
             axis = self.shared[tile].inner_axis % len(group.shape)
             return group.team.coalesced(group.shape, axis, WIDEST_ACCESS // tile.dtype.itemsize, combined)
 

@@ -108,3 +108,23 @@ def test_indices_that_follow_values_take_their_layout():
         compiled = merged_with_places[(1,)](x, out, places)
     assert torch.equal(out, x.sort().values) and torch.equal(places, x.argsort())
     assert "= convert" not in compiled.asm["layouts"]
+
+
+@tw.jit
+def recurrence(k, v, out, length):
+    at, state = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for n in range(length):
+        keys = tl.load(k + n * 64 + at)[:, None]
+        state += keys * tl.load(v + n * 64 + at)[None, :]
+        tl.store(out + n * 64 + at, tl.sum(state * tl.load(v + n * 64 + 63 - at)[:, None], 0))
+
+
+def test_a_state_of_outer_products_is_not_laid_out_for_its_sums_alone():
+    """With a column in each thread the sum needs no shuffles, but every thread would read half of each operand."""
+    k, v = (torch.randint(-3, 4, (5, 64)).float() for _ in range(2))
+    out = torch.empty(5, 64)
+    with tw.target("sm_90a"):
+        compiled = recurrence[(1,)](k, v, out, 5)
+    assert torch.equal(out, (v.flip(1) @ k.T).tril() @ v)
+    state = next(line for line in compiled.asm["layouts"].splitlines() if " = for " in line)
+    assert "fp32[64, 64] in <lanes 0,4 0,8 0,16 0,32 " in state
