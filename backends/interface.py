@@ -96,6 +96,10 @@ class Backend(abc.ABC):
         """What `compile` goes through. Override it to have `explain` draw layouts and count bank conflicts."""
         return Stages({"block": function})
 
+    def listings(self, artifact: Artifact, target: Target) -> dict[str, str]:
+        """The artifact's `asm`, with any stage that is too dear to write at every compilation."""
+        return artifact.asm
+
     def stages_behind(self, artifact: Artifact, function: Function, target: Target, options: Options) -> Stages:
         """Those of an artifact that `compile` gave. Override it if `compile` may give up its first way for another."""
         return self.stages(function, target, options)

@@ -99,6 +99,7 @@ class Build:
     _artifact: Artifact | None = None
     _conditions: _Conditions | None = None
     _function: Function | None = None
+    _listings: tuple[Artifact, dict[str, str]] | None = None
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -212,6 +213,13 @@ class Build:
                     self.finish(self.compile())
         assert self._artifact is not None
         return self._artifact
+
+    @property
+    def listings(self) -> dict[str, str]:
+        if self._listings is None or self._listings[0] is not self.artifact:  # a variant starts as a copy
+            with COMPILING:
+                self._listings = self.artifact, self.backend.listings(self.artifact, self.target)
+        return self._listings[1]
 
     def stages(self) -> Stages:
         """The IR that the artifact was made from, and the cost model's view of it. This lowers the kernel again."""

@@ -66,6 +66,13 @@ class AmdBackend(Backend):
     def warm_up(self) -> None:
         from . import driver  # noqa: F401
 
+    def listings(self, artifact: Artifact, target: Target) -> dict[str, str]:
+        from .pipeline import assembly_of
+
+        assert isinstance(target, AmdTarget)
+        asm = artifact.asm  # an older bundle has the assembly alone
+        return asm if "amdgcn" in asm else asm | {"amdgcn": assembly_of(asm["llir"], target)}
+
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from .pipeline import lower
         from .prediction import model_of

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -121,18 +120,26 @@ def machine_for(target: AmdTarget) -> Any:
 class _Attempt:
     writer: AmdWriter
     llvm: str
-    module: Any
-    assembly: str
+    code_object: bytes
 
     def figure(self, name: str) -> int:
-        """From the code object's metadata."""
-        return int(re.findall(rf"\.{name}: +(\d+)", self.assembly)[-1])
+        """From the code object's metadata, which is MessagePack: a short string, then an integer of up to 32 bits."""
+        value = self.code_object.rpartition(bytes([0xA0 + len(name) + 1]) + f".{name}".encode())[2]
+        return value[0] if value[0] < 0x80 else int.from_bytes(value[1 : 1 + (1 << value[0] - 0xCC)], "big")
+
+
+def _optimised(llvm: str, target: AmdTarget) -> Any:
+    return with_zeros_kept(optimised_module(llvm, machine_for(target)))
+
+
+def assembly_of(llvm: str, target: AmdTarget) -> str:
+    """LLVM has no assembler for AMD here, so the text costs as much as the binary, and is made only when asked for."""
+    return machine_for(target).emit_assembly(_optimised(llvm, target))
 
 
 def _attempt(code: LaneProgram, target: AmdTarget, options: Options, schedule: Schedule) -> _Attempt:
-    writer, machine = AmdWriter(code, target, options, schedule), machine_for(target)
-    module = with_zeros_kept(optimised_module(llvm := writer.text(), machine))
-    return _Attempt(writer, llvm, module, machine.emit_assembly(module.clone()))  # emitting changes a module
+    writer = AmdWriter(code, target, options, schedule)
+    return _Attempt(writer, llvm := writer.text(), machine_for(target).emit_object(_optimised(llvm, target)))
 
 
 def _generate(code: LaneProgram, target: AmdTarget, options: Options) -> _Attempt:
@@ -148,10 +155,10 @@ def _generate(code: LaneProgram, target: AmdTarget, options: Options) -> _Attemp
 def compile_kernel(function: Function, target: AmdTarget, options: Options) -> Artifact:
     planned, code = lower(function, target, options)
     made = _generate(code, target, options)
-    asm = gpu.stages(function, planned, code) | {"llir": made.llvm, "amdgcn": made.assembly}
+    asm = gpu.stages(function, planned, code) | {"llir": made.llvm}
     metadata = gpu.metadata(planned, code, made.writer.symbol) | {
         "n_regs": made.figure("vgpr_count"),
         "n_spills": made.figure("vgpr_spill_count"),
         "sites": made.writer.sites,
     }
-    return Artifact(link(machine_for(target).emit_object(made.module)), asm, metadata, planned.remarks)
+    return Artifact(link(made.code_object), asm, metadata, planned.remarks)

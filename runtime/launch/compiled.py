@@ -121,7 +121,7 @@ class CompiledKernel:
     @property
     def asm(self) -> dict[str, str]:
         """The text of each stage of the compilation, by its name."""
-        return _Listings(self.build.artifact.asm)
+        return _Listings(self.build.listings)
 
     @property
     def binary(self) -> bytes:

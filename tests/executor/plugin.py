@@ -75,7 +75,7 @@ def executing(launch=launch, launch_on_amd=launch_on_amd):
         if kernel.target.vendor not in vendors:
             return simulate(kernel, *arguments)
         artifact, (stage, load, start) = kernel.build.artifact, vendors[kernel.target.vendor]
-        if (text := artifact.asm[stage]) not in executables:
+        if (text := kernel.asm[stage]) not in executables:
             executables[text] = load(text)
         launched.append(executable := executables[text])
         with patch.object(kernel, "_simulation", lambda *rest: start(executable, artifact.metadata, *rest)):
