@@ -155,12 +155,12 @@ def specialised(
     split = simplify(elide_masks(split))
     busy, partitions = any(map(is_busy_copy, split.body.walk())), split.body.ops[-1]
     partitions.attrs["subgroups"] = (team.subgroups, copiers if busy else 1, *mma_warps)
-    if not busy and not mma_warps:
-        add_auxiliary_warps(split)
+    if not mma_warps:
+        add_auxiliary_warps(split, plan.resident)
     partitions.attrs["registers"] = registers = split_registers(split, hardware, plan.resident, busy)
     everyone = Team(WARP, team.subgroups + WARPGROUP)
     most_registers = registers.consumer if registers else registers_for(hardware.chip, everyone, plan.resident)
-    reordered = start_dots_first(split, team, most_registers)
+    reordered = start_dots_first(split, team, most_registers, plan.resident)
     return _finished(split if reordered is split else simplify(reordered), hardware, everyone, order.persistent)
 
 

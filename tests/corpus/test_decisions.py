@@ -44,7 +44,7 @@ WITNESSES = [
     ("auxiliary-warps", "sm_90a", "products.fp8_block_scales"),
     ("gather-batching", "sm_90a", "products.fp8_block_scales"),
     ("scale-folding", "sm_90a", "products.fp8_block_scales"),
-    ("dot-pairing", "sm_90a", "products.fp8_block_scales"),
+    ("dot-pairing", "sm_90a", "products.fp16_partial_sums"),
     ("dot-waves", "sm_90a", "products.fp8_block_scales_on_tall_tiles"),
     ("ring-trimming", "sm_80", "attention.paged_decode"),
     ("ring-trimming", "sm_90a", "attention.gated_states"),

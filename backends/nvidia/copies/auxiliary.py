@@ -16,15 +16,20 @@ order in which the producer did, so the split adds no wait.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.ir import Effect, Function, Op, Rewriter, Value, compiler_pass
-from ....compiler.ir.planned import SLOTS, Ring
+from ....compiler.ir.planned import SLOTS, Ring, has_room
+from ....compiler.layout.accesses import describe_access
+from ....compiler.layout.shared import WIDEST_ACCESS
 from ....compiler.passes.dead_code import remove_dead_code
 from ..targets import PRODUCERS, WARP, WARPGROUP
 from .gathers import find_walks, is_auxiliary_copy
 
 _FOR_TWO_WARPS = 4 * WARP  # elements of a tile; one warp would hold too many addresses
+_MOST_FOR_TWO_WARPS = 24 << 10  # bytes of a slot that they copy; their registers hold no more addresses
 
 
 def place_in_ring(tile: Value) -> tuple[Ring, int] | None:
@@ -48,18 +53,34 @@ class _Share(Rewriter):
         return op.results if is_left_out else self.copy(op)  # nothing that stays uses such results
 
 
+def _need_only_two_warps(function: Function, copies: Sequence[Op]) -> bool:
+    """Whether half of a warpgroup has the registers for these copies of operands, all in whole vectors."""
+    facts = IndexAnalysis(function)
+    accesses = [describe_access(copy, facts) for copy in copies]
+    are_wide = all(access.widest * access.itemsize == WIDEST_ACCESS for access in accesses)
+    size = sum(math.prod(access.shape) * access.itemsize for access in accesses)
+    return are_wide and size <= _MOST_FOR_TWO_WARPS and not any(map(has_room, copies))
+
+
 @compiler_pass
-def add_auxiliary_warps(function: Function) -> None:
-    """In place, in a specialised kernel with no MMA warp, whose producers leave two warps or more of their group idle.
-    Gathers make their warps wait, so they do not share those with other copies."""
+def add_auxiliary_warps(function: Function, resident: int) -> None:
+    """In place, in a specialised kernel with no MMA warp, of which `resident` programs share a multiprocessor. Several
+    hide each other's producers, so they gain only by gathers. Those make their warps wait, and so get their own."""
     partitions = function.body.ops[-1]
     producer, subgroups = partitions.regions[PRODUCERS], list(partitions.attrs["subgroups"])
     copies = set(filter(is_auxiliary_copy, producer.walk()))
     if not copies or partitions.attrs["cluster"] > 1 or not function.allows("auxiliary-warps"):
         return
     gathers = set(find_walks(function, producer))
+    if not gathers and (resident > 1 or subgroups[PRODUCERS] > 1):
+        return
     work = {op for op in producer.walk() if op.effect is Effect.WRITE and not op.regions and "ring" not in op.attrs}
-    work = {op for op in work if op.name != "rendezvous"}  # to which every partition goes
+    if subgroups[PRODUCERS] > 1:  # its threads copy operands too, as with the gathered rows of a mixture of experts
+        operands = [op for op in work - copies if op.name == "ring.async_copy" and not op.attrs.get("rare")]
+        is_small = all(copy.pointer.type.numel <= _FOR_TWO_WARPS for copy in copies)
+        if not (is_small and _need_only_two_warps(function, operands)):
+            return
+        subgroups[PRODUCERS] = 2
     shares = [work - copies, *filter(None, (copies - gathers, gathers))]
     partitions.regions[PRODUCERS:] = [_Share(function, work, own).copy_region(producer) for own in shares]
     subgroups += [1] * (len(shares) - 1)

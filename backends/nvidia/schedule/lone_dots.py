@@ -9,7 +9,7 @@ not need moves behind its start, and where registers allow, the loop is unrolled
         total += part * scale                load(i + 2); total += second * scale
                                          one iteration more, if n is odd
 
-Unpacked weights gain likewise: the second iteration's are computed under the first's dot.
+Weights that are unpacked for a few rows gain likewise: the second iteration's are computed under the first's dot.
 
 It assumes that the loop writes nothing, so that its loads have no order, and that an iteration takes one slot of each
 ring. Two are then held at once, so a ring must have more, or the producer would stand still.
@@ -35,6 +35,8 @@ _TURNS = ("nv.ping_pong_wait", "nv.ping_pong_pass")
 _PAIR = 2
 _FEWEST_SLOTS = 4  # two that are held, and two on their way
 _FEWEST_ITERATIONS = 4
+_NARROW = 32  # columns of a dot that is over before its latency is
+_LANES_IN_A_ROW = 4  # of wgmma's result
 _BESIDE_TILES = 20  # registers; fewer than other loops need, since the producer has all the addresses
 
 
@@ -47,8 +49,8 @@ class _Order:
 
 
 class _Planner:
-    def __init__(self, function: Function, team: Team, room: int) -> None:
-        self.function, self.team, self.room = function, team, room
+    def __init__(self, function: Function, team: Team, room: int, resident: int) -> None:
+        self.function, self.team, self.room, self.resident = function, team, room, resident
 
     @cached_property
     def pressure(self) -> RegisterPressure:
@@ -66,9 +68,7 @@ class _Planner:
         if any(op.regions for op in head):
             return None
         accumulates = dot.c.constant is None
-        is_computed = not slot_of(dot.a) and untransposed(dot.a)[0] in loop.body.defined()
-        held = [dot.a] * is_computed + [dot.result] * (not accumulates)
-        if held and self._may_unroll(loop, dot) and self._fits(loop, held):
+        if self._may_unroll(loop, dot) and self._pays(loop, dot, tail):
             return _Order(head, tail, _PAIR, accumulates)
         loads_first = any(op.name == "load" for op in ops[: ops.index(dot)] if op in tail)
         return _Order(head, tail, 1, accumulates) if loads_first else None
@@ -80,8 +80,20 @@ class _Planner:
         is_deep = all(ring.stages >= _FEWEST_SLOTS for ring in rings)
         return self.function.allows("dot-pairing") and is_deep and not is_short and bool(slot_of(dot.b))
 
-    def _fits(self, loop: Op, held: Sequence[Value]) -> bool:
-        return self.pressure.in_loop[loop] + registers_of(held, self.team.size) <= self.room
+    def _pays(self, loop: Op, dot: Op, tail: Sequence[Op]) -> bool:
+        """Another program would fill the gaps that scaling leaves, and a wide dot those of computing its operand."""
+        if dot.c.constant is None:
+            is_computed = not slot_of(dot.a) and untransposed(dot.a)[0] in loop.body.defined()
+            gains, more = is_computed and dot.result.shape[-1] <= _NARROW, registers_of([dot.a], self.team.size)
+        else:
+            # Both iterations' scales are read before the first dot, and a thread holds a quarter of the columns.
+            spread = [op.source for op in tail if op.name == "broadcast" and op.source.shape]
+            columns = sum(tile.shape[-1] // _LANES_IN_A_ROW for tile in spread)
+            slots = (tile for op in loop.body.ops if op.name == "ring.wait" for tile in op.results)
+            whole = [tile for tile in slots if any(tile in op.operands and op.definition.elementwise for op in tail)]
+            gains = self.resident == 1 and slot_of(dot.a) is not None
+            more = registers_of([dot.result, *whole, *whole], self.team.size) + _PAIR * columns
+        return gains and self.pressure.in_loop[loop] + more <= self.room
 
 
 class _Reorderer(Rewriter):
@@ -126,12 +138,15 @@ class _Reorderer(Rewriter):
 
 
 @compiler_pass
-def start_dots_first(function: Function, team: Team, registers: int) -> Function:
-    """In a specialised kernel whose loads have been pipelined. `registers` are those of a consumer.
-    Returns its argument where there is nothing to do; otherwise simplify afterwards."""
+def start_dots_first(function: Function, team: Team, registers: int, resident: int) -> Function:
+    """In a specialised kernel whose loads have been pipelined. A consumer has `registers`, and `resident` programs
+    share a multiprocessor. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
     if not function.allows("asynchronous-dots"):
         return function
-    planner, consumers = _Planner(function, team, registers - _BESIDE_TILES), function.body.ops[-1].regions[CONSUMERS]
+    planner, consumers = (
+        _Planner(function, team, registers - _BESIDE_TILES, resident),
+        function.body.ops[-1].regions[CONSUMERS],
+    )
     loops = (op for op in consumers.walk() if op.name == "for" and not op.attrs.get("over_programs"))
     orders = {loop: order for loop in loops if (order := planner.order(loop))}
     return _Reorderer(function, orders).run() if orders else function

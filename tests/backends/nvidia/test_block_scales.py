@@ -56,7 +56,7 @@ def expected(a, b, rows, columns, steps, group):
     [
         (128, 128, 8, PAIRED),
         pytest.param(256, 128, 8, IN_WAVES, marks=pytest.mark.slow),
-        pytest.param(64, 128, 4, PAIRED, marks=pytest.mark.slow),
+        pytest.param(64, 128, 4, FOLDED, marks=pytest.mark.slow),
         pytest.param(512, 64, 8, IN_WAVES, marks=pytest.mark.slow),
     ],
 )
@@ -163,7 +163,7 @@ def walking(a, b, scales, c, steps, pitch, live, speed, M: tl.constexpr, WAY: tl
     m, n, k = tl.program_id(0) * M + tl.arange(0, M), tl.arange(0, 16), tl.arange(0, 32)
     total, rows = tl.zeros((M, 16), tl.float32), scales + m * pitch
     for step in range(steps):
-        x = tl.load(a + step * 32 + m[:, None] * 320 + k[None, :])
+        x = tl.load(a + step * 32 + (m ^ 1 if WAY == "gathered" else m)[:, None] * 320 + k[None, :])
         y = tl.load(b + step * 32 + n[None, :] * 320 + k[:, None])
         if WAY == "advancing":
             scale = tl.load(rows, m < live, 0.0)
@@ -179,6 +179,7 @@ def walking(a, b, scales, c, steps, pitch, live, speed, M: tl.constexpr, WAY: tl
     ("way", "m"),
     [
         ("divided", 64),
+        pytest.param("gathered", 64, marks=pytest.mark.slow),  # the producers' own threads copy A
         *(pytest.param(*each, marks=pytest.mark.slow) for each in [("advancing", 128), ("unmasking", 64), ("at", 256)]),
     ],
 )
@@ -188,6 +189,7 @@ def test_scales_that_are_loaded_four_at_a_time_are_the_right_ones(tw_target, way
     generator, rows = torch.Generator().manual_seed(0), 3 * m
     a, b = (torch.randint(-2, 3, (size, 320), generator=generator).to(FP8) for size in (rows, 16))
     parts = a.float().view(rows, 10, 32).transpose(0, 1) @ b.float().view(16, 10, 32).permute(1, 2, 0)
+    parts = parts[:, torch.arange(rows) ^ (way == "gathered")]
     cases = [
         (10, 12, rows, 6),
         (7, 7, rows, 6),
@@ -208,3 +210,20 @@ def test_scales_that_are_loaded_four_at_a_time_are_the_right_ones(tw_target, way
         compiled = walking[(3,)](*inputs, c, steps, pitch, live, speed, m, way)
         assert torch.equal(c.cpu(), (parts[:steps] * (scales[places] * is_live)[:, :, None]).sum(0))
         assert says(compiled, "4 iterations at a time") == (way != "unmasking")
+
+
+@tw.jit
+def by_columns(a, b, row_scales, column_scales, c, steps):
+    i, total = tl.arange(0, 128), tl.zeros((128, 128), tl.float32)
+    tile = i[:, None] * 128 + i[None, :]
+    for step in range(steps):
+        part = tl.dot(tl.load(a + step * 16384 + tile), tl.load(b + step * 16384 + tile).T)
+        total += part * tl.load(row_scales + step * 128 + i)[:, None] * tl.load(column_scales + step * 128 + i)[None, :]
+    tl.store(c + tile, total)
+
+
+@pytest.mark.slow
+def test_scales_for_each_column_leave_no_registers_for_a_second_dot(tw_target):
+    types = [FP8, FP8, torch.float32, torch.float32, torch.float32]
+    compiled = by_columns.compile(*types, 56, num_warps=8, target=tw_target.name)
+    assert not says(compiled, PAIRED) and compiled.n_spills == 0

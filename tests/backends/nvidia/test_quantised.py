@@ -123,6 +123,8 @@ def test_two_weights_are_unpacked_together_only_if_they_share_a_byte(
         )
         assert torch.equal(c.cpu(), a[:, :depth].float() @ weights[:depth].float())
     assert any("a byte at a time" in remark.text for remark in compiled.remarks) == is_by_bytes
+    if dtype is torch.int32 and not is_k_major:  # so the odd depths met the iteration that follows the pairs
+        assert any("two iterations' dots" in remark.text for remark in compiled.remarks)
 
 
 @tw.jit
