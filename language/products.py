@@ -64,8 +64,10 @@ def _pieces(x: tensor, narrow: str, count: int) -> list[tensor]:
         if narrow == "bf16":
             piece = cast(x if pieces else where(rounds_safely, x, x * (1 - 2.0**-8)), t.bfloat16)
         else:
-            rounded = cast((cast(x, t.int32, bitcast=True) + 0x1000) & -0x2000, t.float32, bitcast=True)
-            piece = rounded if pieces else where(rounds_safely, rounded, x)
+            bits = cast(x, t.int32, bitcast=True) + 0x1000
+            if not pieces:  # the largest are truncated; adding 0 sets a high bit in a NaN, so that it stays one
+                bits = where(rounds_safely, bits, cast(x + 0.0, t.int32, bitcast=True))
+            piece = cast(bits & -0x2000, t.float32, bitcast=True)
         pieces.append(piece)
         x = x - cast(piece, t.float32)
     return pieces

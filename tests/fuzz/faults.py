@@ -176,6 +176,11 @@ FAULTS = {
         "split", "sm_80", 2, "language.products:_split_product",
         'where(primitive("abs", total) < float("inf"), total, 0)', "total",
     ),
+    "the low bits of the largest floats, lost in tf32x3": Fault(
+        "split", "sm_90a", 1002, "language.products:_pieces",
+        "piece = cast(bits & -0x2000, t.float32, bitcast=True)",
+        "piece = where(rounds_safely, cast(bits & -0x2000, t.float32, bitcast=True), x)",
+    ),
     "a persistent kernel whose assembly reads its block's number": Fault(
         "assembly", "ptx:sm_90a", 133, "backends.nvidia.grid.assembly:with_assembly_respected",
         "_PLACE_IN_GRID.search(text)", "False",

@@ -85,6 +85,13 @@ def test_each_input_precision(check, precision, error):
     check(at_precision, [a, b], [(a.double() @ b.double()).float()], precision, atol=error)
 
 
+@pytest.mark.parametrize("precision, error", [("tf32x3", 2e-6), ("bf16x3", 1e-4)])
+def test_a_split_keeps_the_low_bits_of_floats_that_would_round_to_infinity(check, precision, error):
+    a, b = torch.finfo(torch.float32).max * (1 - torch.rand(16, 16) * 2**-12), torch.eye(16) * 2.0**-126
+    a[1], a[2, 3] = -a[1], float("nan")
+    check(at_precision, [a, b], [(a.double() @ b.double()).float()], precision, atol=4 * error)
+
+
 def test_the_environment_sets_the_default_precision(check, monkeypatch):
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     a = torch.rand(16, 16)
