@@ -20,7 +20,7 @@ from ...schedule.dependences import Dependences
 from ...schedule.operands import dots_fed_by
 
 _MOST_UNDER_WAY = 16  # registers, for the loads that join one
-_CROWDED = 128  # registers of tiles, from which a kernel has none to spare
+_CROWDED = 128  # registers of tiles, from which a kernel has none to spare but for scalars
 _FURTHEST = 400  # operations that a load passes, which keeps compile time linear
 
 
@@ -41,8 +41,11 @@ class _Scheduler:
     def __init__(self, function: Function, team: Team) -> None:
         self.function, self.dependences = function, Dependences(function)
         self.pressure = RegisterPressure(function, team.size)
+        self.is_crowded = self.pressure.peak >= _CROWDED
 
     def _joins(self, load: Op, batch: _Batch) -> bool:
+        if load.result.shape and self.is_crowded:
+            return False
         needed, passed = self.pressure.in_flight(load), set(batch.passed)
         if batch.registers + needed > _MOST_UNDER_WAY or dots_fed_by(load, self.dependences.users):
             return False
@@ -78,6 +81,6 @@ def start_loads_early(function: Function, team: Team) -> Function:
     """In place, on simplified IR."""
     if function.allows("early-loads") and sum(op.name == "load" for op in function.body.walk()) > 1:
         scheduler = _Scheduler(function, team)
-        if scheduler.pressure.peak < _CROWDED:
+        if not scheduler.is_crowded or all(op.name != "dot" for op in function.body.walk()):
             scheduler.schedule(function.body)
     return function
