@@ -15,6 +15,7 @@ from typing import Any
 
 from ...compiler import gpu
 from ...compiler.cost.residency import ENOUGH_PROGRAMS
+from ...compiler.cost.subgroups import streams_ragged_rows
 from ...compiler.cost.workload import workload
 from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
 from ...compiler.layout.registers import Team
@@ -62,9 +63,6 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
     is_small = options.num_warps * WARP <= gpu.MOST_THREADS and may_pack(function, WARP, chip_of(target))
     if is_small and (lowered := pipeline.packed(function, target, options)):
         return lowered
-    if options.num_warps * WARP <= gpu.MOST_THREADS:
-        warps = subgroups_to_prepare_for(function, Team(WARP, options.num_warps), chip_of(target))
-        options = replace(options, num_warps=warps)
     if "tcgen05" in target.capabilities:
         function = function.forked()
         if isinstance(outcome := _with_tensor_memory(function, target, options, most_resident), Lowered):
@@ -72,7 +70,7 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
         target = replace(target, capabilities=target.capabilities - {"tcgen05", "tma", "block_scaling"})
         for dot in filter(_is_dot, function.body.walk()):
             function.remark("dot", f"not tcgen05: {outcome}", dot.location)
-    function = pipeline.prepared(function, target, options)
+    function, options = _prepared_for_fewer_warps(function, target, options)
     loaded = workload(function)
     may_split = target.splits_sums and function.allows("sum-splitting") and not options.launch_cooperative_grid
     long_sum = find_long_sum(function) if may_split else None
@@ -82,6 +80,17 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
             return replace(lowered, workload=loaded, split=True)
     lowered = _scheduled(function, target, options, most_resident)
     return replace(lowered, workload=loaded, has_long_sum=bool(long_sum) and not options.split_sums)
+
+
+def _prepared_for_fewer_warps(function: Function, target: NvidiaTarget, options: Options) -> tuple[Function, Options]:
+    """Or for as many as were asked for, if fewer would not do."""
+    asked_for = Team(WARP, options.num_warps)
+    warps = subgroups_to_prepare_for(function, asked_for, chip_of(target))
+    if warps < options.num_warps and asked_for.size <= gpu.MOST_THREADS:
+        fewer = replace(options, num_warps=warps)
+        if not streams_ragged_rows(prepared := pipeline.prepared(function, target, fewer)):
+            return prepared, fewer
+    return pipeline.prepared(function, target, options), options
 
 
 def _is_dot(op: Op) -> bool:

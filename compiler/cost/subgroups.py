@@ -23,11 +23,16 @@ from .registers import BESIDE_TILES, RegisterPressure
 from .workload import bytes_moved
 
 _PER_ACCESS = 4  # instructions, with its address and its mask
+_FEW_ITERATIONS = 8
 
 
 class _Demands(NamedTuple):
     vectors: int  # of its longest access
     instructions: int  # of all threads together
+
+
+def _bytes_of(access: Op) -> int:
+    return access.operands[-1].type.numel * access.operands[-1].dtype.itemsize
 
 
 def _largest_tile(function: Function) -> int:
@@ -60,7 +65,7 @@ def _is_read_again(op: Op) -> bool:
 
 def is_light(function: Function, subgroup_size: int, chip: Chip) -> bool:
     """Whether memory may wait for its workgroups to start, and one subgroup could hold its tiles. For any block IR."""
-    cached = sum(op.result.type.numel * op.result.dtype.itemsize for op in function.body.ops if _is_read_again(op))
+    cached = sum(_bytes_of(op) for op in function.body.ops if _is_read_again(op))
     moves_little = bytes_moved(function.body) - cached <= 2 * chip.bytes_per_start
     return moves_little and _threads_to_hold(function, 1, chip) <= subgroup_size
 
@@ -84,17 +89,39 @@ def fewest_threads(function: Function, most: int, chip: Chip) -> int:
     return min(most, 1 << (least - 1).bit_length())
 
 
+def _subgroups_to_fill(team: Team, chip: Chip) -> int:
+    """A multiprocessor takes only so many workgroups, and they should fill it."""
+    return min(team.subgroups, 1 << log2(max(1, chip.most_threads // chip.most_programs // team.subgroup_size)))
+
+
 def fewest_subgroups(function: Function, team: Team, chip: Chip) -> int:
-    """For a workgroup to each program. A multiprocessor takes only so many of those, and they should fill it."""
-    to_fill = 1 << log2(max(1, chip.most_threads // chip.most_programs // team.subgroup_size))
-    return max(min(to_fill, team.subgroups), fewest_threads(function, team.size, chip) // team.subgroup_size)
+    """For a workgroup to each program."""
+    return max(_subgroups_to_fill(team, chip), fewest_threads(function, team.size, chip) // team.subgroup_size)
+
+
+def subgroups_for_brief_loops(function: Function, team: Team, chip: Chip) -> int:
+    """For prepared IR. A few iterations over small tiles are over too soon to need every scheduler."""
+    ops, fewest = list(function.body.walk()), _subgroups_to_fill(team, chip)
+    loops = [op for op in ops if op.name in ("for", "while")]
+    looped = [op for loop in loops for region in loop.regions for op in region.walk()]
+    widest = max((_bytes_of(op) for op in looped if op.name in ACCESSES), default=0)
+    is_small = max(widest // WIDEST_ACCESS, _threads_to_hold(function, 2, chip)) <= fewest * team.subgroup_size
+    is_plain = not any(op.name in ("while", *ROW_ACCESSES) for op in ops) and set(loops).isdisjoint(looped)
+    if fewest == team.subgroups or not (loops and is_small and is_plain):
+        return team.subgroups
+    facts = IndexAnalysis(function)
+    return fewest if sum(facts[loop.iterations].interval.high for loop in loops) <= _FEW_ITERATIONS else team.subgroups
+
+
+def streams_ragged_rows(function: Function) -> bool:
+    """For prepared IR. Such loads do not run ahead, so only the number of threads keeps memory busy."""
+    return any(op.name == "row.load" for loop in function.body.walk() if loop.name == "for" for op in loop.walk())
 
 
 def subgroups_for_vectors(function: Function, team: Team, chip: Chip) -> int:
     """For any block IR. A thread works out addresses and masks once however many neighbours it has, so it should have a
     whole vector of them. Each scheduler keeps a subgroup, so even a long program in a grid of one loses little."""
-    tiles = (op.operands[-1] for op in function.body.walk() if op.name in ACCESSES)
-    vectors = max((tile.type.numel * tile.dtype.itemsize // WIDEST_ACCESS for tile in tiles), default=0)
+    vectors = max((_bytes_of(op) // WIDEST_ACCESS for op in function.body.walk() if op.name in ACCESSES), default=0)
     threads = max(vectors, _threads_to_hold(function, 4, chip), chip.schedulers * team.subgroup_size)
     return min(team.size, 1 << (threads - 1).bit_length()) // team.subgroup_size
 

@@ -20,7 +20,15 @@ from dataclasses import replace
 
 from ..analysis.sources import sources
 from ..cost.chip import Chip
-from ..cost.subgroups import fewest_subgroups, fewest_threads, is_light, is_short, is_tiny, subgroups_for_vectors
+from ..cost.subgroups import (
+    fewest_subgroups,
+    fewest_threads,
+    is_light,
+    is_short,
+    is_tiny,
+    subgroups_for_brief_loops,
+    subgroups_for_vectors,
+)
 from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
 from ..ir.lanes import GLOBAL_ACCESSES
@@ -35,8 +43,8 @@ _KEEP_THEIR_THREADS = ("dot", "dot_scaled", "print", "inline_asm")
 _LEFT_ALONE = (*_KEEP_THEIR_THREADS, "for", "while", "assert")
 
 
-def _may_take_fewer_threads(function: Function, optimisation: str) -> bool:
-    return function.allows(optimisation) and not any(op.name in _LEFT_ALONE for op in function.body.walk())
+def _may_take_fewer_threads(function: Function, optimisation: str, unless: Sequence[str] = _LEFT_ALONE) -> bool:
+    return function.allows(optimisation) and not any(op.name in unless for op in function.body.walk())
 
 
 def may_pack(function: Function, subgroup_size: int, chip: Chip) -> bool:
@@ -53,16 +61,16 @@ def lanes_for_each(function: Function, subgroup_size: int, chip: Chip) -> int | 
 
 def subgroups_to_prepare_for(function: Function, team: Team, chip: Chip) -> int:
     """On the front end's block IR, since `prepare` goes by the number of threads. `fewer_subgroups` may go lower."""
-    may_shrink = function.allows("fewer-warps") and not any(
-        op.name in _KEEP_THEIR_THREADS for op in function.body.walk()
-    )
+    may_shrink = _may_take_fewer_threads(function, "fewer-warps", _KEEP_THEIR_THREADS)
     return subgroups_for_vectors(function, team, chip) if may_shrink else team.subgroups
 
 
 def fewer_subgroups(function: Function, team: Team, chip: Chip) -> int:
     """For a program that is too large to pack."""
-    may_shrink = _may_take_fewer_threads(function, "fewer-warps")
-    return fewest_subgroups(function, team, chip) if may_shrink else team.subgroups
+    if _may_take_fewer_threads(function, "fewer-warps"):
+        return fewest_subgroups(function, team, chip)
+    may_shrink = _may_take_fewer_threads(function, "fewer-warps", _KEEP_THEIR_THREADS)
+    return subgroups_for_brief_loops(function, team, chip) if may_shrink else team.subgroups
 
 
 class _Packer(Rewriter):

@@ -128,3 +128,23 @@ def test_threads_without_a_whole_vector_go_but_a_long_kernel_keeps_four_warps(ro
     for _ in range(rounds):
         expected = expected * 31 ^ expected >> 3
     assert torch.equal(out, expected)
+
+
+@tw.jit
+def running_sums(x, out, start, count, MOST: tl.constexpr, BLOCK: tl.constexpr):
+    i, total = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.int16)
+    for row in range(min(count, MOST)):
+        total += tl.load(x + start + row * BLOCK + i)
+        tl.store(out + start + row * BLOCK + i, total)
+
+
+@pytest.mark.parametrize(
+    ("most", "block", "start", "threads"),
+    [(8, 256, 16, 64), (64, 256, 16, 128), (64, 1024, 16, 128), (64, 1024, 3, 512)],
+)
+def test_a_loop_loses_warps_unless_its_rows_are_ragged(most, block, start, threads):
+    x = torch.randint(99, (start + 5 * block,), dtype=torch.int16, device=DEVICE)
+    out = torch.zeros_like(x)
+    with tw.target("sm_80"):
+        assert running_sums[(1,)](x, out, start, 5, most, block, num_warps=16).metadata.threads == threads
+    assert torch.equal(out[start:], x[start:].view(5, block).cumsum(0).flatten().short())
