@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..ir import Block, Op
 from ..ir.rules import Rules
+from ..passes.dead_code import needed_for
 from .registers import Registers
 from .writer import Typed
 
@@ -53,6 +54,14 @@ def write_for(w: LaneWriter, op: Op, iterations: Registers, *initial: Registers)
     return w.unpacked(op.results, carried[1:])
 
 
+def _has_a_stride(loop: Op) -> bool:
+    """Whether its end depends on a counter with a constant step of over 1. An assembler may unroll such a loop as if
+    neither the distance to the bound nor a few steps could overflow. Most of them have become a `for` by now."""
+    steering = needed_for(Block(ops=[loop]), [loop])
+    sums = (op for op in loop.walk() if op in steering and op.name in ("add", "sub") and op.result.dtype.is_int())
+    return any(abs(step.constant or 0) > 1 for op in sums for step in op.operands)
+
+
 @RULES.on("while")
 def write_while(w: LaneWriter, op: Op, *initial: Registers) -> list[Registers]:
     test, body = op.regions
@@ -60,5 +69,6 @@ def write_while(w: LaneWriter, op: Op, *initial: Registers) -> list[Registers]:
         w.packed(op.results, initial),
         lambda carried: _enter(w, test, carried)[0][0],
         lambda carried: w.packed(body.yields, _enter(w, body, carried)),
+        rolled=_has_a_stride(op),
     )
     return w.unpacked(op.results, carried)

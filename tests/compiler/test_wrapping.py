@@ -176,3 +176,31 @@ def test_multiple_of_speaks_only_of_where_runs_start(tw_target, how):
     below_promised_rows[(1,)](x, out := torch.empty_like(x), rows.to(x.device), 256, how)
     loaded = torch.arange(4096).view(64, 64) // (8 if how == "loaded" else 1)
     assert torch.equal(out.cpu().view(64, 64), torch.where(torch.arange(64) < rows[:, None], loaded, -1.0))
+
+
+@tw.jit
+def counts_in_long_steps(x, bounds, out, STEP: tl.constexpr):
+    i, k, trips = tl.arange(0, 128), tl.load(bounds), 0
+    total = tl.zeros_like(i)
+    while k < tl.load(bounds + 1):
+        total = total * 3 + tl.load(x + trips * 128 + i)
+        trips += 1
+        k += STEP
+    tl.store(out + i, total)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step"), [(0, 2**31 - 2**28, 1500000001), (0, 10**9, 1500000001), (-(2**31), 9, 200000001)]
+)
+def test_a_counter_or_its_distance_from_the_bound_may_wrap(tw_target, start, end, step):
+    bounds = torch.tensor([start, end], dtype=torch.int32, device=tw_target.device)
+    x, total = torch.ones(16, 128, dtype=torch.int32, device=tw_target.device), 0
+    out = torch.empty_like(x[0])
+    counts_in_long_steps[(1,)](x, bounds, out, step)
+    while start < end:
+        total, start = total * 3 + 1, (start + step + 2**31) % 2**32 - 2**31
+    assert out.tolist() == [total] * 128
+
+
+def test_a_while_loop_with_a_stride_is_kept_from_the_unroller_of_ptxas():
+    assert "nounroll" in counts_in_long_steps.compile(*[torch.int32] * 3, 3, target="sm_90a").asm["ptx"]
