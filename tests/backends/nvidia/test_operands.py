@@ -152,7 +152,8 @@ def test_two_operands_that_both_need_transposing(tw_target):
 @on_hopper
 def test_scales_are_fetched_with_the_operands(tw_target):
     compiled = check_converting(tw_target.device, integers(64, 464), integers(464, 80), scaled=True)
-    assert "ld.global" not in compiled.asm["ptx"]
+    # The only loads into registers are those of the warps that gather the scales for the ring.
+    assert "global.load" not in compiled.asm["lanes"] and says(compiled, "4 iterations at a time")
 
 
 @tw.jit
