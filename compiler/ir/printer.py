@@ -25,6 +25,13 @@ _LITERALS = frozenset({bool, int, float, str, type(None)})
 Line = tuple[str, Location | None]
 
 
+def _literals_in(value: Any) -> str:
+    """What is left of an attribute without its objects."""
+    if type(value) is tuple:
+        return f"({', '.join(map(_literals_in, value))})"
+    return repr(value) if type(value) in _LITERALS else ""
+
+
 def _settings(record: Any, *left_out: str) -> Iterator[tuple[dataclasses.Field[Any], Any]]:
     """The fields of a dataclass that do not have their default values."""
     for field in dataclasses.fields(record):
@@ -71,8 +78,8 @@ class _Attributes:
             if _LITERALS.issuperset(map(type, value)):
                 return repr(value)
             return f"({', '.join(self.spell(item, summarised) for item in value)}{',' * (len(value) == 1)})"
-        if kind is frozenset:
-            return f"{{{', '.join(sorted(map(self.spell, value)))}}}"
+        if kind is frozenset:  # spelling an object numbers it, so that must not happen in the order of their hashes
+            return f"{{{', '.join(sorted(map(self.spell, sorted(value, key=_literals_in))))}}}"
         if (key := (id(value), summarised)) not in self._by_identity:
             self._by_identity[key] = self._object(value) + (_summary(repr(value)) if summarised else "")
         return self._by_identity[key]
