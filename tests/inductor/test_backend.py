@@ -278,12 +278,15 @@ def test_the_online_softmax_is_accurate_when_every_element_is_a_new_maximum(targ
 
 def _widened(function, dtype):
     """Whether a graph of fake CUDA tensors gets a wide product. Its results must keep their dtypes and strides."""
+    from torch._inductor.fx_passes.group_batch_fusion import group_batch_fusion_passes
+
     from tilewright.inductor.wide_products import widen_products
 
     with FakeTensorMode():
         args = [torch.empty(shape, dtype=dtype, device="cuda") for shape in [(8, 16), (16, 24)]]
         module = make_fx(function)(*args)
         widen_products(module)
+        group_batch_fusion_passes(module.graph, pre_grad=False)
         assert [(x.dtype, x.stride()) for x in module(*args)] == [(x.dtype, x.stride()) for x in function(*args)]
     return any(node.target is torch.ops.aten.mm.dtype for node in module.graph.nodes)
 
@@ -297,10 +300,13 @@ def test_a_product_is_widened_only_if_nothing_else_reads_it(monkeypatch):
 
     assert _widened(gradient, torch.bfloat16)
     assert not _widened(gradient, torch.float64)
-    assert not _widened(lambda a, b: [cast(aten.mm(a, b), torch.float64)], torch.float16)
-    assert not _widened(lambda a, b: [c := aten.mm(a, b), cast(c, torch.float32)], torch.float16)
-    assert not _widened(lambda a, b: [aten.neg(*gradient(a, b))], torch.float16)
+    assert not _widened(gradient, torch.float16)  # `allow_fp16_accumulation` may be turned on at any time
+    assert not _widened(lambda a, b: [cast(aten.mm(a, b), torch.float64)], torch.bfloat16)
+    assert not _widened(lambda a, b: [c := aten.mm(a, b), cast(c, torch.float32)], torch.bfloat16)
+    assert not _widened(lambda a, b: [aten.neg(*gradient(a, b))], torch.bfloat16)
     with torch._inductor.config.patch(emulate_precision_casts=True):
+        assert not _widened(gradient, torch.bfloat16)
+    with torch._inductor.config.patch(post_grad_fusion_options={"batch_linear_post_grad": {}}):
         assert not _widened(gradient, torch.bfloat16)
 
 

@@ -6,6 +6,9 @@
 
 Under autocast every weight's gradient ends like this. The result is no longer rounded to 16 bits on the way, just as a
 value is not that stays inside one of Inductor's kernels.
+
+A float16 product is left alone. PyTorch refuses to widen one while `allow_fp16_accumulation` is on, which neither a
+guard nor a cache's key records, and its overflow to infinity is what a gradient scaler looks for.
 """
 
 from __future__ import annotations
@@ -37,16 +40,19 @@ def _only_leaves(node: Node) -> bool:
 
 
 def widen_products(module: GraphModule) -> None:
-    """In place. Under `max-autotune` a template can take the cast as its epilogue, so the graph is left alone."""
+    """In place. Under `max-autotune` a template can take the cast as its epilogue, so the graph is left alone. So it is
+    for Inductor's optional fusions of products, which take every `mm` to have two arguments."""
     config = internals.config
     if config.emulate_precision_casts or config.max_autotune or config.max_autotune_gemm:
+        return
+    if config.post_grad_fusion_options:
         return
     for cast in module.graph.find_nodes(op="call_function", target=torch.ops.prims.convert_element_type.default):
         way = _way_from_product(cast)
         if not way or cast.args[1] != torch.float32 or not _only_leaves(cast):
             continue
         product, narrow = way[0], way[0].meta["val"]
-        if narrow.dtype not in (torch.float16, torch.bfloat16) or not _library_can_widen(narrow.device):
+        if narrow.dtype != torch.bfloat16 or not _library_can_widen(narrow.device):
             continue
         product.target, product.args = aten.mm.dtype, (*product.args, torch.float32)
         for node in way:
