@@ -75,6 +75,7 @@ def add_auxiliary_warps(function: Function, resident: int) -> None:
     if not gathers and (resident > 1 or subgroups[PRODUCERS] > 1):
         return
     work = {op for op in producer.walk() if op.effect is Effect.WRITE and not op.regions and "ring" not in op.attrs}
+    work = {op for op in work if op.name != "rendezvous"}  # to which every partition goes
     if subgroups[PRODUCERS] > 1:  # its threads copy operands too, as with the gathered rows of a mixture of experts
         operands = [op for op in work - copies if op.name == "ring.async_copy" and not op.attrs.get("rare")]
         is_small = all(copy.pointer.type.numel <= _FOR_TWO_WARPS for copy in copies)
