@@ -59,6 +59,8 @@ class Followers:
         self.passable = [op for op in ops if _gives_a_scalar_once(op) and function.allows("rendezvous")]
         self.effects = cache(lambda op: dependences.overtaken([op]))
         self.inside = cache(lambda op: frozenset(op.walk()))
+        # An atomic that only releases learns nothing, so a read may go before it. But none may end after it.
+        self.releases = cache(lambda op: any(inner.attrs.get("order") == "release" for inner in op.walk()))
         self.needs = cache(self._needs)
 
     def _loop_of(self, op: Op) -> Op | None:
@@ -83,6 +85,8 @@ class Followers:
         effects, load = self.effects(loop) if loop else NOTHING, work if work.name == "load" else None
         if obstacle := self.dependences.obstacle(load, repeated, effects):
             return obstacle
+        if load and loop and self.releases(loop) and self.may_spoil(effects, load):
+            return "a release in its loop may let another program overwrite it"
         steering = [op for op in repeated if op.name == "load" and op is not work and loop and op in self.inside(loop)]
         is_late = any(self.may_spoil(effects, op) for op in steering)
         return "the kernel writes the memory that its address comes from" if is_late else None
@@ -125,7 +129,8 @@ class _Placer:
     def _must_look_inside(self, op: Op) -> bool:
         inside, effects = self.followers.inside(op), self.followers.effects(op)
         reads = self.reads & inside
-        is_spoilt = any(self.followers.may_spoil(effects, read) for read in reads - self.fetched)
+        exposed = reads if self.followers.releases(op) else reads - self.fetched
+        is_spoilt = any(self.followers.may_spoil(effects, read) for read in exposed)
         return is_spoilt or any(self.conflict(read, effects) for read in reads) or bool(self.places.after & inside)
 
     def _after(self, op: Op, pending: _Pending) -> _Pending:

@@ -177,3 +177,46 @@ def test_the_warps_that_fetch_scales_come_to_each_rendezvous(tw_target, n):
     compiled = rescaled_each_round[(1,)](a, b, scales, torch.zeros(1, dtype=torch.int32, device=a.device), out, n)
     assert torch.equal(out, torch.stack(sums)) and sum("by producer warps" in text for text in said(compiled)) == 3
     assert tw_target.name == "sm_100" or "subgroups=(4, 1, 1)" in compiled.asm["layouts"]
+
+
+@tw.jit
+def handing_back(a, b, state, out, n, FORM: tl.constexpr):
+    """One program counts the tiles of `a` that it has read, and the other overwrites the last as soon as it may."""
+    if tl.program_id(0) == 0:
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(n):
+            if FORM == "after an inner loop":
+                for inner in range(step, tl.minimum(step + 1, n)):
+                    total += tl.dot(tl.load(square(a, inner)), tl.load(square(b, inner)))
+                tl.atomic_store(state, step + 1)
+            else:
+                left, right = tl.load(square(a, step)), tl.load(square(b, step))
+                if FORM == "before the dot":
+                    tl.atomic_add(state, 1, sem="release")
+                total += tl.dot(left, right)
+                if FORM == "after the dot":
+                    tl.atomic_add(state, 1, sem="release")
+        tl.store(square(out, 0), total)
+    else:
+        while tl.atomic_load(state) < n:
+            pass
+        tl.store(square(a, n - 1), tl.zeros((64, 64), tl.float16))
+
+
+@pytest.mark.parametrize(
+    "tw_target, form",
+    [("sm_100", "after the dot"), ("sm_100", "after an inner loop"), *on_targets("before the dot")],
+    indirect=["tw_target"],
+)
+def test_a_tile_has_landed_before_a_release_lets_another_program_overwrite_it(tw_target, form):
+    """The simulator seldom lets the second program win this race, so the plan is checked too."""
+    a, b = small_integers(2, 8, 64, 64, device=tw_target.device)
+    state, out = torch.zeros(1, dtype=torch.int32, device=a.device), torch.ones(64, 64, device=a.device)
+    expected = (a.float() @ b.float()).sum(0)
+    compiled = handing_back[(2,)](a, b, state, out, 8, form)
+    assert torch.equal(out, expected)
+    if form == "after an inner loop":
+        before_the_release = compiled.asm["layouts"].partition("order='release'")[0]
+        assert is_fetched_by_producers(compiled) and "rendezvous" in before_the_release
+    else:
+        assert any("a release in its loop" in text for text in said(compiled, "tma"))
