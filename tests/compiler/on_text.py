@@ -1,8 +1,14 @@
-"""What the tests of passes on a few lines of IR share: a way to spell square tiles, and an outline of the result."""
+"""What the tests of passes on a few lines of IR share: a way to spell square tiles, an outline of the result, and a
+way to run it."""
 
 import re
 import textwrap
 
+import numpy as np
+
+from tilewright.compiler.evaluate.interpreter import interpret
+from tilewright.compiler.evaluate.memory import Buffer, Memory
+from tilewright.compiler.evaluate.simulator import LaneProgram, Machine, Simulator
 from tilewright.compiler.ir import verify
 from tilewright.compiler.parser import parse
 
@@ -92,3 +98,19 @@ def outline(function, names):
 
 def named(function, name):
     return [op for op in function.body.walk() if op.name == name]
+
+
+def computed(code, *arguments, simulator=Simulator):
+    """What one workgroup leaves in its first argument. The code is block IR or a `LaneProgram`, and gets copies of
+    the arrays, outside which any access is an error."""
+    arguments = [each.copy() if isinstance(each, np.ndarray) else each for each in arguments]
+    memory = Memory(
+        Buffer("array", each.ctypes.data, each.nbytes) for each in arguments if isinstance(each, np.ndarray)
+    )
+    numbers = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
+    with np.errstate(all="ignore"):
+        if isinstance(code, LaneProgram):
+            Machine(code, (1, 1, 1), numbers, memory).run(simulator)
+        else:
+            interpret(code, (1, 1, 1), numbers, memory)
+    return arguments[0].tolist()

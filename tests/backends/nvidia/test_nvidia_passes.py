@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from tests.compiler.on_text import ATTENTION, PRODUCT, edited, named, on_squares, outline, verified
+from tests.compiler.on_text import ATTENTION, PRODUCT, computed, edited, named, on_squares, outline, verified
 from tilewright.backends.nvidia import ops  # noqa: F401 (importing ops defines them)
 from tilewright.backends.nvidia.codegen.fences import merge_copy_arrivals, merge_proxy_fences
+from tilewright.backends.nvidia.copies.auxiliary import add_auxiliary_warps
 from tilewright.backends.nvidia.copies.clusters import paired_producer
 from tilewright.backends.nvidia.copies.direct import copy_directly
 from tilewright.backends.nvidia.copies.misaligned import widen_misaligned_copies
@@ -17,14 +19,20 @@ from tilewright.backends.nvidia.grid.split_sums import find_long_sum, split_sums
 from tilewright.backends.nvidia.matrix import half_sums
 from tilewright.backends.nvidia.matrix.atoms import NvidiaHardware
 from tilewright.backends.nvidia.matrix.dequantisation import unpack_by_bit_tricks
+from tilewright.backends.nvidia.matrix.nibbles import unpack_whole_bytes
 from tilewright.backends.nvidia.matrix.operand_swap import swap_operands
 from tilewright.backends.nvidia.matrix.register_pairs import pair_as_used
+from tilewright.backends.nvidia.matrix.scalar_scales import load_scalars_as_tiles
+from tilewright.backends.nvidia.matrix.scale_folding import fold_scales
+from tilewright.backends.nvidia.matrix.waves import split_into_waves
 from tilewright.backends.nvidia.schedule.accumulators import SHARES, free_tensor_memory, place_accumulators
 from tilewright.backends.nvidia.schedule.hand_overs import hand_over_operands, hand_over_stages
 from tilewright.backends.nvidia.schedule.held_operands import hold_in_registers, renew_held_operands
+from tilewright.backends.nvidia.schedule.lone_dots import start_dots_first
 from tilewright.backends.nvidia.schedule.ping_pong import drop_ping_pong_around_barriers, play_ping_pong
 from tilewright.backends.nvidia.targets import TARGETS
 from tilewright.compiler import gpu
+from tilewright.compiler.evaluate.simulator import LaneProgram, Simulator
 from tilewright.compiler.ir import InvalidIR, Stage, verify
 from tilewright.compiler.ir.planned import has_room
 from tilewright.compiler.layout.registers import Team
@@ -201,3 +209,220 @@ def test_a_barrier_within_a_turn_ends_the_ping_pong(inside, stays):
     )
     drop_ping_pong_around_barriers(function)
     assert bool(named(function, "nv.ping_pong_wait")) is stays
+
+
+SCALED = """
+    %live: int1 = constant value=True
+    %nothing: fp32 = constant value=0.0
+    %sum = for %n, %zeros
+      region(%i: int32, %total: fp32[64, 64]):
+        %left = tile %a, %i
+        %right = tile %b, %i
+        %at = offset %c, %i
+        %scale = load %at, %live, %nothing
+        %part = dot %left, %right, %zeros, precision='ieee'
+        %scales = broadcast %scale, shape=(64, 64)
+        %scaled = mul %part, %scales
+        %more = add %total, %scaled
+        yield %more
+    %out = pointers %c, %zero
+    store %out, %all, %sum
+"""
+
+
+def printing(name):
+    return "yield %more", f"print {name}, prefix='', hex=False\n      yield %more"
+
+
+def scaled(*changes, hardware=HOPPER):
+    return gpu.choose_atoms(prepared(SCALED, *changes), hardware)
+
+
+def with_one_producer(function, stages=4, with_auxiliary_loads=False):
+    function.disabled = frozenset({"persistent-programs"})
+    fetches = find_fetches(function, HOPPER, with_auxiliary_loads)
+    plan = Partitioning((4, 1), fetches, {fetch.ring: stages for fetch in fetches}, ProgramOrder(function), SHARES)
+    return simplify(specialise_warps(function, HOPPER, plan))
+
+
+def test_two_iterations_start_their_dots_before_either_loads_its_scale():
+    function = start_dots_first(with_one_producer(scaled()), TEAM, 232, 1)
+    head, tail = "ring.wait dot", "load ring.release"
+    expected = f"partitions(for({head} {head} {tail} {tail}) if({head} {tail}))"
+    assert outline(function, "dot|load|ring.wait|ring.release") == expected
+
+
+@pytest.mark.parametrize("stages, registers", [(3, 232), (4, 96)], ids=["too few slots", "too few registers"])
+def test_a_dot_that_cannot_be_paired_still_starts_before_the_load(stages, registers):
+    function = with_one_producer(scaled(), stages)
+    assert outline(function, "dot|load") == "partitions(for(load dot))"
+    assert outline(start_dots_first(function, TEAM, registers, 1), "dot|load") == "partitions(for(dot load))"
+
+
+def test_a_loop_that_writes_keeps_its_order():
+    assert start_dots_first(function := with_one_producer(scaled(printing("%i"))), TEAM, 232, 1) is function
+
+
+def test_a_scalar_scale_is_loaded_as_a_tile():
+    verify(function := load_scalars_as_tiles(scaled()))
+    assert [load.result.shape for load in named(function, "load")] == [(64, 64), (64, 64), (1,)]
+    assert named(function, "mul")[-1].right.op.source.op.source is named(function, "load")[-1].result
+
+
+def test_a_scale_stays_a_scalar_if_it_has_another_use_or_no_wgmma_to_hold_up():
+    for function in (scaled(printing("%scale")), scaled(hardware=AMPERE)):
+        assert load_scalars_as_tiles(function) is function
+
+
+@pytest.mark.parametrize("resident, copies", [(1, [2, 1]), (2, [3])])
+def test_scales_get_a_warp_of_their_own_unless_another_program_hides_the_producer(resident, copies):
+    function = with_one_producer(load_scalars_as_tiles(scaled()), with_auxiliary_loads=True)
+    add_auxiliary_warps(function, resident)
+    loops = [f"for(ring.acquire {'ring.async_copy ' * count}ring.commit)" for count in copies]
+    assert outline(function, "dot|ring.(acquire|async_copy|commit)") == f"partitions(for(dot) | {' | '.join(loops)})"
+    assert function.body.ops[-1].attrs["subgroups"] == (4, *[1] * len(copies))
+    assert named(function, "ring.async_copy")[-1].attrs["auxiliary"]
+
+
+class WithStandInDots(Simulator):
+    """Register n of a dot's result is `a + n`, so that each can be told from the others. Nothing waits."""
+
+    def do_nv_wgmma(self, op, a, b, c):
+        return (a + np.arange(len(c))[:, None]).astype("f4")
+
+    def do_nv_wgmma_wait(self, op, *operands):
+        return operands[: op.attrs.get("passes_through", 0)]
+
+    do_nv_wgmma_fence = do_nv_wgmma_commit = do_nv_mbarrier_arrive = do_nv_wgmma_wait
+
+    def do_nv_vote(self, op, flag):
+        return flag.any(-1, keepdims=True)
+
+
+def in_a_warp(function, *arguments):
+    return computed(LaneProgram(function, Team(32, 1), 1024), *arguments, simulator=WithStandInDots)
+
+
+WGMMA = "a_high=0, b_high=0, transposed=(False, False), atom=#atom, accumulate=False"
+SUM_OF_DOTS = f"""
+    kernel k(%out: pointer<fp32>, %n: int32, %a: int32, %b: int32, %sa: fp32, %sb: fp32) {{stage='lanes'}}:
+      %live: int1 = constant value=True
+      %none: fp32[16] = constant value=0.0
+      %zeros: fp32[32] = constant value=0.0
+      %sum = for %n, %zeros
+        region(%i: int32, %total: fp32[32]):
+          nv.wgmma_fence passes_through=0
+          %upper = nv.wgmma %a, %b, %none, {WGMMA}
+          %lower = nv.wgmma %b, %b, %none, {WGMMA}
+          nv.wgmma_commit
+          %running = take %upper, %lower, indices={tuple(n // 2 + n % 2 * 16 for n in range(32))}
+          %part = nv.wgmma_wait %running, passes_through=1, pending=0
+          nv.mbarrier_arrive %live, %a
+          %first = broadcast %sa, shape=(32,)
+          %second = broadcast %sb, shape=(32,)
+          %once = mul %part, %first
+          %twice = mul %once, %second
+          %more = add %total, %twice
+          yield %more
+      %starts = broadcast %out, shape=(32,)
+      %places = literal values={tuple(range(32))}, dtype=int32
+      %to = offset %starts, %places
+      %all: int1[32] = constant value=True
+      global.store %to, %all, %sum
+    #atom = compiler.layout.mma.MmaAtom(name='', op='', shape=(), dtypes=(fp16, fp16, fp32), a=None, b=None, c=None)
+"""
+PARTS = np.array([start + n for n in range(16) for start in (100, 200)], "f4")
+MIXED = "%once = mul %part", f"%mixed = take %part, indices={tuple(range(32))[::-1]}\n          %once = mul %mixed"
+
+
+def test_a_dot_is_done_in_waves_and_only_the_last_releases_the_slot():
+    function = split_into_waves(verified(SUM_OF_DOTS), room=48)
+    wave = "nv.wgmma_fence nv.wgmma nv.wgmma_commit nv.wgmma_wait"
+    assert outline(function, "nv.*|add") == f"for({wave} add nv.renew {wave} nv.mbarrier_arrive add)"
+    assert [wait.result.shape for wait in named(function, "nv.wgmma_wait")] == [(16,)] * 2
+    assert in_a_warp(function, np.zeros(32, "f4"), 3, 100, 200, 2.0, 5.0) == (30 * PARTS).tolist()
+
+
+@pytest.mark.parametrize(
+    "room, changes",
+    [(64, []), (48, [MIXED]), (48, [("nv.mbarrier_arrive %live, %a", "nv.mbarrier_expect %live, %a, size=16")])],
+    ids=["all of it fits", "registers are mixed", "an effect would be repeated"],
+)
+def test_a_dot_stays_whole(room, changes):
+    assert split_into_waves(function := verified(edited(SUM_OF_DOTS, *changes)), room) is function
+
+
+@pytest.mark.parametrize("sa, sb", [(2.0, 5.0), (0.0, 3.0), (2.0**125, 2.0**-125), (2.0**-76, 2.0**-76)])
+def test_scales_are_multiplied_together_unless_one_is_extreme(sa, sb):
+    """The last two tell the orders apart: `part * sa` overflows in one, and `sa * sb` underflows in the other."""
+    function = remove_dead_code(fold_scales(verified(SUM_OF_DOTS)))
+    assert outline(function, "nv.vote|nv.wgmma_wait|mul") == "for(nv.vote nv.wgmma_wait mul if(mul) mul)"
+    assert [op.result.type.numel for op in named(function, "mul")] == [1, 32, 32]
+    with np.errstate(all="ignore"):
+        expected = PARTS * np.float32(sa) * np.float32(sb)
+    assert in_a_warp(function, np.zeros(32, "f4"), 1, 100, 200, sa, sb) == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("fp16, fp16", "bf16, bf16"),
+        ("%none: fp32[16] = constant value=0.0", "%none = broadcast %sa, shape=(16,)"),
+        ("mul %part, %first", "mul %part, %first, exact=True"),
+    ],
+    ids=["operands with fp32's range", "a dot that does not start from zero", "an exact product"],
+)
+def test_scales_stay_apart(change):
+    assert fold_scales(function := verified(edited(SUM_OF_DOTS, change))) is function
+
+
+NIBBLES = """
+    kernel k(%out: pointer<fp16>, %word: int32) {stage='lanes'}:
+      %three: int32 = constant value=3
+      %live: int1[1] = constant value=True
+      %lane = thread_id
+      %place = and %lane, %three
+      %bits = shl %place, %three
+      %spread = broadcast %bits, shape=(2,)
+      %halves = literal values=(0, 4), dtype=int32
+      %amounts = add %spread, %halves
+      %held = take %word, indices=(0,)
+      %words = take %held, indices=(0, 0)
+      %shifted = shr %words, %amounts
+      %digits = nv.digit %shifted, mask=15, to=fp16
+      %index = add %lane, %lane
+      %at = offset %out, %index
+      %to = take %at, indices=(0,)
+      global.store %to, %live, %digits
+"""
+THROUGH_SHARED = (
+    "%held = take %word, indices=(0,)",
+    """%address: int32[1] = constant value=0
+      %given = take %word, indices=(0,)
+      %true: int1 = constant value=True
+      shared.store %address, %given, %true, offsets=(16,)
+      %held: int32[1] = shared.load %address, offsets=(16,)""",
+)
+
+
+@pytest.mark.parametrize("changes, source", [((), "nv.byte"), ([THROUGH_SHARED], "shared.load")])
+def test_both_nibbles_of_a_byte_are_unpacked_by_one_product(changes, source):
+    function = remove_dead_code(unpack_whole_bytes(verified(edited(NIBBLES, *changes))))
+    assert outline(function, "nv.*|shared.load|mul|repack") == f"{source} mul repack nv.digit"
+    expected = [1024 + digit for digit in (0xC, 0x3, 0x5, 0xA, 0x1, 0xF, 0x7, 0x9)] * 8
+    assert in_a_warp(function, np.zeros(64, "f2"), 0x97F1A53C - 2**32) == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("(0, 4)", "(4, 8)"),
+        ("(0, 4)", "(4, 0)"),
+        ("mask=15", "mask=31"),
+        ("and %lane", "and %word"),
+        ("and %lane", "or %lane"),
+    ],
+    ids=["two bytes", "the high nibble first", "five bits", "a place that is not known", "a byte past the word"],
+)
+def test_nibbles_stay_apart(change):
+    assert unpack_whole_bytes(function := verified(edited(NIBBLES, change))) is function

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from tests.compiler.on_text import ATTENTION, PRODUCT, edited, named, on_squares, outline, verified
+from tests.compiler.on_text import ATTENTION, PRODUCT, computed, edited, named, on_squares, outline, verified
+from tilewright.compiler.evaluate.simulator import LaneProgram
 from tilewright.compiler.ir import InvalidIR, Stage, to_text
 from tilewright.compiler.ir.planned import CONSUMERS
 from tilewright.compiler.layout.hardware import Hardware
@@ -14,10 +16,12 @@ from tilewright.compiler.passes.dead_code import remove_dead_code
 from tilewright.compiler.passes.program_order import ProgramOrder
 from tilewright.compiler.passes.simplify import simplify
 from tilewright.compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
+from tilewright.compiler.schedule.counted_loops import count_while_loops
 from tilewright.compiler.schedule.expand import Guard, Schedule, Step, expand
 from tilewright.compiler.schedule.fetches import find_fetches
-from tilewright.compiler.schedule.load_motion import lift_loads, move_loads
+from tilewright.compiler.schedule.load_motion import lift_counters, lift_loads, move_loads
 from tilewright.compiler.schedule.overlap import overlap_dots
+from tilewright.compiler.schedule.packing import pack_programs
 from tilewright.compiler.schedule.partition import Partitioning, specialise_warps
 from tilewright.compiler.schedule.pipelining import software_pipeline
 from tilewright.compiler.schedule.waits import place_waits
@@ -126,6 +130,120 @@ def test_a_lifted_load_is_masked_by_every_condition_above_it():
     _, live, outer, inner, _ = lifted.body.args
     own, reached = named(lifted, "load")[0].mask.op.operands
     assert own is live and reached.op.left is outer and reached.op.right.made_by("xor").left is inner
+
+
+COUNTING = """
+    kernel k(%out: pointer<int32>, %start: int32, %n: int32):
+      %step: int32 = constant value=64
+      %live: int1 = constant value=True
+      %last, %hash = while %start, %step
+        region(%k: int32, %unread: int32):
+          %goes_on = lt %k, %n
+          yield %goes_on
+        region(%at: int32, %seen: int32):
+          %next = add %at, %step
+          %mixed = xor %seen, %at
+          yield %next, %mixed
+      %both = sub %last, %hash
+      store %out, %live, %both
+"""
+DOWNWARD = ("lt %k, %n", "le %n, %k"), ("add %at", "sub %at")
+
+
+@pytest.mark.parametrize("start, n", [(3, 200), (3, 195), (195, 3), (7, 7), (2**31 - 200, 2**31 - 9)])
+@pytest.mark.parametrize("changes", [(), DOWNWARD], ids=["up to", "down to and including"])
+def test_a_while_loop_that_counts_becomes_a_for(changes, start, n):
+    function = count_while_loops(verified(edited(COUNTING, *changes)))
+    assert outline(function, "xor") == "for(xor)"
+    visited, step = (range(start, n - 1, -64), -64) if changes else (range(start, n, 64), 64)
+    expected = start + step * len(visited) - np.bitwise_xor.reduce([64, *visited])
+    assert computed(function, np.zeros(1, "i4"), start, n) == [expected]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [("value=64", "value=48"), ("add %at, %step", "add %at, %seen"), ("add %at", "sub %at")],
+    ids=["it may wrap and then end", "its step varies", "it goes away from its bound"],
+)
+def test_a_while_loop_is_not_counted(change):
+    assert count_while_loops(function := verified(edited(COUNTING, change))) is function
+
+
+CURSOR = """
+    kernel k(%x: pointer<int32>, %live: int1, %n: int32):
+      %zero: int32 = constant value=0
+      %two: int32 = constant value=2
+      %end = for %n, %zero
+        region(%i: int32, %at: int32):
+          %wanted = ne %i, %two
+          %next = if %wanted
+            region():
+              %place = offset %x, %at
+              %value = load %place, %live, %zero
+              %product = mul %value, %i
+              store %place, %live, %product
+              %moved = add %at, %two
+              yield %moved
+            region():
+              yield %at
+          yield %next
+"""
+
+
+def test_a_counter_leaves_its_branch():
+    function = remove_dead_code(lift_counters(verified(CURSOR)))
+    assert outline(function, "add|select|load|store") == "for(add select if(load store))"
+    assert computed(function, np.full(7, 10, "i4"), True, 5) == [0, 10, 10, 10, 30, 10, 40]
+
+
+def test_a_counter_that_moves_by_what_its_branch_loads_stays():
+    assert lift_counters(function := verified(edited(CURSOR, ("add %at, %two", "add %at, %value")))) is function
+
+
+ROTATED_ROWS = """
+    kernel k(%x: pointer<int32>, %skipped: int32) {stage='lanes'}:
+      %one: int32 = constant value=1
+      %width: int32 = constant value=8
+      %live: int1[1] = constant value=True
+      %none: int32[1] = constant value=0
+      %program = program_id axis=0
+      %lane = thread_id
+      %start = mul %program, %width
+      %index = add %start, %lane
+      %at = offset %x, %index
+      %pointers = take %at, indices=(0,)
+      %wanted = ne %program, %skipped
+      if %wanted
+        region():
+          %value = global.load %pointers, %live, %none
+          %neighbour = add %lane, %one
+          %rotated = shuffle %value, %neighbour
+          global.store %pointers, %live, %rotated
+        region():
+          yield
+"""
+
+
+def four_to_a_subgroup(*changes):
+    return pack_programs(LaneProgram(verified(edited(ROTATED_ROWS, *changes)), Team(8, 1), 0), 32, 128)
+
+
+def test_programs_that_share_a_subgroup_branch_by_masks():
+    code, rows = four_to_a_subgroup(), np.arange(48, dtype="i4").reshape(6, 8)
+    assert outline(code.function, "global.*|shuffle") == "global.load shuffle global.store"
+    expected = np.roll(rows, -1, 1)
+    expected[2] = rows[2]
+    assert computed(code, rows, 2, len(rows), 32) == expected.tolist()
+
+
+def test_a_branch_that_all_packed_programs_take_alike_stays():
+    code = four_to_a_subgroup(("ne %program", "ne %one"))
+    assert outline(code.function, "global.*") == "if(global.load global.store)"
+
+
+def test_programs_with_a_loop_cannot_share_a_subgroup():
+    looping = ("if %wanted\n        region()", "for %program\n        region(%i: int32)")
+    assert four_to_a_subgroup(looping, ("        region():\n          yield\n", "")) is None
 
 
 def test_operands_go_through_a_ring():
