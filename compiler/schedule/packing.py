@@ -31,7 +31,6 @@ from ..cost.subgroups import (
 )
 from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
-from ..ir.lanes import GLOBAL_ACCESSES
 from ..ir.types import int32
 from ..layout.bits import log2
 from ..layout.registers import Team
@@ -71,6 +70,12 @@ def fewer_subgroups(function: Function, team: Team, chip: Chip) -> int:
         return fewest_subgroups(function, team, chip)
     may_shrink = _may_take_fewer_threads(function, "fewer-warps", _KEEP_THEIR_THREADS)
     return subgroups_for_brief_loops(function, team, chip) if may_shrink else team.subgroups
+
+
+def _accesses_global_memory(op: Op) -> bool:
+    """It goes by the operands' names, so as to include a back end's own instructions, such as an asynchronous copy."""
+    schema = op.definition.schema
+    return schema is not None and (schema.positions.get("pointer"), schema.positions.get("mask")) == (0, 1)
 
 
 class _Packer(Rewriter):
@@ -140,7 +145,7 @@ class _Packer(Rewriter):
         operands = self.mapped(op.operands)
         if op.name == "if" and not self._is_the_same_in_all(op.operands[0]):
             return self._both_arms(op)
-        if op.name in GLOBAL_ACCESSES:
+        if _accesses_global_memory(op):
             operands[1] = self.and_(operands[1], self.is_active)
         if op.name == "shuffle":
             first_lane = self.and_(self.op("thread_id"), self.subgroup_size - self.lanes)

@@ -65,6 +65,24 @@ def test_programs_that_share_a_warp_go_their_own_ways(grid, columns, together):
 
 
 @tw.jit
+def reversed_rows(x, rows, out):
+    number, i = tl.program_id(0), tl.arange(0, 16)
+    row = tl.load(rows + number)
+    if row < 0:
+        return
+    tl.store(out + number * 16 + i, tl.gather(tl.load(x + row * 16 + i), 15 - i, 0))
+
+
+def test_a_program_that_has_returned_copies_nothing_to_shared_memory():
+    x, rows = torch.arange(64, device=DEVICE).int().view(4, 16), torch.tensor([1, -(2**26), 3, 0], device=DEVICE).int()
+    out = torch.zeros_like(x)
+    with tw.target("sm_80"):
+        compiled = reversed_rows[(4,)](x, rows, out)
+    assert compiled.metadata.packed > 1 and "nv.cp_async" in compiled.asm["lanes"]
+    assert torch.equal(out, x[rows.clamp(0)].flip(1) * (rows >= 0)[:, None])
+
+
+@tw.jit
 def permuted_either_way(x, flags, out):
     number, i = tl.program_id(0), tl.arange(0, 128)
     row = tl.load(x + number * 128 + i).to(tl.float64)
