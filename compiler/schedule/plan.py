@@ -19,6 +19,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..analysis.alias import Roots
 from ..analysis.index import IndexAnalysis
 from ..analysis.sources import is_arithmetic, is_index_arithmetic, sources
 from ..cost.registers import BESIDE_TILES, RegisterPressure
@@ -285,19 +286,28 @@ class Planner:
         return Plan(loads, addressing, None, distance) if loads else None
 
     def _suits_the_cache(self, load: Op, loop: Op) -> bool:
-        """A ragged row does only if each thread has one vector of it, and no other loop reads it. Other kernels lost
-        up to 7% in a large grid, where nothing is prefetched, by the registers that the code takes."""
+        """Not a wide tile that another loop reads too, as in a norm's two passes, nor a ragged row of more than a
+        vector a thread. Those lost up to 8% in a large grid, where nothing is prefetched, by the code's registers."""
         is_allowed = self.hardware.prefetches_to_cache and self.with_rings and self.function.allows("cache-prefetching")
         if not is_allowed or loop.name != "for" or self._has_one_stage(loop) or load.attrs.get("volatile"):
             return False
-        inside = set(loop.body.walk())
-        if load.name == "row.load":
-            rows = [op for op in self.function.body.walk() if op.name == "row.load"]
-            read = [(row in inside, root) for row in rows for root in self.dependences.aliases[address_of(row)[0]]]
-            is_read_again = any(is_inside and (False, root) in read for is_inside, root in read)
-            if is_read_again or bytes_of([load]) > WIDEST_ACCESS * self.hardware.team.size:
-                return False
-        return not any(op.name in _LONG for op in inside)
+        if any(op.name in _LONG for op in loop.body.walk()):
+            return False
+        is_ragged, loaded, vectors = load.name == "row.load", bytes_of([load]), WIDEST_ACCESS * self.hardware.team.size
+        if is_ragged and loaded > vectors:
+            return False
+        return not ((is_ragged or loaded >= vectors) and self._shares_a_tensor(loop))
+
+    def _shares_a_tensor(self, loop: Op) -> bool:
+        """Whether another innermost loop loads from one that this one does."""
+
+        def roots(each: Op) -> Roots:
+            loads = (op for op in each.body.walk() if op.name in LOADS)
+            return frozenset(root for load in loads for root in self.dependences.aliases[address_of(load)[0]])
+
+        others = (op for op in self.function.body.walk() if op.name == "for" and op is not loop)
+        innermost = (op for op in others if not _inner_loops(op) and not op.attrs.get("rolled"))
+        return any(roots(loop) & roots(other) for other in innermost)
 
     def into_the_cache(self, loop: Op) -> Plan | None:
         """For innermost loops without dots, and the loads whose addresses cost no more than arithmetic."""

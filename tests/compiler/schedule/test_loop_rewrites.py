@@ -211,3 +211,19 @@ def test_a_ragged_row_is_prefetched_and_none_is_read_beyond_the_last(tw_target, 
     compiled = ragged_sums[(1,)](x, out, 3 + (form == "even"), 1001, form, num_warps=8)
     assert torch.equal(out, 4 * x[0] + 2 * x[1] + x[2] if form == "all" else 2 * x[0] + x[2])
     assert "row.load" in compiled.asm["layouts"] and "global.prefetch" in compiled.asm["lanes"]
+
+
+@pytest.mark.parametrize("passes, width, prefetches", [(1, 1024, True), (2, 128, True), (2, 1024, False)])
+def test_a_wide_row_that_is_read_twice_is_not_prefetched(passes, width, prefetches):
+    @tw.jit
+    def sums(x, out, n, PASSES: tl.constexpr, WIDTH: tl.constexpr):
+        i, total = tl.arange(0, WIDTH), tl.zeros((WIDTH,), tl.bfloat16)
+        for _ in tl.static_range(PASSES):
+            for start in range(0, n, WIDTH):
+                total = 2 * total + tl.load(x + start + i)
+        tl.store(out + i, total)
+
+    compiled = sums.compile(
+        torch.bfloat16, torch.bfloat16, 4096, passes, width, target="sm_90a", disable="load-batching"
+    )
+    assert ("global.prefetch" in compiled.asm["lanes"]) == prefetches
