@@ -170,7 +170,8 @@ def test_a_kernel_that_cannot_be_counted_keeps_its_time(monkeypatch):
 def names_in_a_trace(call):
     for _ in range(5):  # so that each fast path exists
         call()
-    with torch.profiler.profile() as trace:
+    # Beside a card, the default would add the profiler's own calls to CUDA.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         call()
     return [event.name for event in trace.events()]
 
