@@ -186,6 +186,9 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     renew_held_operands(function)
     if hardware.narrowest_async_copy:
         copy_directly(function)
+    if any("rotated" in op.attrs for op in function.body.walk()):
+        # Attention seldom computes its masks, and with them folded ptxas orders the softmax 2 to 4% worse.
+        function = replace(function, disabled=function.disabled | {"index-folding"})
     lowering = NvidiaLowering(function, hardware)
     lanes = lowering.run()
     waves = partial(split_into_waves, room=hardware.most_registers - BESIDE_TILES)
