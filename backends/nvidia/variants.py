@@ -11,10 +11,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...compiler import gpu
-from ...compiler.cost.residency import ENOUGH_PROGRAMS
+from ...compiler.cost.registers import BESIDE_TILES, RegisterPressure
+from ...compiler.cost.residency import ENOUGH_PROGRAMS, registers_for
 from ...compiler.cost.subgroups import streams_ragged_rows
 from ...compiler.cost.workload import workload
 from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
@@ -52,11 +54,17 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
     lowered = gpu.within_shared_memory(function, lambda each: _with_its_grid(each, target, options, most_resident))
     may_overlap = options.launch_pdl and not options.launch_cooperative_grid and function.allows("dependent-launch")
     if may_overlap and target.architecture >= 90:
-        overlap_launches(lowered.code.function, lowered.packed == 1)
+        overlap_launches(lowered.code.function, lowered.packed == 1, partial(_is_crowded, lowered, target))
         text = "programmatic dependent launch: it may start while the kernel before it is ending"
         lowered.planned.remark("grid", text, function.location)
         return replace(lowered, dependent=True)
     return lowered
+
+
+def _is_crowded(lowered: Lowered, target: NvidiaTarget) -> bool:
+    """Whether its tiles would not fit the registers, even with the multiprocessor to itself."""
+    team = lowered.code.team
+    return RegisterPressure(lowered.planned, team.size).peak + BESIDE_TILES > registers_for(chip_of(target), team, 1)
 
 
 def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:

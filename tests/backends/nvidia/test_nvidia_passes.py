@@ -202,6 +202,12 @@ def test_a_launch_waits_after_its_set_up_and_releases_after_its_loads():
     )
 
 
+def test_a_kernel_that_is_short_of_registers_waits_but_does_not_branch_to_release():
+    function = lanes("%x = global.load %p, %live, %at", "global.store %p, %live, %x")
+    overlap_launches(function, is_crowded=lambda: True)
+    assert outline(function, r"nv.*|global.*") == "nv.grid_wait global.load global.store"
+
+
 @pytest.mark.parametrize("inside, stays", [("subgroup_barrier", True), ("barrier", False)])
 def test_a_barrier_within_a_turn_ends_the_ping_pong(inside, stays):
     function = lanes(
