@@ -20,6 +20,7 @@ from .registers import Registers, chunks
 from .writer import Typed, symbol, vector_of
 
 _ROLLED = "!999"  # a metadata node, between a back end's own and the line table's
+_MOST_UNNAMED_FIELDS = 4
 
 
 class LaneWriter(ArithmeticWriter):
@@ -89,10 +90,7 @@ class LaneWriter(ArithmeticWriter):
         """An operation with no rule, a register at a time."""
         if not op.definition.elementwise:
             raise CompilationError(f"this target cannot do `{op.name}`", op.location)
-        done: dict[tuple[Typed, ...], Typed] = {}
-        for arguments in zip(*operands):
-            if arguments not in done:
-                done[arguments] = self.elementwise(op, arguments)
+        done = {arguments: self.elementwise(op, arguments) for arguments in dict.fromkeys(zip(*operands))}
         return [done[arguments] for arguments in zip(*operands)]
 
     def load_vector(self, pointer: Typed, dtype: Type, count: int, volatile: bool = False) -> Registers:
@@ -168,11 +166,19 @@ class LaneWriter(ArithmeticWriter):
     def fields(self, aggregate: Typed, types: Sequence[str]) -> Registers:
         if len(types) == 1:
             return [aggregate]
-        return [self.effect(type, f"extractvalue {aggregate}, {n}") for n, type in enumerate(types)]
+        extraction = f"extractvalue {aggregate}"
+        return [self.effect(type, f"{extraction}, {n}") for n, type in enumerate(types)]
 
-    @staticmethod
-    def aggregate(types: Sequence[str]) -> str:
-        return "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
+    def aggregate(self, types: Sequence[str]) -> str:
+        """A long one gets a name, since each `extractvalue` repeats it. An intrinsic cannot return such a one."""
+        if len(types) <= 1:
+            return types[0] if types else "void"
+        literal = f"{{{', '.join(types)}}}"
+        if len(types) <= _MOST_UNNAMED_FIELDS or len(set(types)) > 1 or not types[0].isalnum():
+            return literal
+        name = f"%{types[0]}x{len(types)}"
+        self.declarations[name] = f"{name} = type {literal}"
+        return name
 
     def repacked(self, registers: Registers, source: Type, to: Type) -> Registers:
         if source.is_ptr():

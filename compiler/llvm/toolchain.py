@@ -19,6 +19,8 @@ def binding() -> Any:
     llvm.initialize_native_asmparser()
     # In a function of fewer blocks than this, CodeGenPrepare starts again after each change, which takes cubic time.
     llvm.set_option("tilewright", "--cgpp-huge-func=400")
+    # That upgrade is for older versions' text, and verifies the module, which `optimised_module` does anyway.
+    llvm.set_option("tilewright", "--disable-auto-upgrade-debug-info")
     return llvm
 
 

@@ -6,12 +6,14 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ..ir.numbers import bits_of
 from ..ir.types import Type
 
 _SPELT = [chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in range(256)]
+_FLOATS = {"fp32": "float", "fp64": "double"}
 
 
 class Typed(NamedTuple):
@@ -29,11 +31,13 @@ def symbol(name: str) -> str:
     return "tw_" + re.sub(r"[^A-Za-z0-9_]", lambda match: f"_u{ord(match[0]):x}_", name)
 
 
+@lru_cache(maxsize=1024)  # an instruction's text comes again for each register
 def quoted(text: str) -> str:
     """Any text as an LLVM string literal."""
     return f'"{text.encode().decode("latin-1").translate(_SPELT)}"'
 
 
+@cache
 def mangled(type: str) -> str:
     """A type as it appears in an intrinsic's name."""
     if vector := re.fullmatch(r"<(\d+) x (.+)>", type):
@@ -61,8 +65,8 @@ class Writer:
         self._numbered: list[dict[str, str]] = [{}]
 
     def type(self, scalar: Type, width: int | None = None) -> str:
-        element = {"fp32": "float", "fp64": "double"}.get(scalar.name, f"i{scalar.bits}")
-        return vector_of(self.global_pointer if scalar.is_ptr() else element, width)
+        element = self.global_pointer if scalar.is_ptr() else _FLOATS.get(scalar.name) or f"i{scalar.bits}"
+        return vector_of(element, width)
 
     def constant(self, value: Any, scalar: Type, width: int | None = None) -> Typed:
         element = self.type(scalar)

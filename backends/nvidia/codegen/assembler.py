@@ -15,7 +15,7 @@ from ..targets import NvidiaTarget
 
 # NVRTC reads only C++, and drops assembly outside functions; so the assembly closes one function and opens another.
 _CARRIER = 'extern "C" __global__ void before() {{ asm volatile("}}\\n{}\\n.func after() {{"); }}'
-_SPELT = [chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}" for byte in range(256)]
+_NEEDS_OCTAL = re.compile(r"[^\t\n !#->@-\[\]-~]")  # quotes, backslashes, the `?` of trigraphs, and the unprintable
 
 
 class Rejected(Exception):
@@ -68,7 +68,8 @@ def assemble(ptx: str, target: NvidiaTarget) -> Assembled:
         return for_the_driver
     release = nvrtc.nvrtcVersion()[1:]
     body = re.sub(r"^\.(version|target|address_size) .*$", "", ptx, count=3, flags=re.M)
-    literal = body.encode().decode("latin-1").translate(_SPELT)
+    literal = _NEEDS_OCTAL.sub(lambda byte: f"\\{ord(byte[0]):03o}", body.encode().decode("latin-1"))
+    literal = literal.replace("\n", "\\n")
     program = nvrtc.nvrtcCreateProgram(_CARRIER.format(literal).encode(), b"kernel", 0, [], [])[1]
     options = [f"-arch={target.cubin_target}".encode(), b"-Xptxas=-v", b"-Xptxas=-lineinfo"]
     options += [b"--minimal"] if release >= (12, 4) else []

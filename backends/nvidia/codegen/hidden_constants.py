@@ -21,7 +21,7 @@ from ....compiler.analysis.sources import inputs_first
 _EXPOSED = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{([^}]*)\}|cvt\.rn\.f16x2\.e\dm\dx2 %r\d+, (%rs\d+)")
 _REGISTER = re.compile(r"%(?:rs|rd|r|p)\d+")
 _CONSTANT = re.compile(r"mov\.b(16|32)\s+(%rs?\d+), (-?\d+|0[xf][0-9A-F]+);")
-_INSTRUCTION = re.compile(r"(?:@!?(%p\d+)\s+)?([a-z][\w.:]*)[ \t]+(\{[^};]*\}|%\w+), ([^;]*);")
+_INSTRUCTION = re.compile(r"(?:@!?(%p\d+)\s+)?\b([a-z][\w.:]*+)[ \t]+(\{[^};]*\}|%\w+), ([^;]*);")
 _COPIES = ("mov.b16", "mov.b32", "cvt.u16.u32")
 _FROM_ELSEWHERE = ("ld.", "ldmatrix", "atom", "shfl", "mma", "wgmma", "tcgen05")
 
@@ -43,8 +43,9 @@ def _definitions(ptx: str) -> defaultdict[str, list[_Definition]]:
     for mask, opcode, results, operands in _INSTRUCTION.findall(ptx):
         inputs = [] if opcode.startswith(_FROM_ELSEWHERE) else _REGISTER.findall(operands)
         is_literal = not inputs and operands[0] in "-0123456789"
+        definition = _Definition(opcode, inputs, mask, is_literal)
         for result in _REGISTER.findall(results):
-            found[result].append(_Definition(opcode, inputs, mask, is_literal))
+            found[result].append(definition)
     return found
 
 
