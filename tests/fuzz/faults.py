@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 
+from tilewright.compiler.analysis.index.facts import DERIVED
+
 from .generate import generate
 from .workers import Worker
 
@@ -40,6 +42,7 @@ class Fault:
         """For the rest of this process."""
         function, code = self.edited()
         function.__code__ = code
+        DERIVED.clear()  # they were worked out with the fix
 
     def edited(self):
         """The function, and its code without the fix."""

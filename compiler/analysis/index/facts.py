@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from ...ir import Block, Function, Op, Value
@@ -12,6 +11,17 @@ from ..sources import SHAPE_CHANGES, sources
 from .hints import hints_on_runs, is_hint, with_promised_divisor
 from .intervals import Interval, interval_of
 from .runs import ANY, RULES, Axis, Facts, lowest_bit, moved_axes, run_limits
+
+# A kernel is analysed a dozen times between its passes, which leave most operations as they were.
+DERIVED: dict[Hashable, Facts] = {}  # by `_premises`
+_MOST_DERIVED = 20_000  # some megabytes
+_LOCAL = frozenset({"constant", "arange", "broadcast", "reshape", "permute"})
+
+
+def _premises(op: Op, operands: list[Facts]) -> Hashable:
+    """All that the facts of an elementwise or `_LOCAL` operation may rest on. No rule looks further back."""
+    inputs = [(value.dtype, value.shape, value.constant) for value in op.operands]
+    return op.name, *op.attrs.items(), *inputs, *operands
 
 
 def _has_one_result(op: Op) -> bool:
@@ -114,7 +124,7 @@ class IndexAnalysis:
                 for region in op.regions:
                     self._block(region)
             elif _has_one_result(op):
-                self._known[op.result] = self._result(op)
+                self._known[op.results[0]] = self._result(op)
 
     def _branch(self, op: Op) -> None:
         for region in op.regions:
@@ -136,7 +146,7 @@ class IndexAnalysis:
             for (incoming, targets), interval in zip(groups, intervals):
                 # What an earlier round of an enclosing loop found is kept, or a nest would take exponential time.
                 old, arriving = self._known.get(targets[0]), self[incoming[side]]
-                new = replace(old.meet(arriving) if old else arriving, interval=interval)
+                new = (old.meet(arriving) if old else arriving)._replace(interval=interval)
                 self._known.update(dict.fromkeys(targets, new))
                 changed |= new != old
             return changed
@@ -166,12 +176,21 @@ class IndexAnalysis:
         facts = self[hints[-1].source]
         for hint in hints:
             if is_hint(hint, "contiguity") and self._trusts_contiguity_hints:
-                facts = replace(facts, axes=tuple(moved_axes(hint, facts)))
-        return replace(facts, axes=tuple(with_promised_divisor(facts, hints)))
+                facts = facts._replace(axes=tuple(moved_axes(hint, facts)))
+        return facts._replace(axes=tuple(with_promised_divisor(facts, hints)))
 
     def _result(self, op: Op) -> Facts:
-        result, sizes = op.result, run_limits(op.result)
         operands = [self[value] for value in op.operands]
+        if not (op.definition.elementwise or op.name in _LOCAL):
+            return self._derived(op, operands)
+        if (facts := DERIVED.get(premises := _premises(op, operands))) is None:
+            if len(DERIVED) >= _MOST_DERIVED:
+                DERIVED.clear()
+            facts = DERIVED[premises] = self._derived(op, operands)
+        return facts
+
+    def _derived(self, op: Op, operands: list[Facts]) -> Facts:
+        result, sizes = op.result, run_limits(op.result)
         if op.name == "constant":
             number = op.attrs["value"]
             divisor = lowest_bit(number) if isinstance(number, int) else 1
@@ -190,11 +209,11 @@ class IndexAnalysis:
             return self._promised(hints)
         if is_hint(op, "non_negative"):
             interval = operands[0].interval
-            return replace(operands[0], interval=interval.within(0, interval.high), likely_non_negative=True)
+            return operands[0]._replace(interval=interval.within(0, interval.high), likely_non_negative=True)
         if op.name in SHAPE_CHANGES:
             facts = operands[0]
             if result.shape:
-                return replace(facts, axes=tuple(moved_axes(op, facts)))
+                return facts._replace(axes=tuple(moved_axes(op, facts)))
             return self._make(result, moved_axes(op, facts), facts.interval, facts.likely_non_negative)
         if not (op.definition.elementwise or op.name == "load" and not op.attrs.get("volatile")):
             return self._unknown(result)

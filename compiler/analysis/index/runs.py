@@ -7,7 +7,6 @@ wrap part of the way along. Whatever must be exact therefore uses a run only as 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...ir import Op, Value
@@ -25,8 +24,7 @@ class Axis(NamedTuple):
     constancy: int = 1  # runs of this length are equal
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     axes: tuple[Axis, ...]  # a scalar has one
     interval: Interval  # of every element
     # Only an overflow could make it negative. This is a guess at which way a test will go, and never a proof.
