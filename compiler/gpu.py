@@ -97,8 +97,9 @@ def choose_atoms(function: Function, hardware: Hardware) -> Function:
 
 
 def finish(lanes: Function, team: Team, target: Target, is_native: NativeCast, spare_bytes: int = 2048) -> LaneProgram:
-    """From freshly lowered lane IR to what is simulated and printed."""
-    lanes = contract(remove_dead_code(widen_narrow_floats(lanes, is_native, target.narrow_arithmetic)))
+    """From freshly lowered lane IR, with no dead code, to what is simulated and printed. It may work in place."""
+    widened = widen_narrow_floats(lanes, is_native, target.narrow_arithmetic)
+    lanes = contract(lanes if widened is lanes else remove_dead_code(widened))
     shared_bytes = allocate_shared(lanes, target.shared_memory_limit, spare_bytes)
     verify_structure(place_barriers(lanes))
     return LaneProgram(lanes, team, shared_bytes)

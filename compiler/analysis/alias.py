@@ -8,11 +8,14 @@ of a group may lie any number of bytes apart, and have different types.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES, CONTROL_FLOW, carried_groups
 
 UNKNOWN = -1  # loaded from a table, made from an integer, or handed to assembly: it may point anywhere
 Roots = frozenset[int]  # indices into the function's parameters
+_Flow = tuple[Value, list[Value]]  # a pointer, and those that it is computed from: none if it may point anywhere
 
 
 def may_alias(first: Roots, second: Roots) -> bool:
@@ -25,13 +28,24 @@ def addresses_given_to(assembly: Op) -> list[Value]:
     return [value for value in assembly.operands if value.dtype.bits == 64 and not value.dtype.is_floating()]
 
 
+def _flows(block: Block) -> Iterator[_Flow]:
+    for op in block.walk():
+        groups = carried_groups(op) if op.name in CONTROL_FLOW else [(op.operands, op.results)]
+        for sources, targets in groups:
+            for target in targets:
+                if target.dtype.is_ptr() and op.name != "constant":
+                    is_opaque = op.name in ACCESSES or op.name == "inline_asm"
+                    yield target, [] if is_opaque else [source for source in sources if source.dtype.is_ptr()]
+
+
 class AliasAnalysis:
     def __init__(self, function: Function) -> None:
         self.function = function
         self._arguments = {arg: frozenset({n}) for n, arg in enumerate(function.body.args) if arg.dtype.is_ptr()}
         groups = {n: p.alias_group for n, p in enumerate(function.parameters) if p.alias_group is not None}
         self._aliases = {n: [other for other in groups if groups[other] == groups[n]] for n in groups}
-        while self._block(function.body):
+        flows = list(_flows(function.body))
+        while self._follow(flows):
             pass
         self.written: Roots = frozenset().union(*map(self.written_by, function.body.walk()))
 
@@ -50,19 +64,13 @@ class AliasAnalysis:
             return frozenset().union(*(self[value] or {UNKNOWN} for value in addresses_given_to(op)))
         return self[op.operands[0]] if op.name in ACCESSES and op.name != "load" else frozenset()
 
-    def _block(self, block: Block) -> bool:
+    def _follow(self, flows: list[_Flow]) -> bool:
         changed = False
-        for op in block.walk():
-            groups = carried_groups(op) if op.name in CONTROL_FLOW else [(op.operands, op.results)]
-            for sources, targets in groups:
-                for target in targets:
-                    if target.dtype.is_ptr() and op.name != "constant":
-                        pointers = (
-                            [] if op.name in (*ACCESSES, "inline_asm") else [v for v in sources if v.dtype.is_ptr()]
-                        )
-                        found = frozenset().union(*map(self.arguments, pointers)) if pointers else frozenset({UNKNOWN})
-                        changed |= not found <= self.arguments(target)
-                        self._arguments[target] = self.arguments(target) | found
+        for target, pointers in flows:
+            found = frozenset().union(*map(self.arguments, pointers)) if pointers else frozenset({UNKNOWN})
+            known = self.arguments(target)
+            changed |= not found <= known
+            self._arguments[target] = known | found
         return changed
 
 

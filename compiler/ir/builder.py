@@ -50,16 +50,18 @@ class Builder:
         return definition.fold(self, op) if definition.fold else None
 
     def constant(self, value: Any, type: Type = int32) -> Value:
-        if not (type.scalar is int32 and value.__class__ is int and abs(value) < 1 << 31):
-            value = numbers.to_python(numbers.from_python(value, type.scalar), type.scalar)
+        scalar = type.scalar
+        if not (value.__class__ is int and scalar.is_int() and scalar is not int1 and scalar.holds(value)):
+            value = numbers.to_python(numbers.from_python(value, scalar), scalar)
         return self.emit("constant", value=value, type=type).result
 
     def apply(self, name: str, *operands: Operand, **attrs: Any) -> Value:
         """An elementwise operation. Python numbers take the last value's dtype, and scalars are broadcast."""
         values = [operand for operand in operands if isinstance(operand, Value)]
-        shape = max((value.shape for value in values), key=len)
+        shape = max([value.shape for value in values], key=len)
         dtype = int32 if name == "offset" else values[-1].dtype
-        return self.op(name, *(self.coerce(operand, dtype.with_shape(shape)) for operand in operands), **attrs)
+        type = dtype.with_shape(shape)
+        return self.op(name, *[self.coerce(operand, type) for operand in operands], **attrs)
 
     def coerce(self, operand: Operand, type: Type = int32) -> Value:
         """A Python number as a constant of `type`, or a value broadcast to its shape."""

@@ -143,7 +143,7 @@ class Op:
         location: Location | None = None,
     ) -> None:
         self.name, self.definition = name, DEFINITIONS.get(name) or definition_of(name)
-        self.operands, self.attrs, self.regions, self.location = list(operands), attrs, list(regions), location
+        self.operands, self.attrs, self.regions, self.location = list(operands), attrs, tuple(regions), location
         self.results = [Value(type, self) for type in self.definition.infer(self)]
 
     def operand(self, name: str) -> Value:

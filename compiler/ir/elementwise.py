@@ -33,7 +33,7 @@ def _arithmetic(
     def infer(op: Op) -> list[Type]:
         type = op.operands[0].type
         for value in op.operands[1:]:
-            if value.type != type:
+            if value.type is not type and value.type != type:
                 raise broken(op, "operands must have one type")
         if type.scalar.kind not in kinds:
             raise broken(op, f"operands must be {' or '.join(kinds)}")

@@ -49,7 +49,10 @@ class Rewriter(Builder):
         for op in ops:
             self.location = op.location
             results = self.visit(op)
-            self.mapping.update(zip(op.results, results, strict=True))
+            if len(results) == len(op.results) == 1:  # nearly always, and several times as quick
+                self.mapping[op.results[0]] = results[0]
+            else:
+                self.mapping.update(zip(op.results, results, strict=True))
 
     def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
         """Build a region's operations here, on `args`, and return what it yields."""

@@ -25,11 +25,7 @@ class Type:
     bits: int
     kind: str = ""
     shape: Shape = ()
-
-    @property
-    def scalar(self) -> Any:
-        """The type of one element."""
-        return self
+    scalar: Any  # the type of one element
 
     @property
     def numel(self) -> int:
@@ -48,7 +44,7 @@ class Type:
 
     def with_shape(self, shape: Shape) -> Type:
         """A tile of the same elements in this shape; for (), one element."""
-        return TileType(self.scalar, tuple(shape)) if shape else self.scalar
+        return TileType(self.scalar, shape) if shape else self.scalar
 
     def with_element_ty(self, element: Type) -> Type:
         """The same shape with other elements."""
@@ -136,7 +132,7 @@ class DType(Type):
 
 def _dtype(name: str, kind: str, bits: int, mantissa: int = 0, bias: int = 0, specials: str = "ieee") -> DType:
     dtype = DType.by_name[name] = object.__new__(DType)
-    dtype.name, dtype.kind, dtype.bits = name, kind, bits
+    dtype.name, dtype.kind, dtype.bits, dtype.scalar = name, kind, bits, dtype
     dtype.fp_mantissa_width, dtype.exponent_bias, dtype.specials = mantissa, bias, specials
     return dtype
 
@@ -176,6 +172,10 @@ class PointerType(Type):
         object.__setattr__(self, "name", f"pointer<{element_ty}>")
         object.__setattr__(self, "const", bool(const))
 
+    @property
+    def scalar(self) -> Any:
+        return self
+
     def is_const(self) -> bool:
         return self.const
 
@@ -186,11 +186,8 @@ class TileType(Type):
     kind = "tile"
 
     def __init__(self, element_ty: Type, shape: Shape) -> None:
-        self.element_ty, self.shape, self.bits = element_ty, tuple(shape), element_ty.bits
-
-    @property
-    def scalar(self) -> Any:
-        return self.element_ty
+        self.element_ty = self.scalar = element_ty
+        self.shape, self.bits = tuple(shape), element_ty.bits
 
     @property
     def name(self) -> str:  # type: ignore[override]

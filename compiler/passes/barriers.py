@@ -24,11 +24,15 @@ class _Touch(NamedTuple):
 
 
 Pending = frozenset[_Touch | Footprint]  # the accesses since the last barrier
+_BARRIERS = ("barrier", "subgroup_barrier")  # the stronger first
 
 
 def _accesses(op: Op) -> list[_Touch | Footprint]:
     found: list[_Touch | Footprint] = [op.attrs["footprint"]] if "footprint" in op.attrs else []
-    return found + [_Touch(buffer, key == "writes") for key in ("reads", "writes") for buffer in op.attrs.get(key, ())]
+    for key in ("reads", "writes"):
+        if key in op.attrs:
+            found += [_Touch(buffer, key == "writes") for buffer in op.attrs[key]]
+    return found
 
 
 def _barrier_between(earlier: _Touch | Footprint, later: _Touch | Footprint) -> str | None:
@@ -72,11 +76,14 @@ def _after(op: Op, pending: Pending, depth: int) -> Pending:
 def _place(block: Block, pending: Pending, depth: int) -> Pending:
     ops = []
     for op in block.ops:
+        if not (op.regions or op.name in _BARRIERS or _accesses(op)):
+            ops.append(op)
+            continue
         if op.name != "barrier":
             # Subgroups may take different arms of a `divergent` branch, so no barrier can go inside it.
             later = [a for inner in (op.walk() if op.attrs.get("divergent") else [op]) for a in _accesses(inner)]
             needed = {_barrier_between(earlier, access) for access in later for earlier in pending}
-            if name := next((name for name in ("barrier", "subgroup_barrier") if name in needed), None):
+            if name := next((name for name in _BARRIERS if name in needed), None):
                 ops.append(Op(name, (), {}, location=op.location))
                 pending = _after(ops[-1], pending, depth)
         ops.append(op)

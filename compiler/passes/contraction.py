@@ -73,8 +73,11 @@ class _Contractor(Rewriter):
     def _negated(self, value: Value) -> Value:
         return self.apply("sub", -0.0, value, exact=True)
 
+    def is_fusable(self, op: Op) -> bool:
+        return op.name == "mul" and _may_fuse(op) and _only_feeds_sums(op.result, self.users)
+
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "mul" and _may_fuse(op) and _only_feeds_sums(op.result, self.users):
+        if self.is_fusable(op):
             self.homes[op] = self.block
         if op.name not in ("add", "sub") or not _may_fuse(op) or _may_cancel(op):
             return self.copy(op)
@@ -90,7 +93,10 @@ class _Contractor(Rewriter):
 @compiler_pass
 def contract(function: Function) -> Function:
     """For lane IR. The printer fuses nothing more, so the simulator rounds where the binary does."""
-    return remove_dead_code(_Contractor(function).run()) if function.allows("fma-contraction") else function
+    if not function.allows("fma-contraction"):
+        return function
+    contractor = _Contractor(function)
+    return remove_dead_code(contractor.run()) if any(map(contractor.is_fusable, function.body.walk())) else function
 
 
 @compiler_pass

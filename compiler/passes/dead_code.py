@@ -48,16 +48,21 @@ def needed_for(
         needed.add(item)
         if control and item in parent:
             work.append(parent[item])
-        if isinstance(item, Value) and item in given:
-            work += [parent[item.op]] if item.op in parent else []
-        elif isinstance(item, Value):
-            work += [*sources.get(item, ()), *([item.op] if item.op else ())]
+        if isinstance(item, Value):
+            if item not in given:
+                work += sources.get(item, ())
+                if item.op:
+                    work.append(item.op)
+            elif item.op in parent:
+                work.append(parent[item.op])
         elif item.name == "while":
             work += item.test.yields
         elif item.name in CONTROL_FLOW:
             work.append(item.operands[0])
         else:
-            work += [*item.operands, *(value for region in item.regions for value in region.yields)]
+            work += item.operands
+            for region in item.regions:
+                work += region.yields
     return needed
 
 

@@ -97,21 +97,29 @@ class _Widener(Rewriter):
             return self.op("cast", value, to=to, **({"toward_zero": True} if toward_zero else {}))
         return widen(self, value) if to is float32 else narrow(self, value, to, toward_zero)
 
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.name in ("add", "sub", "mul") and op.result.dtype.name in self.computed:
-            return self.copy(op)
+    def target_lacks(self, op: Op) -> bool:
         is_common = "." not in op.name  # a back end's own operations give what its hardware has
-        if op.definition.elementwise and is_common and op.name not in ("select", "bitcast"):
-            operands, to = self.mapped(op.operands), op.result.dtype
-            if is_narrow(operands[0].dtype):
-                operands = [self.convert(value, float32) for value in operands]
-            if op.name == "cast" and is_narrow(to):
-                return [self.convert(self.cast(operands[0], float32), to, op.attrs.get("toward_zero", False))]
-            if op.name == "cast" and op.attrs.get("toward_zero") and operands[0].dtype.bits > to.bits:
-                return [self._double_toward_zero(operands[0])]
-            result = self.op(op.name, *operands, **op.attrs)
-            return [self.convert(result, to) if is_narrow(to) else result]
-        return self.copy(op)
+        if not (op.definition.elementwise and is_common) or op.name in ("select", "bitcast"):
+            return False
+        source, to, toward_zero = op.operands[0].dtype, op.result.dtype, op.attrs.get("toward_zero", False)
+        if not (is_narrow(source) or is_narrow(to)):
+            return toward_zero
+        if op.name == "cast":
+            return toward_zero or float32 not in (source, to) or not self.is_native(source, to, False)
+        return op.name not in ("add", "sub", "mul") or to.name not in self.computed
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if not self.target_lacks(op):
+            return self.copy(op)
+        operands, to = self.mapped(op.operands), op.result.dtype
+        if is_narrow(operands[0].dtype):
+            operands = [self.convert(value, float32) for value in operands]
+        if op.name == "cast" and is_narrow(to):
+            return [self.convert(self.cast(operands[0], float32), to, op.attrs.get("toward_zero", False))]
+        if op.name == "cast" and op.attrs.get("toward_zero") and operands[0].dtype.bits > to.bits:
+            return [self._double_toward_zero(operands[0])]
+        result = self.op(op.name, *operands, **op.attrs)
+        return [self.convert(result, to) if is_narrow(to) else result]
 
     def _double_toward_zero(self, value: Value) -> Value:
         nearest = self.cast(value, float32)
@@ -121,5 +129,7 @@ class _Widener(Rewriter):
 
 @compiler_pass
 def widen_narrow_floats(function: Function, is_native: NativeCast, computed: Collection[str] = ()) -> Function:
-    """`computed` names the narrow types that the target adds, subtracts and multiplies as they are."""
-    return _Widener(function, is_native, computed).run()
+    """`computed` names the narrow types that the target adds, subtracts and multiplies as they are. Returns its
+    argument where there is nothing to do."""
+    widener = _Widener(function, is_native, computed)
+    return widener.run() if any(map(widener.target_lacks, function.body.walk())) else function

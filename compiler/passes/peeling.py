@@ -37,19 +37,21 @@ def _is_innermost(loop: Op) -> bool:
 class _Peeler(Rewriter):
     def __init__(self, function: Function, choose: Callable[[_Peeler, Op], Sequence[Value] | None]) -> None:
         super().__init__(function)
-        self.choose, self.has_changed = choose, False
+        self.choose = choose
         self.decided: dict[Value, object] = {}
         self.room = _MOST_OPERATIONS - sum(1 for _ in function.body.walk())
 
     def changed(self) -> Function:
-        changed = self.run() if any(op.name in ("for", "while") for op in self.function.body.walk()) else self.function
-        return changed if self.has_changed else self.function
+        """Most functions stay as they are, which a trial of each loop shows sooner than a copy would."""
+        loops = (op for op in self.function.body.walk() if op.name in ("for", "while"))
+        if all(self.choose(self, loop) is None for loop in loops):
+            return self.function
+        return _Peeler(self.function, self.choose).run()
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.results and op.results[0] in self.decided:
             return [self.constant(self.decided[op.result], op.result.type)]
         results = self.choose(self, op) if op.name in ("for", "while") else None
-        self.has_changed |= results is not None
         return self.copy(op) if results is None else results
 
     def _iteration(self, loop: Op, args: Sequence[Value], decided: Mapping[Value, object]) -> list[Value]:

@@ -31,6 +31,11 @@ class _Scope:
         self.known: dict[Hashable, Op] = {}
 
 
+def _attributes(op: Op) -> Hashable:
+    """Floats as text, which tells the two zeros apart and makes a NaN equal itself."""
+    return tuple([repr(value) if isinstance(value, float) else (name, value) for name, value in op.attrs.items()])
+
+
 def _spelled_out(branch: Op) -> Hashable:
     """Equal for two branches on a vote, whose arms are elementwise, if they compute the same."""
     made = (result for arm in branch.regions for op in arm.ops for result in op.results)
@@ -75,14 +80,15 @@ class Simplifier(Rewriter):
         scopes, depth = self.scopes, len(self.scopes) - 1
         if not op.regions and op.effect is Effect.NONE:
             operands = frozenset(op.operands) if op.name in COMMUTATIVE else tuple(op.operands)
-            key = (op.name, operands, *(repr(v) if isinstance(v, float) else (k, v) for k, v in op.attrs.items()))
+            key = (op.name, operands, _attributes(op) if op.attrs else ())
             for scope in reversed(scopes):
-                if key in scope.known and (op.name == "constant" or self.function.allows("common-subexpressions")):
-                    return scope.known[key]
+                known = scope.known.get(key)
+                if known and (op.name == "constant" or self.function.allows("common-subexpressions")):
+                    return known
                 if scope.kind in ("reduce", "scan"):
                     break
             if self.may_hoist(op) and (op.name == "constant" or self.function.allows("loop-invariant-motion")):
-                lowest = max((self.depth[value] for value in op.operands), default=0)
+                lowest = max(map(self.depth.__getitem__, op.operands)) if op.operands else 0
                 passable = CONTROL_FLOW if op.name == "constant" else ("for", "while")
                 while depth > lowest and scopes[depth].kind in passable:
                     depth -= 1
@@ -92,7 +98,8 @@ class Simplifier(Rewriter):
             if (known := scopes[depth].known.setdefault(_spelled_out(op), op)) is not op:
                 return known
         scopes[depth].block.ops.append(op)
-        self.depth.update(dict.fromkeys(op.results, depth))
+        for result in op.results:
+            self.depth[result] = depth
         return op
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -172,7 +179,7 @@ class _BlockSimplifier(Simplifier):
         self.users = function.body.users()
 
     def may_hoist(self, op: Op) -> bool:
-        return op.name != "dot" and all(sum(size > 1 for size in result.shape) <= 1 for result in op.results)
+        return op.name != "dot" and all(len(result.shape) - result.shape.count(1) <= 1 for result in op.results)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name in ("load", "store") and len(shape := op.operands[0].shape) > 2 and sum(n > 1 for n in shape) == 2:
@@ -241,8 +248,8 @@ class _BlockSimplifier(Simplifier):
             # Other passes look for tiles that are whole, so the fill belongs on the false side.
             if mask := self._negated(operands[0]):
                 operands = (mask, operands[2], operands[1])
-        made = [value.made_by("broadcast", "constant") for value in operands]
-        if operands and all(made) and operands[0].shape and DEFINITIONS[name].elementwise:
+        is_on_tiles = DEFINITIONS[name].elementwise and operands[0].shape
+        if is_on_tiles and all(made := [value.made_by("broadcast", "constant") for value in operands]):
             sources = [op.operands[0] for op in made if op and op.operands]
             shapes = [source.shape for source in sources if source.shape]
             small = tuple(map(max, zip(*shapes)))

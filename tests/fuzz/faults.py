@@ -85,7 +85,7 @@ FAULTS = {
         "_LARGEST_FUSED", "float('inf')",
     ),
     "huge scores, fused into the subtraction": Fault(
-        "softmax", "gfx942", 95, "compiler.passes.contraction:_Contractor.visit",
+        "softmax", "gfx942", 95, "compiler.passes.contraction:_Contractor.is_fusable",
         " and _only_feeds_sums(op.result, self.users)", "",
     ),
     "offsets that overflow when programs merge": Fault(

@@ -83,7 +83,8 @@ def add_auxiliary_warps(function: Function, resident: int) -> None:
             return
         subgroups[PRODUCERS] = 2
     shares = [work - copies, *filter(None, (copies - gathers, gathers))]
-    partitions.regions[PRODUCERS:] = [_Share(function, work, own).copy_region(producer) for own in shares]
+    producers = [_Share(function, work, own).copy_region(producer) for own in shares]
+    partitions.regions = (*partitions.regions[:PRODUCERS], *producers)
     subgroups += [1] * (len(shares) - 1)
     if sum(subgroups[PRODUCERS:]) < WARPGROUP and any(op.pointer.type.numel >= _FOR_TWO_WARPS for op in shares[-1]):
         subgroups[-1] = 2
