@@ -13,6 +13,9 @@ from .semantics.values import known, known_int, one_of, unwrap
 class _Void(t.Type):
     name, bits = "void", 0
 
+    def __init__(self) -> None:
+        self.scalar = self
+
 
 void = _Void()
 """The type of no value."""

@@ -66,6 +66,7 @@ def test_what_a_dtype_knows():
         16,
     )
     assert tl.float8e5.is_fp8() and tl.int1.is_bool() and tl.void.is_void() and not tl.pi32_t.is_int()
+    assert all(type.scalar is type for type in (tl.void, tl.int8, tl.pi32_t))
     assert tl.uint8.int_signedness is tl.dtype.SIGNEDNESS.UNSIGNED and tl.block_type(tl.float16, [4, 8]).nbytes == 64
     assert [tl.str_to_ty(name) for name in ("*i32", "u8", "bf16", "i1")] == [tl.pi32_t, tl.uint8, tl.bfloat16, tl.int1]
     assert tl.core.get_int_dtype(16, signed=False) is tl.uint16 and tl.standard._log2(64) == 6
