@@ -2,7 +2,10 @@
 
 Each compiler gets a process of its own with empty caches, and Triton is hidden from Tilewright's. The cold compile is
 the first step, forward and backward. Its results are checked against eager mode, and then the two take turns at steps.
-Above 1, Tilewright is the faster.
+Above 1, Tilewright is the faster. In brackets are the quartiles of the ratio over the turns.
+
+On the CPU a turn is one step. With `OMP_NUM_THREADS=1` both processes take their steps on the same core and count CPU
+time. A busy host slows a core by a third for seconds on end, and the two must meet that alike.
 
 With `--jobs N`, N models compile at once, first all under one compiler and then all under the other. Steps are still
 timed alone.
@@ -28,6 +31,7 @@ from typing import Any
 COMPILERS = ("inductor", "tilewright")
 NAMES = ("gpt2", "llama", "convolutional", "flex_attention_64", "flex_attention_128")
 TURNS, STEPS_IN_A_TURN = 7, 5
+TURNS_ON_THE_CPU = 50
 PAUSE = 0.15  # seconds before a turn on a GPU, so that nobody inherits a card that its power limit has slowed
 
 
@@ -76,10 +80,21 @@ class Subject:
         return self.torch.stack(errors).max().item()
 
     def turn(self) -> float:
-        if self.device != "cpu":
-            time.sleep(PAUSE)
+        if self.device == "cpu":
+            return self._cpu_turn()
+        time.sleep(PAUSE)
         self._step()
         return self._seconds(self._step, STEPS_IN_A_TURN)
+
+    def _cpu_turn(self) -> float:
+        if self.torch.get_num_threads() > 1:
+            self._step()  # meanwhile the other process's threads stop spinning
+            return self._seconds(self._step)
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        start = time.process_time()
+        self._step()
+        return time.process_time() - start
 
     def kernels(self) -> dict[str, float]:
         """Microseconds of a step in each of the GPU's kernels."""
@@ -140,14 +155,15 @@ def ask_together(remotes: Sequence[Remote], request: str) -> list[Any]:
     return [remote.answer() for remote in remotes]
 
 
-def report(name: str, pair: Sequence[Remote], compiles: Sequence[float], by_kernel: bool) -> None:
+def report(name: str, pair: Sequence[Remote], compiles: Sequence[float], device: str, by_kernel: bool) -> None:
     errors = [remote.ask("error") for remote in pair]
     if not errors[1] <= max(2 * errors[0], 1e-4):
         raise ArithmeticError(f"{name}: the error is {errors[1]:.2g}, and {errors[0]:.2g} under the default compiler")
-    turns = [[remote.ask("turn") for remote in pair] for _ in range(TURNS)]
+    turns = [[remote.ask("turn") for remote in pair] for _ in range(TURNS_ON_THE_CPU if device == "cpu" else TURNS)]
+    low, _, high = statistics.quantiles(default / tilewright for default, tilewright in turns)
     theirs, ours = (1e3 * statistics.median(times) for times in zip(*turns))
     print(
-        f"{name:20} step {theirs:8.2f} {ours:8.2f} ms  {theirs / ours:5.2f}    "
+        f"{name:20} step {theirs:8.2f} {ours:8.2f} ms  {theirs / ours:5.2f} ({low:.2f} to {high:.2f})    "
         f"cold compile {compiles[0]:6.1f} {compiles[1]:6.1f} s  {compiles[0] / compiles[1]:5.2f}    "
         f"error {errors[0]:.1e} {errors[1]:.1e}",
         flush=True,
@@ -173,7 +189,7 @@ def compare(names: Sequence[str], device: str, mode: str | None, by_kernel: bool
             remote.answer()
         compiles = [ask_together(of_one_compiler, "compile") for of_one_compiler in zip(*pairs)]
         for name, pair, seconds in zip(names, pairs, zip(*compiles)):
-            report(name, pair, seconds, by_kernel)
+            report(name, pair, seconds, device, by_kernel)
     finally:
         for remote in remotes:  # each takes seconds to end
             remote.dismiss()
