@@ -21,6 +21,10 @@ def similarities(a, b, out, N, D: tl.constexpr, B: tl.constexpr, STEP: tl.conste
             total += tl.sum(left[:, None, :].to(tl.float32) * right[None, :, :], 2)
         elif HOW == "largest":
             total += tl.max(left[:, None, :].to(tl.float32) * right[None, :, :], 2)
+        elif HOW == "rounded":
+            total += tl.sum((left[:, None, :].to(tl.float32) * right[None, :, :]).to(tl.float8e5).to(tl.float32), 2)
+        elif HOW == "in fp64":
+            total += tl.sum((left[:, None, :].to(tl.float32) * right[None, :, :]).to(tl.float64), 2).to(tl.float32)
         elif HOW == "widened":
             total += tl.dot(left.to(tl.float32), right.to(tl.float32).T)
         elif HOW == "scaled":
@@ -52,6 +56,26 @@ def bags(table, ids, out, length, D: tl.constexpr, HOW: tl.constexpr):
             tl.atomic_add(out + (bag if HOW == "each" else bag ^ j) * D + d, row)
     if HOW == "once":
         tl.atomic_add(out + bag * D + d, total)
+
+
+@tw.jit
+def running_sums(x, out, other, length, D: tl.constexpr, HOW: tl.constexpr):
+    row, d = tl.program_id(0), tl.arange(0, D)
+    for j in range(length):
+        sem: tl.constexpr = "release" if HOW == "released" else None
+        scope: tl.constexpr = "sys" if HOW == "for the host" else None
+        before = tl.atomic_add(out + row * D + d, tl.load(x + j * D + d), sem=sem, scope=scope)
+        if HOW == "result used":
+            tl.store(other + row * D + d, before, mask=j == 40)
+        elif HOW == "reset":
+            tl.store(out + row * D + d, 0, mask=j == 40)
+        elif HOW == "clamped":
+            tl.atomic_min(out + row * D + d, 100, mask=j == 40)
+        elif HOW == "read by another name":
+            tl.store(x + d, tl.load(other + row * D + d), mask=j == 40)
+        elif HOW == "read by one program":
+            if (row == 4321) & (j == 40):
+                tl.store(other + d, tl.load(out + d))
 
 
 @tw.jit
@@ -130,3 +154,28 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("fault", NEAR_MISSES)
 def test_advice_that_would_change_the_result_or_gain_nothing_is_not_given(fault):
     assert fault not in [finding.kind for finding in report_on(NEAR_MISSES[fault](Tensors(blank=True))).findings]
+
+
+WATCHED = ["result used", "reset", "clamped", "read by another name", "read by one program", "released", "for the host"]
+
+
+@pytest.mark.parametrize("how", ["alone", *WATCHED])
+def test_an_atomic_is_left_in_its_loop_if_anything_may_see_each_update(how):
+    x, out, other = (torch.empty(rows, 128, dtype=torch.int32) for rows in (64, 8192, 8192))
+    launch = Launch(running_sums, (8192,), x, out, out if how == "read by another name" else other, 64, 128, how)
+    assert ("atomic in a loop" in [finding.kind for finding in report_on(launch).findings]) == (how == "alone")
+
+
+@pytest.mark.parametrize("how", ["by hand", "rounded", "in fp64"])
+def test_a_sum_is_a_dot_only_if_its_terms_are_the_products_in_fp32(how):
+    findings = report_on(_similarities(Tensors(blank=True), how, 16, 16).slow).findings
+    assert ("product by hand" in [finding.kind for finding in findings]) == (how == "by hand")
+
+
+@pytest.mark.parametrize(("dtype", "step", "target"), [(torch.half, 4, "sm_90a"), (torch.bfloat16, 16, "sm_75")])
+def test_widening_is_not_blamed_where_16_bits_have_no_matrix_instruction_either(dtype, step, target):
+    a, out = torch.empty(4096, 1024, dtype=dtype), torch.empty(4096, 4096)
+    arguments = a, a, out, 4096, 1024, 64, step, "widened"
+    (report,) = tw.explain(similarities, *arguments, grid=(64, 64), target=target).kernels
+    kinds = [finding.kind for finding in report.findings]
+    assert "dot on FMA" in kinds and "widened operands" not in kinds

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...compiler.ir import Effect, Op
+from ...compiler.ir.effects import ACCESSES
 from ..verdict import roughly
 from . import cures, wording
 from .evidence import Access, Evidence, Suspect
@@ -14,15 +15,20 @@ _COMBINERS = {"add": "tl.sum", "max": "tl.max", "min": "tl.min", "xor": "tl.xor_
 _FEWEST_REPEATS = 4
 
 
+def _only_accumulates(op: Op, evidence: Evidence) -> bool:
+    """One whose result is used is a lock or a ticket. One that asks for release, or for the system, is a signal."""
+    if op.name != "atomic" or op.attrs["kind"] not in _COMBINERS or evidence.users[op.result]:
+        return False
+    return op.attrs["order"] != "release" and op.attrs["scope"] != "system"
+
+
 def _combinable(evidence: Evidence) -> Iterator[Access]:
-    """One whose result is used is a lock or a ticket. And a kernel that reads the tensor may wait for each update."""
-    reads = [each.op for each in evidence.accesses if each.op.results and evidence.users[each.op.result]]
-    watched = {tensor for op in reads for tensor in evidence.tensors_of(op.pointer)}
-    for access in evidence.accesses:
-        op = access.op
-        if op.name == "atomic" and op.attrs["kind"] in _COMBINERS and not evidence.users[op.result]:
-            if watched.isdisjoint(evidence.tensors_of(op.pointer)):
-                yield access
+    """Any other kind of access to its memory may see or undo each update, even one that the sampled programs skip."""
+    in_source = [op for op in evidence.function.body.walk() if op.name in ACCESSES]
+    for access in (each for each in evidence.accesses if _only_accumulates(each.op, evidence)):
+        neighbours = (op for op in in_source if evidence.may_meet(op, access.op))
+        if all(_only_accumulates(op, evidence) and op.attrs["kind"] == access.op.attrs["kind"] for op in neighbours):
+            yield access
 
 
 def _fewer_updates(access: Access, evidence: Evidence) -> str:
@@ -71,7 +77,8 @@ def repeated(evidence: Evidence) -> Iterator[Suspect]:
         if loops and repeats >= _FEWEST_REPEATS and _stays_in_place(access.op, loops[-1], evidence):
             problem = f"Every iteration of its loop updates the same elements of {access.tensor}, in memory."
             advice = (
-                "Keep the running result in a variable, leaving out what the mask leaves out, and update memory once, "
-                "after the loop. A sum of floats then rounds differently."
+                f"Unless something else reads {access.tensor} meanwhile, keep the running result in a variable, and "
+                "update memory once, after the loop. Leave out the values that are masked off or skipped, and mask off "
+                "the elements that no iteration updates. A sum of floats then rounds differently."
             )
             yield Suspect("atomic in a loop", access.site, problem, advice, _once_in(repeats, access))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...compiler.analysis.alias import AliasAnalysis
+from ...compiler.analysis.alias import AliasAnalysis, may_alias
 from ...compiler.analysis.sources import inputs_first
 from ...compiler.cost.sampling import Pattern, Transfer
 from ...compiler.ir import Location, Op, Parameter, Remark, Value
@@ -114,6 +114,17 @@ class Evidence:
 
     def tensors_of(self, pointer: Value) -> list[Parameter]:
         return [self.function.parameters[n] for n in sorted(self._aliases.arguments(pointer)) if n >= 0]
+
+    def may_meet(self, first: Op, second: Op) -> bool:
+        """Whether two accesses may reach the same memory, also through two arguments or a table of pointers."""
+        if may_alias(self._aliases[first.pointer], self._aliases[second.pointer]):
+            return True
+        # A kernel that is compiled for a named target takes its arguments to be apart, whatever they are.
+        return not self._allocations(first).isdisjoint(self._allocations(second))
+
+    def _allocations(self, op: Op) -> set[int]:
+        transfers = (transfer for access in self.accesses if access.op is op for transfer in access.transfers)
+        return {transfer.allocation.address for transfer in transfers if transfer.allocation}
 
     def is_gathered(self, access: Access) -> bool:
         return any(value.shape and value.made_by("load") for value in self.origins([access.op.pointer]))

@@ -41,7 +41,7 @@ def _without_fma(dot: Op, evidence: Evidence) -> tuple[str, str]:
 
 
 def dots_by_fma(evidence: Evidence) -> Iterator[Suspect]:
-    for dot, site in evidence.sites(lambda op: op.name == "dot" and not _is_widened(op)):
+    for dot, site in evidence.sites(lambda op: op.name == "dot" and not _is_widened(op, evidence)):
         if Cause.NO_MATRIX_INSTRUCTION in evidence.causes(site, "dot"):
             cause, advice = _without_fma(dot, evidence)
             a, b = wording.argument(site, 0, "input", "one tile"), wording.argument(site, 1, "other", "the other")
@@ -103,8 +103,12 @@ def _in_16_bits(operands: Iterable[Value]) -> DType | None:
     return types.pop() if types in ({float16}, {bfloat16}) else None
 
 
-def _is_widened(dot: Op) -> bool:
-    return dot.a.dtype is float32 and _in_16_bits((dot.a, dot.b)) is not None
+def _is_widened(dot: Op, evidence: Evidence) -> bool:
+    """From a type in which it would have had a matrix instruction."""
+    dtype, target = _in_16_bits((dot.a, dot.b)), evidence.compiled.target
+    if dot.a.dtype is not float32 or dtype is None or dot.a.shape[-1] * dtype.itemsize < _SHORTEST_K:
+        return False
+    return dtype is float16 or target.vendor != "nvidia" or "tf32" in target.capabilities  # bf16 came with tf32
 
 
 def _lowered_from(values: Iterable[Value], evidence: Evidence) -> set[Op]:
@@ -113,7 +117,7 @@ def _lowered_from(values: Iterable[Value], evidence: Evidence) -> set[Op]:
 
 
 def widened_operands(evidence: Evidence) -> Iterator[Suspect]:
-    for dot, site in evidence.sites(lambda op: op.name == "dot" and _is_widened(op)):
+    for dot, site in evidence.sites(lambda op: op.name == "dot" and _is_widened(op, evidence)):
         dtype, is_by_fma = _in_16_bits((dot.a, dot.b)), Cause.NO_MATRIX_INSTRUCTION in evidence.causes(site, "dot")
         a, b = wording.argument(site, 0, "input", "One tile"), wording.argument(site, 1, "other", "the other")
         problem = f"{a} and {b} hold {dtype} values, but are converted to fp32 before their product. So it runs "
@@ -133,7 +137,10 @@ def _sum_of_products(op: Op) -> Op | None:
     """The multiplication in `sum(a[:, :, None] * b[None, :, :], 1)`, with the axes in any order."""
     if op.name != "reduce" or len(op.operands) != 1 or len(op.source.shape) != 3:
         return None
-    (combiner,), product = op.regions, _steps_back(op.source, "cast")[-1].made_by("mul")
+    (combiner,), (*converted, original) = op.regions, _steps_back(op.source, "cast")
+    if any(step.dtype is not float32 for step in converted):  # a dot neither rounds its terms nor adds them in fp64
+        return None
+    product = original.made_by("mul")
     addition = combiner.yields[0].made_by("add")
     if not (product and addition and set(addition.operands) == set(combiner.args)):
         return None
