@@ -9,6 +9,7 @@
 A loop that only accumulates carries the future, and each iteration waits for the dot of the one before.
 
 It assumes that a slot's release comes after every dot that reads the slot, and holds the release back until they end.
+Where the next `ring.wait` stands for the release, the dots end before that.
 """
 
 from __future__ import annotations
@@ -72,9 +73,14 @@ class _Waiter(Builder):
         overwritten = {arg for arg, value in zip(self.block.args[::-1], self.block.yields[::-1]) if value.op is op}
         # Which slot is held depends on how many have been released.
         ring = op.attrs["ring"] if op.name == "ring.held" else None
+        # A ring within one partition has no release: each wait lets the slot before be filled again.
+        waited = [inner.attrs["ring"] for inner in op.walk() if inner.name == "ring.wait"]
+        reopened = [each for each in waited if not each.between_partitions]
 
         def is_needed(running: _Running) -> bool:
             is_released = any(release.attrs["ring"] is ring for release in running.releases)
+            if any(_reads(running.dot, each) for each in reopened):
+                return True
             return running.dot.result in used or self.is_rotated and running.dot.a in overwritten or is_released
 
         return max((n + 1 for n, running in enumerate(self.running) if is_needed(running)), default=0)

@@ -1,5 +1,7 @@
 """Counting a `while`, peeling, unrolling and rotating keep every iteration, in spellings that try to break them."""
 
+import re
+
 import pytest
 import torch
 
@@ -113,6 +115,25 @@ def test_the_first_iteration_of_a_loop_with_dots_is_peeled_and_still_fetched(tw_
         assert torch.equal(out, products[3:end].sum(0) - products[2] if end else torch.full_like(out, 7))
     assert "its first iteration is peeled" in said(compiled)
     assert not any(text.startswith("not ") for text in said(compiled))
+
+
+@on("sm_90a")
+def test_a_dot_ends_before_its_slot_is_refilled_where_peeling_leaves_no_loop(tw_target):
+    @tw.jit
+    def two_steps(a, b, out):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in tl.range(2, num_stages=2):
+            if step == 0:
+                total += 1
+            total = tl.dot(tl.load(square(a, step)), tl.load(square(b, step)), total)
+        tl.store(square(out, 0), total)
+
+    a, b = small_integers(2, 2, 64, 64, device=tw_target.device)
+    out = torch.empty(64, 64, device=a.device)
+    compiled = two_steps[(1,)](a, b, out, disable="warp-specialisation")
+    assert torch.equal(out, (a.float() @ b.float()).sum(0) + 1)
+    steps = re.findall(r"= (dot|dot.wait|ring.wait) ", compiled.asm["layouts"])
+    assert steps == ["ring.wait", "dot", "dot.wait"] * 2
 
 
 @tw.jit
