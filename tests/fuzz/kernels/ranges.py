@@ -28,14 +28,16 @@ def _range(k, dtype):
 
 
 def _count_to_the_end(k):
-    """A loop of 2^30 to 2^32 iterations, on the targets where LLVM works out its result without looping."""
+    """A loop of 2^30 to 2^32 iterations, on the targets where LLVM works out its result without looping. For a
+    card it does so only for some, and a loop that really runs takes minutes on one that is shared."""
     dtype, step = k.pick("int32", "int32", "int32", "uint32", "int64"), k.pick(1, 1, 2, 3)
     low, high = range_of("int32" if dtype == "int64" else dtype)
     start, stop = k.pick(low, max(low, -5), max(low, -1), 0, 1), high - k.pick(0, 0, 1, 7)
     numbers = range(-1 - start, -1 - stop, -step) if low and k.chance(35) else range(start, stop, step)
     bounds = f"{typed(k, numbers.start, dtype)}, {typed(k, numbers.stop, dtype)}, {numbers.step}"
     expected = f"{typed(k, len(numbers), 'int64')}, {typed(k, numbers[-1], dtype)}"
-    k.prelude, k.only_on = _MISCOUNTED, ("cpu", "cuda")
+    suits_a_card = dtype == "int32" and len(numbers) >= 2**31 and step == 1
+    k.prelude, k.only_on = _MISCOUNTED, ("cpu", "cuda") if suits_a_card else ("cpu",)
     k.say(f"tl.store({k.buffer('int32', 0, 0, written=True).name}, miscounted({bounds}, {expected}))")
 
 
