@@ -11,8 +11,8 @@ from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.tile_dots import tile_levels
 from ..interface import Artifact
 from .codegen import assembler
-from .codegen.hidden_constants import hide_constants
 from .codegen.occupancy import with_one_more_resident
+from .codegen.ptxas_faults import avoid_ptxas_faults
 from .codegen.writer import EXTERNALS, NvidiaWriter
 from .grid.shapes import FEW_PROGRAMS, LEAST_SHARE
 from .pipeline import Lowered
@@ -30,7 +30,7 @@ def assemble(function: Function, lowered: Lowered, target: NvidiaTarget, options
     users = [op for op in function.body.walk() if op.name == "inline_asm"]
     version = lowest_version(llvm, target, has_users_assembly=bool(users))
     machine = target_machine("nvptx64-nvidia-cuda", target.ptx_target, f"+ptx{version}")
-    ptx = hide_constants(machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS)))
+    ptx = avoid_ptxas_faults(machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS)))
     # On Windows, LLVM puts a backslash between a file's folder and its name.
     ptx = re.sub(r'(?m)^(\t\.file\t\d+ "[^"\\]*)\\\\', r"\1/", ptx)
     try:

@@ -204,3 +204,20 @@ def test_a_counter_or_its_distance_from_the_bound_may_wrap(tw_target, start, end
 
 def test_a_while_loop_with_a_stride_is_kept_from_the_unroller_of_ptxas():
     assert "nounroll" in counts_in_long_steps.compile(*[torch.int32] * 3, 3, target="sm_90a").asm["ptx"]
+
+
+@pytest.mark.parametrize("operation", ["abs", "neg"])
+def test_the_least_int16_is_its_own_opposite(tw_target, operation):
+    """ptxas forgets to narrow these, so without a card only the last line can see that."""
+
+    @tw.jit
+    def opposite(x, out, OPERATION: tl.constexpr):
+        i = tl.arange(0, 4)
+        y = tl.abs(tl.load(x + i)) if OPERATION == "abs" else -tl.load(x + i)
+        tl.store(out + i, y.to(tl.int32) + (y >> 7) + (y < 0))
+
+    x = torch.tensor([-32768, -32767, 32767, 0], dtype=torch.int16)
+    out, y = torch.empty(4, dtype=torch.int32, device=tw_target.device), getattr(torch, operation)(x)
+    compiled = opposite[(1,)](x.to(out.device), out, operation)
+    assert torch.equal(out.cpu(), y.int() + (y >> 7) + (y < 0))
+    assert f"{operation}.s16" not in compiled.asm.get("ptx", "")
