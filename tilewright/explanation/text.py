@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..tables import printable
 from .excerpts import Line, line_of
 from .findings import Finding
 from .notes import Note
@@ -105,5 +106,4 @@ def _lines(report: KernelReport, title: str, decisions: bool) -> Iterator[str]:
 def render(reports: Sequence[KernelReport], decisions: bool = False) -> str:
     parts = ["\n".join(_lines(report, title, decisions)) for report, title in zip(reports, titles_of(reports))]
     text = "\n\n".join(parts + [_MORE] * (not decisions)) if parts else NOTHING
-    # A control character in the source must not steer the terminal.
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return printable(text)

@@ -22,6 +22,7 @@ from ..runtime.launch.overlap import Extent, pointer_extents
 from ..runtime.launch.traces import named_in_traces
 from ..runtime.pytorch import internals
 from ..runtime.wrappers import named_tensors
+from ..tables import printable
 from .clocks import Clock, Times
 from .work import Work, WorkCounter
 
@@ -88,7 +89,7 @@ def _details(launch: hooks.PendingLaunch, steering: Mapping[str, Any]) -> list[s
     return [
         *(f"{name}{list(tensor.shape)}" for name, tensor in tensors),
         *(f"{name}={str(tensor.dtype).removeprefix('torch.')}" for name, tensor in tensors),
-        *(f"{name}={value}" for name, value in (numbers | settings | launch.options).items()),
+        *(printable(f"{name}={value}") for name, value in (numbers | settings | launch.options).items()),
     ]
 
 

@@ -167,6 +167,15 @@ def test_a_kernel_that_cannot_be_counted_keeps_its_time(monkeypatch):
     assert kernel.seconds > 0 and kernel.work is None and "ZeroDivisionError" in kernel.notes[0]
 
 
+def test_a_control_character_in_a_constant_is_spelt_out():
+    @tw.jit
+    def labelled(x, LABEL: tl.constexpr):
+        tl.store(x, 1)
+
+    (kernel,) = kernels_of(lambda: [labelled[(1,)](torch.ones(1), label) for label in ("plain", "\x1b[2J")])
+    assert {case.name for case in kernel.cases} == {"grid 1, LABEL=plain", r"grid 1, LABEL=\x1b[2J"}
+
+
 def names_in_a_trace(call):
     for _ in range(5):  # so that each fast path exists
         call()
