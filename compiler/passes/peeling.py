@@ -23,6 +23,7 @@ from ..analysis.index.iterations import LeadingIterations, first_iteration_only
 from ..analysis.sources import SHAPE_CHANGES
 from ..frontend.kernel import MAX_STEPS
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
+from ..schedule.slot_order import keeps_slots_in_order
 from .simplify import simplify
 
 _MOST_OPERATIONS = MAX_STEPS // 2  # the front end's limit on a kernel that has been unrolled
@@ -157,6 +158,10 @@ def peel_and_unroll(function: Function) -> Function:
 
 @compiler_pass
 def peel_scheduled(function: Function) -> Function:
-    """Takes simplified IR whose loads have been scheduled, and gives it simplified."""
-    peeled = _Peeler(function, _after_scheduling).changed()
-    return function if peeled is function else simplify(peeled)
+    """Takes simplified IR whose loads have been scheduled, and gives it simplified. It peels nothing if that would
+    upset a ring."""
+    trial = function.forked()
+    if (peeled := _Peeler(trial, _after_scheduling).changed()) is trial:
+        return function
+    peeled = simplify(peeled)
+    return peeled if keeps_slots_in_order(peeled) else function

@@ -14,6 +14,7 @@ pipelining.py    the schedule for such a plan
 overlap.py       the schedules that put computation under dots
 expand.py        writes the prologue, the steady state and the epilogue of any schedule
 waits.py         waits for each asynchronous dot as late as it can
+slot_order.py    whether peeling has left the rings as the schedules assume them
 
 counted_loops.py turns a `while` that counts into a `for`
 load_motion.py   hoists, merges and lifts loads

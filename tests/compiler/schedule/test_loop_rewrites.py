@@ -136,6 +136,79 @@ def test_a_dot_ends_before_its_slot_is_refilled_where_peeling_leaves_no_loop(tw_
     assert steps == ["ring.wait", "dot", "dot.wait"] * 2
 
 
+@on("sm_90a", "sm_100")
+def test_peeling_does_not_merge_two_branches_that_share_a_ring(tw_target):
+    @tw.jit
+    def all_but_the_first(q, k, v, out, n):
+        total, queries = tl.zeros((64, 64), tl.float32), tl.load(square(q, 0))
+        for step in range(n):
+            scores = tl.zeros((64, 64), tl.float32)
+            if step > 0:
+                scores = tl.dot(queries, tl.load(square(k, step)))
+            weights = (scores > 0).to(tl.float16)
+            if step > 0:
+                total = tl.dot(weights, tl.load(square(v, step)), total)
+        tl.store(square(out, 0), total)
+
+    q, k, v = small_integers(3, 4, 64, 64, device=tw_target.device)
+    out = torch.empty(64, 64, device=q.device)
+    compiled = all_but_the_first[(1,)](q, k, v, out, 4, num_stages=3)
+    assert torch.equal(out, ((q[0].float() @ k[1:].float() > 0).float() @ v[1:].float()).sum(0))
+    assert "its first iteration is peeled" not in said(compiled)
+
+
+@on("sm_90a", "sm_100")
+def test_short_loops_that_share_a_ring_do_not_hold_all_of_its_slots(tw_target):
+    @tw.jit
+    def two_short_loops(a, b, out, marks):
+        total = tl.zeros((64, 64), tl.float32)
+        for half in tl.static_range(2):
+            for step in tl.range(2):
+                if step == 0:
+                    tl.store(marks + half, 1)
+                total = tl.dot(tl.load(square(a, 2 * half + step)), tl.load(square(b, 2 * half + step)), total)
+        tl.store(square(out, 0), total)
+
+    a, b = small_integers(2, 4, 64, 64, device=tw_target.device)
+    out, marks = torch.empty(64, 64, device=a.device), integers([0, 0], a.device)
+    two_short_loops[(1,)](a, b, out, marks, num_stages=2)
+    assert torch.equal(out, (a.float() @ b.float()).sum(0)) and marks.tolist() == [1, 1]
+
+
+@on("sm_90a", "sm_100")
+def test_a_dot_does_not_read_a_released_slot_where_peeling_folds_a_where(tw_target):
+    @tw.jit
+    def first_negated(a, b, out, n):
+        total, left = tl.zeros((64, 64), tl.float32), tl.load(square(a, 0))
+        for step in range(n):
+            right = tl.load(square(b, step))
+            total = tl.dot(left + step.to(tl.float16), tl.where(step == 0, -right, right), total)
+        tl.store(square(out, 0), total)
+
+    a, b = small_integers(2, 6, 64, 64, device=tw_target.device)
+    products, out = [(a[0].float() + n) @ b[n].float() for n in range(6)], torch.empty(64, 64, device=a.device)
+    first_negated[(1,)](a, b, out, 6, num_stages=2)
+    assert torch.equal(out, sum(products[1:]) - products[0])
+
+
+@on("sm_90a", "sm_80", "gfx950")
+def test_a_carried_operand_is_not_read_from_a_refilled_slot_where_peeling_leaves_no_loop(tw_target):
+    @tw.jit
+    def one_behind(a, b, out):
+        total, before = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float16)
+        for step in tl.range(2, num_stages=2):
+            if step == 0:
+                total += 1
+            left, right = tl.load(square(a, step)), tl.load(square(b, step))
+            total, before = tl.dot(left, before, tl.dot(left, right, total)), right
+        tl.store(square(out, 0), total)
+
+    a, b = small_integers(2, 2, 64, 64, device=tw_target.device)
+    out = torch.empty(64, 64, device=a.device)
+    one_behind[(1,)](a, b, out, disable="warp-specialisation")
+    assert torch.equal(out, (a.float() @ b.float()).sum(0) + a[1].float() @ b[0].float() + 1)
+
+
 @tw.jit
 def second_differs(x, out, n):
     i, total = tl.arange(0, 128), tl.zeros((128,), tl.int32)
