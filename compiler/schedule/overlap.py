@@ -60,6 +60,11 @@ def _rings(ops: Iterable[Op], *names: str) -> list[Ring]:
     return [op.attrs["ring"] for op in ops if op.name in names]
 
 
+def _follows_a_release(wait: Op, ops: Sequence[Op]) -> bool:
+    """The producer may need that slot back before it can fill this one."""
+    return wait.attrs["ring"] in _rings(itertools.takewhile(lambda op: op is not wait, ops), "ring.release")
+
+
 def leading_dots(block: Block, hardware: Hardware, may_move: Callable[[Op], bool]) -> list[Op]:
     """The asynchronous dots that can start at the top of a block, each after the operations that it needs there. Those
     are all ones that `may_move`, or a leading dot that it adds to."""
@@ -71,7 +76,8 @@ def leading_dots(block: Block, hardware: Hardware, may_move: Callable[[Op], bool
         if not all(map(may_move, ops)):
             continue
         passed = set(straight[: straight.index(dot)]).difference(ops, found)
-        if set(_rings(ops, *_TAKES)).isdisjoint(_rings(passed, *_TAKES, "ring.held")):  # slots come in order
+        comes_in_order = set(_rings(ops, *_TAKES)).isdisjoint(_rings(passed, *_TAKES, "ring.held"))
+        if comes_in_order and not any(_follows_a_release(op, straight) for op in ops if op.name == "ring.wait"):
             found.update(dict.fromkeys([*ops, dot]))
     return list(found)
 

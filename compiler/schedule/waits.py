@@ -76,6 +76,9 @@ class _Waiter(Builder):
         # A ring within one partition has no release: each wait lets the slot before be filled again.
         waited = [inner.attrs["ring"] for inner in op.walk() if inner.name == "ring.wait"]
         reopened = [each for each in waited if not each.between_partitions]
+        # Nor can a producer fill a ring all of whose slots wait for dots to end.
+        held_back = [release.attrs["ring"] for running in self.running for release in running.releases]
+        reopened += [each for each in waited if held_back.count(each) >= each.stages]
 
         def is_needed(running: _Running) -> bool:
             is_released = any(release.attrs["ring"] is ring for release in running.releases)

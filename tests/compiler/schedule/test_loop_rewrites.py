@@ -209,6 +209,25 @@ def test_a_carried_operand_is_not_read_from_a_refilled_slot_where_peeling_leaves
     assert torch.equal(out, (a.float() @ b.float()).sum(0) + a[1].float() @ b[0].float() + 1)
 
 
+@on("sm_90a")
+@pytest.mark.parametrize("trips", [3, *(pytest.param(trips, marks=pytest.mark.slow) for trips in (1, 2, 4))])
+def test_no_slot_is_awaited_early_where_peeling_and_rotation_leave_no_loop(tw_target, trips):
+    @tw.jit
+    def short_attention(q, k, v, out, TRIPS: tl.constexpr):
+        queries, total = tl.load(square(q, 0)), tl.zeros((64, 64), tl.float32)
+        for step in tl.range(TRIPS, num_stages=2):
+            if step == 0:
+                total += 1
+            scores = tl.dot(queries, tl.load(square(k, step)))
+            total = tl.dot(scores.to(queries.dtype), tl.load(square(v, step)), total)
+        tl.store(square(out, 0), total)
+
+    q, k, v = small_integers(3, trips, 64, 64, device=tw_target.device)
+    out = torch.empty(64, 64, device=q.device)
+    short_attention[(1,)](q, k, v, out, trips)
+    assert torch.equal(out, (q[0].float() @ k.float() @ v.float()).sum(0) + 1)
+
+
 @tw.jit
 def second_differs(x, out, n):
     i, total = tl.arange(0, 128), tl.zeros((128,), tl.int32)
