@@ -10,13 +10,14 @@ from ...compiler.ir import CompilationError, Function, InvalidIR, Options
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.tile_dots import tile_levels
 from ..interface import Artifact
-from .codegen import assembler
-from .codegen.occupancy import with_one_more_resident
-from .codegen.ptxas_faults import avoid_ptxas_faults
 from .codegen.writer import EXTERNALS, NvidiaWriter
 from .grid.shapes import FEW_PROGRAMS, LEAST_SHARE
 from .pipeline import Lowered
 from .ptx_versions import lowest_version
+from .ptxas import assembler
+from .ptxas.constant_operands import hide_constants
+from .ptxas.occupancy import with_one_more_resident
+from .ptxas.sign_changes import widen_sign_changes
 from .targets import NvidiaTarget
 
 
@@ -30,7 +31,8 @@ def assemble(function: Function, lowered: Lowered, target: NvidiaTarget, options
     users = [op for op in function.body.walk() if op.name == "inline_asm"]
     version = lowest_version(llvm, target, has_users_assembly=bool(users))
     machine = target_machine("nvptx64-nvidia-cuda", target.ptx_target, f"+ptx{version}")
-    ptx = avoid_ptxas_faults(machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS)))
+    ptx = machine.emit_assembly(optimised_module(llvm, machine, EXTERNALS))
+    ptx = widen_sign_changes(hide_constants(ptx))
     # On Windows, LLVM puts a backslash between a file's folder and its name.
     ptx = re.sub(r'(?m)^(\t\.file\t\d+ "[^"\\]*)\\\\', r"\1/", ptx)
     try:

@@ -10,7 +10,7 @@ import tilewright as tw
 import tilewright.language as tl
 from benchmarks.advice import kernels
 from benchmarks.advice.cases import FAULTS, Launch, Tensors
-from tilewright.backends.nvidia.codegen import assembler
+from tilewright.backends.nvidia.ptxas import assembler
 from tilewright.explanation import machine_code, report
 from tilewright.runtime.launch.prediction import predict
 

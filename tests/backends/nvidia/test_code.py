@@ -11,7 +11,7 @@ import tilewright.language as tl
 from tests.backends.nvidia.kernels import attention, matmul
 from tilewright.backends.interface import MissingDriver
 from tilewright.backends.nvidia import BACKEND, driver, targets
-from tilewright.backends.nvidia.codegen import assembler
+from tilewright.backends.nvidia.ptxas import assembler
 
 needs_ptxas = pytest.mark.skipif(assembler._nvrtc() is None, reason="needs NVRTC: pip install 'tilewright[nvidia]'")
 BF16 = torch.bfloat16

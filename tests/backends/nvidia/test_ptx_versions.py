@@ -11,7 +11,7 @@ import tilewright as tw
 import tilewright.language as tl
 from tests.backends.nvidia.kernels import matmul
 from tests.backends.nvidia.test_code import needs_ptxas
-from tilewright.backends.nvidia.codegen import assembler
+from tilewright.backends.nvidia.ptxas import assembler
 from tilewright.backends.nvidia.targets import TARGETS
 
 F16, F32, FP8 = torch.float16, torch.float32, torch.float8_e4m3fn

@@ -7,7 +7,7 @@ import torch
 
 from tests.corpus.cases import Tensors, all_cases
 from tilewright.backends.nvidia import BACKEND, driver, variants
-from tilewright.backends.nvidia.codegen import assembler
+from tilewright.backends.nvidia.ptxas import assembler
 from tilewright.compiler.ir import to_text
 
 PLAIN = {"parameters": ["int32"], "persistent": False, "threads": 256, "shared": 800, "cluster": 1, "symbol": "k"}

@@ -1,7 +1,4 @@
-"""Rewrites the PTX that ptxas compiles to wrong answers.
-
-ptxas 13.0 does `abs.s16` and `neg.s16` in 32 bits, and then reads the result as if it had been narrowed again, which
-makes 32768 of -32768. So the narrowing is spelt out. And two kinds of constant are kept from it:
+"""Hides from ptxas two kinds of constant operand that it compiles to wrong answers.
 
 - A register of a wgmma's left operand: ptxas 12.9 and 13.0 move its definition down to the wgmma, past a vector store
   that reads the same registers.
@@ -25,7 +22,6 @@ _EXPOSED = re.compile(r"wgmma\.mma_async\S+ \{[^}]*\}, \{([^}]*)\}|cvt\.rn\.f16x
 _REGISTER = re.compile(r"%(?:rs|rd|r|p)\d+")
 _CONSTANT = re.compile(r"mov\.b(16|32)\s+(%rs?\d+), (-?\d+|0[xf][0-9A-F]+);")
 _INSTRUCTION = re.compile(r"(?:@!?(%p\d+)\s+)?\b([a-z][\w.:]*+)[ \t]+(\{[^};]*\}|%\w+), ([^;]*);")
-_SIGN_CHANGE = re.compile(r"(?m)^\t(abs|neg)\.s16\s+(%rs\d+), (%rs\d+);")
 _COPIES = ("mov.b16", "mov.b32", "cvt.u16.u32")
 _FROM_ELSEWHERE = ("ld.", "ldmatrix", "atom", "shfl", "mma", "wgmma", "tcgen05")
 
@@ -91,7 +87,7 @@ def _exposed_registers(ptx: str) -> set[str]:
     return set(inputs_first([*operands, *unloaded], sources))
 
 
-def _hide_constants(ptx: str) -> str:
+def hide_constants(ptx: str) -> str:
     """Computes each such constant from the top bit of the grid's size, which is 0, though ptxas does not know it."""
     exposed = _exposed_registers(ptx)
 
@@ -105,8 +101,3 @@ def _hide_constants(ptx: str) -> str:
         )
 
     return _CONSTANT.sub(hidden, ptx) if exposed else ptx
-
-
-def avoid_ptxas_faults(ptx: str) -> str:
-    widened = r"\t{ .reg .b32 wide; cvt.s32.s16 wide, \3; \1.s32 wide, wide; cvt.u16.u32 \2, wide; }"
-    return _SIGN_CHANGE.sub(widened, _hide_constants(ptx))
