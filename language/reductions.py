@@ -8,11 +8,11 @@ from typing import Any
 
 from ..compiler.ir import Block
 from ..compiler.ir import types as t
-from ..compiler.ir.rewriter import can_straighten, straighten
 from . import math
 from .indexing import sliced, take
 from .operators import add, maximum, minimum, mul, primitive, where
 from .per_element import spread
+from .semantics.combiners import can_straighten, straighten
 from .semantics.promotion import broadcast_together, cast, promote, stretch, to_tensor, widened, without_bf16
 from .semantics.scalar_code import trace_on_scalars
 from .semantics.tracing import tracer
