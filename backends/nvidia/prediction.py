@@ -12,7 +12,7 @@ import numpy as np
 from ...compiler.cost.chip import Chip, Pipe
 from ...compiler.cost.instructions import Cost, Instructions, products
 from ...compiler.cost.prediction import Launch, Model, Subject
-from ...compiler.cost.registers import BESIDE_TILES, RegisterPressure
+from ...compiler.cost.registers import RegisterPressure
 from ...compiler.cost.residency import registers_for, residency
 from ...compiler.cost.sampling import Sampler, Transfer
 from ...compiler.ir import Op
@@ -117,13 +117,13 @@ class _Sampler(Sampler):
 
 
 def _estimated_registers(lowered: Lowered, chip: Chip, maxnreg: int | None) -> tuple[int, int]:
-    """And spills, from the tiles' liveness. Only what the tiles alone cannot fit in counts as spilled."""
+    """And spills, where ptxas has not said."""
     team = lowered.code.team
     most = min(maxnreg or chip.thread_registers, registers_for(chip, team, lowered.resident))
     if any(op.name == "partitions" for op in lowered.planned.body.ops):  # the warps share out all that they can get
         return most, 0
-    tiles = RegisterPressure(lowered.planned, WARP // lowered.packed if lowered.packed else team.size).peak
-    return min(tiles + BESIDE_TILES, most), max(0, tiles - most)
+    pressure = RegisterPressure(lowered.planned, WARP // lowered.packed if lowered.packed else team.size)
+    return pressure.allocated(most), pressure.spilled(most)
 
 
 def model_of(lowered: Lowered, chip: Chip, maxnreg: int | None, subject: Subject) -> Model:

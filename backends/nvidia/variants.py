@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from ...compiler import gpu
-from ...compiler.cost.registers import BESIDE_TILES, RegisterPressure
+from ...compiler.cost.registers import RegisterPressure
 from ...compiler.cost.residency import ENOUGH_PROGRAMS, registers_for
 from ...compiler.cost.subgroups import streams_ragged_rows
 from ...compiler.cost.workload import workload
@@ -64,7 +64,7 @@ def lower(function: Function, target: NvidiaTarget, options: Options, most_resid
 def _is_crowded(lowered: Lowered, target: NvidiaTarget) -> bool:
     """Whether its tiles would not fit the registers, even with the multiprocessor to itself."""
     team = lowered.code.team
-    return RegisterPressure(lowered.planned, team.size).peak + BESIDE_TILES > registers_for(chip_of(target), team, 1)
+    return RegisterPressure(lowered.planned, team.size).is_crowded(registers_for(chip_of(target), team, 1))
 
 
 def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, most_resident: int) -> Lowered:

@@ -84,6 +84,20 @@ class RegisterPressure:
                 peak = max(peak, registers_of(live | outside | fresh, self.threads))
         return max(peak, registers_of(live | outside, self.threads))
 
+    def allocated(self, most_registers: int) -> int:
+        """How many a code generator would give a thread."""
+        return min(self.peak + BESIDE_TILES, most_registers)
+
+    def spilled(self, most_registers: int) -> int:
+        """How many are sure to be kept in memory: those that the tiles alone have no room for."""
+        return max(0, self.peak - most_registers)
+
+    def is_crowded(self, most_registers: int, optional: int = 0) -> bool:
+        """Whether the tiles leave too few for all else. The `optional` ones are for a faster way to load. They count
+        only beside tiles that take half of the room, since with less, more programs that load slowly do better."""
+        room = most_registers - BESIDE_TILES
+        return self.peak + (optional if 2 * self.peak > room else 0) > room
+
     def spare(self, loop: Op, most_registers: int) -> int:
         """How many more a thread could hold through an iteration, and be sure not to spill."""
         return most_registers - _MARGIN - BESIDE_TILES - self.in_loop[loop]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from ..ir import Op
 from ..layout.hardware import Hardware
 from .chip import Chip, roughly
-from .registers import BESIDE_TILES, RegisterPressure
+from .registers import RegisterPressure
 from .residency import ENOUGH_PROGRAMS, idle_shared, residency, shared_for
 
 _OTHER_BUFFERS = 4096  # bytes, for conversions and reductions
@@ -22,7 +22,7 @@ _DOUBLE_BUFFERED = 2
 
 def lets_more_in(size: int, smaller: int, pressure: RegisterPressure, hardware: Hardware) -> bool:
     """Whether a multiprocessor holds too few programs that have `size` bytes of tiles, and more of `smaller` ones."""
-    chip, team, registers = hardware.chip, hardware.team, min(pressure.peak + BESIDE_TILES, hardware.most_registers)
+    chip, team, registers = hardware.chip, hardware.team, pressure.allocated(hardware.most_registers)
     now, then = (residency(chip, team, registers, tiles + _OTHER_BUFFERS).programs for tiles in (size, smaller))
     return 0 < now < then and now * team.subgroups < _ENOUGH_SUBGROUPS * chip.schedulers
 
@@ -41,7 +41,7 @@ def ring_depth(loop: Op, stages: int, slot_bytes: int, pressure: RegisterPressur
 
 def depth_for_tiny_slots(stages: int, slot_bytes: int, pressure: RegisterPressure, hardware: Hardware) -> int:
     """Two stages leave such a loop waiting for memory in every iteration. More are free if they keep no program out."""
-    room = idle_shared(hardware.chip, hardware.team, min(pressure.peak + BESIDE_TILES, hardware.most_registers))
+    room = idle_shared(hardware.chip, hardware.team, pressure.allocated(hardware.most_registers))
     return _FOR_TINY_SLOTS if stages == 2 and 0 < slot_bytes <= min(_TINY_SLOT, room // _FOR_TINY_SLOTS) else stages
 
 

@@ -19,7 +19,6 @@ from ..layout.bits import log2
 from ..layout.registers import Team
 from ..layout.shared import WIDEST_ACCESS
 from .chip import Chip
-from .registers import BESIDE_TILES, RegisterPressure
 from .workload import bytes_moved
 
 _PER_ACCESS = 4  # instructions, with its address and its mask
@@ -124,10 +123,3 @@ def subgroups_for_vectors(function: Function, team: Team, chip: Chip) -> int:
     vectors = max((_bytes_of(op) // WIDEST_ACCESS for op in function.body.walk() if op.name in ACCESSES), default=0)
     threads = max(vectors, _threads_to_hold(function, 4, chip), chip.schedulers * team.subgroup_size)
     return min(team.size, 1 << (threads - 1).bit_length()) // team.subgroup_size
-
-
-def would_spill(function: Function, team: Team, optional: int, chip: Chip) -> bool:
-    """Whether its live tiles outgrow a thread's registers. The `optional` ones are for a faster way to load. They
-    count only beside tiles that take half of the room, since with less, more programs that load slowly do better."""
-    held, room = RegisterPressure(function, team.size).peak, chip.thread_registers - BESIDE_TILES
-    return held + optional * (2 * held > room) > room

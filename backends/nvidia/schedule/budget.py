@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from ....compiler.cost.chip import Chip
-from ....compiler.cost.registers import BESIDE_TILES, registers_to_multiply, result_registers
+from ....compiler.cost.registers import BESIDE_TILES, RegisterPressure, registers_to_multiply, result_registers
 from ....compiler.cost.residency import registers_for, rounded_registers, shared_for
 from ....compiler.cost.rings import depths_to_try, programs_to_try
-from ....compiler.cost.subgroups import would_spill
 from ....compiler.ir import Function
 from ....compiler.ir.planned import Ring
 from ....compiler.layout.registers import REGISTER_BYTES, Team
@@ -36,7 +35,7 @@ def enough_warps(function: Function, team: Team, has_producer: bool, chip: Chip)
     warps, heights = team.subgroups, [op.result.shape[-2] for op in function.body.walk() if op.name == "dot"]
     if warps > WARPGROUP or not heights or not function.allows("extra-warps"):
         return warps
-    if would_spill(function, team, shifting_registers(function, warps), chip):
+    if RegisterPressure(function, team.size).is_crowded(chip.thread_registers, shifting_registers(function, warps)):
         return 2 * warps
     # A loop that fetches nothing ahead needs a second program to hide its loads, more than it needs registers.
     may_share_out = warps == WARPGROUP and min(heights) >= 2 * WGMMA_ROWS and has_producer

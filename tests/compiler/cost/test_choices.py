@@ -9,8 +9,9 @@ import tilewright as tw
 import tilewright.language as tl
 from tilewright.compiler import gpu
 from tilewright.compiler.cost.chip import Chip, Pipe
+from tilewright.compiler.cost.registers import RegisterPressure
 from tilewright.compiler.cost.rings import depths_to_try, repays_producers
-from tilewright.compiler.cost.subgroups import fewest_subgroups, would_spill
+from tilewright.compiler.cost.subgroups import fewest_subgroups
 from tilewright.compiler.layout.choice import LayoutChoice
 from tilewright.compiler.layout.hardware import Hardware
 from tilewright.compiler.layout.registers import Team
@@ -59,8 +60,8 @@ def product(a, b, c):
 )
 def test_tiles_spill_from_the_registers_that_the_chip_gives_a_thread(subgroups, optional, registers, spills):
     """The result alone takes 128 registers in each thread of 4 subgroups."""
-    function, chip = prepared(product, *[torch.float16] * 2, torch.float32), replace(CHIP, thread_registers=registers)
-    assert would_spill(function, Team(32, subgroups), optional, chip) == spills
+    pressure = RegisterPressure(prepared(product, *[torch.float16] * 2, torch.float32), 32 * subgroups)
+    assert pressure.is_crowded(registers, optional) == spills
 
 
 @pytest.mark.parametrize(
