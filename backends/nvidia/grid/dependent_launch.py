@@ -40,22 +40,24 @@ def _is_set_up(op: Op) -> bool:
     return op.name in _SET_UP or op.effect is Effect.NONE and not op.regions
 
 
-def _release_near_the_end(block: Block, earliest: int, is_crowded: Callable[[], bool]) -> None:
-    slow = [n for n, op in enumerate(block.ops) if any(inner.name in _SLOW for inner in op.walk())]
-    last = block.ops[slow[-1]] if slow else None
-    if last and last.name == "partitions":  # one thread speaks for its block, and the producer ends first
-        _release_near_the_end(last.regions[PRODUCERS], 0, lambda: False)
+def _last_slow(block: Block) -> Op | None:
+    return next((op for op in reversed(block.ops) if any(inner.name in _SLOW for inner in op.walk())), None)
+
+
+def _release(block: Block, after: Op | None, by_a_branch: bool) -> None:
+    """A branch keeps the later arithmetic from moving up among the loads, where it would cost registers."""
+    b, place = Builder(), block.ops.index(after) + 1 if after else 0
+    blocks = reduce(b.mul, (b.op("num_programs", axis=axis) for axis in range(3)))
+    is_small = b.le(blocks, _MOST_RELEASING)  # if the product wraps, only speed suffers
+    if by_a_branch:
+        b.branch(is_small, lambda: b.emit("nv.grid_release", b.constant(True, is_small.type)).results)
     else:
-        b, place = Builder(), slow[-1] + 1 if slow else earliest
-        blocks = reduce(b.mul, (b.op("num_programs", axis=axis) for axis in range(3)))
-        is_small = b.le(blocks, _MOST_RELEASING)  # if the product wraps, only speed suffers
-        if last and last.name in ("for", "while"):
-            b.emit("nv.grid_release", is_small)
-        elif is_crowded():
-            return
-        else:  # a branch keeps the later arithmetic from moving up among the loads, where it would cost registers
-            b.branch(is_small, lambda: b.emit("nv.grid_release", b.constant(True, is_small.type)).results)
-        block.ops[place:place] = b.block.ops
+        b.emit("nv.grid_release", is_small)
+    block.ops[place:place] = b.block.ops
+
+
+def _is_loop(op: Op | None) -> bool:
+    return op is not None and op.name in ("for", "while")
 
 
 @compiler_pass
@@ -63,9 +65,18 @@ def overlap_launches(
     lanes: Function, has_a_program_a_warp: bool = False, is_crowded: Callable[[], bool] = lambda: False
 ) -> None:
     """In place, on finished lane IR. Packed programs are under a branch that a block's first warp always takes. They
-    wait inside it, since ptxas would otherwise fetch their arguments only after the wait."""
+    wait inside it, since ptxas would otherwise fetch their arguments only after the wait. `is_crowded` takes an
+    analysis of the whole kernel, so it is asked only where the answer matters."""
     block = lanes.body.ops[-1].regions[0] if has_a_program_a_warp and lanes.body.ops else lanes.body
     ops = block.ops
     first = next((n for n, op in enumerate(ops) if not _is_set_up(op)), len(ops))
-    ops.insert(first, Op("nv.grid_wait", (), {}))
-    _release_near_the_end(block, first + 1, is_crowded)
+    ops.insert(first, wait := Op("nv.grid_wait", (), {}))
+    last = _last_slow(block) or wait
+    if last.name == "partitions":  # one thread speaks for its block, and the producer ends first
+        producer = last.regions[PRODUCERS]
+        producers_last = _last_slow(producer)
+        _release(producer, producers_last, by_a_branch=not _is_loop(producers_last))
+    elif _is_loop(last):
+        _release(block, last, by_a_branch=False)
+    elif not is_crowded():
+        _release(block, last, by_a_branch=True)
