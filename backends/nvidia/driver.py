@@ -142,6 +142,22 @@ def load(artifact: Artifact, device: torch.device, native: bool) -> Launch:
     return launch
 
 
+def _launch_source(parameters: Sequence[str], parts: str, filling: str) -> str:
+    """Each call takes a buffer out of `idle`, so that threads never share one. `parts` names what `new_buffer` gives,
+    with `buffer` and `pointers` among them, and `filling` is the statements that write this launch into it."""
+    return f"""
+def launch({", ".join(parameters)}):
+    try:
+        taken = idle.pop()
+    except IndexError:
+        taken = new_buffer()
+    {parts} = taken{filling}
+    if call(buffer, handle, pointers, None):
+        retry(buffer, pointers)
+    idle.append(taken)
+"""
+
+
 def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, index: int, names: dict[str, Any]) -> Any:
     """Generates the function that packs the configuration and the arguments into one buffer, and calls the driver."""
     arguments, fields = [f"a{n}" for n in range(len(metadata["parameters"]))], []
@@ -178,20 +194,9 @@ def _launcher(metadata: dict[str, Any], maps: list[TensorMap], function: int, in
     {check}
     pack(buffer, 0, {shape.grid}, {shape.threads}, 1, 1, {shape.shared}, stream({index}), {attributes},
          {", ".join(value for _, value in fields)})"""
-    # Each call takes a buffer out of `idle`, so that threads never share one.
-    source = f"""
-def fill(buffer, x, y, z, {", ".join(arguments)}):{packing}
-
-def launch(x, y, z, {", ".join(arguments)}):
-    try:
-        taken = idle.pop()
-    except IndexError:
-        taken = new_buffer()
-    buffer, pointers = taken{packing}
-    if call(buffer, handle, pointers, None):
-        retry(buffer, pointers)
-    idle.append(taken)
-"""
+    parameters = ["x", "y", "z", *arguments]
+    source = f"def fill(buffer, {', '.join(parameters)}):{packing}\n"
+    source += _launch_source(parameters, "buffer, pointers", packing)
     names |= {"idle": [], "new_buffer": partial(new_buffer, formats, _CONFIG), "call": call, "handle": handle}
     names["pack"] = struct.Struct(_CONFIG + "".join(formats)).pack_into
     names |= {"retry": retry, "refuse": refuse, "stream": torch._C._cuda_getCurrentRawStream, "bits_of": bits_of}
@@ -211,19 +216,10 @@ def _prepared_launch(names: dict[str, Any], index: int, grid: Sequence[int], num
 
     words, *_, pointers = first = new_buffer()
     start = ctypes.addressof(words.obj)
-    source = f"""
-def launch({", ".join(f"a{n}" for n in open_places)}):
-    try:
-        taken = idle.pop()
-    except IndexError:
-        taken = new_buffer()
-    words, buffer, pointers, _ = taken
+    patching = f"""
     words[{_STREAM_WORD}] = stream({index})
-    {"; ".join(f"words[{(pointers[n] - start) // 8}] = a{n}" for n in open_places)}
-    if call(buffer, handle, pointers, None):
-        retry(buffer, pointers)
-    idle.append(taken)
-"""
+    {"; ".join(f"words[{(pointers[n] - start) // 8}] = a{n}" for n in open_places)}"""
+    source = _launch_source([f"a{n}" for n in open_places], "words, buffer, pointers, _", patching)
     scope: dict[str, Any] = {"idle": [first], "new_buffer": new_buffer}
     scope |= {name: names[name] for name in ("call", "retry", "stream")}
     scope["handle"] = ctypes.c_void_p.from_param(names["handle"].value)
