@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from ...compiler.ir import Target, Words, planned
 
 AMPERE = 80  # the architecture that brought cp.async, bf16, tf32, and conversions of two floats at once
-WORDS = Words("warp", "block", "SM")
 WARP = 32
 WARPGROUP = 4  # warps that issue a wgmma together
 CONSUMERS, PRODUCERS, MMA_WARP = planned.CONSUMERS, planned.PRODUCERS, 2  # partitions; only tcgen05 needs the last
@@ -21,7 +20,7 @@ TILE_ALIGNMENT = SWIZZLE_ROWS * WIDEST_SWIZZLE
 
 @dataclass(frozen=True)
 class NvidiaTarget(Target):
-    words: Words = field(default=WORDS, repr=False)
+    words: Words = field(default=Words("warp", "block", "SM"), repr=False)
     architecture: int = 0  # the compute capability, times ten
     ptx_version: int = 0  # the highest that a kernel declares, and all that inline assembly may use
     is_family: bool = False  # whether it uses instructions that only the chips of its major version have

@@ -31,7 +31,6 @@ from ..targets import (
     WARP,
     WARPGROUP,
     WIDEST_SWIZZLE,
-    WORDS,
     NvidiaTarget,
 )
 from .block_scaling import scaled_mma_sync, scaling_of
@@ -120,13 +119,12 @@ def uses_wgmma(op: Op) -> bool:
 
 class NvidiaHardware(Hardware):
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
-    words = WORDS
     bytes_in_flight = 32
     prefetch_registers, prefetches_to_cache = 32, True
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:
         super().__init__(team)
-        self.target, self.chip = target, chip_of(target)
+        self.target, self.chip, self.words = target, chip_of(target), target.words
         most = most_registers or self.chip.thread_registers
         self.most_registers = min(most, registers_for(self.chip, team, 1))
         beside_a_producer = min(most, registers_for(self.chip, Team(WARP, team.subgroups + WARPGROUP), 1))
