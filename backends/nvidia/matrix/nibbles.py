@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ....compiler.analysis.constants import by_definition, known_integers
 from ....compiler.analysis.sources import sources
 from ....compiler.gpu import MOST_THREADS
 from ....compiler.ir import Function, Op, Rewriter, Value, compiler_pass
@@ -27,30 +28,25 @@ _NIBBLE, _BYTE = 4, 8  # bits
 _BOTH_HALVES = 1 + (1 << 16 - _NIBBLE)
 
 
-def _in_every_thread(vector: Value) -> Array | None:
-    """Its registers, with a row for each thread, if they follow from the thread's number alone."""
-    known: dict[Value, Array] = {}
-    for op in sources([vector], lambda op: True):
-        if len(op.results) != 1 or not op.result.dtype.is_int() or not all(value in known for value in op.operands):
-            return None
-        operands = [known[value] for value in op.operands]
-        if op.name == "thread_id":
-            array = np.arange(MOST_THREADS)[:, None]
-        elif op.name in ("constant", "literal"):
-            array = np.array(op.attrs.get("values", op.result.constant))
-        elif op.name == "take":
-            array = np.hstack(operands)[:, np.atleast_1d(op.attrs["indices"])]
-        elif op.name == "broadcast":
-            array = operands[0]
-        elif op.definition.elementwise and op.definition.evaluate:
-            array = op.definition.evaluate(op, *operands)
-        else:
-            return None
-        known[op.result] = np.broadcast_to(array.astype(storage(op.result.dtype)), (MOST_THREADS, op.result.type.numel))
-    return known.get(vector)
+def _in_every_thread(op: Op, *operands: Array) -> Array | None:
+    """The registers of its result, with a row for each thread, if they follow from its operands and the thread."""
+    array: Array | None
+    if op.name == "thread_id":
+        array = np.arange(MOST_THREADS)[:, None]
+    elif op.name in ("constant", "literal"):
+        array = np.array(op.attrs.get("values", op.result.constant))
+    elif op.name == "take":
+        array = np.hstack(operands)[:, np.atleast_1d(op.attrs["indices"])]
+    elif op.name == "broadcast":
+        array = operands[0]
+    else:
+        array = by_definition(op, *operands) if op.definition.elementwise else None
+    if array is None:
+        return None
+    return np.broadcast_to(array.astype(storage(op.result.dtype)), (MOST_THREADS, op.result.type.numel))
 
 
-def _before_casts(value: Value) -> Value:
+def _before_widening(value: Value) -> Value:
     """The integer from which it was cast without losing a bit."""
     while (cast := value.made_by("cast")) and cast.source.dtype.is_int():
         if not _BYTE <= cast.source.dtype.bits <= value.dtype.bits:
@@ -72,12 +68,14 @@ class _Bytes:
 
 
 def _as_bytes(digit: Op) -> _Bytes | None:
-    shift = _before_casts(digit.source).made_by("shr")
-    words = shift and _before_casts(shift.left).made_by("take")
+    shift = _before_widening(digit.source).made_by("shr")
+    words = shift and _before_widening(shift.left).made_by("take")
     if not shift or not words or len(words.operands) > 1 or digit.attrs["mask"] >> _NIBBLE:
         return None
     indices, bits = words.attrs["indices"], words.result.dtype.bits
-    if bits > int32.bits or indices[::2] != indices[1::2] or (amounts := _in_every_thread(shift.right)) is None:
+    if bits > int32.bits or indices[::2] != indices[1::2]:
+        return None
+    if (amounts := known_integers(shift.right, lambda op: len(op.results) == 1, _in_every_thread)) is None:
         return None
     low, high = amounts[:, ::2], amounts[:, 1::2]
     is_a_byte = (low % _BYTE == 0) & (0 <= low) & (low < bits) & (high == low + _NIBBLE)

@@ -15,9 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...analysis.sources import is_arithmetic, sources
+from ...analysis.constants import known_integers
 from ...ir import Function, Op, Rewriter, Value, compiler_pass
-from ...ir.numbers import Array
 from ...ir.types import Type
 
 
@@ -36,17 +35,6 @@ def _before_casts(value: Value, *others: str) -> tuple[Value, list[Type]]:
     return value, casts
 
 
-def _elements(tile: Value) -> Array | None:
-    """Those of a tile of integers that follows from constants alone."""
-    known: dict[Value, Array] = {}
-    for op in sources([tile], lambda op: is_arithmetic(op) and op.result.dtype.is_int()):
-        if not op.definition.evaluate or not all(value in known for value in op.operands):
-            return None
-        with np.errstate(all="ignore"):
-            known[op.result] = op.definition.evaluate(op, *(known[value] for value in op.operands))
-    return known.get(tile)
-
-
 def _pick_in(broadcast: Op) -> _Pick | None:
     total, outer_casts = _before_casts(broadcast.source, "reshape")
     reduction, shape = total.made_by("reduce"), broadcast.result.shape
@@ -60,7 +48,7 @@ def _pick_in(broadcast: Op) -> _Pick | None:
     if not adder or set(adder.operands) != set(combiner.args) or not (product := terms.made_by("mul")):
         return None
     for pairs, factor in (product.operands, product.operands[::-1]):
-        numbers = _elements(factor) if factor.made_by("broadcast") else None
+        numbers = known_integers(factor) if factor.made_by("broadcast") else None
         if numbers is not None and np.isin(numbers, (0, 1)).all() and (numbers.sum(axis) == 1).all():
             return _Pick(pairs, factor, axis, inner_casts + outer_casts)
     return None
