@@ -31,7 +31,7 @@ def _widen(loop: Op, block: Block) -> None:
 
 def widen_long_loops(function: Function, loops: Collection[Op]) -> None:
     """In place. `loops` are those whose int32 count is negative only if it has wrapped."""
-    blocks = [function.body, *(region for op in function.body.walk() for region in op.regions)] if loops else []
+    blocks = function.body.blocks() if loops else []
     narrow = {op: block for block in blocks for op in block.ops if op in loops}
     while narrow:
         facts = IndexAnalysis(function)  # those inside a loop rest on its count, so they change when that does

@@ -196,6 +196,10 @@ class Block:
             for region in op.regions:
                 yield from region.walk()
 
+    def blocks(self) -> list[Block]:
+        """This one, and then every region inside it."""
+        return [self, *(region for op in self.walk() for region in op.regions)]
+
     def defined(self) -> set[Value]:
         values = set(self.args)
         for op in self.walk():

@@ -50,7 +50,7 @@ def _read_at_once(ctx: Lowering, ring: Ring) -> set[int]:
         return [op for user in ctx.users[tile] for op in (readers(user.result) if user.name == "permute" else [user])]
 
     found = set(range(len(ring.types)))
-    for block in (ctx.function.body, *(region for op in ctx.function.body.walk() for region in op.regions)):
+    for block in ctx.function.body.blocks():
         own = [n for n, op in enumerate(block.ops) if op.attrs.get("ring") is ring]
         for start, end in itertools.pairwise([*own, None]):
             if start is not None and (wait := block.ops[start]).name == "ring.wait":

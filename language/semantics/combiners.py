@@ -25,7 +25,7 @@ def can_straighten(region: Block) -> bool:
     if not all(op.definition.elementwise or op.name in ("constant", "if") for op in ops):
         return False
     own = {*region.args, *(result for op in ops for result in op.results)}
-    blocks = [region, *(block for op in ops for block in op.regions)]
+    blocks = region.blocks()
     used = [*(value for op in ops for value in op.operands), *(value for block in blocks for value in block.yields)]
     return not any(value.shape for value in own) and all(value in own or value.constant is not None for value in used)
 

@@ -53,7 +53,7 @@ def _window(load: Op, block: Block, users: dict[Value, list[Op]], steps: Steps) 
 def find_windows(function: Function, steps: Steps) -> dict[Op, Window]:
     """It adds the scalars to the function in place. Nothing uses them, so no pass may follow."""
     users = function.body.users()
-    blocks = [function.body, *(region for op in function.body.walk() for region in op.regions)]
+    blocks = function.body.blocks()
     loads = [
         (op, block) for block in blocks for op in block.ops if op.name == "load" and function.allows("copy-elision")
     ]

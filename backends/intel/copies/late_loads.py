@@ -7,7 +7,7 @@ invariant A is loaded again in each iteration. All this assumes only that the pr
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 from ....compiler.analysis.index import IndexAnalysis
@@ -21,11 +21,6 @@ from .block_atoms import WORD
 from .block_plan import comes_by_block_copy
 
 _MOST_KEPT = 5 / 8  # of the registers, through a loop; with 3 / 4, Intel's compiler spills in attention
-
-
-def _blocks(function: Function) -> Iterator[Block]:
-    yield function.body
-    yield from (region for op in function.body.walk() for region in op.regions)
 
 
 def _may_write(op: Op) -> bool:
@@ -126,6 +121,6 @@ def sink_block_reads(function: Function) -> Function:
 
     No read passes a branch or a loop.
     """
-    for block in list(_blocks(function)):
+    for block in function.body.blocks():
         _sink(block)
     return function

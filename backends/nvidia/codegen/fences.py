@@ -16,7 +16,7 @@ _INDIFFERENT = ("shared.store", "nv.stmatrix", "global.store", "nv.cp_async", "n
 @compiler_pass
 def merge_proxy_fences(lanes: Function) -> None:
     """In place, after barriers are placed."""
-    for block in (lanes.body, *(region for op in lanes.body.walk() for region in op.regions)):
+    for block in lanes.body.blocks():
         kept, is_covered = [], False
         for op in reversed(block.ops):
             if op.name == "nv.proxy_fence" and is_covered:
@@ -31,7 +31,7 @@ def merge_proxy_fences(lanes: Function) -> None:
 def merge_copy_arrivals(lanes: Function) -> None:
     """In place. An arrival holds a slot's phase back for all of the thread's earlier copies, and the phase cannot end
     before the warp's own commit. So only the last one before that is needed, with the barrier that follows it."""
-    for block in (lanes.body, *(region for op in lanes.body.walk() for region in op.regions)):
+    for block in lanes.body.blocks():
         kept: list[Op] = []
         last = None
         for op in reversed(block.ops):

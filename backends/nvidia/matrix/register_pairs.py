@@ -21,8 +21,7 @@ class _Pairer(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.users = function.body.users()
-        regions = [function.body, *(region for op in function.body.walk() for region in op.regions)]
-        self.block_of = {op: region for region in regions for op in region.ops}
+        self.block_of = {op: block for block in function.body.blocks() for op in block.ops}
         self.orders = {op: order for op in self.block_of if (order := self._better_order(op))}
 
     def _better_order(self, op: Op) -> tuple[int, ...]:
