@@ -30,6 +30,20 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def causes_are_never_dropped():
+    """A `Reason` is a str, so an f-string or a `+` would keep its words and lose its cause."""
+    from tilewright.compiler.ir.remarks import Reason
+
+    def refuse(reason, other):
+        raise TypeError(f"this would drop the cause of {reason!r}; use `because`")
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("__format__", "__add__", "__radd__"):
+            patch.setattr(Reason, name, refuse, raising=False)
+        yield
+
+
 @pytest.fixture
 def examples_of(pytestconfig, tmp_path):
     """Saves a page's Python blocks as one script."""

@@ -20,6 +20,7 @@ from ...compiler.cost.residency import ENOUGH_PROGRAMS, registers_for
 from ...compiler.cost.subgroups import streams_ragged_rows
 from ...compiler.cost.workload import workload
 from ...compiler.ir import Function, Op, Options, OutOfResources, Rewriter
+from ...compiler.ir.remarks import because
 from ...compiler.layout.registers import Team
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
@@ -77,7 +78,7 @@ def _with_its_grid(function: Function, target: NvidiaTarget, options: Options, m
             return outcome
         target = replace(target, capabilities=target.capabilities - {"tcgen05", "tma", "block_scaling"})
         for dot in filter(_is_dot, function.body.walk()):
-            function.remark("dot", f"not tcgen05: {outcome}", dot.location)
+            function.remark("dot", because("not tcgen05", outcome), dot.location)
     function, options = _prepared_for_fewer_warps(function, target, options)
     loaded = workload(function)
     may_split = target.splits_sums and function.allows("sum-splitting") and not options.launch_cooperative_grid

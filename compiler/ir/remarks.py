@@ -23,7 +23,8 @@ class Cause(enum.StrEnum):
 
 
 class Reason(str):
-    """Words that carry their cause from where it is found to the remark. Formatting drops it, so use `because`."""
+    """Words that carry their cause from where it is found to the remark. Formatting would drop it, so use `because`;
+    the tests refuse any other way (tests/conftest.py)."""
 
     cause: Cause | None = None
     is_pipelined = False
@@ -37,7 +38,7 @@ def reason(cause: Cause, text: str) -> Reason:
 
 def because(outcome: str, why: str) -> Reason:
     """For an outcome that is slower than another."""
-    return reason(isinstance(why, Reason) and why.cause or Cause.OTHER, f"{outcome}: {why}")
+    return reason(isinstance(why, Reason) and why.cause or Cause.OTHER, f"{outcome}: {why!s}")
 
 
 def pipelined(text: str) -> Reason:

@@ -23,6 +23,7 @@ from collections.abc import Sequence
 
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.microscaling import ALONG_K, E8M0_NAN, FORMATS, is_unit_scale, packing, product_dtype, unpacked_shape
+from ..ir.remarks import because
 from ..ir.types import DType, bfloat16, float16, float32, int32, uint8, uint16, uint32
 from ..layout.hardware import Hardware
 
@@ -98,7 +99,7 @@ class _Decomposer(Rewriter):
             return None
         if op.operand("a_scale").dtype is not uint8 and not op.attrs["fast_math"]:
             cause = "the matrix units ignore the sign of an e4m3 scale; if none is negative, pass fast_math=True"
-            self.function.remark("dot", f"its operands are decoded first, which is slow: {cause}", op.location)
+            self.function.remark("dot", because("its operands are decoded first, which is slow", cause), op.location)
             return None
         return dot
 

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 
+import pytest
+
 from tilewright.compiler.ir import Remark
 from tilewright.compiler.ir.remarks import Cause, because, pipelined, reason
 
@@ -17,6 +19,12 @@ def test_an_outcome_keeps_the_cause_of_its_reason():
     assert stored(remark).cause is Cause.ONE_STAGE
     assert Remark.saying("tma", because("not TMA", "why"), None).cause is Cause.OTHER
     assert stored(Remark.saying("pipeline", pipelined("ahead"), None)) == Remark("pipeline", "ahead", None, None, True)
+
+
+@pytest.mark.parametrize("reword", [lambda why: f"slow: {why}", lambda why: "slow: " + why, lambda why: why + "!"])
+def test_no_test_can_drop_a_cause_unnoticed(reword):
+    with pytest.raises(TypeError, match="use `because`"):
+        reword(reason(Cause.ONE_STAGE, "one"))
 
 
 def test_the_remarks_of_other_releases_are_read():
