@@ -10,11 +10,11 @@ import posixpath
 import re
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+
+from ...backends.elf import SECTION_HEADER, SectionHeader, section_headers
 
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _TABLE_OFFSETS, _TABLE_SIZES = 0x20, 0x36  # in the file's header: e_phoff and e_shoff; e_phentsize to e_shstrndx
-_SECTION = struct.Struct("<IIQQQQIIQQ")
 _SEGMENT_OFFSET = 8  # of p_offset
 _GAP = 4096  # what follows a section moves by a multiple of this, and so stays aligned
 _NUMBER = rb"[\x80-\xff]*[\x00-\x7f]"  # LEB128
@@ -22,33 +22,19 @@ _FOLDER = re.compile(rb"([^\0]+)\0")
 _FILE = re.compile(rb"([^\0]+)\0(%b)%b%b" % (_NUMBER, _NUMBER, _NUMBER))  # its name, folder, time and size
 
 
-@dataclass
-class _Section:
-    name: int
-    type: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    entry_size: int
-
-
 class _Elf:
     def __init__(self, binary: bytes) -> None:
         self.data = bytearray(binary)
         self.segment_table, self.section_table = struct.unpack_from("<QQ", binary, _TABLE_OFFSETS)
-        self.segment_size, self.segment_count, size, count, names = struct.unpack_from("<5H", binary, _TABLE_SIZES)
-        self.sections = [_Section(*_SECTION.unpack_from(binary, self.section_table + n * size)) for n in range(count)]
+        self.segment_size, self.segment_count, names = struct.unpack_from("<HH4xH", binary, _TABLE_SIZES)
+        self.sections = section_headers(binary)
         strings = self.read(self.sections[names])
         self.names = [strings[section.name : strings.index(0, section.name)] for section in self.sections]
 
-    def read(self, section: _Section) -> bytes:
-        return bytes(self.data[section.offset : section.offset + section.size])
+    def read(self, section: SectionHeader) -> bytes:
+        return section.content(self.data)
 
-    def replace(self, section: _Section, content: bytes) -> None:
+    def replace(self, section: SectionHeader, content: bytes) -> None:
         end = section.offset + section.size
         gap = -(-max(0, len(content) - section.size) // _GAP) * _GAP
         self.data[section.offset : end] = content.ljust(section.size + gap, b"\0")
@@ -63,7 +49,7 @@ class _Elf:
             self.change_word(self.segment_table + n * self.segment_size + _SEGMENT_OFFSET, moved)
         for n, each in enumerate(self.sections):
             each.offset = moved(each.offset)
-            _SECTION.pack_into(self.data, self.section_table + n * _SECTION.size, *vars(each).values())
+            SECTION_HEADER.pack_into(self.data, self.section_table + n * SECTION_HEADER.size, *vars(each).values())
 
     def change_word(self, at: int, change: Callable[[int], int]) -> None:
         struct.pack_into("<Q", self.data, at, change(*struct.unpack_from("<Q", self.data, at)))

@@ -9,8 +9,9 @@ import struct
 from dataclasses import astuple, dataclass, replace
 
 from ....compiler.ir import InvalidIR
+from ...elf import SECTION_HEADER, section_headers
 
-_HEADER, _SEGMENT, _SECTION = (struct.Struct(f"<{f}") for f in ("16sHHIQQQIHHHHHH", "IIQQQQQQ", "IIQQQQIIQQ"))
+_HEADER, _SEGMENT = struct.Struct("<16sHHIQQQIHHHHHH"), struct.Struct("<IIQQQQQQ")
 _SYMBOL, _RELOCATION = struct.Struct("<IBBHQQ"), struct.Struct("<QIIq")
 _SHARED_OBJECT, _PAGE, _ABSOLUTE, _GLOBAL = 3, 0x1000, 0xFFF1, 0x10
 _SYMTAB, _STRTAB, _RELA, _HASH, _DYNAMIC, _NOTE, _DYNSYM = 2, 3, 4, 5, 6, 7, 11  # types of section
@@ -47,15 +48,14 @@ class _Symbol:
 
 
 def _sections(data: bytes) -> list[_Section]:
-    *_, start, _, _, _, _, _, count, names_index = _HEADER.unpack_from(data)
-    headers = list(_SECTION.iter_unpack(data[start : start + count * _SECTION.size]))
-    names = headers[names_index][4]
-    sections = [
-        _Section(data[names + name : data.index(0, names + name)], type, flags, bytearray(data[at : at + size]), *tail)
-        for name, type, flags, _, at, size, _, _, *tail in headers
-    ]
+    headers = section_headers(data)
+    names = headers[_HEADER.unpack_from(data)[-1]].content(data)
+    sections = []
+    for each in headers:
+        name, content = names[each.name : names.index(0, each.name)], bytearray(each.content(data))
+        sections.append(_Section(name, each.type, each.flags, content, each.alignment, each.entry_size, info=each.info))
     for section, header in zip(sections, headers):
-        section.link, section.info = sections[header[6]] if header[6] else None, header[7]
+        section.link = sections[header.link] if header.link else None
     return sections
 
 
@@ -132,14 +132,14 @@ def link(relocatable: bytes) -> bytes:
 def _file(relocatable: bytes, program: list[bytes], sections: list[_Section]) -> bytes:
     identity, _, machine, version, _, _, _, flags, *_ = _HEADER.unpack_from(relocatable)
     start = -(-(sections[-1].address + len(sections[-1].data)) // 8) * 8
-    sizes = _HEADER.size, _SEGMENT.size, len(program), _SECTION.size, len(sections) + 1, len(sections)
+    sizes = _HEADER.size, _SEGMENT.size, len(program), SECTION_HEADER.size, len(sections) + 1, len(sections)
     header = _HEADER.pack(identity, _SHARED_OBJECT, machine, version, 0, _HEADER.size, start, flags, *sizes)
-    image, name = bytearray((header + b"".join(program)).ljust(start + _SECTION.size, b"\0")), 1
+    image, name = bytearray((header + b"".join(program)).ljust(start + SECTION_HEADER.size, b"\0")), 1
     for section in sections:
         at, size = section.address, len(section.data)
         image[at : at + size] = section.data
         linked = sections.index(section.link) + 1 if section.link else 0
         place = at if section.flags else 0, at, size, linked, section.info
-        image += _SECTION.pack(name, section.type, section.flags, *place, section.alignment, section.entry_size)
+        image += SECTION_HEADER.pack(name, section.type, section.flags, *place, section.alignment, section.entry_size)
         name += len(section.name) + 1
     return bytes(image)

@@ -16,25 +16,14 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from ...elf import section_headers
+
 _SHT_SYMTAB, _SHT_RELA, _SHT_NOBITS = 2, 4, 8
 _SHF_WRITE, _SHF_ALLOC = 1, 2
 _R_X86_64_64, _R_X86_64_PC32, _R_X86_64_PLT32 = 1, 2, 4
 _JUMP = struct.Struct("<6sQ2x")  # jmp [rip + 0], and then the address
 _JUMP_CODE = b"\xff\x25\0\0\0\0"
 _MEM_COMMIT_AND_RESERVE, _PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x3000, 0x04, 0x20
-
-
-class _Section(NamedTuple):
-    name: int
-    type: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    entry_size: int
 
 
 class _Symbol(NamedTuple):
@@ -47,23 +36,18 @@ class Layout:
     """Where an object's parts go: the jumps, the code and the constants, and then from a new page what is written."""
 
     def __init__(self, binary: bytes) -> None:
-        table, entry_size, count = struct.unpack_from("<40xQ10xHH", binary)
-        headers = (struct.unpack_from("<IIQQQQIIQQ", binary, table + n * entry_size) for n in range(count))
-        self.binary, self.sections = binary, [_Section(*header) for header in headers]
+        self.binary, self.sections = binary, section_headers(binary)
         (symbols,) = (section for section in self.sections if section.type == _SHT_SYMTAB)
-        names = self._content(self.sections[symbols.link])
+        names = self.sections[symbols.link].content(binary)
         self.symbols = [
             _Symbol(names[name : names.index(0, name)].decode(), section, value)
-            for name, section, value in struct.iter_unpack("<I2xHQ8x", self._content(symbols))
+            for name, section, value in struct.iter_unpack("<I2xHQ8x", symbols.content(binary))
         ]
         outside = [symbol.name for symbol in self.symbols if symbol.name and not symbol.section]
         self.jumps = {name: n * _JUMP.size for n, name in enumerate(outside)}
         self.starts: dict[int, int] = {}
         self.code_size = self._place(len(outside) * _JUMP.size, _SHF_ALLOC)
         self.size = self._place(self.code_size, _SHF_ALLOC | _SHF_WRITE)
-
-    def _content(self, section: _Section) -> bytes:
-        return self.binary[section.offset : section.offset + section.size]
 
     def _place(self, end: int, flags: int) -> int:
         for n, section in enumerate(self.sections):
@@ -82,9 +66,9 @@ class Layout:
             _JUMP.pack_into(image, start, _JUMP_CODE, outside[name])
         for n, start in self.starts.items():
             if self.sections[n].type != _SHT_NOBITS:
-                image[start : start + self.sections[n].size] = self._content(self.sections[n])
+                image[start : start + self.sections[n].size] = self.sections[n].content(self.binary)
         for table in (section for section in self.sections if section.type == _SHT_RELA):
-            for offset, kind, number, addend in struct.iter_unpack("<QIIq", self._content(table)):
+            for offset, kind, number, addend in struct.iter_unpack("<QIIq", table.content(self.binary)):
                 place, (name, section, value) = self.starts[table.info] + offset, self.symbols[number]
                 near = self.starts[section] + value if section else self.jumps[name]
                 if kind == _R_X86_64_64:
