@@ -50,6 +50,14 @@ def is_index_arithmetic(op: Op) -> bool:
     return is_arithmetic(op) and bool(op.result.shape)
 
 
+def is_invariant(value: Value, inside: set[Value], through: Callable[[Op], object] = is_arithmetic) -> bool:
+    """Whether it is the same in every iteration of the loop that defines the values `inside`: it is from before the
+    loop, or is computed from such values by operations that `through` holds of."""
+    ops = sources([value], lambda op: through(op) and op.results[0] in inside)
+    made = {result for op in ops for result in op.results}
+    return made.issuperset(inside.intersection([value, *(operand for op in ops for operand in op.operands)]))
+
+
 def is_uniform(tile: Value) -> bool:
     """Whether, in simplified IR, all its elements are one number."""
     spread = tile.made_by("broadcast")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....compiler.analysis.sources import sources
+from ....compiler.analysis.sources import is_invariant
 from ....compiler.cost.registers import registers_of, result_registers
 from ....compiler.ir import Block, Effect, Function, Op, Value, compiler_pass
 from ....compiler.layout.registers import Layout, Team
@@ -35,11 +35,8 @@ def hold_in_registers(function: Function, team: Team, room: int) -> None:
             dot.attrs["a_in_registers"], left = held, left - needed * held
 
 
-def _is_invariant(tile: Value, loop: Op) -> bool:
-    inside = {value for region in loop.regions for value in region.defined()}
-    pure = sources([tile], lambda op: op.effect is Effect.NONE and not op.regions and op.results[0] in inside)
-    made = {value for op in pure for value in op.results}
-    return made.issuperset(inside.intersection([tile, *(value for op in pure for value in op.operands)]))
+def _is_pure(op: Op) -> bool:
+    return op.effect is Effect.NONE and not op.regions
 
 
 def _renewed(tile: Value, block: Block, position: int) -> Value:
@@ -77,7 +74,7 @@ def renew_held_operands(function: Function) -> None:
             a = op.operands[0]
             if loop.name == "for" and a not in loop.regions[0].defined():
                 op.operands[0] = carried[a, loop] = carried.get((a, loop)) or _carried(a, loop)
-            elif _is_invariant(a, loop):
+            elif is_invariant(a, {value for region in loop.regions for value in region.defined()}, _is_pure):
                 op.operands[0] = _renewed(a, block, block.ops.index(op))
 
     visit(function.body, None)
