@@ -25,7 +25,7 @@ from .targets import WARP, WARPGROUP
 
 _MMA_SYNC_SHARE = 0.62  # of wgmma's rate, which is all that mma.sync reaches on Hopper
 _SHIFTING = 24  # selects, shifts and masks, that make one vector of two aligned ones
-_WGMMA_LATENCY, _MBARRIER_LATENCY, _BULK_LATENCY = 60, 20, 40  # cycles
+_WGMMA_LATENCY, _MBARRIER_LATENCY = 60, 20  # cycles
 
 
 class _Instructions(Instructions):

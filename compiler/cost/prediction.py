@@ -20,6 +20,7 @@ from ..evaluate.evaluator import Grid
 from ..evaluate.simulator import LaneProgram
 from ..ir import Block, Location, Op, Value
 from ..ir.numbers import Array
+from ..layout.registers import REGISTER_BYTES
 from .chip import LOAD_STORE_UNIT, Chip, Pipe, Work
 from .instructions import Cost, Instructions
 from .latency import cycles_alone
@@ -149,7 +150,8 @@ def predict(model: Model) -> Prediction:
     cycles = {pipe: total * chip.cycles[pipe] for pipe, total in totals.items()}
     issued = sum(total for pipe, total in totals.items() if pipe not in (Pipe.MATRIX, Pipe.SECTOR))
     longest = _longest_program(model, work)
-    moved = traffic(profiles, workgroups, min(workgroups, slots), 4 * launch.spills * code.team.size, chip)
+    spilled = REGISTER_BYTES * launch.spills * code.team.size
+    moved = traffic(profiles, workgroups, min(workgroups, slots), spilled, chip)
     unseen = dict.fromkeys(model.fetched_ahead, 0.0)
     moved = replace(moved, latencies={**moved.latencies, **unseen}, durations={**moved.durations, **unseen})
     contended = max((each.subgroups * t.contended for each in profiles for t in each.transfers.values()), default=0)
@@ -160,7 +162,7 @@ def predict(model: Model) -> Prediction:
         return float(each_program.mean()) / model.spread * in_turn / chip.clock
 
     alone = max(cycles_alone(code.function, profile, costs, moved, chip) for profile in profiles) / chip.clock
-    alone += 8 * launch.spills * code.team.size / chip.port_width / chip.clock
+    alone += 2 * spilled / chip.port_width / chip.clock  # out, and back in
     if len(profiles) > 1:  # a producer has at most a ring's worth on its way, and its consumers wait for the first
         alone = chip.memory_latency + max(alone, moved.copied_bytes / max(1, code.shared_bytes) * chip.memory_latency)
     alone = min(alone, alone / model.spread + _SHORTEST_PROGRAM * chip.memory_latency)

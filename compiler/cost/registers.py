@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..analysis.sources import inputs_first
+from ..analysis.sources import SHAPE_CHANGES, inputs_first
 from ..ir import Block, Function, Op, Value
 from ..ir.effects import CONTROL_FLOW
 from ..ir.planned import SLOTS
@@ -12,7 +12,6 @@ from ..layout.registers import REGISTER_BYTES
 
 BESIDE_TILES = 32  # registers for addresses, counters and temporaries
 _MARGIN = 24  # registers by which the estimate of a loop's pressure may fall short
-_VIEWS = ("broadcast", "reshape", "permute", "hint")
 # Between these, a code generator can work through a tile an element at a time. At them, it holds whole tiles.
 _GATHERING = ("dot", "reduce", "scan")
 
@@ -60,7 +59,7 @@ class RegisterPressure:
             return ()
         sources = tuple(dict.fromkeys(held for operand in op.operands for held in self._of(operand)))
         is_rebuilt = op.definition.elementwise and all(held.type.numel < value.type.numel for held in sources)
-        return sources[:4] if op.name in _VIEWS or is_rebuilt else (value,)
+        return sources[:4] if op.name in SHAPE_CHANGES or is_rebuilt else (value,)
 
     def _of(self, value: Value) -> tuple[Value, ...]:
         return self._holders.get(value, (value,) if value.shape else ())

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,6 +74,14 @@ class Profile:
     runs: dict[Block, Array] = field(default_factory=dict)  # how often, for each sample
     transfers: dict[Op, Transfer] = field(default_factory=dict)
     guesses: list[Op] = field(default_factory=list)  # the loops and branches that data unknown here steers
+
+
+class _Carried(NamedTuple):
+    """A value that a loop carries."""
+
+    names: list[Value]  # the arguments of the loop's regions, and its result
+    first: Array
+    step: Array | None  # what each iteration adds, or None if it moves in any other way
 
 
 def _distinct(numbers: Array, live: Array) -> Array:
@@ -207,9 +215,8 @@ class Sampler:
                 self.values[result] = np.where(self.for_lanes(taken), self.values[then], self.values[otherwise])
                 self.guessed.update([result] if self.guessed & {then, otherwise, op.condition} else ())
 
-    def _steps(self, loop: Op) -> list[tuple[list[Value], Array, Array | None]]:
-        """For each needed value that a loop carries: its names, its first value, and what each iteration adds. One
-        that moves in any other way has the value that the first iteration gives it, until `_run_up_to`."""
+    def _steps(self, loop: Op) -> list[_Carried]:
+        """Of the needed values. One without a step has what the first iteration gives it, until `_run_up_to`."""
         groups = [group for group in carried_groups(loop) if self.needed.intersection(group[1])]
         states = [[self.values[initial] for (initial, _), _ in groups]]
         for index in range(2 if groups else 0):
@@ -218,27 +225,28 @@ class Sampler:
                 self.guessed.update(names if self.guessed & {initial, following} else ())
             self._run(loop.body, self._index(loop, np.array([index])), None)
             states.append([self.values[following] for (_, following), _ in groups])
-        steps: list[tuple[list[Value], Array, Array | None]] = []
+        steps: list[_Carried] = []
         for (_, names), first, second, third in zip(groups, *states):
             is_linear = not names[0].dtype.is_floating() and first.dtype != bool
             is_linear = is_linear and bool((third - second == second - first).all())
-            steps.append((names, first, second - first) if is_linear else (names, second, None))
+            steps.append(_Carried(names, first, second - first) if is_linear else _Carried(names, second, None))
         return steps
 
     @staticmethod
     def _index(loop: Op, index: Array) -> list[Array]:
         return [index.astype(storage(loop.iterations.dtype))] if loop.name == "for" else []
 
-    def _go_to(self, steps: Sequence[tuple[list[Value], Array, Array | None]], index: Array) -> None:
+    def _go_to(self, steps: Sequence[_Carried], index: Array) -> None:
         for names, first, step in steps:
             value = first if step is None else first + step * self.for_lanes(index).astype(step.dtype)
             self.values.update(dict.fromkeys(names, value))
 
-    def _run_up_to(self, loop: Op, steps: Sequence[tuple[list[Value], Array, Array | None]], index: Array) -> None:
+    def _run_up_to(self, loop: Op, steps: Sequence[_Carried], index: Array) -> None:
         """Goes there through the last few iterations. What was loaded ahead in those is then right, though it does not
         move in steps."""
-        linear, others = [each for each in steps if each[2] is not None], [each[0] for each in steps if each[2] is None]
-        groups = [group for group in carried_groups(loop) if group[1] in others]
+        linear = [each for each in steps if each.step is not None]
+        others = [each.names for each in steps if each.step is None]
+        groups = [(flows, names) for flows, names in carried_groups(loop) if names in others]
         self._go_to(steps, index)
         for back in range(_RUN_UP if groups else 0, 0, -1):
             earlier, has_run = np.maximum(index - back, 0), self.for_lanes(index >= back)
@@ -263,7 +271,7 @@ class Sampler:
 
     _run_while = _run_for
 
-    def _search(self, loop: Op, steps: Sequence[tuple[list[Value], Array, Array | None]]) -> Array:
+    def _search(self, loop: Op, steps: Sequence[_Carried]) -> Array:
         """The first iteration of a `while` loop whose test fails. One whose end cannot be foreseen runs once."""
 
         def goes_on(index: Array) -> Array:

@@ -19,7 +19,7 @@ from ..layout.bits import log2
 from ..layout.registers import Team
 from ..layout.shared import WIDEST_ACCESS
 from .chip import Chip
-from .workload import bytes_moved
+from .workload import bytes_accessed, bytes_moved
 
 _PER_ACCESS = 4  # instructions, with its address and its mask
 _FEW_ITERATIONS = 8
@@ -28,10 +28,6 @@ _FEW_ITERATIONS = 8
 class _Demands(NamedTuple):
     vectors: int  # of its longest access
     instructions: int  # of all threads together
-
-
-def _bytes_of(access: Op) -> int:
-    return access.operands[-1].type.numel * access.operands[-1].dtype.itemsize
 
 
 def _largest_tile(function: Function) -> int:
@@ -64,7 +60,7 @@ def _is_read_again(op: Op) -> bool:
 
 def is_light(function: Function, subgroup_size: int, chip: Chip) -> bool:
     """Whether memory may wait for its workgroups to start, and one subgroup could hold its tiles. For any block IR."""
-    cached = sum(_bytes_of(op) for op in function.body.ops if _is_read_again(op))
+    cached = sum(bytes_accessed(op) for op in function.body.ops if _is_read_again(op))
     moves_little = bytes_moved(function.body) - cached <= 2 * chip.bytes_per_start
     return moves_little and _threads_to_hold(function, 1, chip) <= subgroup_size
 
@@ -103,7 +99,7 @@ def subgroups_for_brief_loops(function: Function, team: Team, chip: Chip) -> int
     ops, fewest = list(function.body.walk()), _subgroups_to_fill(team, chip)
     loops = [op for op in ops if op.name in ("for", "while")]
     looped = [op for loop in loops for region in loop.regions for op in region.walk()]
-    widest = max((_bytes_of(op) for op in looped if op.name in ACCESSES), default=0)
+    widest = max((bytes_accessed(op) for op in looped if op.name in ACCESSES), default=0)
     is_small = max(widest // WIDEST_ACCESS, _threads_to_hold(function, 2, chip)) <= fewest * team.subgroup_size
     is_plain = not any(op.name in ("while", *ROW_ACCESSES) for op in ops) and set(loops).isdisjoint(looped)
     if fewest == team.subgroups or not (loops and is_small and is_plain):
@@ -120,6 +116,8 @@ def streams_ragged_rows(function: Function) -> bool:
 def subgroups_for_vectors(function: Function, team: Team, chip: Chip) -> int:
     """For any block IR. A thread works out addresses and masks once however many neighbours it has, so it should have a
     whole vector of them. Each scheduler keeps a subgroup, so even a long program in a grid of one loses little."""
-    vectors = max((_bytes_of(op) // WIDEST_ACCESS for op in function.body.walk() if op.name in ACCESSES), default=0)
+    vectors = max(
+        (bytes_accessed(op) // WIDEST_ACCESS for op in function.body.walk() if op.name in ACCESSES), default=0
+    )
     threads = max(vectors, _threads_to_hold(function, 4, chip), chip.schedulers * team.subgroup_size)
     return min(team.size, 1 << (threads - 1).bit_length()) // team.subgroup_size

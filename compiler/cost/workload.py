@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..analysis.sources import inputs_first
-from ..ir import Block, Function, Value
+from ..ir import Block, Function, Op, Value
 from ..ir.effects import ACCESSES
 
 _Polynomial = dict[tuple[int, ...], float]  # from the places of the arguments that are multiplied, to a factor
@@ -20,12 +20,17 @@ _MOST_TERMS, _HIGHEST_DEGREE = 4, 3
 _UNCHANGED = ("cast", "hint", "bounded")
 
 
+def bytes_accessed(access: Op) -> int:
+    data = access.operands[-1]
+    return data.type.numel * data.dtype.itemsize
+
+
 def bytes_moved(block: Block) -> int:
     """To and from global memory, by one pass through it with no element masked off."""
     total = 0
     for op in block.ops:
         if op.name in ACCESSES:
-            total += op.operands[-1].type.numel * op.operands[-1].dtype.itemsize
+            total += bytes_accessed(op)
         total += max(map(bytes_moved, op.regions), default=0)
     return total
 
