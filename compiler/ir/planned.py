@@ -44,8 +44,8 @@ define(
 )
 
 
-# A load (whose `other` has one value throughout) or a store of `count` contiguous
-# elements, with element i in place (i + shift) mod size. It is `aligned` if place 0 is known to be.
+# A load (whose `other` has one value throughout) or a store of `count` contiguous elements, with element i in place
+# (i + shift) mod size. It is `aligned` if place 0 is known to be.
 define(
     "row.load",
     lambda op: [op.operands[0].type],
@@ -53,9 +53,8 @@ define(
     effect=Effect.READ,
 )
 define("row.store", declared_types, takes("value origin count shift", **ACCESS, aligned=bool), effect=Effect.WRITE)
-define(
-    "row.indices", lambda op: [int32.with_shape((op.attrs["size"],))], takes("shift", size=int)
-)  # the element in each place
+# The element in each place.
+define("row.indices", lambda op: [int32.with_shape((op.attrs["size"],))], takes("shift", size=int))
 ROW_ACCESSES = ("row.load", "row.store")
 # Asks for what a later load will read to be brought into the cache. No result can depend on it.
 define("prefetch", declared_types, takes("pointer mask", **ACCESS), effect=Effect.WRITE)
@@ -132,9 +131,8 @@ define("ring.commit", declared_types, takes("base", ring=Ring), effect=Effect.WR
 # and waiting also releases the slot before.
 define("ring.wait", _infer_slot, takes("base", ring=Ring, pending=optional(int), **_SPACE), effect=Effect.WRITE)
 define("ring.release", declared_types, takes("base", ring=Ring), effect=Effect.WRITE)
-define(
-    "ring.drain", declared_types, takes("base", ring=Ring), effect=Effect.WRITE
-)  # lets copies that nobody will wait for land
+# Lets copies that nobody will wait for land.
+define("ring.drain", declared_types, takes("base", ring=Ring), effect=Effect.WRITE)
 
 # Before a kernel is split into partitions: a tile that the ring's readers get from the partition that computes it.
 define(

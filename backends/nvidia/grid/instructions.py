@@ -11,6 +11,7 @@ from ....compiler.ir import types as t
 from ....compiler.ir.lanes import Buffer
 from ....compiler.ir.rules import Rules
 from ....compiler.layout.bits import powers_below
+from ....compiler.layout.shared import WIDEST_ACCESS
 from ....compiler.llvm.registers import Registers
 from ..codegen.matrix_writer import hardware_addresses
 from ..codegen.ptx import operand_list
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 LOWERING_RULES, WRITING_RULES = Rules(), Rules()
 
-_VECTOR = 16  # bytes
 _PLACES = {"rank": "cluster.ctarank", "size": "cluster.nctarank", "id": "clusterid.x", "count": "nclusterid.x"}
 
 
@@ -45,12 +45,12 @@ def lower_cluster_sum(ctx: NvidiaLowering, op: Op, *tiles: Value) -> list[Value]
     All have the same layouts, so a thread reads what the thread of its own number wrote."""
     vectors = [ctx.take(tile, range(tile.type.numel)) for tile in tiles]
     sizes = [vector.type.numel * vector.dtype.itemsize for vector in vectors]
-    starts = [0, *accumulate(max(size, _VECTOR) * ctx.team.size for size in sizes)]
+    starts = [0, *accumulate(max(size, WIDEST_ACCESS) * ctx.team.size for size in sizes)]
     buffer, base = _room_for_sums(ctx, starts[-1])
     rank, shares = (ctx.op("nv.cluster_place", what=what) for what in ("rank", "size"))
 
     def places(n: int) -> tuple[Value, tuple[int, ...]]:
-        width = min(sizes[n], _VECTOR)
+        width = min(sizes[n], WIDEST_ACCESS)
         offsets = tuple(starts[n] + byte * ctx.team.size for byte in range(0, sizes[n], width))
         return ctx.broadcast(ctx.add(base, ctx.mul(ctx.thread(), width)), (len(offsets),)), offsets
 

@@ -48,20 +48,20 @@ class _Narrower(Rewriter):
             self.function.remark("arithmetic", "these small integers become floats by bit tricks", op.location)
             self.has_changed = True
             return [result]
-        if axis := self._counts_round(op):
-            places = self.cast(self.indices(op.result.shape, *axis), op.result.dtype)
+        if (axis := self._counts_round(op)) is not None:
+            places = self.cast(self.indices(op.result.shape, axis), op.result.dtype)
             return self.copy(op, [places, self[op.right]])
         return self.copy(op)
 
-    def _counts_round(self, op: Op) -> list[int]:
+    def _counts_round(self, op: Op) -> int | None:
         """The axis, if this is `k % 8` or the like of numbers that count up along it from a multiple of 8. The place of
         a weight in its word then follows from its place in the tile, whatever the iteration."""
         if op.name not in ("rem", "and") or not op.result.shape or not op.right.constant or op.result.dtype.is_bool():
-            return []
+            return None
         period, facts = op.right.constant + (op.name == "and"), self.facts.strict[op.left]
         if period not in (2, 4, 8) or op.name == "rem" and not facts.non_negative:
-            return []
-        return [n for n, axis in enumerate(facts.axes) if min(axis.contiguity, axis.divisor) >= period][:1]
+            return None
+        return next((n for n, axis in enumerate(facts.axes) if min(axis.contiguity, axis.divisor) >= period), None)
 
     def _narrowed(self, value: Value, dtype: DType) -> Value | None:
         if whole := self._whole(value, dtype):
