@@ -8,6 +8,7 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.backends import registry
+from tilewright.backends.amd import pipeline
 from tilewright.backends.amd.matrix.atoms import matrix_atoms
 from tilewright.backends.amd.targets import TARGET_NAMES, by_name
 from tilewright.compiler.evaluate.banks import counting_bank_conflicts
@@ -292,3 +293,16 @@ def test_a_thread_takes_the_extremes_of_its_registers_three_at_a_time(tw_target)
     assembly = row_extremes[(1,)](x, highest := torch.empty(4), lowest := torch.empty(4), num_warps=1).asm["amdgcn"]
     assert torch.equal(highest, x.nan_to_num(-9).amax(1)) and torch.equal(lowest, x.nan_to_num(9).amin(1))
     assert assembly.count("v_max3_num_f32") >= 4 * 30 and assembly.count("v_min3_num_f32") >= 4 * 30
+
+
+def test_the_assembly_is_written_when_it_is_first_read_and_never_again(monkeypatch):
+    @tw.jit
+    def mark(x):
+        tl.store(x, 1)
+
+    written, assembly_of = [], pipeline.assembly_of
+    monkeypatch.setattr(pipeline, "assembly_of", lambda *given: written.append(given) or assembly_of(*given))
+    compiled = mark.compile(torch.int32, target="gfx942")
+    assert compiled.binary and not written
+    assert "s_endpgm" in compiled.asm["amdgcn"] and compiled.asm == mark.compile(torch.int32, target="gfx942").asm
+    assert len(written) == 1
