@@ -23,6 +23,7 @@ from .passes.elements.periods import compute_one_period
 from .passes.loads.early_loads import start_loads_early
 from .passes.loads.interleaved import merge_interleaved_loads
 from .passes.loads.last_iteration import peel_last_iterations
+from .passes.loads.remarks import explain_lost_loads
 from .passes.loads.repeated_elements import load_repeated_elements_once
 from .passes.loads.uniform_loads import version_uniform_loads
 from .passes.narrow_floats import NativeCast, widen_narrow_floats
@@ -65,17 +66,19 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
     instructions gives its `hardware`."""
     if team.size > MOST_THREADS:
         raise OutOfResources(team.size, MOST_THREADS, "threads")
-    function = decompose_scaled_dots(function.forked(), hardware)
-    function = simplify(replace(pad_to_powers_of_two(function), stage=Stage.PREPARED))
+    source = decompose_scaled_dots(function.forked(), hardware)
+    function = simplify(replace(pad_to_powers_of_two(source), stage=Stage.PREPARED))
     largest = max((value.type.numel for op in function.body.walk() for value in op.results), default=0)
     if largest > MOST_ELEMENTS_PER_THREAD * team.size:
         raise OutOfResources(largest // team.size, MOST_ELEMENTS_PER_THREAD, "elements of one tile per thread")
     function = simplify_if_changed(function, carry_offsets(function))
+    explain_lost_loads(source, function)
     round_addressing(function)
     has_dots = any(op.name == "dot" for op in function.body.walk())
+    hoist_and_merge_loads = partial(move_loads, team=team)
     passes: list[Callable[[Function], Function]] = [
         count_while_loops,
-        partial(move_loads, team=team),
+        hoist_and_merge_loads,
         peel_and_unroll,
         *(() if has_dots else (peel_last_iterations,)),
         partial(start_loads_early, team=team),
@@ -87,7 +90,8 @@ def prepare(function: Function, team: Team, hardware: Hardware | None = None) ->
         minimise_comparisons,
     ]
     for run in passes:
-        function = simplify_if_changed(function, run(function))
+        before, function = function, simplify_if_changed(function, run(function))
+        explain_lost_loads(before, function, by_merging=run in (hoist_and_merge_loads, merge_interleaved_loads))
     return function
 
 

@@ -11,6 +11,7 @@ from ...compiler.llvm.writer import quoted, symbol
 from ...compiler.passes.carried_offsets import carry_offsets
 from ...compiler.passes.contraction import mark_unfusable
 from ...compiler.passes.dot_operands import decompose_scaled_dots
+from ...compiler.passes.loads.remarks import explain_lost_loads
 from ...compiler.passes.narrow_floats import widen_narrow_floats
 from ...compiler.passes.simplify import simplify, simplify_if_changed
 from ..interface import Artifact
@@ -32,12 +33,14 @@ def prepare(function: Function, processor: Processor) -> Function:
     def is_native(source: DType, to: DType, toward_zero: bool) -> bool:
         return float16 in (source, to) and processor.converts_fp16 and not toward_zero
 
-    function = simplify(drop_hints(decompose_scaled_dots(function)))
+    source = function.forked()
+    function = simplify(drop_hints(decompose_scaled_dots(source)))
     function = simplify_if_changed(function, carry_offsets(function))  # so that no pointer tile is ever stored
     function = shrink_accumulators(function)  # a tile in memory is dearer than a reduction
     function = orient(function)  # vectors run along rows
     function = simplify(widen_narrow_floats(function, is_native))  # LLVM would call routines that may be missing
     mark_unfusable(function)
+    explain_lost_loads(source, function)
     verify_structure(function)
     return function
 

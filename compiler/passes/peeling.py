@@ -24,6 +24,7 @@ from ..analysis.sources import SHAPE_CHANGES
 from ..frontend.kernel import MAX_STEPS
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..schedule.slot_order import keeps_slots_in_order
+from .loads.remarks import explain_lost_loads
 from .simplify import simplify
 
 _MOST_OPERATIONS = MAX_STEPS // 2  # the front end's limit on a kernel that has been unrolled
@@ -164,4 +165,5 @@ def peel_scheduled(function: Function) -> Function:
     if (peeled := _Peeler(trial, _after_scheduling).changed()) is trial:
         return function
     peeled = simplify(peeled)
+    explain_lost_loads(function, peeled)
     return peeled if keeps_slots_in_order(peeled) else function

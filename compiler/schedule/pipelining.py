@@ -11,12 +11,12 @@ dependent loads gets a stage for each link.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..analysis.index import IndexAnalysis
-from ..ir import Builder, Function, Op, Value, compiler_pass
+from ..ir import Block, Builder, Function, Location, Op, Value, compiler_pass
 from ..ir.planned import Ring
 from ..ir.types import int64
 from ..layout.accesses import describe_access
@@ -109,11 +109,19 @@ def _loops_in(function: Function) -> list[Op]:
     return [op for op in function.body.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
 
 
-def _explain_the_rest(planner: Planner) -> None:
-    """Inner loops first, since a load belongs to the innermost loop around it."""
+def _inner_loops_first(block: Block) -> Iterator[Op]:
+    for op in block.ops:
+        for region in op.regions:
+            yield from _inner_loops_first(region)
+        if op.name in ("for", "while") and not op.attrs.get("over_programs"):
+            yield op
+
+
+def _explain_the_rest(planner: Planner, planned: Iterable[Location | None] = ()) -> None:
+    """A load belongs to the innermost loop around it, and to an unrolled loop rather than to its remainder."""
     function = planner.function
-    explained = {remark.location for remark in function.remarks if remark.topic == "pipeline"}
-    for loop in reversed(_loops_in(function)):
+    explained = {*planned, *(remark.location for remark in function.remarks if remark.is_pipelined)}
+    for loop in _inner_loops_first(function.body):
         loads = [op for op in loop.walk() if op.name in LOADS and op.location not in explained]
         for load in loads:
             function.remark("pipeline", planner.verdict(load, loop), load.location)
@@ -132,10 +140,13 @@ def software_pipeline(
         _explain_the_rest(planner)
         return function
 
+    planned: set[Location | None] = set()
+
     def one_round(choose: Callable[[Planner, Op], Plan | None]) -> Function:
         plans = [plan for loop in _loops_in(planner.function) if (plan := choose(planner, loop))]
         for load in (load for plan in plans for load in plan.loads):
             function.remark("pipeline", planner.verdicts[load], load.location)
+            planned.add(load.location)
         return expand(planner.function, [_schedule(plan, planner.facts, hardware.sector) for plan in plans])
 
     def go_on_with(changed: Function) -> bool:
@@ -153,5 +164,5 @@ def software_pipeline(
     for _ in range(_LONGEST_CHAIN):
         if not go_on_with(one_round(Planner.in_registers)):
             break
-    _explain_the_rest(planner)
+    _explain_the_rest(planner, planned)
     return one_round(Planner.into_the_cache)

@@ -3,7 +3,6 @@
 import pytest
 
 from tilewright.backends.nvidia import variants as nvidia
-from tilewright.compiler.passes.simplify import simplify
 
 from .cases import all_cases
 from .test_round_trip import GPUS, PINNED, build_of
@@ -22,7 +21,7 @@ QUICK = "products.int4_weights"
 )
 def test_every_load_in_a_loop_has_a_remark(target, name):
     build = build_of(name, target)
-    loops = [op for op in simplify(build.function).body.walk() if op.name in ("for", "while")]
+    loops = [op for op in build.function.body.walk() if op.name in ("for", "while")]
     if loads := {op.location for loop in loops for op in loop.walk() if op.name == "load"}:
         if target.startswith("sm_"):  # its `stages` waits for ptxas
             remarks = nvidia.lower(build.function, build.target, build.options).planned.remarks
