@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from ....compiler.ir import Op
+from ....compiler.ir import Effect, Function, Op, Value
 from ....compiler.ir import types as t
 from ....compiler.ir.rules import Rules
 from ....compiler.ir.types import Type
@@ -139,19 +141,50 @@ def descriptor(w: NvidiaWriter, low: Typed, high: int) -> Typed:
     return w.convert("bitcast", w.vector([low, w.int32(high)]), "i64")
 
 
-@RULES.on("nv.wgmma")
-def write_nv_wgmma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
-    atom, accumulate, in_registers = op.attrs["atom"], op.attrs["accumulate"], op.attrs["a_high"] is None
-    c = w.packed([op.c], [c])
-    left = _as_words(w, a, atom.dtypes[0]) if in_registers else [descriptor(w, a[0], op.attrs["a_high"])]
-    parts = [
-        operand_list(0, len(c)),
-        operand_list(len(c), 4) if in_registers else f"${len(c)}",
-        f"${len(c) + len(left)}",
-    ]
-    parts += [str(int(accumulate))] + ["1", "1"] * atom.dtypes[2].is_floating()
+def continued_wgmmas(function: Function, users: Mapping[Value, list[Op]]) -> set[Op]:
+    """Those whose result goes only into the next one's sum, with nothing but arithmetic between the two."""
+    found = set()
+    for block in function.body.blocks():
+        steps = (op for op in block.ops if op.regions or op.effect is not Effect.NONE)
+        for op, following in pairwise(steps):
+            is_added_to = op.name == following.name == "nv.wgmma" and following.c is op.result
+            if is_added_to and users[op.result] == [following]:
+                found.add(op)
+    return found
+
+
+def _wgmma_text(op: Op, totals: int, first_input: int, inputs: int) -> str:
+    """Its `totals` registers are the statement's first operands. B's descriptor is the last of its `inputs`."""
+    atom, in_registers = op.attrs["atom"], op.attrs["a_high"] is None
+    a = operand_list(first_input, inputs - 1) if in_registers else f"${first_input}"
+    parts = [operand_list(0, totals), a, f"${first_input + inputs - 1}", str(int(op.attrs["accumulate"]))]
+    parts += ["1", "1"] * atom.dtypes[2].is_floating()
     if atom.dtypes[0].bits == 16:
         parts += [str(int(flag)) for flag in op.attrs["transposed"][in_registers:]]
-    text, inputs = f"{atom.name} {', '.join(parts)};", [*left, descriptor(w, b[0], op.attrs["b_high"])]
-    words = w.ptx(text, *inputs, updated=c) if accumulate else w.ptx(text, *inputs, outputs=[word.type for word in c])
-    return w.unpacked([op.c], words)[0]
+    return f"{atom.name} {', '.join(parts)};"
+
+
+def _write_chain(w: NvidiaWriter, chain: list[tuple[Op, Registers]], totals: Registers) -> Registers:
+    lines: list[str] = []
+    inputs: Registers = []
+    # Listed from the last instruction's, the inputs are computed in the order that LLVM gives separate statements.
+    for op, own in reversed(chain):
+        lines.insert(0, _wgmma_text(op, len(totals), len(totals) + len(inputs), len(own)))
+        inputs += own
+    text, (first, _) = "\n\t".join(lines), chain[0]
+    if first.attrs["accumulate"]:
+        return w.ptx(text, *inputs, updated=totals, writes_early=len(chain) > 1)
+    return w.ptx(text, *inputs, outputs=[word.type for word in totals], writes_early=len(chain) > 1)
+
+
+@RULES.on("nv.wgmma")
+def write_nv_wgmma(w: NvidiaWriter, op: Op, a: Registers, b: Registers, c: Registers) -> Registers:
+    """Instructions that add to one tile in turn become one statement, which the last of them writes. LLVM spends its
+    time on the registers that pass in and out of statements, and an accumulator has up to 128."""
+    a_high = op.attrs["a_high"]
+    left = _as_words(w, a, op.attrs["atom"].dtypes[0]) if a_high is None else [descriptor(w, a[0], a_high)]
+    w.wgmma_chain.append((op, [*left, descriptor(w, b[0], op.attrs["b_high"])]))
+    if op in w.continued_wgmmas:
+        return c
+    chain, w.wgmma_chain = w.wgmma_chain, []
+    return w.unpacked([op.c], _write_chain(w, chain, w.packed([op.c], [c])))[0]

@@ -52,10 +52,15 @@ class NvidiaWriter(LaneWriter):
         self.extra_parameters: list[str] = []
         self.barrier = "bar.sync 0;"
         self.maps: list[Typed] = []
+        self.wgmma_chain: list[tuple[Op, Registers]] = []  # those not yet written, each with its inputs
 
     @cached_property
     def users(self) -> dict[Value, list[Op]]:
         return self.function.body.users()
+
+    @cached_property
+    def continued_wgmmas(self) -> set[Op]:
+        return matrix_writer.continued_wgmmas(self.function, self.users)
 
     def allow_fewer_threads(self) -> None:
         self.attributes["nvvm.maxntid"] = self.attributes.pop("nvvm.reqntid")
@@ -66,11 +71,19 @@ class NvidiaWriter(LaneWriter):
         self.extra_parameters += [f"ptr {passing} {tensor_map.name}" for tensor_map in self.maps]
 
     def ptx(
-        self, text: str, *inputs: Typed, outputs: Sequence[str] = (), updated: Sequence[Typed] = (), pure: bool = False
+        self,
+        text: str,
+        *inputs: Typed,
+        outputs: Sequence[str] = (),
+        updated: Sequence[Typed] = (),
+        pure: bool = False,
+        writes_early: bool = False,
     ) -> Registers:
-        """One instruction. Its operands are numbered `outputs` (types), `updated` (read and written), inputs."""
+        """One instruction. Its operands are numbered `outputs` (types), `updated` (read and written), inputs.
+        Several instructions need `writes_early` if one of them reads an input after another has written."""
         types = [*outputs, *(register.type for register in updated)]
-        constraints = [f"={CONSTRAINTS[type]}" for type in types] + [CONSTRAINTS[value.type] for value in inputs]
+        written = "=&" if writes_early else "="
+        constraints = [written + CONSTRAINTS[type] for type in types] + [CONSTRAINTS[value.type] for value in inputs]
         constraints += [str(n) for n in range(len(outputs), len(types))] + ["~{memory}"] * (not pure)
         result = self.assembly(self.aggregate(types), text, ",".join(constraints), *inputs, *updated, pure=pure)
         return self.fields(result, types) if types else []

@@ -126,6 +126,18 @@ def test_every_combination(tw_target, case, monkeypatch, tmp_path):
     check(case, tw_target.device, monkeypatch, tmp_path)
 
 
+@pytest.mark.parametrize("tiling, lengths", [("whole", [4]), ("tiles_of_32", [1] * 8)])
+def test_instructions_that_add_to_one_tile_in_turn_are_one_statement(tiling, lengths, monkeypatch, tmp_path):
+    """Its results must not share registers with its inputs, which later instructions still read."""
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(atoms, "WIDEST_WGMMA", TILINGS[tiling][1])
+    half = torch.float16
+    compiled = product_kernel().compile(half, half, None, torch.float32, 64, 1, 1, 64, 64, 64, 64, target="sm_90a")
+    statements = [line for line in compiled.asm["llir"].splitlines() if "wgmma.mma_async" in line]
+    assert [line.count("wgmma.mma_async") for line in statements] == lengths
+    assert ["=f" not in line for line in statements] == [length > 1 for length in lengths]
+
+
 def canonical(shape, operand, itemsize, swizzle, k_major, leading, stride):
     """The PTX manual's canonical layouts ("Strides", under "Shared Memory Matrix Layout"), with offsets in bytes."""
 
