@@ -8,7 +8,7 @@ another position along the axis loses it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir import Op, Value
 from ..ir.effects import carried_groups
@@ -73,8 +73,7 @@ def _results_along(op: Op, value: Value, axis: int) -> Iterator[Along]:
         raise AxisLost
 
 
-@dataclass(frozen=True)
-class Reach:
+class Reach(NamedTuple):
     """Where a tile ends up. A position along its axis matters only if one of `masks` is true there."""
 
     masks: list[Along]  # of the stores and atomics that it reaches

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,7 @@ BANKS = 32  # unless a back end's simulator says otherwise
 CONFLICTS: ContextVar[Counter[Op] | None] = ContextVar("conflicts", default=None)
 
 
-@dataclass(frozen=True)
-class Banked:
+class Banked(NamedTuple):
     """How a lane operation goes to shared memory. What it moves is its result or else its second operand, unless its
     attribute `size` gives the bytes for each lane."""
 

@@ -8,7 +8,7 @@ import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...language.operators import truth
 from ...language.semantics.promotion import convert, is_number, stretch
@@ -28,8 +28,7 @@ class Exit(enum.IntEnum):
     RETURN = 3
 
 
-@dataclass(frozen=True)
-class Flow:
+class Flow(NamedTuple):
     """The ways in which control may have left by now, and where there are several, the value that says which."""
 
     exits: frozenset[Exit] = frozenset({Exit.NONE})

@@ -6,7 +6,7 @@ A vector's width assumes only what the index analysis has proven of its addresse
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..analysis.index import IndexAnalysis
 from ..ir import Op
@@ -19,8 +19,7 @@ from .registers import Layout, Team
 from .shared import WIDEST_ACCESS
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """The shape of an access in memory. Counts are in elements."""
 
     shape: Shape

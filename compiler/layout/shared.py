@@ -111,8 +111,7 @@ class CopyAtom:
     attrs: tuple[tuple[str, object], ...] = ()
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(NamedTuple):
     """An atom fitted to a layout."""
 
     atom: CopyAtom

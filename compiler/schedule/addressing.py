@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir import Block, Effect, Op, Rewriter, Value
 from ..passes.dead_code import needed_for
@@ -11,8 +11,7 @@ from ..passes.dead_code import needed_for
 LOADS = ("load", "row.load")
 
 
-@dataclass(frozen=True)
-class Addressing:
+class Addressing(NamedTuple):
     loop: Op
     test: list[Op]  # those of a `while` loop's test
     ops: list[Op]  # those of the body that the addresses need, in order

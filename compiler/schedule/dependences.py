@@ -8,7 +8,7 @@ seen to that.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..analysis.alias import UNKNOWN, AliasAnalysis, Roots, addresses_given_to, may_alias
 from ..ir import Effect, Function, Op
@@ -17,8 +17,7 @@ from .addressing import LOADS, address_of
 from .operands import dots_fed_by
 
 
-@dataclass(frozen=True)
-class Overtaken:
+class Overtaken(NamedTuple):
     """What some operations do to memory."""
 
     written: Roots

@@ -16,8 +16,8 @@ that for its dots' operands instead.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ..analysis.alias import Roots
 from ..analysis.index import IndexAnalysis
@@ -47,8 +47,7 @@ _BESIDE_INNER_DOTS = 4  # an outer loop's loads get this many times fewer regist
 _LONG = ("dot", "for", "while", "ring.wait")  # an iteration with one of these hides the latency by itself
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     loads: list[Op]
     addressing: Addressing
     ring: Ring | None  # None for registers, or for the cache

@@ -19,6 +19,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from ..analysis.alias import may_alias
 from ..ir import Block, Effect, Function, Op
@@ -29,8 +30,7 @@ from .dependences import NOTHING, Dependences, Overtaken
 from .operands import readers_of
 
 
-@dataclass(frozen=True)
-class _Pending:
+class _Pending(NamedTuple):
     """Since the last rendezvous: what the consumers have done, and the reads that may not have ended."""
 
     effects: Overtaken = NOTHING

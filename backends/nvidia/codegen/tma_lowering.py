@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ....compiler.analysis.ownership import Footprint
 from ....compiler.ir import Op, Value
@@ -28,8 +27,7 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 
-@dataclass(frozen=True)
-class Staging:
+class Staging(NamedTuple):
     """The shared memory through which tiles leave. Each warp has `slots` slots of it."""
 
     buffer: Buffer

@@ -17,9 +17,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.analysis.sources import SHAPE_CHANGES, inputs_first, is_arithmetic, sources
@@ -43,8 +42,7 @@ WORDS = WIDEST_ACCESS // REGISTER_BYTES  # elements that are loaded together
 _MOST_POINTERS = 4  # of a thread; each takes six registers
 
 
-@dataclass(frozen=True)
-class Walk:
+class Walk(NamedTuple):
     """A copy whose pointers are those of a tile from before its loop, plus a scalar."""
 
     loop: Op

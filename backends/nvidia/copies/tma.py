@@ -12,7 +12,7 @@ access. A TMA store lands late, so its memory may have no later access but the s
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ....compiler.analysis.alias import AliasAnalysis, may_alias
 from ....compiler.analysis.index import AffineReader, IndexAnalysis
@@ -31,8 +31,7 @@ from .tensor_maps import ALIGNMENT, LARGEST_PITCH, Formula, formula_for
 _MOST_ONE_BY_ONE = 2048  # elements of an iteration, for each of which a producer's thread would have to wait
 
 
-@dataclass(frozen=True)
-class _Tile:
+class _Tile(NamedTuple):
     operands: tuple[Value, ...]  # origin, columns, rows, pitch
     axis: int
     pitch: Formula

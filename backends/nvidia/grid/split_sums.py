@@ -12,7 +12,8 @@ order, and needs a loop that does nothing but load and add, with nothing written
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ....compiler.ir import Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.ir.types import float32, float64, int32, int64
@@ -24,8 +25,7 @@ _MOST_BYTES = 64 << 10  # of sums, which pass through shared memory
 _OTHER_SHAPES = frozenset({"persistent-programs", "longest-first", "multicast"})
 
 
-@dataclass(frozen=True)
-class LongSum:
+class LongSum(NamedTuple):
     loop: Op
     steps: dict[int, Op]  # for each carried value that is not a sum, by its place: the addition that advances it
 

@@ -9,7 +9,7 @@ number a row's chunks of 16 bytes. (PTX ISA manual, "Shared Memory Matrix Layout
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ....compiler.layout.bits import axis_bits, log2, powers_below
 from ....compiler.layout.mma import MmaAtom
@@ -25,8 +25,7 @@ def unswizzled(offset: int, swizzle: int) -> int:
     return offset ^ (offset >> 7) % (swizzle // CHUNK) * CHUNK
 
 
-@dataclass(frozen=True)
-class Descriptor:
+class Descriptor(NamedTuple):
     layout: SharedLayout
     itemsize: int
     swizzle: int

@@ -12,7 +12,7 @@ Which byte a thread takes depends on its lane. It assumes nothing: the shifts ar
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,8 +55,7 @@ def _before_widening(value: Value) -> Value:
     return value
 
 
-@dataclass(frozen=True)
-class _Bytes:
+class _Bytes(NamedTuple):
     """Digits of which each pair is the low and the high nibble of one byte."""
 
     words: Op  # the `take` that repeats each word for both

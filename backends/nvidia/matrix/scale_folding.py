@@ -16,8 +16,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from ....compiler.analysis.sources import inputs_first
 from ....compiler.ir import Function, Op, Rewriter, Value, compiler_pass
@@ -32,8 +32,7 @@ _PASSING = ("nv.wgmma_wait", "nv.wgmma_fence")
 _Users = Mapping[Value, Sequence[Op]]
 
 
-@dataclass(frozen=True)
-class _Scale:
+class _Scale(NamedTuple):
     """A vector whose n-th register is `source`'s register `indices[n]`."""
 
     source: Value
@@ -50,8 +49,7 @@ class _Scale:
         return _Scale(vector, tuple(range(vector.type.numel)))
 
 
-@dataclass(frozen=True)
-class _Product:
+class _Product(NamedTuple):
     part: Value  # the dot's result
     scales: tuple[_Scale, ...]  # in the source's order
 

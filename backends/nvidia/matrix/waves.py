@@ -15,10 +15,10 @@ compute each element, so no bit changes.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.ir.lanes import Buffer
@@ -27,8 +27,7 @@ from ....compiler.ir.lanes import Buffer
 _RELEASE = ("nv.proxy_fence", "subgroup_barrier", "cell.set", "nv.mbarrier_arrive", "nv.mbarrier_arrive_at")
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     start: int  # the place in the body of the dot's first operation
     wait: Op
     waves: list[list[Value]]  # for each: what its chains of instructions end in

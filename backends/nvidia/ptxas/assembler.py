@@ -6,9 +6,8 @@ nvJitLink takes PTX more directly, but compiles it as relocatable code, in which
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ptx_versions import newest_version_in
 from ..targets import NvidiaTarget
@@ -28,8 +27,7 @@ class Rejected(Exception):
         return int(found[1]) if found else None
 
 
-@dataclass(frozen=True)
-class Assembled:
+class Assembled(NamedTuple):
     binary: bytes
     log: str = ""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from ....compiler.cost.chip import Chip
 from ....compiler.cost.registers import BESIDE_TILES, RegisterPressure, registers_to_multiply, result_registers
@@ -78,8 +79,7 @@ def split_registers(
     return RegisterSplit(at_launch, consumer, min(at_launch, rounded(total - groups * consumer)))
 
 
-@dataclass(frozen=True)
-class SharedPlan:
+class SharedPlan(NamedTuple):
     stages: dict[Ring, int]
     staging_slots: int
     resident: int  # programs on a multiprocessor at once

@@ -18,8 +18,8 @@ ring. Two are then held at once, so a ring must have more, or the producer would
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from ....compiler.analysis.index.views import untransposed
 from ....compiler.cost.registers import RegisterPressure, registers_of
@@ -40,8 +40,7 @@ _LANES_IN_A_ROW = 4  # of wgmma's result
 _BESIDE_TILES = 20  # registers; fewer than other loops need, since the producer has all the addresses
 
 
-@dataclass(frozen=True)
-class _Order:
+class _Order(NamedTuple):
     head: list[Op]  # the dot, and all that it needs from this iteration or hands to the next one's
     tail: list[Op]
     unroll: int

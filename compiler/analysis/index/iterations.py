@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 from itertools import permutations
+from typing import NamedTuple
 
 from ...ir import Builder, Op, Value
 from ...ir.types import int32, int64
@@ -102,8 +102,7 @@ def holds_until_the_last(test: Op, loop: Op, facts: IndexAnalysis) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class _Line:
+class _Line(NamedTuple):
     """But for wrapping, each element is `Σ scalar × factor + slope × iteration`, plus from `low` to `high`."""
 
     terms: tuple[tuple[Value, int], ...] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...ir import Builder, Op, Value
 from ...ir.types import int1, int32, integer
@@ -12,8 +12,7 @@ from .facts import IndexAnalysis
 from .intervals import TRUE
 
 
-@dataclass(frozen=True)
-class Box:
+class Box(NamedTuple):
     """If its conditions hold, the mask is true just where `alive` is and each index is below its axis's count."""
 
     counts: tuple[Value, ...]  # int32, from 0 to the axis's size

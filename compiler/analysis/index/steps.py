@@ -13,7 +13,7 @@ its way to an address do not wrap between the start of a stretch and a live elem
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...ir import Op, Value
 from ...ir.elementwise import COMPARISONS
@@ -25,8 +25,7 @@ _MOST_OPERATIONS = 96  # in an expression that is recomputed wherever it is need
 _TOWARDS_ADDRESSES = ("add", "sub", "mul", "shl", "offset", "cast", "select")
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     amount: int  # for a bool, 0: it keeps its value
     limited: bool = False  # it holds only for a stretch
     guessed: bool = False  # it takes a stride that is given at run time to be 1

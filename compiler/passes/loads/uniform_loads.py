@@ -14,8 +14,8 @@ one that the kernel makes anyway, under the same mask. The other load moves down
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from ...analysis.sources import SHAPE_CHANGES, is_arithmetic, is_index_arithmetic, sources
 from ...ir import Effect, Function, Op, Rewriter, Value, compiler_pass
@@ -66,8 +66,7 @@ def _with_its_factors(chain: Sequence[Op], loop: Op, users: Mapping[Value, Seque
     return [chain[0], *(op for op in loop.body.ops if op in products and op not in chain or op in chain[1:])]
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     loop: Op
     tested: list[Value]
     chain: list[Op]
