@@ -52,9 +52,9 @@ class IntelBackend(Backend):
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
         from ...compiler.cost.prediction import plain_model
+        from .chips import CHIP
         from .pipeline import lower
         from .simulator import XeSimulator
-        from .targets import CHIP
 
         planned, code = lower(function, target, options)
         return Stages.of_gpu(function, planned, code, simulator=XeSimulator, model=partial(plain_model, code, CHIP))

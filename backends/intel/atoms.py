@@ -14,8 +14,9 @@ from ...compiler.ir.types import DType
 from ...compiler.layout.bits import powers_below
 from ...compiler.layout.hardware import Hardware
 from ...compiler.layout.mma import Fragment, MmaAtom, columns, rows
+from .chips import CHIP
 from .copies.block_plan import is_aligned_block_copy
-from .targets import CHIP, SUBGROUP, WORDS
+from .targets import SUBGROUP, WORDS
 
 _NAMES = {t.float16: "f16", t.bfloat16: "bf16", t.float32: "tf32", t.int8: "i8", t.uint8: "u8"}
 _ROWS = 8  # the largest repeat count

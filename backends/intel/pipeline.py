@@ -16,13 +16,14 @@ from ...compiler.schedule.pipelining import software_pipeline
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing ops defines them)
 from .atoms import XeHardware
+from .chips import registers_of_a_lane
 from .codegen import spirv  # noqa: F401 (importing ops defines them)
 from .codegen.lowering import XeLowering
 from .codegen.writer import XeWriter, converts_natively
 from .copies.block_copies import use_block_copies
 from .copies.block_plan import plan_block_copies
 from .copies.late_loads import load_for_each_dot, sink_block_reads
-from .targets import SUBGROUP, registers_of_a_lane
+from .targets import SUBGROUP
 
 _DEFAULT_STAGES = 3
 

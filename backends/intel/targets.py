@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...compiler.cost.chip import Chip
-from ...compiler.cost.residency import registers_for
 from ...compiler.ir import Target, Words
-from ...compiler.layout.registers import Team
 
 WORDS = Words("sub-group", "work-group", "Xe core")
 SUBGROUP = 16  # the only size at which DPAS and the 2D block copies are defined on these GPUs
@@ -28,20 +25,12 @@ TARGETS = {
     for name in ("pvc", "bmg")
 }
 
-# An Xe core, for the cost model: 8 vector engines, each with 8 threads of 128 registers. Its rates are the defaults.
-CHIP = Chip(register_file=8 * 8 * 128 * SUBGROUP, schedulers=8, shared_bytes=128 * 1024, most_threads=8 * 8 * SUBGROUP)
-
 # PCI device ids, from Linux's include/drm/intel/pciids.h. 0x0BD4, the Max 1550VG, is left to say what it has.
 _PONTE_VECCHIO = {0x0B69, 0x0B6E, 0x0BD0, *range(0x0BD5, 0x0BDC), 0x0BE0, 0x0BE1, 0x0BE5}
 _BATTLEMAGE = {0xE202, 0xE209, 0xE20B, 0xE20C, 0xE20D, 0xE210, 0xE211, 0xE212, 0xE215, 0xE216, *range(0xE220, 0xE224)}
 _LUNAR_LAKE = {0x6420, 0x64A0, 0x64B0}
 _PANTHER_LAKE = {*range(0xB080, 0xB088), 0xB08F, 0xB090, 0xB0A0, 0xB0B0}
 _XE_HPC, _XE2 = (12, 60), (20, 0)  # graphics IP versions
-
-
-def registers_of_a_lane(team: Team) -> int:
-    """Of 32 bits, in a kernel with DPAS. With 256 for each instead of 128, a core holds only 32 subgroups."""
-    return min(256, registers_for(CHIP, team, 1))
 
 
 def _ip_version(card: Any) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from ....compiler.analysis.sources import sources
 from ....compiler.cost.registers import registers_of
 from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compiler_pass
 from ....compiler.layout.registers import Team
-from ..targets import registers_of_a_lane
+from ..chips import registers_of_a_lane
 from .block_atoms import WORD
 from .block_plan import comes_by_block_copy
 
