@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     import torch
 
     from ..compiler.cost.prediction import Model, Subject
-    from ..compiler.evaluate.simulator import LaneProgram, Simulator
+    from ..compiler.evaluate.simulator import Simulator
+    from ..compiler.lane_program import LaneProgram
     from .c_launchers import CLauncher
 
 # launch(x, y, z, *arguments): the grid, which is never empty, then a Python number for each of the function's

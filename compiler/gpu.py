@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from .evaluate.simulator import LaneProgram
 from .ir import Function, OutOfResources, Stage, Target, to_text, verify_structure
+from .lane_program import LaneProgram
 from .layout.hardware import Hardware
 from .layout.registers import Team
 from .passes.allocate_shared import SHARED_MEMORY, allocate_shared

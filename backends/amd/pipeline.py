@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from ...compiler import gpu
-from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options, OutOfResources
+from ...compiler.lane_program import LaneProgram
 from ...compiler.llvm.toolchain import optimised_module, target_machine
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.peeling import peel_scheduled

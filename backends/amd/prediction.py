@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ...compiler.cost.prediction import Model, Subject, plain_model
 from ...compiler.cost.sampling import Sampler, Transfer
-from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Op
 from ...compiler.ir.numbers import Array
+from ...compiler.lane_program import LaneProgram
 from .chips import chip_of
 from .targets import AmdTarget
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...compiler import gpu
-from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options, OutOfResources, Target
+from ...compiler.lane_program import LaneProgram
 from ...compiler.layout.registers import Team
 from ...compiler.passes.assign_layouts import assign_layouts
 from ...compiler.passes.dead_code import remove_dead_code

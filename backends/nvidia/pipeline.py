@@ -12,9 +12,9 @@ from ...compiler import gpu
 from ...compiler.cost.registers import BESIDE_TILES
 from ...compiler.cost.residency import registers_for
 from ...compiler.cost.workload import Workload
-from ...compiler.evaluate.simulator import LaneProgram
 from ...compiler.ir import Function, Options
 from ...compiler.ir.remarks import pipelined
+from ...compiler.lane_program import LaneProgram
 from ...compiler.layout.registers import Team
 from ...compiler.layout.shared import BANK_ROW
 from ...compiler.passes.assign_layouts import assign_layouts

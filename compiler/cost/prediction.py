@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from ..evaluate.evaluator import Grid
-from ..evaluate.simulator import LaneProgram
 from ..ir import Block, Location, Op, Value
 from ..ir.numbers import Array
+from ..lane_program import LaneProgram
 from ..layout.registers import REGISTER_BYTES
 from .chip import LOAD_STORE_UNIT, Chip, Pipe, Work
 from .instructions import Cost, Instructions

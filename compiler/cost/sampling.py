@@ -19,11 +19,12 @@ import numpy as np
 
 from ..analysis.sources import inputs_first
 from ..evaluate.evaluator import Grid
-from ..evaluate.simulator import LaneProgram, Simulator, as_registers
+from ..evaluate.simulator import Simulator, as_registers
 from ..ir import Block, Op, Value
 from ..ir.effects import CONTROL_FLOW, carried_groups, inflows
 from ..ir.lanes import GLOBAL_ACCESSES
 from ..ir.numbers import Array, from_python, storage
+from ..lane_program import LaneProgram
 from .chip import Chip
 
 SAMPLES = 64

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..ir import Block, ExecutionError, Function, Op, Value
+from ..ir import Block, ExecutionError, Op, Value
 from ..ir.numbers import Array, from_python, storage
-from ..layout.registers import Team
+from ..lane_program import LaneProgram
 from .banks import BANKS, CONFLICTS, WORD, Banked, lost_cycles
 from .evaluator import Evaluator, Grid, Step, argument_arrays
 from .interpreter import print_line, programs_of
@@ -24,15 +24,6 @@ from .scheduler import Thread, Wait, run_programs
 from .shared_memory import Clock, SharedMemory
 
 _REGISTER_MOVES = ("constant", "literal", "broadcast", "take", "repack", "thread_id", "subgroup_id", "shared.base")
-
-
-@dataclass(frozen=True)
-class LaneProgram:
-    """Lane IR that is ready to run: buffers placed, barriers in."""
-
-    function: Function
-    team: Team  # all partitions together
-    shared_bytes: int
 
 
 @dataclass

@@ -29,9 +29,9 @@ from ..cost.subgroups import (
     subgroups_for_brief_loops,
     subgroups_for_vectors,
 )
-from ..evaluate.simulator import LaneProgram
 from ..ir import Function, Op, Parameter, Rewriter, Value, compiler_pass
 from ..ir.types import int32
+from ..lane_program import LaneProgram
 from ..layout.bits import log2
 from ..layout.registers import Team
 from ..passes.allocate_shared import touched_buffers

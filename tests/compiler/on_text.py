@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright.compiler.evaluate.interpreter import interpret
 from tilewright.compiler.evaluate.memory import Buffer, Memory
-from tilewright.compiler.evaluate.simulator import LaneProgram, Machine, Simulator
+from tilewright.compiler.evaluate.simulator import Machine, Simulator
 from tilewright.compiler.ir import verify
+from tilewright.compiler.lane_program import LaneProgram
 from tilewright.compiler.parser import parse
 
 _HEAD = """

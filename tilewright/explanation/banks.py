@@ -11,10 +11,11 @@ from ..backends.interface import Stages
 from ..compiler.evaluate.banks import lost_cycles
 from ..compiler.evaluate.memory import Memory
 from ..compiler.evaluate.shared_memory import SharedMemory
-from ..compiler.evaluate.simulator import LaneProgram, Machine, ProgramState, Simulator, is_arithmetic
+from ..compiler.evaluate.simulator import Machine, ProgramState, Simulator, is_arithmetic
 from ..compiler.ir import Op, Remark, Value
 from ..compiler.ir.effects import CONTROL_FLOW, carried_groups
 from ..compiler.ir.numbers import Array, storage
+from ..compiler.lane_program import LaneProgram
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..compiler.evaluate.evaluator import Grid
-from ..compiler.evaluate.simulator import LaneProgram
 from ..compiler.ir import Parameter
+from ..compiler.lane_program import LaneProgram
 from ..runtime.launch.compiled import CompiledKernel
 
 _GRIDS_SHOWN = 3

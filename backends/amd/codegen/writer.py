@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ....compiler.evaluate.simulator import LaneProgram
 from ....compiler.ir import Op, Options
 from ....compiler.ir import types as t
 from ....compiler.ir.types import Type
+from ....compiler.lane_program import LaneProgram
 from ....compiler.llvm.lanes import LaneWriter
 from ....compiler.llvm.registers import Registers, chunks
 from ....compiler.llvm.writer import Typed

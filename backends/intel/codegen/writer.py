@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import chain
 
-from ....compiler.evaluate.simulator import LaneProgram
 from ....compiler.ir import Op, Options, Value
 from ....compiler.ir import types as t
 from ....compiler.ir.types import DType, Type
+from ....compiler.lane_program import LaneProgram
 from ....compiler.llvm.lanes import LaneWriter
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from ....compiler.evaluate.simulator import LaneProgram
 from ....compiler.ir import Op, Options, Value
 from ....compiler.ir import types as t
+from ....compiler.lane_program import LaneProgram
 from ....compiler.llvm.lanes import LaneWriter
 from ....compiler.llvm.registers import Registers
 from ....compiler.llvm.writer import Typed

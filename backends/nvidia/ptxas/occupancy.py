@@ -7,7 +7,7 @@ does not weigh that.
 from __future__ import annotations
 
 from ....compiler.cost.residency import ENOUGH_PROGRAMS, registers_for, residency
-from ....compiler.evaluate.simulator import LaneProgram
+from ....compiler.lane_program import LaneProgram
 from ..chips import chip_of
 from ..targets import NvidiaTarget
 from .assembler import Assembled, Rejected, assemble

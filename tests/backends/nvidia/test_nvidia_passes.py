@@ -32,9 +32,10 @@ from tilewright.backends.nvidia.schedule.lone_dots import start_dots_first
 from tilewright.backends.nvidia.schedule.ping_pong import drop_ping_pong_around_barriers, play_ping_pong
 from tilewright.backends.nvidia.targets import TARGETS
 from tilewright.compiler import gpu
-from tilewright.compiler.evaluate.simulator import LaneProgram, Simulator
+from tilewright.compiler.evaluate.simulator import Simulator
 from tilewright.compiler.ir import InvalidIR, Stage, verify
 from tilewright.compiler.ir.planned import has_room
+from tilewright.compiler.lane_program import LaneProgram
 from tilewright.compiler.layout.registers import Team
 from tilewright.compiler.passes.assign_layouts import assign_layouts
 from tilewright.compiler.passes.dead_code import remove_dead_code

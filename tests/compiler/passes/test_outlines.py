@@ -6,9 +6,9 @@ import pytest
 
 from tests.compiler.on_text import PRODUCT, edited, named, on_squares, outline, verified
 from tilewright.compiler import gpu
-from tilewright.compiler.evaluate.simulator import LaneProgram
 from tilewright.compiler.ir import InvalidIR, Stage, verify
 from tilewright.compiler.ir.types import placed
+from tilewright.compiler.lane_program import LaneProgram
 from tilewright.compiler.layout.hardware import Hardware
 from tilewright.compiler.layout.registers import Team
 from tilewright.compiler.lowering import Lowering

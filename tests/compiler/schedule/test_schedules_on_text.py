@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.compiler.on_text import ATTENTION, PRODUCT, computed, edited, named, on_squares, outline, verified
-from tilewright.compiler.evaluate.simulator import LaneProgram
 from tilewright.compiler.ir import InvalidIR, Stage, to_text
 from tilewright.compiler.ir.planned import CONSUMERS
+from tilewright.compiler.lane_program import LaneProgram
 from tilewright.compiler.layout.hardware import Hardware
 from tilewright.compiler.layout.registers import Team
 from tilewright.compiler.parser import parse
