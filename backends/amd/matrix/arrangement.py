@@ -4,6 +4,8 @@ A product does not mind in which order k runs, so long as A and B agree, nor in 
 agree. And the instruction is issued with A and B swapped, which transposes C. A lane then holds neighbours along a
 row in all three: it reads 16 bytes of A at a time, stores 16 bytes of C at a time, reduces rows mostly by itself, and
 has its part of C where the next dot wants its part of A.
+
+    lane 0 holds C[0:4, 0]       →       lane 0 holds C[0, 0:4]
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""What a kernel's own inline assembly could notice of how it is launched."""
+"""What a kernel's own inline assembly could notice of how it is launched.
+
+inline_asm text="mov.u32 $0, %ctaid.x;"         →      no persistent-programs, no longest-first
+inline_asm text="ld.global.nc.u32 $0, [$1];"    →      no dependent-launch
+"""
 
 from __future__ import annotations
 

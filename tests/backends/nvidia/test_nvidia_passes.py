@@ -13,6 +13,7 @@ from tilewright.backends.nvidia.copies.clusters import paired_producer
 from tilewright.backends.nvidia.copies.direct import copy_directly
 from tilewright.backends.nvidia.copies.misaligned import widen_misaligned_copies
 from tilewright.backends.nvidia.copies.tma import use_tma_for_loads, use_tma_for_stores
+from tilewright.backends.nvidia.grid.assembly import with_assembly_respected
 from tilewright.backends.nvidia.grid.dependent_launch import overlap_launches
 from tilewright.backends.nvidia.grid.halves import halve_programs
 from tilewright.backends.nvidia.grid.split_sums import find_long_sum, split_sums
@@ -433,3 +434,22 @@ def test_both_nibbles_of_a_byte_are_unpacked_by_one_product(changes, source):
 )
 def test_nibbles_stay_apart(change):
     assert unpack_whole_bytes(function := verified(edited(NIBBLES, change))) is function
+
+
+@pytest.mark.parametrize(
+    "text, volatile, disabled",
+    [
+        ("mov.u32 $0, %ctaid.x;", False, {"persistent-programs", "longest-first"}),
+        ("mov.u32 $0, %laneid;", False, set()),
+        ("ld.global.nc.u32 $0, [$1];", True, {"dependent-launch"}),
+        ("ld.global.u32 $0, [$1];", False, {"dependent-launch"}),
+        ("ld.global.u32 $0, [$1];", True, set()),
+    ],
+)
+def test_assembly_switches_off_what_it_could_notice(text, volatile, disabled):
+    function = verified(f"""
+        kernel k(%x: pointer<int32>, %live: int1):
+          %read: int32 = inline_asm %x, text={text!r}, constraints='=r,l', pack=1, types=(int32,), volatile={volatile}
+          store %x, %live, %read
+    """)
+    assert with_assembly_respected(function).disabled == disabled
