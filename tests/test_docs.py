@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.backends.nvidia import pipeline
+from tilewright.compiler.ir import to_text
 from tilewright.hardware import place
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -18,6 +20,15 @@ PAGES = {
 }
 # One quotes the inside of a back end. The other's alias has to be taken back, so tests/libraries runs it.
 ELSEWHERE = ("docs/adding-a-back-end.md", "docs/libraries.md")
+
+
+def text_of(compiled, stage):
+    if stage in compiled.asm:
+        return compiled.asm[stage]
+    build = compiled.build
+    prepared = pipeline.prepared(build.function, build.target, build.options)
+    scheduled, _ = pipeline.with_atoms(prepared, build.target, build.options)
+    return to_text({"prepared": prepared, "scheduled": scheduled}[stage])
 
 
 @pytest.mark.parametrize(
@@ -36,7 +47,7 @@ def test_the_examples_run(page, examples_of, tmp_path, monkeypatch, capsys):
     for shown in re.findall(r"```python\n(?:(?!```).)*```\n\n```text\n(.*?)```", PAGES[page], re.DOTALL):
         assert shown.rstrip() in printed
     for kernel, stage, listing in re.findall(r"```mlir (\w+) (\w+)\n(.*?)```", PAGES[page], re.DOTALL):
-        lines = iter(names[kernel].asm[stage].splitlines())
+        lines = iter(text_of(names[kernel], stage).splitlines())
         for quoted in listing.splitlines():
             pattern = re.sub(r"%\w+", r"%\\S+?", re.escape(quoted.strip())).replace("…", ".*")
             assert any(re.fullmatch(pattern, line.strip()) for line in lines), quoted
