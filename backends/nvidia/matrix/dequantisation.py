@@ -49,8 +49,9 @@ class _Narrower(Rewriter):
             self.has_changed = True
             return [result]
         if (axis := self._counts_round(op)) is not None:
-            places = self.cast(self.indices(op.result.shape, axis), op.result.dtype)
-            return self.copy(op, [places, self[op.right]])
+            # In int32, since a narrower type would make the later places negative, and their remainders too.
+            places = self.apply(op.name, self.indices(op.result.shape, axis), op.right.constant, **op.attrs)
+            return [self.cast(places, op.result.dtype)]
         return self.copy(op)
 
     def _counts_round(self, op: Op) -> int | None:

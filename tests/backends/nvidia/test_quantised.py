@@ -142,6 +142,19 @@ def test_an_index_that_falls_back_under_a_hint_keeps_its_place_in_the_word(tw_ta
 
 
 @tw.jit
+def digits_by_narrow_places(word, out):
+    i = tl.arange(0, 256)
+    tl.store(out + i, (tl.load(word) >> (i % 64).to(tl.int8) % 8 * 4 & 15).to(tl.float16))
+
+
+def test_a_place_in_the_word_may_have_a_type_that_cannot_count_the_tile(tw_target):
+    word, out = torch.tensor([0x76543210], dtype=torch.int32), torch.empty(256).half().to(tw_target.device)
+    compiled = digits_by_narrow_places[(1,)](word.to(out.device), out, disable="program-packing")
+    assert out.tolist() == [k % 8 for k in range(256)]
+    assert any("bit tricks" in remark.text for remark in compiled.remarks)
+
+
+@tw.jit
 def block_scaled(a, b, row_scales, column_scales, c, steps, ALTERNATING: tl.constexpr):
     i = tl.arange(0, 64)
     total, tile = tl.zeros((64, 64), tl.float32), i[:, None] * 64 + i[None, :]
