@@ -1,6 +1,7 @@
 """Where a loop moves a whole tile of pointers or indices by one amount, carries that amount instead of the tile.
 
 The tile then depends on nothing but scalars and `arange`, so that it can be read as affine and built in any layout.
+It assumes nothing: the amount wraps as the tile would, since it has the indices' type, or a pointer's 64 bits.
 
     kernel walk(%start: pointer<fp32>[64], %live: int1[64], %x: fp32[64], %n: int32, %step: int64):
       %steps = broadcast %step, shape=(64,)

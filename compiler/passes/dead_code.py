@@ -1,5 +1,8 @@
 """Removes operations, results and carried values that nothing observable depends on.
 
+It assumes that a loop ends, so one with no effect and no used result goes. So does an unused load, unless it is
+volatile.
+
     kernel double(%out: pointer<int32>, %live: int1, %n: int32):
       %power, %unread = for %n, %n, %n
         region(%i: int32, %p: int32, %sum: int32):

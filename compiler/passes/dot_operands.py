@@ -1,6 +1,7 @@
 """Decodes the operands of dots that no matrix instruction takes as they are.
 
-`decompose_scaled_dots` unpacks and scales those of a `dot_scaled`, for a plain dot in a 16-bit type.
+`decompose_scaled_dots` unpacks and scales those of a `dot_scaled`, for a plain dot in a 16-bit type. It assumes that
+the scaled values fit that type, as the language asks.
 `widen_dot_operands` turns fp8 into fp16, which holds all its values; or into bf16, where some would be subnormal
 in fp16 and the hardware would flush them:
 

@@ -1,5 +1,7 @@
 """Gives each dot its matrix instruction, and shares it out among the subgroups.
 
+It assumes that the back end offers only atoms that are as precise as the dot asks. Its other choices affect only speed.
+
 With an atom of 16 x 8 x 16 and four subgroups, each of which gets 32 rows (axis -2) and 32 columns (axis -1):
 
     kernel product(%a: fp16[64, 32], %b: fp16[32, 64], %c: fp32[64, 64]):

@@ -1,4 +1,7 @@
-"""Chooses the accesses that become 2D block copies: those that fill a dot's operands, or lie like its accumulator."""
+"""Chooses the accesses that become 2D block copies: those that fill a dot's operands, or lie like its accumulator.
+
+It assumes nothing, since block_copies.py tests each tile as it runs, and keeps the general path beside it.
+"""
 
 from __future__ import annotations
 
