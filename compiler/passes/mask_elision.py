@@ -5,7 +5,8 @@
 
 In attention only the last iteration or two have anything to mask. And a positive scale commutes with a maximum, so it
 can wait until the subtraction that follows, where it is free as part of an FMA. The FMA leaves the product's rounding
-error where the source has an exact 0, so it is used only while a test at run time finds the maximum small.
+error where the source has an exact 0, so it is used only if the difference goes to nothing but an exponential, and
+only while a test at run time finds the maximum small.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..analysis.index import AffineReader, IndexAnalysis
+from ..analysis.sources import inputs_first
 from ..ir import Block, Builder, Function, Op, Rewriter, Value, compiler_pass
 
 _SMALLEST = 2048  # elements; on fewer, the branch costs what it saves
@@ -98,7 +100,7 @@ class _MaskElider(Rewriter):
                 tests, tile = [*tests, whole], added[0]
                 steps += [op, *added[1][:-1]]
                 op = added[1][-1]
-            elif op.name == "mul" and scale is None and self._may_sink(op) and (pair := self._factor(op)):
+            elif op.name == "mul" and scale is None and self._may_sink(op, last) and (pair := self._factor(op)):
                 tile, scale = pair
                 tests.append(self.lt(scale, self.add(scale, scale)))  # positive, and finite: 0 × inf has no maximum
             else:
@@ -120,9 +122,21 @@ class _MaskElider(Rewriter):
         self.scaled[last.result, self.block] = chosen, factor[0]
         return self.apply("mul", chosen, factor[0], exact=True)
 
-    def _may_sink(self, product: Op) -> bool:
+    def _may_sink(self, product: Op, scores: Op) -> bool:
         allowed = self.function.allows("fma-contraction") and self.function.allows("scale-sinking")
-        return allowed and product.result.dtype.bits >= 32 and not product.attrs
+        is_softmax = all(self._is_an_exponent(op.result) for op in self.users[scores.result] if op.name == "sub")
+        return allowed and is_softmax and product.result.dtype.bits >= 32 and not product.attrs
+
+    def _is_an_exponent(self, difference: Value) -> bool:
+        """Whether only `exp2` reads it, perhaps after a mask or a change of base. A comparison, a root or a logarithm
+        would tell a rounding error from 0."""
+
+        def passes_on(op: Op) -> bool:
+            factors = [value.constant for value in op.operands if value.constant is not None]
+            return op.name == "select" or op.name == "mul" and any(abs(factor) < 2 for factor in factors)
+
+        values = inputs_first([difference], lambda value: [op.result for op in self.users[value] if passes_on(op)])
+        return all(op.name == "exp2" or passes_on(op) for value in values for op in self.users[value])
 
     def _factor(self, product: Op) -> tuple[Value, Value] | None:
         for tile, other in (product.operands, product.operands[::-1]):
