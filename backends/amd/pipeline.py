@@ -16,6 +16,7 @@ from ...compiler.passes.peeling import peel_scheduled
 from ...compiler.passes.simplify import simplify
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.pipelining import software_pipeline
+from ...compiler.schedule.slot_order import take_out_late_operands
 from ..interface import Artifact
 from . import ops  # noqa: F401 (importing it defines them)
 from .codegen.float_writer import converts_natively
@@ -99,6 +100,7 @@ def _without_rings(function: Function, target: AmdTarget, options: Options) -> t
 
 def _finished(function: Function, hardware: AmdHardware, options: Options) -> tuple[Function, LaneProgram]:
     target = hardware.target
+    take_out_late_operands(function)
     function = pin_direct_loads(arrange_dots(function), hardware.team, target)  # arranging looks for rings
     function = keep_invariants_in_registers(assign_layouts(function, hardware))
     _refuse_long_accesses(function)

@@ -40,7 +40,7 @@ def dpas(a: DType, b: DType, c: DType) -> MmaAtom:
 
 class XeHardware(Hardware):
     chip, words = CHIP, WORDS
-    has_tile_prefetches = True
+    has_tile_prefetches = has_scalar_registers = True
     panel_width = 32  # each 16-bit element that is gathered from shared memory arrives in a whole register
 
     def prefetches_tile(self, load: Op, facts: IndexAnalysis) -> bool:

@@ -31,6 +31,7 @@ from ...compiler.schedule.packing import fewer_subgroups, lanes_for_each, pack_p
 from ...compiler.schedule.partition import Partitioning, specialise_warps
 from ...compiler.schedule.pipelining import software_pipeline
 from ...compiler.schedule.rendezvous import has_rendezvous
+from ...compiler.schedule.slot_order import take_out_late_operands
 from ...compiler.schedule.waits import place_waits
 from . import ops  # noqa: F401 (importing ops defines them)
 from .chips import chip_of
@@ -180,6 +181,7 @@ def _in_partitions(function: Function, hardware: NvidiaHardware, plan: Partition
 
 
 def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, persistent: bool) -> Lowered:
+    take_out_late_operands(function)
     # Waits go in before layouts, so that no conversion reads a result that is still being computed.
     place_waits(function, hardware)
     function, target = assign_layouts(function, hardware), hardware.target

@@ -177,6 +177,11 @@ class Op:
         for region in self.regions:
             yield from region.walk()
 
+    def uses(self) -> list[Value]:
+        """Its operands, and the values that its regions use or yield."""
+        inside = (value for region in self.regions for op in region.ops for value in op.uses())
+        return [*self.operands, *(value for region in self.regions for value in region.yields), *inside]
+
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 

@@ -23,7 +23,9 @@ from ..analysis.index.iterations import LeadingIterations, first_iteration_only
 from ..analysis.sources import SHAPE_CHANGES
 from ..frontend.kernel import MAX_STEPS
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
-from ..schedule.slot_order import keeps_slots_in_order
+from ..ir.remarks import because
+from ..schedule.addressing import inner_loops
+from ..schedule.slot_order import takes_a_ring_twice
 from .loads.remarks import explain_lost_loads
 from .simplify import simplify
 
@@ -32,8 +34,7 @@ _FEWEST_ITERATIONS = 16  # with fewer, a second loop costs about what the masks 
 
 
 def _is_innermost(loop: Op) -> bool:
-    inner = (op for op in loop.body.walk() if op.name in ("for", "while") and not op.attrs.get("rolled"))
-    return loop.name == "for" and not any(inner) and not {"rolled", "over_programs"}.intersection(loop.attrs)
+    return loop.name == "for" and not inner_loops(loop) and not {"rolled", "over_programs"}.intersection(loop.attrs)
 
 
 class _Peeler(Rewriter):
@@ -102,7 +103,7 @@ class _Peeler(Rewriter):
             return None
         if loop.name == "while" or factor * size > self.room:
             cause = "it may leave early" if loop.name == "while" else f"the kernel would pass {MAX_STEPS} steps"
-            self.function.remark("pipeline", f"not unrolled: {cause}", loop.location)
+            self.function.remark("pipeline", because("not unrolled", cause), loop.location)
             return None
         self.room -= factor * size
         self.function.remark("pipeline", f"unrolled {factor} times", loop.location)
@@ -166,4 +167,4 @@ def peel_scheduled(function: Function) -> Function:
         return function
     peeled = simplify(peeled)
     explain_lost_loads(function, peeled)
-    return peeled if keeps_slots_in_order(peeled) else function
+    return function if takes_a_ring_twice(peeled) else peeled

@@ -11,10 +11,11 @@ partition.py     splits a kernel into partitions
 
 plan.py          which loads go ahead within a partition, how far, and where their tiles wait
 pipelining.py    the schedule for such a plan
-overlap.py       the schedules that put computation under dots
+overlap.py       puts computation under dots, by the schedules of rotation.py and lookahead.py
+stretches.py     what those ask of a block: its straight stretches, and its slices
 expand.py        writes the prologue, the steady state and the epilogue of any schedule
 waits.py         waits for each asynchronous dot as late as it can
-slot_order.py    whether peeling has left the rings as the schedules assume them
+slot_order.py    keeps the use of rings valid where blocks have been merged
 
 counted_loops.py turns a `while` that counts into a `for`
 load_motion.py   hoists, merges and lifts loads

@@ -62,3 +62,13 @@ def masked(b: Rewriter, access: Op, condition: Value) -> list[Value]:
 
 def carried_arguments(loop: Op, region: Block) -> list[Value]:
     return region.args[loop.name == "for" :]
+
+
+def loops_in(block: Block) -> list[Op]:
+    """The kernel's own, and so not the one in which a persistent grid runs its programs."""
+    return [op for op in block.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
+
+
+def inner_loops(loop: Op) -> list[Op]:
+    """But for those that only keep a copy's code small."""
+    return [op for op in loops_in(loop.body) if not op.attrs.get("rolled")]

@@ -47,8 +47,7 @@ class Step:
 
     @cached_property
     def inputs(self) -> list[Value]:
-        ops = [inner for op in self.ops for inner in op.walk()]
-        used = [value for op in ops for values in (op.operands, *(r.yields for r in op.regions)) for value in values]
+        used = [value for op in self.ops for value in op.uses()]
         made = {value for op in self.ops for value in op.results}
         return [value for value in dict.fromkeys(used) if value not in made]
 

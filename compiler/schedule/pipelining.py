@@ -22,7 +22,7 @@ from ..ir.types import int64
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
 from ..passes.dead_code import remove_dead_code
-from .addressing import LOADS, address_of, carried_arguments
+from .addressing import LOADS, address_of, carried_arguments, loops_in
 from .expand import Guard, Schedule, Step, expand
 from .load_motion import lift_counters, lift_loads
 from .plan import Plan, Planner
@@ -105,10 +105,6 @@ def _schedule(plan: Plan, facts: IndexAnalysis, sector: int) -> Schedule:
     return replace(schedule, most_iterations=facts[loop.iterations].interval.high) if loop.name == "for" else schedule
 
 
-def _loops_in(function: Function) -> list[Op]:
-    return [op for op in function.body.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
-
-
 def _inner_loops_first(block: Block) -> Iterator[Op]:
     for op in block.ops:
         for region in op.regions:
@@ -133,7 +129,7 @@ def software_pipeline(
     function: Function, hardware: Hardware, stages: int, most_stages: int = _ANY_DEPTH, with_rings: bool = True
 ) -> Function:
     """`stages` is for the loops that do not give their own. Every load in a loop gets a remark. Simplify afterwards."""
-    if not _loops_in(function):
+    if not loops_in(function.body):
         return function
     planner = Planner(function, hardware, stages, most_stages, with_rings)
     if not function.allows("software-pipelining"):
@@ -143,7 +139,7 @@ def software_pipeline(
     planned: set[Location | None] = set()
 
     def one_round(choose: Callable[[Planner, Op], Plan | None]) -> Function:
-        plans = [plan for loop in _loops_in(planner.function) if (plan := choose(planner, loop))]
+        plans = [plan for loop in loops_in(planner.function.body) if (plan := choose(planner, loop))]
         for load in (load for plan in plans for load in plan.loads):
             function.remark("pipeline", planner.verdicts[load], load.location)
             planned.add(load.location)
@@ -157,7 +153,7 @@ def software_pipeline(
         return True
 
     go_on_with(lift_counters(function))
-    conditional = [load for loop in _loops_in(planner.function) for load in planner.worth_lifting(loop)]
+    conditional = [load for loop in loops_in(planner.function.body) for load in planner.worth_lifting(loop)]
     go_on_with(lift_loads(planner.function, conditional))
     if with_rings:
         go_on_with(one_round(Planner.as_whole_tiles if hardware.has_tile_prefetches else Planner.through_a_ring))

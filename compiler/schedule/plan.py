@@ -34,8 +34,8 @@ from ..layout.hardware import Hardware
 from ..layout.registers import REGISTER_BYTES
 from ..layout.shared import WIDEST_ACCESS
 from ..passes.dead_code import needed_for
-from .addressing import LOADS, Addressing, address_of
-from .dependences import Dependences
+from .addressing import LOADS, Addressing, address_of, inner_loops
+from .dependences import Dependences, Overtaken
 from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
 
 _MOST_STREAM_STAGES = 3
@@ -44,7 +44,9 @@ _NEAREST_PREFETCH, _FURTHEST_PREFETCH = 4, 8  # iterations
 _LARGEST_BATCH = 4  # iterations
 _MOST_BATCHED_WORK = 256  # operations on single elements, of a thread in an iteration; more hide the latency
 _BESIDE_INNER_DOTS = 4  # an outer loop's loads get this many times fewer registers
+_BESIDE_BLOCK_LOADS = 2  # likewise those of a loop whose dots load their operands straight into registers
 _LONG = ("dot", "for", "while", "ring.wait")  # an iteration with one of these hides the latency by itself
+_STAYS_IN_THE_CACHE = because("not pipelined", "its tile stays in the cache")
 
 
 class Plan(NamedTuple):
@@ -82,9 +84,12 @@ class Planner:
 
     def _spare_registers(self, loop: Op) -> int:
         """How many more a thread may hold through an iteration, for loads that are under way."""
-        under_way = sum(self.pressure.in_flight(op) for op in loop.regions[-1].ops if op.attrs.get("ahead"))
         left, most = self.pressure.spare(loop, self.hardware.most_registers), self.hardware.prefetch_registers
-        if inner := _inner_loops(loop):  # whose own loads wait far more often, and so come first
+        ahead = (self.pressure.in_flight(op) for op in loop.body.ops if op.attrs.get("ahead"))
+        under_way = sum(registers for registers in ahead if registers <= most)  # a larger one is a dot's operand
+        if self._keeps_its_registers(loop):
+            most //= _BESIDE_BLOCK_LOADS
+        if inner := inner_loops(loop):  # whose own loads wait far more often, and so come first
             left, most = left - most, most // _BESIDE_INNER_DOTS if any(map(_has_dots, inner)) else most
         if inner and loop in self._of_other_partitions:  # these are ahead already, and have few registers
             return 0
@@ -114,7 +119,7 @@ class Planner:
             cause = "it decides whether its loop goes on"
         elif load not in loop.body.ops:
             cause = "it is under a condition"
-        elif self._keeps_its_registers(loop):
+        elif self._is_left_to_the_cache(load, loop):
             cause = "no 2D block prefetch fits it, and the dots need the registers"
         else:
             cause = "its tile is part of a later load's address"
@@ -123,16 +128,19 @@ class Planner:
     def _keeps_its_registers(self, loop: Op) -> bool:
         return self.hardware.has_tile_prefetches and _has_dots(loop)
 
+    def _is_left_to_the_cache(self, load: Op, loop: Op) -> bool:
+        is_a_tile = "copy" in load.attrs or dots_fed_by(load, self.users)
+        return bool(is_a_tile) and self._keeps_its_registers(loop)
+
     def worth_lifting(self, loop: Op) -> list[Op]:
         """The loads under an `if` that would go ahead if they were masked by its condition instead."""
         body = loop.body
-        inner = {op for nested in _inner_loops(loop) for op in nested.walk()}
+        inner = {op for nested in inner_loops(loop) for op in nested.walk()}
         loads = [op for op in body.walk() if op.name in LOADS and op not in body.ops and op not in inner]
         loads = [op for op in loads if "ahead" not in op.attrs and not op.attrs.get("rare")]
         loads = [op for op in loads if op.name == "load" or self._suits_the_cache(op, loop)]
+        loads = [op for op in loads if not self._is_left_to_the_cache(op, loop)]
         if not loads or self._has_one_stage(loop) or not self.function.allows("load-lifting"):
-            return []
-        if self._keeps_its_registers(loop):
             return []
         overtaken, chosen = self.dependences.overtaken([loop]), []
         others = [op for op in body.ops if op.name == "load" and not dots_fed_by(op, self.users)]
@@ -160,15 +168,20 @@ class Planner:
                 room -= registers
         return chosen
 
+    def _obstacle(self, load: Op | None, addressing: Addressing, overtaken: Overtaken) -> str | None:
+        """To its going ahead; or, with no load, to computing the addresses ahead."""
+        if obstacle := self.dependences.obstacle(load, addressing.all_ops, overtaken):
+            return obstacle
+        is_nested = any(op.name in ("for", "while") or op.regions and _has_loads(op) for op in addressing.all_ops)
+        return "its address comes out of an inner loop, or of a load under a condition" if is_nested else None
+
     def _free_loads(self, loop: Op) -> dict[Op, Addressing]:
         """Those of the body that nothing keeps from going ahead."""
         body, overtaken, free = loop.regions[-1], self.dependences.overtaken([loop]), {}
-        for load in (op for op in body.ops if op.name == "load" and not op.attrs.get("ahead")):
+        loads = (op for op in body.ops if op.name == "load" and not op.attrs.get("ahead"))
+        for load in (op for op in loads if not self._is_left_to_the_cache(op, loop)):
             addressing = Addressing.of(loop, load.operands)
-            obstacle = self.dependences.obstacle(load, addressing.all_ops, overtaken)
-            if any(op.name in ("for", "while") or op.regions and _has_loads(op) for op in addressing.all_ops):
-                obstacle = obstacle or "its address comes out of an inner loop, or of a load under a condition"
-            if obstacle:
+            if obstacle := self._obstacle(load, addressing, overtaken):
                 self.verdicts[load] = because("not pipelined", obstacle)
             else:
                 free[load] = addressing
@@ -177,7 +190,7 @@ class Planner:
     def _may_have_a_slot(self, load: Op, loop: Op) -> bool:
         """Shared memory is held through an inner loop only for a dot's operand, and only if that loop has no dots that
         need it more."""
-        inner = _inner_loops(loop)
+        inner = inner_loops(loop)
         return not inner or bool(dots_fed_by(load, self.users)) and not any(map(_has_dots, inner))
 
     def _planned(self, loop: Op, loads: list[Op], ring: Ring | None, batch: int = 1) -> Plan | None:
@@ -238,7 +251,7 @@ class Planner:
     def in_registers(self, loop: Op) -> Plan | None:
         """A load that another's address comes from is left to a later round, which puts it ahead of that one."""
         body = loop.regions[-1]
-        if self._has_one_stage(loop) or self._keeps_its_registers(loop):
+        if self._has_one_stage(loop):
             return None
         free, loads = self._free_loads(loop), list[Op]()
         if not free:
@@ -250,12 +263,15 @@ class Planner:
             needed = self.pressure.in_flight(load)
             if is_only_way and dots_fed_by(load, self.users) and self._may_have_a_slot(load, loop):
                 loads.append(load)
-            elif needed <= room and self.function.allows("register-prefetching"):
+            elif (needed <= room or self._is_a_free_scalar(load)) and self.function.allows("register-prefetching"):
                 loads.append(load)
                 room -= needed
             else:
                 self.verdicts[load] = because("not pipelined", _short_of(needed))
         return self._planned(loop, sorted(loads, key=body.ops.index), None, self._batch(loop, loads))
+
+    def _is_a_free_scalar(self, load: Op) -> bool:
+        return self.hardware.has_scalar_registers and not load.result.shape
 
     def _batch(self, loop: Op, loads: list[Op]) -> int:
         """More than 1 only for a loop that does a little arithmetic on tiles that all go ahead."""
@@ -278,8 +294,9 @@ class Planner:
         if distance < 1 or not inner.isdisjoint(loads):
             return None
         loads = [load for load in loads if load in loop.body.ops]
-        self.verdicts |= {op: "not pipelined: its tile stays in the cache" for op in loads if op.pointer not in inside}
-        loads = [op for op in loads if op.pointer in inside and Addressing.of(loop, op.operands[:2]).is_pure]
+        self.verdicts |= {op: _STAYS_IN_THE_CACHE for op in loads if op.pointer not in inside}
+        overtaken, moving = self.dependences.overtaken([loop]), (op for op in loads if op.pointer in inside)
+        loads = [op for op in moving if not self._obstacle(None, Addressing.of(loop, address_of(op)), overtaken)]
         self.verdicts |= dict.fromkeys(loads, f"prefetched into the cache {distance} iterations ahead")
         addressing = Addressing.of(loop, (value for load in loads for value in load.operands[:2]))
         return Plan(loads, addressing, None, distance) if loads else None
@@ -305,7 +322,7 @@ class Planner:
             return frozenset(root for load in loads for root in self.dependences.aliases[address_of(load)[0]])
 
         others = (op for op in self.function.body.walk() if op.name == "for" and op is not loop)
-        innermost = (op for op in others if not _inner_loops(op) and not op.attrs.get("rolled"))
+        innermost = (op for op in others if not inner_loops(op) and not op.attrs.get("rolled"))
         return any(roots(loop) & roots(other) for other in innermost)
 
     def into_the_cache(self, loop: Op) -> Plan | None:
@@ -329,10 +346,6 @@ class Planner:
 
 def _short_of(registers: int) -> str:
     return reason(Cause.NO_REGISTERS, f"its tile would hold {registers} more registers than are free")
-
-
-def _inner_loops(loop: Op) -> list[Op]:
-    return [op for op in loop.body.walk() if op.name in ("for", "while") and not op.attrs.get("rolled")]
 
 
 def _has_dots(loop: Op) -> bool:

@@ -1,7 +1,7 @@
-"""Whether a function still uses its rings as the schedules assume, after a rewrite that merges blocks.
+"""Keeps the use of rings valid where peeling and simplifying have merged blocks.
 
-Blocks that follow each other share a ring, and a slot is given back after the readers that it had at the time. Peeling
-can then put two such blocks into one, or fold away the `where` or the back edge that stood between a slot and a dot.
+A slot is given back after the readers that it had when it was scheduled. A `where` or a back edge that stood between it
+and a dot may later fold away. And blocks that follow each other share a ring, which goes wrong if they become one.
 """
 
 from __future__ import annotations
@@ -9,32 +9,55 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ..ir import Block, Function, Op, Value
+from ..ir import Block, Function, Op, Value, compiler_pass
 from ..ir.planned import PRODUCERS
 from .operands import readers_of
-from .overlap import is_boundary
+from .stretches import is_boundary, rings_of
 
 
-def _takes_a_ring_twice(block: Block) -> bool:
-    """Rotation would swap the two slots, and dots that run on would hold more of them than the producer can spare."""
-    for _, stretch in itertools.groupby(block.ops, is_boundary):
-        rings = [op.attrs["ring"] for op in stretch if op.name == "ring.wait"]
-        fetched = [ring for ring in rings if ring.between_partitions and ring.filled_by == PRODUCERS]
-        if len(set(fetched)) < len(fetched):
-            return True
+def takes_a_ring_twice(function: Function) -> bool:
+    """In one straight stretch. Rotation would swap the two slots, and dots that run on would hold more of them than
+    the producer can spare."""
+    for block in function.body.blocks():
+        for _, stretch in itertools.groupby(block.ops, is_boundary):
+            rings = rings_of(stretch, "ring.wait")
+            fetched = [ring for ring in rings if ring.between_partitions and ring.filled_by == PRODUCERS]
+            if len(set(fetched)) < len(fetched):
+                return True
     return False
 
 
-def _is_read_too_late(wait: Op, block: Block, users: Mapping[Value, Sequence[Op]]) -> bool:
-    """Only a dot reads a slot in place. Any other reader's tile is taken out right after the wait."""
-    ring, later = wait.attrs["ring"], (op for top in block.ops[block.ops.index(wait) + 1 :] for op in top.walk())
+def _once_given_back(take: Op, block: Block) -> set[Op]:
+    """The operations from there on. Within one partition, each wait gives back the slot before."""
+    ring, later = take.attrs["ring"], (op for top in block.ops[block.ops.index(take) + 1 :] for op in top.walk())
     ending = "ring.release" if ring.between_partitions else "ring.wait"
-    too_late = set(itertools.dropwhile(lambda op: op.name != ending or op.attrs["ring"] is not ring, later))
-    return any(op.name == "dot" and op in too_late for tile in wait.results for op in readers_of(tile, users))
+    return set(itertools.dropwhile(lambda op: op.name != ending or op.attrs["ring"] is not ring, later))
 
 
-def keeps_slots_in_order(function: Function) -> bool:
-    blocks = [function.body, *(region for op in function.body.walk() for region in op.regions)]
-    waits = [(op, block) for block in blocks for op in block.ops if op.name == "ring.wait"]
-    users = function.body.users() if waits else {}
-    return not any(_takes_a_ring_twice(block) or _is_read_too_late(wait, block, users) for wait, block in waits)
+def _take_out(tile: Value, take: Op, block: Block, users: Mapping[Value, Sequence[Op]]) -> None:
+    copy = Op("bitcast", [tile], {"to": tile.dtype}, location=take.location)  # any arithmetic reads into registers
+    block.ops.insert(block.ops.index(take) + 1, copy)
+    for op in (inner for user in users[tile] for inner in user.walk()):
+        for values in (op.operands, *(region.yields for region in op.regions)):
+            values[:] = [copy.result if value is tile and op is not copy else value for value in values]
+
+
+@compiler_pass
+def take_out_late_operands(function: Function) -> None:
+    """In place, after the last simplification. A dot reads a slot where it lies, so one that comes too late for that
+    gets a copy in registers. Every other reader gets one anyway, with its layout.
+
+        %b = ring.wait                   %b = ring.wait
+        ring.release              →      %copy = bitcast %b
+        dot %a, %b                       ring.release
+                                         dot %a, %copy
+    """
+    takes = [
+        (op, block) for block in function.body.blocks() for op in block.ops if op.name in ("ring.wait", "ring.held")
+    ]
+    users = function.body.users() if takes else {}
+    for take, block in takes:
+        for tile in take.results:
+            dots = [op for op in readers_of(tile, users) if op.name == "dot"]
+            if dots and not _once_given_back(take, block).isdisjoint(dots):
+                _take_out(tile, take, block, users)

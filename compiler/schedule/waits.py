@@ -23,7 +23,7 @@ from ..ir.planned import Ring, slot_layout
 from ..ir.types import future, is_future
 from ..layout.hardware import Hardware
 from .operands import slot_of
-from .overlap import is_boundary, leading_dots
+from .stretches import is_boundary, leading_dots
 
 
 @dataclass
@@ -59,12 +59,7 @@ class _Waiter(Builder):
         """How many of the running dots must end before an operation."""
         if is_boundary(op):
             return len(self.running)
-        used = {
-            value
-            for inner in op.walk()
-            for values in (inner.operands, *(r.yields for r in inner.regions))
-            for value in values
-        }
+        used = set(op.uses())
         if self.hardware.runs_asynchronously(op) and self.running and op.operands[2] is self.running[-1].dot.result:
             previous = self.running[-1].dot
             if self.users[previous.result] == [op] and previous.attrs["mma"].atom.shape == op.attrs["mma"].atom.shape:
@@ -93,7 +88,10 @@ class _Waiter(Builder):
         self.is_rotated = loop is not None and "rotated" in loop.attrs
         may_reorder = loop is not None and not self.is_rotated and "takes_turns" not in loop.attrs
         leading = leading_dots(self.block, self.hardware, _only_takes_a_slot) if may_reorder else []
-        ops = [*leading, *(op for op in self.block.ops if op not in leading)]
+        # A total that is only transposed on its way round the loop need not hold up the work for the next dot.
+        views = (op for op in self.block.ops if op.name == "permute" and op.source.made_by("dot"))
+        last = [op for op in views if may_reorder and self.users[op.result] == [loop]]
+        ops = [*leading, *(op for op in self.block.ops if op not in leading and op not in last), *last]
         self.block.ops = []
         for position, op in enumerate(ops):
             self.location = op.location

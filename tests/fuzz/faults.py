@@ -128,11 +128,11 @@ FAULTS = {
         "self.facts)\n", _THROUGH_SHUFFLES,
     ),
     "a rotated dot whose result the first one reads": Fault(
-        "chain", "sm_90a", 88, "compiler.schedule.overlap:_rotation",
-        "any(totals.intersection(op.operands) for op in leading)", "False",
+        "chain", "sm_90a", 88, "compiler.schedule.rotation:rotation",
+        "any(totals.intersection(op.uses()) for op in too_early)", "False",
     ),
     "a rotated dot's load, moved behind a store": Fault(
-        "chain", "sm_90a", 28, "compiler.schedule.overlap:_rotation",
+        "chain", "sm_90a", 28, "compiler.schedule.rotation:rotation",
         "op.effect is Effect.NONE and ", "",
     ),
     "a dot moved behind its slot's release": Fault(

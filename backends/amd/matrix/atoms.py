@@ -143,7 +143,7 @@ def matrix_atoms(target: AmdTarget) -> tuple[MmaAtom, ...]:
 
 
 class AmdHardware(Hardware):
-    rings_only_feed_dots = True
+    rings_only_feed_dots = has_scalar_registers = True
 
     def __init__(self, target: AmdTarget, options: Options, with_rings: bool = True) -> None:
         self.words = target.words

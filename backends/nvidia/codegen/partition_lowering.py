@@ -211,9 +211,10 @@ def lower_ring_acquire(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Val
 
 @RULES.on("ring.held")
 def lower_ring_held(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Value]:
-    """The MMA warp holds the accumulators that it fills, and the consumers what they read."""
+    """The MMA warp holds the accumulators that it fills, and any partition what it reads."""
+    is_filling = ctx.in_mma_warp and op.attrs["ring"].filled_by == MMA_WARP
     ring = op.attrs["ring"]
-    count = ctx.op("cell.get", ctx.rings[ring].cursors["commit" if ctx.in_mma_warp else "release"])
+    count = ctx.op("cell.get", ctx.rings[ring].cursors["commit" if is_filling else "release"])
     return _tiles(ctx, op, base, rings.slot_and_parity(ctx, ring, count)[0])
 
 

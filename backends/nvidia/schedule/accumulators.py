@@ -109,10 +109,8 @@ class _Placer(Builder):
 
     def _read_before(self, op: Op) -> None:
         """What it uses, and what is in a slot that it opens again."""
-        inside = list(op.walk())
-        used = {value for inner in inside for value in inner.operands}
-        used.update(value for inner in inside for region in inner.regions for value in region.yields)
-        opened = {self.chains.rings[result] for inner in inside for _, result in self.chains.starts(inner)}
+        used = set(op.uses())
+        opened = {self.chains.rings[result] for inner in op.walk() for _, result in self.chains.starts(inner)}
         for tile in [tile for tile in self.unread if tile in used or self.chains.rings[tile] in opened]:
             self._read(tile)
 

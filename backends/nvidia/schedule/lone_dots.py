@@ -27,7 +27,7 @@ from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compil
 from ....compiler.layout.registers import Team
 from ....compiler.passes.dead_code import needed_for
 from ....compiler.schedule.operands import slot_of
-from ....compiler.schedule.overlap import is_boundary
+from ....compiler.schedule.stretches import is_boundary
 from ..matrix.atoms import uses_wgmma
 from ..targets import CONSUMERS
 

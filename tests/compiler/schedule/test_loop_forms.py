@@ -110,17 +110,31 @@ def test_a_dots_operands_are_fetched_ahead(tw_target, form):
     for n in (0, 5):
         compiled = sum_of_products[(1,)](a, b, table, table.new_zeros(1), out, n, form, 64)
         assert torch.equal(out, terms[:n].sum(0))
-    if tw_target.name == "bmg" and form in (
-        "if",
-        "page table",
-        "break",
-        "packed",
-    ):  # a prefetch takes its address from arithmetic alone
-        assert said(compiled) and all(text.startswith("not pipelined") for text in said(compiled))
+    if tw_target.name == "bmg" and form in ("if", "break", "packed"):
+        assert sum(text == "not pipelined: it is under a condition" for text in said(compiled)) == 2
         return
     expected = {"sm_80": "3 stages of shared", "gfx950": "2 stages of shared", "bmg": "into the cache"}
     assert sum(expected.get(tw_target.name, "producer warps") in text for text in said(compiled)) >= 2
     assert tw_target.name == "bmg" or not any(text.startswith("not ") for text in said(compiled))
+
+
+@tw.jit
+def paged_attention(q, k, table, out, n):
+    queries, total = tl.load(square(q, 0)), tl.zeros((64, 64), tl.float32)
+    for step in range(n):
+        page = tl.load(table + step)
+        scores = tl.dot(queries, tl.load(square(k, page)).T)
+        total += tl.dot(scores.to(tl.float16), tl.load(square(q, page)))
+    tl.store(square(out, 0), total)
+
+
+@pytest.mark.parametrize("tw_target", slow("gfx942", "bmg"), indirect=True)
+def test_a_page_table_goes_ahead_of_operands_that_fill_the_registers(tw_target):
+    q, k = small_integers(2, 5, 64, 64, device=tw_target.device)
+    table, out = torch.tensor(TABLE, dtype=torch.int32, device=q.device), torch.empty(64, 64, device=q.device)
+    compiled = paged_attention[(1,)](q, k, table, out, 5)
+    assert torch.equal(out, (q[0].float() @ k[table].float().mT @ q[table].float()).sum(0))
+    assert len(said(compiled)) >= 3 and not any(text.startswith("not ") for text in said(compiled))
 
 
 @tw.jit

@@ -228,6 +228,24 @@ def test_no_slot_is_awaited_early_where_peeling_and_rotation_leave_no_loop(tw_ta
     assert torch.equal(out, (q[0].float() @ k.float() @ v.float()).sum(0) + 1)
 
 
+@on("sm_80", "sm_90a", "gfx950")
+def test_an_operand_that_only_the_first_iteration_loads_outlives_its_slot(tw_target):
+    @tw.jit
+    def loaded_once(a, b, out, n):
+        total, right = tl.zeros((64, 64), tl.float32), tl.load(square(b, 0))
+        for step in range(n):
+            if step == 0:
+                right = tl.load(square(b, 1))
+                total = tl.dot(right, right)
+            total += tl.dot(tl.load(square(a, step)), right)
+        tl.store(square(out, 0), total)
+
+    a, b = small_integers(2, 5, 64, 64, device=tw_target.device)
+    out = torch.empty(64, 64, device=a.device)
+    loaded_once[(1,)](a, b, out, 5)
+    assert torch.equal(out, (a.float().sum(0) + b[1]) @ b[1].float())
+
+
 @tw.jit
 def second_differs(x, out, n):
     i, total = tl.arange(0, 128), tl.zeros((128,), tl.int32)

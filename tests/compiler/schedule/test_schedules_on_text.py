@@ -301,6 +301,21 @@ def test_the_last_dot_moves_behind_the_next_first_one():
     assert consumers(function, "dot|exp2") == "if(dot exp2 for(dot dot exp2) dot)"
 
 
+def test_what_is_computed_from_the_last_dot_moves_with_it_and_comes_after_the_other_work():
+    function = scheduled(ATTENTION, ("yield %more", "%norm = abs %more\n      yield %norm"))
+    found = consumers(simplify(overlap_dots(specialised(function), HARDWARE, 200)), "dot|exp2|abs")
+    assert found == "if(dot exp2 for(dot dot exp2 abs) dot abs)"
+
+
+def test_the_total_is_rescaled_under_the_next_first_dot():
+    function = scheduled(
+        ATTENTION,
+        ("%more = dot %rounded, %values, %total", "%norm = abs %total\n      %more = dot %rounded, %values, %norm"),
+    )
+    found = consumers(simplify(overlap_dots(specialised(function), HARDWARE, 200)), "dot|exp2|abs")
+    assert found == "if(dot exp2 for(dot abs dot exp2) abs dot)"
+
+
 def test_keys_that_are_the_values_are_held_through_the_next_iteration():
     function = scheduled(ATTENTION, ("%rounded, %values", "%rounded, %keys"))
     found = consumers(simplify(overlap_dots(specialised(function), HARDWARE, 200)), "dot|ring.(wait|held|release)")
@@ -313,9 +328,9 @@ def test_keys_that_are_the_values_are_held_through_the_next_iteration():
     [
         (("exp2", "abs"), 64),
         (("%keys, %zeros", "%keys, %total"), 200),
-        (("yield %more", "%twice = add %more, %more\n      yield %twice"), 200),
+        (("yield %more", "print %more, prefix='more', hex=False\n      yield %more"), 200),
     ],
-    ids=["too few registers", "the first dot reads the total", "the last dot's result is computed on"],
+    ids=["too few registers", "the first dot reads the total", "the last dot's result is printed"],
 )
 def test_a_loop_is_not_rotated(change, room):
     function = specialised(scheduled(ATTENTION, change))
