@@ -125,7 +125,7 @@ _on_lanes("nv.tcgen05_commit", takes("mask address", blocks=int))
 # Ping-pong: two warpgroups take turns between these, so that one's softmax runs under the other's dots.
 _on_both("nv.ping_pong_begin", takes())
 _on_both("nv.ping_pong_wait", takes())
-_on_both("nv.ping_pong_pass", takes())
+_on_both("nv.ping_pong_pass", takes(pinned=optional(bool)))  # whether the assembler must leave it in its place
 
 
 def _evaluate_digit(op: Op, source: Array) -> Array:

@@ -66,7 +66,7 @@ from .schedule.budget import (
 )
 from .schedule.held_operands import hold_in_registers, renew_held_operands
 from .schedule.lone_dots import start_dots_first
-from .schedule.ping_pong import drop_ping_pong_around_barriers, play_ping_pong
+from .schedule.ping_pong import drop_ping_pong_around_barriers, pass_turns_late, play_ping_pong
 from .targets import NARROWEST_ASYNC_COPY, WARP, WARPGROUP, NvidiaTarget
 
 DEFAULT_STAGES = 3
@@ -189,7 +189,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
     if hardware.narrowest_async_copy:
         copy_directly(function)
     if any("rotated" in op.attrs for op in function.body.walk()):
-        # Attention seldom computes its masks, and with them folded ptxas orders the softmax 2 to 4% worse.
+        # Attention seldom computes its masks, and with them folded ptxas orders the softmax up to 2% worse.
         function = replace(function, disabled=function.disabled | {"index-folding"})
     lowering = NvidiaLowering(function, hardware)
     lanes = lowering.run()
@@ -199,6 +199,7 @@ def _finished(function: Function, hardware: NvidiaHardware, everyone: Team, pers
         lanes = lanes if changed is lanes else remove_dead_code(changed)
     code = gpu.finish(lanes, everyone, target, partial(converts_natively, target))
     drop_ping_pong_around_barriers(code.function)
+    pass_turns_late(code.function, hardware.chip)
     merge_proxy_fences(code.function)
     merge_copy_arrivals(code.function)
     if lowering.tensor_memory.rings:

@@ -88,6 +88,10 @@ class Lowering(Simplifier):
         """Whether one instruction does this operation on three registers."""
         return False
 
+    def chains_for(self, reduction: Op) -> int:
+        """In how many chains a thread should combine its registers for each result; 0 for a tree."""
+        return 0
+
     def vote(self, flag: Value) -> Value:
         """Whether a bool is true in any lane of the subgroup."""
         return reductions.vote(self, flag)

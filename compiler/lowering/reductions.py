@@ -68,20 +68,35 @@ def reduce_lanes(ctx: Lowering, combiner: Block, values: Values, positions: Sequ
     return values
 
 
-def _in_threes(ctx: Lowering, combiner: Block, values: Values, steps: Sequence[int]) -> Values:
-    """Combines the registers that are `steps` apart. In a binary tree, only every other pair would find a third."""
+def _parts(ctx: Lowering, values: Values, positions: Sequence[int]) -> list[Values]:
+    """The registers, by these bits of their numbers."""
+    steps = span(1 << position for position in positions)
     firsts = [n for n in range(values[0].type.numel) if not n & steps[-1]]
-    parts = [_picked(ctx, values, [first + step for first in firsts]) for step in steps]
+    return [_picked(ctx, values, [first + step for first in firsts]) for step in steps]
+
+
+def _in_chains(ctx: Lowering, combiner: Block, parts: Sequence[Values], chains: int) -> Values:
+    combine = partial(combined, ctx, combiner)
+    return reduce(combine, [reduce(combine, parts[n::chains]) for n in range(min(chains, len(parts)))])
+
+
+def _in_threes(ctx: Lowering, combiner: Block, parts: Sequence[Values]) -> Values:
+    """In a binary tree, only every other pair would find a third."""
     while len(parts) > 1:
         parts = [*parts[3:], reduce(partial(combined, ctx, combiner), parts[:3])]
     return parts[0]
 
 
-def reduce_registers(ctx: Lowering, combiner: Block, values: Values, layout: Layout, axis: int) -> Values:
+def reduce_registers(
+    ctx: Lowering, combiner: Block, values: Values, layout: Layout, axis: int, chains: int = 0
+) -> Values:
+    """In a tree; or, if any order will do, in so many `chains` for each result."""
     bits = axis_bits(layout.shape, axis)
     positions = [n for n, bit in enumerate(layout.registers) if bit in bits]
     if is_symmetric(combiner) and ctx.takes_three(combiner.ops[0]):
-        return _in_threes(ctx, combiner, values, span(1 << position for position in positions))
+        return _in_threes(ctx, combiner, _parts(ctx, values, positions))
+    if is_symmetric(combiner) and chains:
+        return _in_chains(ctx, combiner, _parts(ctx, values, positions), chains)
     for position in reversed(positions):
         values = combined(ctx, combiner, *_halves(ctx, values, position))
     return values
@@ -110,7 +125,7 @@ def _converted_together(ctx: Lowering, values: Values, source: Layout, target: L
 
 @RULES.on("reduce")
 def lower_reduce(ctx: Lowering, op: Op, *operands: Value) -> Values:
-    own = reduce_registers(ctx, op.combiner, list(operands), op.source.layout, op.attrs["axis"])
+    own = reduce_registers(ctx, op.combiner, list(operands), op.source.layout, op.attrs["axis"], ctx.chains_for(op))
     if op in ctx.deferred:
         return [ctx.shaped_like(own[0], op.result)]
     return reduce_threads(ctx, op, own)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..cost.registers import RegisterPressure
 from ..cost.rings import lets_more_in
@@ -27,12 +27,23 @@ if TYPE_CHECKING:
 RULES = Rules()
 
 
+class Cursor(NamedTuple):
+    """The cells that say how far one of a ring's operations has come."""
+
+    slot: Value
+    parity: Value  # of the lap
+
+
+def new_cursors(ctx: Lowering, *names: str) -> dict[str, Cursor]:
+    return {name: Cursor(*(ctx.op("cell.new", ctx.constant(0)) for _ in Cursor._fields)) for name in names}
+
+
 @dataclass
 class RingState:
     buffer: Buffer
     starts: list[int]  # of each tile's slots, which lie together
     strides: list[int]  # from one of them to the next, or 0 for a tile that has only one
-    cursors: dict[str, Value]  # cells that count through the slots twice, so that they also tell the lap's parity
+    cursors: dict[str, Cursor]  # by the operation that moves each on
     at_commit: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -82,36 +93,33 @@ def lower_ring_new(ctx: Lowering, op: Op) -> Value:
     for n in sorted(range(len(sizes)), key=lambda n: sizes[n] % alignment > 0):  # the aligned ones first
         starts[n], total = total, total + sizes[n] * slots[n]
     strides = [size if count == ring.stages else 0 for size, count in zip(sizes, slots)]
-    cursors = {name: ctx.op("cell.new", ctx.constant(0)) for name in ("acquire", "wait", "release")}
+    cursors = new_cursors(ctx, "acquire", "wait", "release")
     ctx.rings[ring] = state = RingState(Buffer(total, alignment, "none"), starts, strides, cursors)
     return ctx.op("shared.base", buffer=state.buffer)
 
 
 def advance(ctx: Lowering, ring: Ring, cursor: str) -> tuple[Value, Value]:
-    """The slot that a cursor is at and the parity of its lap. The cursor moves on."""
-    cell = ctx.rings[ring].cursors[cursor]
-    count = ctx.op("cell.get", cell)
-    if ring.stages.bit_count() == 1:
-        ctx.emit("cell.set", cell, ctx.add(count, 1))
+    """The slot that a cursor is at and the parity of its lap. The cursor moves on, so a wait finds both ready."""
+    cells = ctx.rings[ring].cursors[cursor]
+    slot, parity = (ctx.op("cell.get", cell) for cell in cells)
+    if ring.stages == 2:
+        following, wraps = ctx.xor(slot, 1), slot
     else:
-        ctx.emit("cell.set", cell, ctx.select(ctx.eq(count, 2 * ring.stages - 1), 0, ctx.add(count, 1)))
-    return slot_and_parity(ctx, ring, count)
-
-
-def slot_and_parity(ctx: Lowering, ring: Ring, count: Value) -> tuple[Value, Value]:
-    if ring.stages.bit_count() == 1:
-        return ctx.and_(count, ring.stages - 1), ctx.bit_of(count, log2(ring.stages))
-    second_lap = ctx.le(ring.stages, count)
-    return ctx.select(second_lap, ctx.sub(count, ring.stages), count), ctx.cast(second_lap, count.dtype)
+        is_last = ctx.eq(slot, ring.stages - 1)
+        following, wraps = ctx.select(is_last, 0, ctx.add(slot, 1)), ctx.cast(is_last, slot.dtype)
+    ctx.emit("cell.set", cells.slot, following)
+    ctx.emit("cell.set", cells.parity, ctx.xor(parity, wraps))
+    return slot, parity
 
 
 def next_slot(ctx: Lowering, ring: Ring, cursor: str) -> Value:
-    """Like `advance`, in fewer instructions, for a ring whose laps nobody counts. The cursor moves first, so that the
-    slot and what the next iteration needs share a register."""
-    if ring.stages.bit_count() == 1:
-        return advance(ctx, ring, cursor)[0]
-    cell = ctx.rings[ring].cursors[cursor]
+    """Like `advance`, in fewer instructions, for a ring whose laps nobody counts."""
+    cell = ctx.rings[ring].cursors[cursor].slot
     last = ctx.op("cell.get", cell)
+    if ring.stages.bit_count() == 1:
+        ctx.emit("cell.set", cell, ctx.add(last, 1))
+        return ctx.and_(last, ring.stages - 1)
+    # The cursor moves first, so that the slot and what the next iteration needs share a register.
     slot = ctx.select(ctx.eq(last, ring.stages - 1), 0, ctx.add(last, 1))
     ctx.emit("cell.set", cell, slot)
     return slot

@@ -154,6 +154,7 @@ class RunningWarp(Warp):
             "cluster_ctaid": (block.rank, 0, 0),
             "cluster_ctarank": block.rank,
             "cluster_nctarank": size,
+            "dynamic_smem_size": shape.shared_bytes,
             "laneid": LANE,
             "globaltimer": (1 + self.iterations) * _ITERATION_TIME,
         }.get(name)

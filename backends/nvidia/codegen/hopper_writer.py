@@ -20,6 +20,7 @@ RULES = Rules()
 
 _PING_PONG_BARRIERS = 5  # the first of two named barriers; those before it are the program's and the partitions'
 _PARTITIONS_BARRIER = _PING_PONG_BARRIERS + 2
+_PLAYERS = 2 * WARPGROUP * WARP  # the threads of a ping-pong
 
 
 @RULES.on("nv.map_prefetch")
@@ -65,10 +66,8 @@ def write_nv_partitions_barrier(w: NvidiaWriter, op: Op) -> None:
     w.ptx(f"bar.sync {_PARTITIONS_BARRIER}, {op.attrs['subgroups'] * WARP};")
 
 
-def _ping_pong(w: NvidiaWriter, action: str, other: int) -> None:
-    group = w.binary("lshr", w.warp, 2)
-    barrier = w.binary("add", w.binary("xor", group, other), _PING_PONG_BARRIERS)
-    w.ptx(f"bar.{action} $0, {2 * WARPGROUP * WARP};", barrier)
+def _ping_pong_barrier(w: NvidiaWriter, other: int) -> Typed:
+    return w.binary("add", w.binary("xor", w.binary("lshr", w.warp, 2), other), _PING_PONG_BARRIERS)
 
 
 @RULES.on("nv.ping_pong_begin")
@@ -79,12 +78,18 @@ def write_nv_ping_pong_begin(w: NvidiaWriter, op: Op) -> None:
 
 @RULES.on("nv.ping_pong_wait")
 def write_nv_ping_pong_wait(w: NvidiaWriter, op: Op) -> None:
-    _ping_pong(w, "sync", 0)
+    w.ptx(f"bar.sync $0, {_PLAYERS};", _ping_pong_barrier(w, 0))
 
 
 @RULES.on("nv.ping_pong_pass")
 def write_nv_ping_pong_pass(w: NvidiaWriter, op: Op) -> None:
-    _ping_pong(w, "arrive", 1)
+    """ptxas sinks an arrival as far as its basic block lets it. A pinned one has a block to itself: a loop that never
+    repeats, since a kernel with rings has more than a byte of shared memory."""
+    text = f"bar.arrive $0, {_PLAYERS};"
+    if op.attrs.get("pinned"):
+        never = ".reg .pred never; .reg .b32 size; mov.u32 size, %dynamic_smem_size; setp.eq.u32 never, size, 1;"
+        text = f"{{ {never} again: {text} @never bra.uni again; }}"
+    w.ptx(text, _ping_pong_barrier(w, 1))
 
 
 def _at(w: NvidiaWriter, op: Op, text: str, mask: Registers, address: Registers, *rest: Typed) -> None:

@@ -35,6 +35,8 @@ class NvidiaLowering(Lowering):
         super().__init__(function, hardware)
         self.target = hardware.target
         self.has_wgmma = any(map(uses_wgmma, function.body.walk()))
+        rotated = (op for op in function.body.walk() if "rotated" in op.attrs)
+        self.in_rotated_loops = {op for loop in rotated for op in loop.body.ops}
         self.being_read: tuple[Buffer, ...] = ()  # by dots that have not been waited for
         self.partitions = next((op for op in function.body.ops if op.name == "partitions"), None)
         self.blocks_per_dot = blocks_per_dot(function)
@@ -65,6 +67,13 @@ class NvidiaLowering(Lowering):
 
     def multiply(self, atom: MmaAtom, a: Value, b: Value, c: Value, *scales: Value) -> Value:
         return scaled_mma(self, atom, a, b, c, *scales) if scales else super().multiply(atom, a, b, c)
+
+    def chains_for(self, reduction: Op) -> int:
+        """A softmax between wgmmas has few warps to hide its waits. ptxas follows a tree's order, and then adds much of
+        a sum after the last exponential; a chain takes each as it comes. A maximum has all its terms at once."""
+        if reduction not in self.in_rotated_loops or not reduction.source.dtype.is_floating():
+            return 0
+        return 1 if reduction.combiner.ops[0].name == "add" else 2
 
     def vote(self, flag: Value) -> Value:
         return self.op("nv.vote", flag)

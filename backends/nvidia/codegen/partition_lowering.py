@@ -115,7 +115,7 @@ def lower_ring_new(ctx: NvidiaLowering, op: Op) -> Value:
                 ctx.emit("nv.mbarrier_init", first, address, count=count)
     if ring.space == "shared":
         return rings.lower_ring_new(ctx, op)
-    cursors = {name: ctx.op("cell.new", ctx.constant(0)) for name in ("acquire", "commit", "wait", "release")}
+    cursors = rings.new_cursors(ctx, "acquire", "commit", "wait", "release")
     ctx.rings[ring] = rings.RingState(Buffer(0), [], [], cursors)
     ctx.tensor_memory.rings.append(ring)
     return ctx.constant(0)  # its address is known only once the program has allocated
@@ -212,10 +212,10 @@ def lower_ring_acquire(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Val
 @RULES.on("ring.held")
 def lower_ring_held(ctx: NvidiaLowering, op: Op, base: Value) -> Sequence[Value]:
     """The MMA warp holds the accumulators that it fills, and any partition what it reads."""
-    is_filling = ctx.in_mma_warp and op.attrs["ring"].filled_by == MMA_WARP
     ring = op.attrs["ring"]
-    count = ctx.op("cell.get", ctx.rings[ring].cursors["commit" if is_filling else "release"])
-    return _tiles(ctx, op, base, rings.slot_and_parity(ctx, ring, count)[0])
+    is_filling = ctx.in_mma_warp and ring.filled_by == MMA_WARP
+    cursor = ctx.rings[ring].cursors["commit" if is_filling else "release"]
+    return _tiles(ctx, op, base, ctx.op("cell.get", cursor.slot))
 
 
 @RULES.on("ring.async_copy")

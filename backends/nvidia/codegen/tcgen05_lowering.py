@@ -25,7 +25,7 @@ from ....compiler.layout.registers import Layout
 from ....compiler.layout.shared import SharedLayout
 from ....compiler.layout.tensor_memory import WORD, TensorLayout
 from ....compiler.lowering.shared import write_shared
-from ..matrix.descriptors import ADDRESS_MASK, CHUNK, Descriptor, derive_descriptor
+from ..matrix.descriptors import CHUNK, Descriptor, address_field, derive_descriptor
 from ..matrix.tcgen05 import DESCRIPTOR_VERSION, FEWEST_COLUMNS, LANES, SCALE_CHUNK, instruction_descriptor
 from ..schedule.hand_overs import slot_columns
 from ..targets import SWIZZLE_ROWS, WARP, WARPGROUP
@@ -159,8 +159,7 @@ def lower_ring_write(ctx: NvidiaLowering, op: Op, values: Value, tile: Value) ->
 
 def _first_word(ctx: NvidiaLowering, tile: Value, descriptor: Descriptor) -> tuple[Value, int]:
     """The two words of the descriptor for a tile's start."""
-    address = ctx.and_(ctx.op("nv.shared_address", ctx[tile]), ADDRESS_MASK)
-    low = ctx.add(ctx.shr(address, log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
+    low = ctx.add(address_field(ctx, ctx[tile]), descriptor.bits & 0xFFFFFFFF)
     return low, (descriptor.bits | DESCRIPTOR_VERSION) >> 32
 
 

@@ -13,7 +13,7 @@ from ....compiler.layout.shared import SharedLayout
 from ....compiler.lowering import conversions, dots, reductions
 from ....compiler.lowering.dots import chunks_of, fragments, from_fragments, in_chunks
 from ..matrix.atoms import uses_wgmma
-from ..matrix.descriptors import ADDRESS_MASK, CHUNK, derive_descriptor
+from ..matrix.descriptors import address_field, derive_descriptor
 from ..targets import WARPGROUP
 
 if TYPE_CHECKING:
@@ -51,8 +51,7 @@ def _wgmma_operand(ctx: NvidiaLowering, op: Op, operand: str) -> tuple[Callable[
         return lambda start: fragments(ctx, mma, operand, ctx[old], [start]), None, False
     descriptor = derive_descriptor(old.layout, mma.atom, operand)
     assert descriptor
-    address = ctx.and_(ctx.op("nv.shared_address", ctx[old]), ADDRESS_MASK)
-    word = ctx.add(ctx.shr(address, log2(CHUNK)), descriptor.bits & 0xFFFFFFFF)
+    word = ctx.add(address_field(ctx, ctx[old]), descriptor.bits & 0xFFFFFFFF)
     for position, bit in enumerate(mma.subgroup_bits(operand), log2(WARPGROUP)):
         # Going by the subgroup's number rather than the thread's lets ptxas keep descriptors in uniform registers.
         chosen = ctx.bit_of(ctx.op("subgroup_id"), position)

@@ -11,12 +11,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ....compiler.ir import Builder, Value
 from ....compiler.layout.bits import axis_bits, log2, powers_below
 from ....compiler.layout.mma import MmaAtom
 from ....compiler.layout.shared import SharedLayout
 
 CHUNK = 16  # bytes; a descriptor counts addresses and strides in these
-ADDRESS_MASK = (1 << 18) - 1  # in a cluster, higher bits of an address say whose shared memory it is
+_ADDRESS_MASK = (1 << 18) - 1  # in a cluster, higher bits of an address say whose shared memory it is
 _CORE_ROWS = 8
 _LEADING_AT, _STRIDE_AT, _MODE_AT = 16, 32, 62
 
@@ -42,6 +43,17 @@ class Descriptor(NamedTuple):
         """All but the address. The mode counts halvings from 256 bytes, so that 16 bytes, no swizzle, wraps to 0."""
         mode = log2(256 // self.swizzle) % 4
         return self.leading // CHUNK << _LEADING_AT | self.stride // CHUNK << _STRIDE_AT | mode << _MODE_AT
+
+
+def address_field(b: Builder, offset: Value) -> Value:
+    """A descriptor's, for an offset in shared memory. Whole chunks that are added to the offset, as for a ring's slot,
+    are added to the field instead, which leaves a loop one instruction to run before its dot, and not four."""
+    if total := offset.made_by("add"):
+        start, term = total.operands
+        factor, size = product.operands if (product := term.made_by("mul")) else (b.constant(1), term)
+        if size.constant is not None and size.constant % CHUNK == 0:
+            return b.add(address_field(b, start), b.mul(factor, size.constant // CHUNK))
+    return b.shr(b.and_(b.op("nv.shared_address", offset), _ADDRESS_MASK), log2(CHUNK))
 
 
 def depth_in_bytes(atom: MmaAtom) -> int:

@@ -30,7 +30,11 @@ from tilewright.backends.nvidia.schedule.accumulators import SHARES, free_tensor
 from tilewright.backends.nvidia.schedule.hand_overs import hand_over_operands, hand_over_stages
 from tilewright.backends.nvidia.schedule.held_operands import hold_in_registers, renew_held_operands
 from tilewright.backends.nvidia.schedule.lone_dots import start_dots_first
-from tilewright.backends.nvidia.schedule.ping_pong import drop_ping_pong_around_barriers, play_ping_pong
+from tilewright.backends.nvidia.schedule.ping_pong import (
+    drop_ping_pong_around_barriers,
+    pass_turns_late,
+    play_ping_pong,
+)
 from tilewright.backends.nvidia.targets import TARGETS
 from tilewright.compiler import gpu
 from tilewright.compiler.evaluate.simulator import Simulator
@@ -217,6 +221,30 @@ def test_a_barrier_within_a_turn_ends_the_ping_pong(inside, stays):
     )
     drop_ping_pong_around_barriers(function)
     assert bool(named(function, "nv.ping_pong_wait")) is stays
+
+
+@pytest.mark.parametrize(
+    "between, expected",
+    [
+        ("subgroup_barrier", "for(shuffle_xor shuffle_xor nv.ping_pong_pass exp2 shuffle_xor)"),
+        ("barrier", "for(shuffle_xor nv.ping_pong_pass shuffle_xor exp2 shuffle_xor)"),
+    ],
+)
+def test_a_turn_lasts_until_the_maxima_are_known_but_not_through_a_barrier(between, expected):
+    function = lanes(
+        "%words: int32[2] = constant value=1",
+        "%scores: fp32[64] = constant value=1.0",
+        "for %at, rotated=True, takes_turns=True",
+        "  region(%i: int32):",
+        "    nv.ping_pong_pass",
+        "    %near = shuffle_xor %words, mask=1",
+        f"    {between}",
+        "    %far = shuffle_xor %near, mask=2",
+        "    %weights = exp2 %scores",
+        "    %sum = shuffle_xor %far, mask=1",
+    )
+    pass_turns_late(function, HOPPER.chip)
+    assert outline(function, "shuffle_xor|nv.ping.*|exp2") == expected
 
 
 SCALED = """

@@ -48,6 +48,16 @@ def test_many_programs_take_turns(tw_target, warps):
     check(tw_target.device, 5 * 16 * warps, 200, 0.2, warps, causal=False)
 
 
+@pytest.mark.parametrize("head, is_late", [(64, True), pytest.param(128, False, marks=pytest.mark.slow)])
+def test_a_turn_is_passed_late_where_the_exponentials_take_as_long_as_the_dots(tw_target, head, is_late):
+    generator, queries = torch.Generator().manual_seed(0), 128 if tw_target.simulated else 40_000
+    q, k, v = (torch.randn(n, head, generator=generator).half().to(tw_target.device) for n in (queries, 500, 500))
+    out, scores = torch.empty_like(q), q.double() @ k.double().T * 0.2 * math.log(2)
+    compiled = attention[(tw.cdiv(queries, 128),)](q, k, v, out, 0.2, queries, 500, 128, 128, head, False, num_warps=8)
+    torch.testing.assert_close(out.double(), scores.softmax(1) @ v.double(), atol=4e-3, rtol=4e-3)
+    assert ("nv.ping_pong_pass pinned=True" in compiled.asm["lanes"]) == is_late
+
+
 @tw.jit
 def two_dots(q, k, v, kept, out, n, HOW: tl.constexpr):
     """Loops shaped like attention's, in which the second dot takes or gives something that attention's does not."""
@@ -99,3 +109,18 @@ def test_a_dot_stays_ahead_of_the_release_of_its_slot(tw_target):
     out, products = torch.empty(64, 64, device=a.device), a.float() @ b.float()
     alternating_sum[(1,)](a, b, out, 8, num_stages=2)
     assert torch.equal(out, (products[1::2] - products[::2]).sum(0))
+
+
+@tw.jit
+def distances_from_the_peak(q, k, out, n, scale):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    for i in range(n):
+        scores = tl.dot(tl.load(q + tile), tl.load(k + i * 4096 + tile)) * scale
+        tl.store(out + i * 4096 + tile, tl.sqrt(tl.max(scores, 1)[:, None] - scores))
+
+
+def test_a_scaled_score_is_exactly_its_own_maximum_unless_only_an_exponential_could_tell(tw_target):
+    tiles = torch.randint(-2, 3, (3, 64, 64), generator=torch.Generator().manual_seed(0)).to(tw_target.device).half()
+    out, scores = torch.empty(2, 64, 64, device=tiles.device), tiles[0].float() @ tiles[1:].float() * 0.3
+    distances_from_the_peak[(1,)](tiles[0], tiles[1:], out, 2, 0.3)
+    torch.testing.assert_close(out, (scores.amax(2, keepdim=True) - scores).sqrt(), atol=0, rtol=1e-5)
