@@ -58,6 +58,17 @@ def is_invariant(value: Value, inside: set[Value], through: Callable[[Op], objec
     return made.issuperset(inside.intersection([value, *(operand for op in ops for operand in op.operands)]))
 
 
+def increment_of(carried: Value, following: Value) -> tuple[Value, int] | None:
+    """If a loop moves what it carries by one value: that value, and 1 if it is added or -1 if it is subtracted."""
+    while hint := following.made_by("hint"):
+        following = hint.source
+    if not (update := following.made_by("add", "sub")):
+        return None
+    if update.left is carried:
+        return update.right, 1 if update.name == "add" else -1
+    return (update.left, 1) if update.name == "add" and update.right is carried else None
+
+
 def is_uniform(tile: Value) -> bool:
     """Whether, in simplified IR, all its elements are one number."""
     spread = tile.made_by("broadcast")

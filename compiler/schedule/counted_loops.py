@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from ..analysis.index import IndexAnalysis
 from ..analysis.index.intervals import Interval
+from ..analysis.sources import increment_of
 from ..frontend.loops import trip_count
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.types import int32, int64, uint32
@@ -39,13 +40,10 @@ def _counter(loop: Op) -> _Counter | None:
     if counter not in loop.test.args or bound in inside:
         return None
     place = loop.test.args.index(counter)
-    own, update = loop.body.args[place], loop.body.yields[place].made_by("add", "sub")
-    if not update:
+    increment = increment_of(loop.body.args[place], loop.body.yields[place])
+    if not increment or increment[0] in inside:
         return None
-    moved, amount = update.operands[:: -1 if update.name == "add" and update.right is own else 1]
-    if moved is not own or amount in inside:
-        return None
-    return _Counter(place, bound, test.name == "le", amount, 1 if update.name == "add" else -1, direction)
+    return _Counter(place, bound, test.name == "le", *increment, direction)
 
 
 def _most_iterations(counter: _Counter, start: Value, facts: IndexAnalysis) -> int | None:

@@ -21,7 +21,7 @@ from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 from ....compiler.analysis.index import IndexAnalysis
-from ....compiler.analysis.sources import SHAPE_CHANGES, inputs_first, is_arithmetic, sources
+from ....compiler.analysis.sources import SHAPE_CHANGES, increment_of, inputs_first, is_arithmetic, is_invariant
 from ....compiler.ir import Block, Function, Op, Value
 from ....compiler.ir import types as t
 from ....compiler.ir.rules import Rules
@@ -51,11 +51,6 @@ class Walk(NamedTuple):
 
 def is_auxiliary_copy(op: Op) -> bool:
     return op.name == "ring.async_copy" and bool(op.attrs.get("auxiliary"))
-
-
-def _is_invariant(value: Value, inside: set[Value]) -> bool:
-    ops = sources([value], lambda op: is_arithmetic(op) and op.result in inside)
-    return inside.intersection([value, *(each for op in ops for each in op.operands)]) <= {op.result for op in ops}
 
 
 def _speed(distance: Value, loop: Op, inside: set[Value]) -> float:
@@ -88,8 +83,8 @@ def _speed(distance: Value, loop: Op, inside: set[Value]) -> float:
 def _step(carried: Value, loop: Op, inside: set[Value]) -> float:
     if carried not in loop.body.args[1:]:
         return 1 if carried is loop.body.args[0] else math.inf
-    advance = loop.body.yields[loop.body.args.index(carried) - 1].made_by("add")
-    if not advance or advance.left is not carried or not _is_invariant(step := advance.right, inside):
+    increment = increment_of(carried, loop.body.yields[loop.body.args.index(carried) - 1])
+    if not increment or increment[1] < 0 or not is_invariant(step := increment[0], inside):
         return math.inf
     while cast := step.made_by("cast"):
         step = cast.source
@@ -98,18 +93,18 @@ def _step(carried: Value, loop: Op, inside: set[Value]) -> float:
 
 def _as_walk(copy: Op, loop: Op) -> Walk | None:
     inside, pointer, distances = loop.body.defined(), copy.pointer, list[Value]()
-    while not _is_invariant(pointer, inside):
+    while not is_invariant(pointer, inside):
         op = pointer.made_by("offset", *SHAPE_CHANGES)
         if op is None:
             return None
-        if op.name == "offset" and not _is_invariant(moved := op.operands[1], inside):
+        if op.name == "offset" and not is_invariant(moved := op.operands[1], inside):
             spread = moved.made_by("broadcast")
             if (moved := spread.source if spread else moved).shape:
                 return None
             distances.append(moved)
         pointer = op.operands[0]
     is_slow = sum(_speed(distance, loop, inside) for distance in distances) <= 1
-    return Walk(loop, tuple(distances)) if distances and is_slow and _is_invariant(copy.mask, inside) else None
+    return Walk(loop, tuple(distances)) if distances and is_slow and is_invariant(copy.mask, inside) else None
 
 
 def find_walks(function: Function, partition: Block) -> dict[Op, Walk]:

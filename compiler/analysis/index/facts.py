@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ...ir import Block, Function, Op, Value
 from ...ir.effects import CONTROL_FLOW, carried_groups
-from ..sources import SHAPE_CHANGES, sources
+from ..sources import SHAPE_CHANGES, increment_of, sources
 from .hints import hints_on_runs, is_hint, with_promised_divisor
 from .intervals import Interval, interval_of
 from .runs import ANY, RULES, Axis, Facts, lowest_bit, moved_axes, run_limits
@@ -37,16 +37,6 @@ def _is_likely_non_negative(op: Op, operands: list[Facts]) -> bool:
     if op.name in ("rem", "shr", "bounded"):
         return signs[0]
     return op.name in ("add", "mul", "quot", "min", "select", "or", "shl") and all(signs)
-
-
-def _step_of(argument: Value, following: Value) -> tuple[Value, bool] | None:
-    """If a loop adds one value to what it carries: that value, and whether it is subtracted instead."""
-    while hint := following.made_by("hint"):
-        following = hint.operands[0]
-    update = following.made_by("add", "sub")
-    if update and update.operands[0] is argument:
-        return update.operands[1], update.name == "sub"
-    return (update.operands[0], False) if update and update.name == "add" and update.operands[1] is argument else None
 
 
 class IndexAnalysis:
@@ -160,17 +150,17 @@ class IndexAnalysis:
 
     def _carried_interval(self, loop: Op, initial: Value, following: Value, argument: Value) -> Interval:
         """An induction variable is bounded by its step and the trip count. Anything else may take any value."""
-        step = _step_of(argument, following) if loop.name == "for" and initial.dtype.is_int() else None
+        step = increment_of(argument, following) if loop.name == "for" and initial.dtype.is_int() else None
         if step is None:
             return Interval.of_type(initial.dtype)
-        amount, subtracted = step
+        amount, sign = step
         while spread := amount.made_by("broadcast"):
             amount = spread.operands[0]
         if amount.constant is None and amount in loop.regions[0].defined():
             return Interval.of_type(initial.dtype)
         moved = self[amount].interval.times(Interval(0, max(self[loop.operands[0]].interval.high, 0)))
         start = self[initial].interval
-        return (start.minus(moved) if subtracted else start.plus(moved)).wrapped_to(initial.dtype)
+        return (start.minus(moved) if sign < 0 else start.plus(moved)).wrapped_to(initial.dtype)
 
     def _promised(self, hints: Sequence[Op]) -> Facts:
         facts = self[hints[-1].source]
