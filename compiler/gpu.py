@@ -21,6 +21,7 @@ from .passes.elements.comparisons import minimise_comparisons
 from .passes.elements.pairs import exchange_pairs
 from .passes.elements.periods import compute_one_period
 from .passes.loads.early_loads import start_loads_early
+from .passes.loads.hoisting import move_loads
 from .passes.loads.interleaved import merge_interleaved_loads
 from .passes.loads.last_iteration import peel_last_iterations
 from .passes.loads.remarks import explain_lost_loads
@@ -34,7 +35,6 @@ from .passes.simplify import simplify, simplify_if_changed
 from .passes.tile_dots import tile_dots, tile_levels
 from .passes.unwrap import unwrap_indices
 from .schedule.counted_loops import count_while_loops
-from .schedule.load_motion import move_loads
 
 MOST_THREADS = 1024  # in a program, on every GPU that has a back end
 MOST_ELEMENTS_PER_THREAD = 2048  # registers are unrolled, so beyond this compiling would take minutes

@@ -45,7 +45,7 @@ class AmdBackend(Backend):
         return 2**31 - 1, 65535, 65535
 
     def compile(self, function: Function, target: Target, options: Options) -> Artifact:
-        from .pipeline import compile_kernel
+        from .artifact import compile_kernel
 
         assert isinstance(target, AmdTarget)
         return compile_kernel(function, target, options)
@@ -67,16 +67,16 @@ class AmdBackend(Backend):
         from . import driver  # noqa: F401
 
     def listings(self, artifact: Artifact, target: Target) -> dict[str, str]:
-        from .pipeline import assembly_of
+        from .artifact import assembly_of
 
         assert isinstance(target, AmdTarget)
         asm = artifact.asm  # an older bundle has the assembly alone
         return asm if "amdgcn" in asm else asm | {"amdgcn": assembly_of(asm["llir"], target)}
 
     def stages(self, function: Function, target: Target, options: Options) -> Stages:
-        from .pipeline import lower
         from .prediction import model_of
         from .simulator import SIMULATORS
+        from .variants import lower
 
         assert isinstance(target, AmdTarget)
         planned, code = lower(function, target, options)

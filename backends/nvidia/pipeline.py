@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ...compiler import gpu
+from ...compiler.cost.fewer_threads import fewer_subgroups, lanes_for_each
 from ...compiler.cost.registers import BESIDE_TILES
 from ...compiler.cost.residency import registers_for
 from ...compiler.cost.workload import Workload
@@ -27,7 +28,7 @@ from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.async_copies import has_async_copies, shape_async_copies, split_async_copies_by_sign
 from ...compiler.schedule.fetches import Fetch
 from ...compiler.schedule.overlap import overlap_dots
-from ...compiler.schedule.packing import fewer_subgroups, lanes_for_each, pack_programs
+from ...compiler.schedule.packing import pack_programs
 from ...compiler.schedule.partition import Partitioning, specialise_warps
 from ...compiler.schedule.pipelining import software_pipeline
 from ...compiler.schedule.rendezvous import has_rendezvous

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from ...compiler import gpu
+from ...compiler.cost.fewer_threads import may_pack, subgroups_to_prepare_for
 from ...compiler.cost.registers import RegisterPressure
 from ...compiler.cost.residency import ENOUGH_PROGRAMS, registers_for
 from ...compiler.cost.subgroups import streams_ragged_rows
@@ -25,7 +26,6 @@ from ...compiler.layout.registers import Team
 from ...compiler.passes.program_order import ProgramOrder
 from ...compiler.passes.simplify import simplify
 from ...compiler.schedule.fetches import Fetch, find_fetches
-from ...compiler.schedule.packing import may_pack, subgroups_to_prepare_for
 from ...compiler.schedule.rendezvous import obstacle_to_a_partition
 from ..interface import Artifact
 from . import pipeline

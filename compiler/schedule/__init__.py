@@ -18,7 +18,7 @@ waits.py         waits for each asynchronous dot as late as it can
 slot_order.py    keeps the use of rings valid where blocks have been merged
 
 counted_loops.py turns a `while` that counts into a `for`
-load_motion.py   hoists, merges and lifts loads
+lifting.py       takes loads out of branches, for a plan's sake
 async_copies.py  keeps the copies into a ring wide and small
 packing.py       runs several tiny programs in one workgroup
 """

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ..analysis.index import AffineReader, IndexAnalysis
 from ..analysis.index.views import untransposed
 from ..ir import Builder, Op, Value
-from ..ir.planned import Ring
+from ..ir.planned import SLOTS, Ring
 from ..layout.accesses import describe_access
 from ..layout.hardware import Hardware
 from ..layout.shared import SharedLayout
@@ -35,6 +35,14 @@ def readers_of(tile: Value, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
 def slot_of(tile: Value) -> Op | None:
     """The `ring.wait` or `ring.held` that a dot's operand comes straight from."""
     return untransposed(tile)[0].made_by("ring.wait", "ring.held")
+
+
+def place_in_ring(tile: Value) -> tuple[Ring, int] | None:
+    """For a slot's tile, or a view of one: the ring, and which of its tiles this is."""
+    while view := tile.made_by("ring.part", "permute"):
+        tile = view.operands[0]
+    slot = tile.made_by(*SLOTS)
+    return (slot.attrs["ring"], slot.results.index(tile)) if slot else None
 
 
 def fills_with_zeros(load: Op) -> bool:

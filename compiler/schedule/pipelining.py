@@ -24,7 +24,7 @@ from ..layout.hardware import Hardware
 from ..passes.dead_code import remove_dead_code
 from .addressing import LOADS, address_of, carried_arguments, loops_in
 from .expand import Guard, Schedule, Step, expand
-from .load_motion import lift_counters, lift_loads
+from .lifting import lift_counters, lift_loads
 from .plan import Plan, Planner
 
 _LONGEST_CHAIN = 2  # of loads that wait in registers, each of which gives the next one's address

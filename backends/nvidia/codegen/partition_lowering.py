@@ -24,7 +24,7 @@ from ....compiler.layout.shared import in_order
 from ....compiler.lowering import registers, rings
 from ....compiler.lowering.rings import advance, slot_tiles
 from ....compiler.lowering.shared import SharedTile, read_shared, to_memory_type, write_shared
-from ..copies.auxiliary import place_in_ring
+from ....compiler.schedule.operands import place_in_ring
 from ..copies.gathers import plan_gathers
 from ..matrix.atoms import uses_wgmma
 from ..targets import MMA_WARP, PRODUCERS

@@ -21,23 +21,16 @@ from collections.abc import Sequence
 
 from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.ir import Effect, Function, Op, Rewriter, Value, compiler_pass
-from ....compiler.ir.planned import SLOTS, Ring, has_room
+from ....compiler.ir.planned import has_room
 from ....compiler.layout.accesses import describe_access
 from ....compiler.layout.shared import WIDEST_ACCESS
 from ....compiler.passes.dead_code import remove_dead_code
+from ....compiler.schedule.operands import place_in_ring
 from ..targets import PRODUCERS, WARP, WARPGROUP
-from .gathers import find_walks, is_auxiliary_copy
+from .walks import find_walks, is_auxiliary_copy
 
 _FOR_TWO_WARPS = 4 * WARP  # elements of a tile; one warp would hold too many addresses
 _MOST_FOR_TWO_WARPS = 24 << 10  # bytes of a slot that they copy; their registers hold no more addresses
-
-
-def place_in_ring(tile: Value) -> tuple[Ring, int] | None:
-    """For a slot's tile, or a view of one: the ring, and which of its tiles this is."""
-    while view := tile.made_by("ring.part", "permute"):
-        tile = view.operands[0]
-    slot = tile.made_by(*SLOTS)
-    return (slot.attrs["ring"], slot.results.index(tile)) if slot else None
 
 
 class _Share(Rewriter):

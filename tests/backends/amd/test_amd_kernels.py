@@ -8,7 +8,7 @@ import torch
 import tilewright as tw
 import tilewright.language as tl
 from tilewright.backends import registry
-from tilewright.backends.amd import pipeline
+from tilewright.backends.amd import artifact
 from tilewright.backends.amd.matrix.atoms import matrix_atoms
 from tilewright.backends.amd.targets import TARGET_NAMES, by_name
 from tilewright.compiler.evaluate.banks import counting_bank_conflicts
@@ -300,8 +300,8 @@ def test_the_assembly_is_written_when_it_is_first_read_and_never_again(monkeypat
     def mark(x):
         tl.store(x, 1)
 
-    written, assembly_of = [], pipeline.assembly_of
-    monkeypatch.setattr(pipeline, "assembly_of", lambda *given: written.append(given) or assembly_of(*given))
+    written, assembly_of = [], artifact.assembly_of
+    monkeypatch.setattr(artifact, "assembly_of", lambda *given: written.append(given) or assembly_of(*given))
     compiled = mark.compile(torch.int32, target="gfx942")
     assert compiled.binary and not written
     assert "s_endpgm" in compiled.asm["amdgcn"] and compiled.asm == mark.compile(torch.int32, target="gfx942").asm

@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tilewright.backends.amd.pipeline import machine_for
+from tilewright.backends.amd.artifact import machine_for
 from tilewright.backends.amd.targets import TARGET_NAMES, by_name
 from tilewright.compiler.llvm.toolchain import optimised_module
 

@@ -13,13 +13,14 @@ from tilewright.compiler.layout.hardware import Hardware
 from tilewright.compiler.layout.registers import Team
 from tilewright.compiler.parser import parse
 from tilewright.compiler.passes.dead_code import remove_dead_code
+from tilewright.compiler.passes.loads.hoisting import move_loads
 from tilewright.compiler.passes.program_order import ProgramOrder
 from tilewright.compiler.passes.simplify import simplify
 from tilewright.compiler.schedule.async_copies import shape_async_copies, split_async_copies_by_sign
 from tilewright.compiler.schedule.counted_loops import count_while_loops
 from tilewright.compiler.schedule.expand import Guard, Schedule, Step, expand
 from tilewright.compiler.schedule.fetches import find_fetches
-from tilewright.compiler.schedule.load_motion import lift_counters, lift_loads, move_loads
+from tilewright.compiler.schedule.lifting import lift_counters, lift_loads
 from tilewright.compiler.schedule.overlap import overlap_dots
 from tilewright.compiler.schedule.packing import pack_programs
 from tilewright.compiler.schedule.partition import Partitioning, specialise_warps
