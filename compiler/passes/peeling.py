@@ -37,8 +37,10 @@ def _is_innermost(loop: Op) -> bool:
     return loop.name == "for" and not inner_loops(loop) and not {"rolled", "over_programs"}.intersection(loop.attrs)
 
 
-class _Peeler(Rewriter):
-    def __init__(self, function: Function, choose: Callable[[_Peeler, Op], Sequence[Value] | None]) -> None:
+class Peeler(Rewriter):
+    """`choose` builds what stands for a loop, by one of the methods below, or gives None to leave it."""
+
+    def __init__(self, function: Function, choose: Callable[[Peeler, Op], Sequence[Value] | None]) -> None:
         super().__init__(function)
         self.choose = choose
         self.decided: dict[Value, object] = {}
@@ -49,7 +51,7 @@ class _Peeler(Rewriter):
         loops = (op for op in self.function.body.walk() if op.name in ("for", "while"))
         if all(self.choose(self, loop) is None for loop in loops):
             return self.function
-        return _Peeler(self.function, self.choose).run()
+        return Peeler(self.function, self.choose).run()
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.results and op.results[0] in self.decided:
@@ -85,6 +87,20 @@ class _Peeler(Rewriter):
         if not special:
             return None
         self.function.remark("pipeline", "its first iteration is peeled", loop.location)
+        return self.branch(self.lt(0, count), run, lambda: initial)
+
+    def last_peeled(self, loop: Op, tests: Sequence[Op]) -> Sequence[Value] | None:
+        """The `tests` hold in every iteration but the last."""
+        if not tests:
+            return None
+        self.function.remark("access", "the loop's last iteration is peeled, so the others need no mask", loop.location)
+        count, *initial = self.mapped(loop.operands)
+
+        def run() -> list[Value]:
+            last = self.sub(count, 1)
+            done = self._loop_from(loop, 0, last, initial, {test.result: True for test in tests})
+            return self._iteration(loop, [last, *done], {})
+
         return self.branch(self.lt(0, count), run, lambda: initial)
 
     def masks_peeled(self, loop: Op) -> Sequence[Value] | None:
@@ -138,14 +154,14 @@ def _masks_are_costly(loop: Op, tests: Sequence[Op]) -> bool:
     return any(test.result.shape for test in tests) and any(op.operands[0] in masks for op in steered)
 
 
-def _before_scheduling(peeler: _Peeler, loop: Op) -> Sequence[Value] | None:
+def _before_scheduling(peeler: Peeler, loop: Op) -> Sequence[Value] | None:
     if (results := peeler.unrolled(loop)) is not None:
         return results
     has_dots = any(op.name == "dot" for op in loop.walk())
     return peeler.first_peeled(loop) if _is_innermost(loop) and not has_dots else None
 
 
-def _after_scheduling(peeler: _Peeler, loop: Op) -> Sequence[Value] | None:
+def _after_scheduling(peeler: Peeler, loop: Op) -> Sequence[Value] | None:
     if not _is_innermost(loop):
         return None
     results = peeler.first_peeled(loop)
@@ -155,7 +171,7 @@ def _after_scheduling(peeler: _Peeler, loop: Op) -> Sequence[Value] | None:
 @compiler_pass
 def peel_and_unroll(function: Function) -> Function:
     """Takes simplified IR. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
-    return _Peeler(function, _before_scheduling).changed()
+    return Peeler(function, _before_scheduling).changed()
 
 
 @compiler_pass
@@ -163,7 +179,7 @@ def peel_scheduled(function: Function) -> Function:
     """Takes simplified IR whose loads have been scheduled, and gives it simplified. It peels nothing if that would
     upset a ring."""
     trial = function.forked()
-    if (peeled := _Peeler(trial, _after_scheduling).changed()) is trial:
+    if (peeled := Peeler(trial, _after_scheduling).changed()) is trial:
         return function
     peeled = simplify(peeled)
     explain_lost_loads(function, peeled)

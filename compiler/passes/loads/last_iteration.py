@@ -13,14 +13,14 @@ loop without dots in which every access is then as wide as its addresses allow.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ...analysis.index import IndexAnalysis
 from ...analysis.index.iterations import holds_until_the_last
 from ...analysis.sources import SHAPE_CHANGES, sources
-from ...ir import Function, Op, Rewriter, Value, compiler_pass
+from ...ir import Function, Op, compiler_pass
 from ...ir.remarks import Cause, Reason
 from ...layout.accesses import describe_access, why_narrow
+from ...schedule.addressing import inner_loops
+from ..peeling import Peeler
 
 
 def _tests_to_drop(loop: Op, facts: IndexAnalysis) -> list[Op]:
@@ -34,38 +34,14 @@ def _tests_to_drop(loop: Op, facts: IndexAnalysis) -> list[Op]:
     return [op for op in parts if op.name == "lt" and holds_until_the_last(op, loop, facts)]
 
 
-class _Peeler(Rewriter):
-    def __init__(self, function: Function, tests: dict[Op, list[Op]]) -> None:
-        super().__init__(function)
-        self.tests = tests
-        self.dropped: Sequence[Op] = ()
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op in self.dropped:
-            return [self.constant(True, op.result.type)]
-        if not self.tests.get(op):
-            return self.copy(op)
-        count, *initial = self.mapped(op.operands)
-
-        self.function.remark("access", "the loop's last iteration is peeled, so the others need no mask", op.location)
-
-        def run() -> list[Value]:
-            self.dropped, last = self.tests[op], self.sub(count, 1)
-            carried = self.loop(last, initial, lambda *args: self.inline(op.body, args), **op.attrs)
-            self.dropped = ()
-            return self.inline(op.body, [last, *carried])
-
-        return self.branch(self.lt(0, count), run, lambda: initial)
-
-
 @compiler_pass
 def peel_last_iterations(function: Function) -> Function:
     """Takes simplified IR without dots. Returns its argument where there is nothing to do; otherwise simplify
     afterwards."""
     loops = [op for op in function.body.walk() if op.name == "for" and function.allows("last-iteration")]
-    loops = [loop for loop in loops if not any(op.name in ("for", "while") for op in loop.body.walk())]
+    loops = [loop for loop in loops if not inner_loops(loop)]
     if not any(op.name == "bounded" for loop in loops for op in loop.body.ops):
         return function
     facts = IndexAnalysis(function)
     tests = {loop: _tests_to_drop(loop, facts) for loop in loops}
-    return _Peeler(function, tests).run() if any(tests.values()) else function
+    return Peeler(function, lambda peeler, loop: peeler.last_peeled(loop, tests.get(loop, ()))).changed()
