@@ -35,7 +35,7 @@ def _ring_depths(function: Function, target: AmdTarget, options: Options) -> ran
 def _suits_narrow_loads(scheduled: Function) -> bool:
     """Narrow direct loads take more instructions than loads into registers, so they must run further ahead than
     those. They cannot if one of those is among them, since loads return in order."""
-    loops = [op for op in scheduled.body.walk() if op.name in ("for", "while")]
+    loops = [op for op in scheduled.body.walk() if op.is_loop]
     bodies = [loop.body for loop in loops if any(op.name == "ring.wait" for op in loop.body.ops)]
     depths = [op.attrs["ring"].stages for op in scheduled.body.walk() if op.name == "ring.new"]
     is_all_direct = not any(op.name == "load" for body in bodies for op in body.walk())

@@ -23,7 +23,7 @@ from ...compiler.passes.dead_code import remove_dead_code
 from ...compiler.passes.mask_elision import elide_masks
 from ...compiler.passes.peeling import peel_scheduled
 from ...compiler.passes.program_order import ProgramOrder
-from ...compiler.passes.simplify import simplify
+from ...compiler.passes.simplify import simplify, simplify_if_changed
 from ...compiler.passes.wrapped_indices import version_wrapped_indices
 from ...compiler.schedule.async_copies import has_async_copies, shape_async_copies, split_async_copies_by_sign
 from ...compiler.schedule.fetches import Fetch
@@ -56,7 +56,7 @@ from .matrix.scalar_scales import load_scalars_as_tiles
 from .matrix.scale_folding import fold_scales
 from .matrix.tcgen05 import COLUMNS, has_tcgen05_dots
 from .matrix.waves import split_into_waves
-from .schedule.accumulators import SHARES, free_tensor_memory
+from .schedule.accumulators import PARTITION_RULES, free_tensor_memory
 from .schedule.budget import (
     SharedPlan,
     enough_warps,
@@ -92,8 +92,7 @@ class Lowered:
 def prepared(function: Function, target: NvidiaTarget, options: Options) -> Function:
     hardware = NvidiaHardware(Team(WARP, options.num_warps), target, options.maxnreg)
     function = gpu.prepare(function, hardware.team, hardware)
-    unpacked = unpack_by_bit_tricks(function, target)
-    return function if unpacked is function else simplify(unpacked)
+    return simplify_if_changed(function, unpack_by_bit_tricks(function, target))
 
 
 def with_atoms(function: Function, target: NvidiaTarget, options: Options) -> tuple[Function, NvidiaHardware]:
@@ -141,7 +140,7 @@ def specialised(
             text = pipelined(f"fetched by producer warps, in {plan.stages[fetch.ring]} stages")
             function.remark("pipeline", text, load.location)
     team, mma_warps = hardware.team, (1,) * has_tcgen05_dots(function)
-    partitioning = Partitioning((team.subgroups, WARPGROUP, *mma_warps), fetches, plan.stages, order, SHARES)
+    partitioning = Partitioning((team.subgroups, WARPGROUP, *mma_warps), fetches, plan.stages, order, PARTITION_RULES)
     split = _in_partitions(function, hardware, partitioning, plan.resident)
     may_pair = order.persistent and plan.resident == 1 and hardware.target.has_multicast
     # A partner's producer loads for this program too, and does not come to its rendezvous.
@@ -163,7 +162,7 @@ def specialised(
     everyone = Team(WARP, team.subgroups + WARPGROUP)
     most_registers = registers.consumer if registers else registers_for(hardware.chip, everyone, plan.resident)
     reordered = start_dots_first(split, team, most_registers, plan.resident)
-    return _finished(split if reordered is split else simplify(reordered), hardware, everyone, order.persistent)
+    return _finished(simplify_if_changed(split, reordered), hardware, everyone, order.persistent)
 
 
 def _in_partitions(function: Function, hardware: NvidiaHardware, plan: Partitioning, resident: int) -> Function:

@@ -132,7 +132,7 @@ def _with_tensor_memory(
         return "tensor-memory is disabled"
     if not _may_specialise(function, options):
         return "it needs producer warps, which num_stages=1, a maxnreg or more than 16 warps rule out"
-    if not any(any(map(_is_dot, op.walk())) for op in function.body.walk() if op.name in ("for", "while")):
+    if not any(any(map(_is_dot, op.walk())) for op in function.body.walk() if op.is_loop):
         return "no dot is in a loop"
     prepared = pipeline.prepared(function, target, options)
     loaded = workload(prepared)

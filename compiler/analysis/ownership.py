@@ -87,7 +87,7 @@ class OwnershipAnalysis:
             own = max((self.depth[value] for value in op.operands), default=0) if invariant else depth
             self.depth.update(dict.fromkeys(op.results, own))
             for region in op.regions:
-                self._measure(region, depth + (op.name in ("for", "while")))
+                self._measure(region, depth + (op.is_loop))
 
     def _depth_of(self, values: list[Value]) -> int:
         """Also for the scalars that the reader has built."""

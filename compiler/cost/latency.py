@@ -99,7 +99,7 @@ class _Timeline:
         self.clock = self.fence = end
 
     def _loop(self, loop: Op, trips: float) -> None:
-        is_outer = any(op.name in ("for", "while") for op in loop.body.walk())
+        is_outer = any(op.is_loop for op in loop.body.walk())
         followed, clocks = min(round(trips + 0.49), _FOLLOWED_OUTSIDE if is_outer else _FOLLOWED), [self.clock]
         groups = carried_groups(loop)
         self.ready.update({name: self.ready[initial] for (initial, _), names in groups for name in names})

@@ -97,7 +97,7 @@ def fewest_subgroups(function: Function, team: Team, chip: Chip) -> int:
 def subgroups_for_brief_loops(function: Function, team: Team, chip: Chip) -> int:
     """For prepared IR. A few iterations over small tiles are over too soon to need every scheduler."""
     ops, fewest = list(function.body.walk()), _subgroups_to_fill(team, chip)
-    loops = [op for op in ops if op.name in ("for", "while")]
+    loops = [op for op in ops if op.is_loop]
     looped = [op for loop in loops for region in loop.regions for op in region.walk()]
     widest = max((bytes_accessed(op) for op in looped if op.name in ACCESSES), default=0)
     is_small = max(widest // WIDEST_ACCESS, _threads_to_hold(function, 2, chip)) <= fewest * team.subgroup_size

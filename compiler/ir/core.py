@@ -164,6 +164,10 @@ class Op:
         return result
 
     @property
+    def is_loop(self) -> bool:
+        return self.name in ("for", "while")
+
+    @property
     def effect(self) -> Effect:
         """What this operation does to memory, its regions included."""
         effect = self.definition.effect

@@ -237,7 +237,7 @@ class LayoutChoice:
         for op in self._weight:
             for operand, result in zip(op.operands, op.results) if op.attrs.get("passes_through") else ():
                 onward[operand].append(result)
-            for (_, following), targets in carried_groups(op) if op.name in ("for", "while") else ():
+            for (_, following), targets in carried_groups(op) if op.is_loop else ():
                 onward[following] += targets
         starts = [(op.result, dot_layout(op, self.team(op))) for op in self._weight if op.attrs.get("asynchronous")]
         loads = {op.result: op for op in self.accesses if op.attrs.get("ahead")}

@@ -38,7 +38,7 @@ class Hardware:
     # Whether a loop with dots has its tiles prefetched whole into the cache, and keeps its registers for the dots.
     has_tile_prefetches = False
     has_scalar_registers = False  # whether a subgroup keeps a loaded scalar once, and not in each thread
-    bytes_in_flight = 0  # that each thread should be loading at once, for memory to be busy; 0 if nobody has measured
+    bytes_per_thread = 0  # that should be under way at once, for memory to be busy; 0 if nobody has measured
     prefetch_registers = 8  # that a thread may spend on loads that are under way, besides a dot's operands
 
     def __init__(self, team: Team) -> None:

@@ -58,7 +58,7 @@ def _after(op: Op, pending: Pending, depth: int) -> Pending:
         return frozenset(a._replace(seen_by_subgroup=True) if isinstance(a, _Touch) else a for a in pending)
     if op.name in ("if", "partitions"):
         return frozenset().union(*(_place(region, pending, depth) for region in op.regions))
-    if op.name not in ("for", "while"):
+    if not op.is_loop:
         return pending.union(_accesses(op))
     while True:
         state = leaving = pending

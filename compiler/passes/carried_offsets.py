@@ -69,7 +69,7 @@ class _Scalariser(Rewriter):
         return self.moved.get(old) or (self[old], self.constant(0, int64 if old.dtype.is_ptr() else old.dtype))
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name in ("for", "while"):
+        if op.is_loop:
             return self._loop(op)
         if op.name == "if":
             return self._branch(op)

@@ -104,7 +104,7 @@ def round_addressing(function: Function) -> None:
     """In place, on block IR. Marks as `exact` the products that decide where or whether a kernel with loops loads.
     Fused in the copy that runs ahead and not in the loop, `floor(i * scale + offset)` could differ by a whole 1."""
     ops = list(function.body.walk())
-    if not any(op.name in ("for", "while") for op in ops):
+    if not any(op.is_loop for op in ops):
         return
     deciding = [value for op in ops if op.name == "load" for value in (op.pointer, op.mask)]
     inflow = inflows(function.body)

@@ -48,7 +48,7 @@ class Peeler(Rewriter):
 
     def changed(self) -> Function:
         """Most functions stay as they are, which a trial of each loop shows sooner than a copy would."""
-        loops = (op for op in self.function.body.walk() if op.name in ("for", "while"))
+        loops = (op for op in self.function.body.walk() if op.is_loop)
         if all(self.choose(self, loop) is None for loop in loops):
             return self.function
         return Peeler(self.function, self.choose).run()
@@ -56,7 +56,7 @@ class Peeler(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.results and op.results[0] in self.decided:
             return [self.constant(self.decided[op.result], op.result.type)]
-        results = self.choose(self, op) if op.name in ("for", "while") else None
+        results = self.choose(self, op) if op.is_loop else None
         return self.copy(op) if results is None else results
 
     def _iteration(self, loop: Op, args: Sequence[Value], decided: Mapping[Value, object]) -> list[Value]:

@@ -119,7 +119,7 @@ class Simplifier(Rewriter):
                 if iterations < 1
                 else self.inline(op.regions[0], [self.constant(0, op.operands[0].type), *initial])
             )
-        if op.name in ("for", "while"):
+        if op.is_loop:
             return self._without_unchanged(op)
         return self.copy(op)
 

@@ -66,7 +66,7 @@ def carried_arguments(loop: Op, region: Block) -> list[Value]:
 
 def loops_in(block: Block) -> list[Op]:
     """The kernel's own, and so not the one in which a persistent grid runs its programs."""
-    return [op for op in block.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
+    return [op for op in block.walk() if op.is_loop and not op.attrs.get("over_programs")]
 
 
 def inner_loops(loop: Op) -> list[Op]:

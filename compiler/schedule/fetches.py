@@ -18,7 +18,7 @@ from ..ir.remarks import because
 from ..layout.hardware import Hardware
 from ..passes.dead_code import needed_for
 from .dependences import Dependences
-from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
+from .operands import copies_asynchronously, dots_fed_by, may_ride_with, readers_of, ring_for
 from .rendezvous import Followers, add_rendezvous, has_rendezvous
 
 
@@ -83,7 +83,7 @@ class _Finder:
         loads = [op for op in loads if not self._obstacle(op, is_worth_a_rendezvous=bool(operands))]
         lesser = [op for op in loads if dots_fed_by(op, self.users)]
         small = [op for op in loads if op not in lesser]
-        return loads if 2 * bytes_of(small) <= bytes_of(operands) else lesser
+        return loads if may_ride_with(small, operands) else lesser
 
     def _ring_for(self, loads: list[Op]) -> Ring:
         ring = ring_for(loads, 1, self.facts, self.hardware)
@@ -127,7 +127,7 @@ class _Finder:
 def _regions_of(block: Block, in_loop: bool) -> list[tuple[Block, bool]]:
     """Those that may be fetched for, each with whether it is in a loop."""
     owners = (op for op in block.ops if op.attrs.get("num_stages", 2) > 1)
-    return [(region, in_loop or op.name in ("for", "while")) for op in owners for region in op.regions]
+    return [(region, in_loop or op.is_loop) for op in owners for region in op.regions]
 
 
 def _blocks_in(block: Block, in_loop: bool) -> list[tuple[Block, bool]]:

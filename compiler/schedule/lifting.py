@@ -48,7 +48,7 @@ def lift_counters(function: Function) -> Function:
         at = if wanted: use(load(at)); at + 64     →     if wanted: use(load(at))
              else: at                                    at = select(wanted, at + 64, at)
     """
-    repeated = [op for loop in function.body.walk() if loop.name in ("for", "while") for op in loop.walk()]
+    repeated = [op for loop in function.body.walk() if loop.is_loop for op in loop.walk()]
     chosen = {value for op in repeated if op.name == "if" for value in op.results if not value.shape}
     if not chosen or not function.allows("load-lifting"):
         return function

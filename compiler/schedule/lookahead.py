@@ -33,7 +33,7 @@ def _has_a_slot_to_spare(taken: Sequence[Ring]) -> bool:
 
 
 def _can_fetch_ahead(producer: Block, rings: set[Ring]) -> bool:
-    for loop in (op for op in producer.walk() if op.name in ("for", "while")):
+    for loop in (op for op in producer.walk() if op.is_loop):
         taken = rings_of(loop.body.ops, *TAKES)
         if rings.intersection(taken) and (taken != rings_of(loop.walk(), *TAKES) or not _has_a_slot_to_spare(taken)):
             return False

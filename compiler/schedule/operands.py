@@ -66,6 +66,11 @@ def bytes_of(loads: Sequence[Op]) -> int:
     return sum(load.result.type.numel * load.result.dtype.itemsize for load in loads)
 
 
+def may_ride_with(riders: Sequence[Op], operands: Sequence[Op]) -> bool:
+    """Whether gates and scales are small enough to share the operands' shared memory, without costing them depth."""
+    return 2 * bytes_of(riders) <= bytes_of(operands)
+
+
 def ring_for(loads: Sequence[Op], stages: int, facts: IndexAnalysis, hardware: Hardware) -> Ring:
     def layout(load: Op) -> SharedLayout:
         access, form = describe_access(load, facts), AffineReader(Builder(), facts).form(load.operands[0])

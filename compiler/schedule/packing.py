@@ -121,7 +121,7 @@ def pack_programs(code: LaneProgram, subgroup_size: int, alignment: int) -> Lane
     memory, or cannot run in step with others. The kernel gets two more arguments: the grid's size along its first
     axis, and how many programs along that axis each workgroup runs, which must fill whole subgroups."""
     each, together = -(-code.shared_bytes // alignment) * alignment, subgroup_size // code.team.subgroup_size
-    has_loops = any(op.name in ("for", "while") for op in code.function.body.walk())
+    has_loops = any(op.is_loop for op in code.function.body.walk())
     if each * together > _MOST_SHARED or together > 1 and has_loops:
         return None
     packed = _packed(code.function, code, subgroup_size, each)

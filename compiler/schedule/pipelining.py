@@ -109,7 +109,7 @@ def _inner_loops_first(block: Block) -> Iterator[Op]:
     for op in block.ops:
         for region in op.regions:
             yield from _inner_loops_first(region)
-        if op.name in ("for", "while") and not op.attrs.get("over_programs"):
+        if op.is_loop and not op.attrs.get("over_programs"):
             yield op
 
 

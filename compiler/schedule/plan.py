@@ -36,7 +36,7 @@ from ..layout.shared import WIDEST_ACCESS
 from ..passes.dead_code import needed_for
 from .addressing import LOADS, Addressing, address_of, inner_loops
 from .dependences import Dependences, Overtaken
-from .operands import bytes_of, copies_asynchronously, dots_fed_by, readers_of, ring_for
+from .operands import bytes_of, copies_asynchronously, dots_fed_by, may_ride_with, readers_of, ring_for
 
 _MOST_STREAM_STAGES = 3
 _PREFETCHED_BYTES = 6 << 10  # that a subgroup may have on their way to the cache
@@ -172,7 +172,7 @@ class Planner:
         """To its going ahead; or, with no load, to computing the addresses ahead."""
         if obstacle := self.dependences.obstacle(load, addressing.all_ops, overtaken):
             return obstacle
-        is_nested = any(op.name in ("for", "while") or op.regions and _has_loads(op) for op in addressing.all_ops)
+        is_nested = any(op.is_loop or op.regions and _has_loads(op) for op in addressing.all_ops)
         return "its address comes out of an inner loop, or of a load under a condition" if is_nested else None
 
     def _free_loads(self, loop: Op) -> dict[Op, Addressing]:
@@ -212,7 +212,7 @@ class Planner:
         steering = {op for load in free for op in free[load].ops}
         others = [load for load in free if load not in operands and load not in steering]
         riders = [load for load in others if copies_asynchronously(load, self.facts, self.hardware)]
-        if not self.function.allows("auxiliary-loads") or 2 * bytes_of(riders) > bytes_of(operands):
+        if not self.function.allows("auxiliary-loads") or not may_ride_with(riders, operands):
             riders = []
         loads = [load for load in free if load in operands or load in riders]
         stages = self._stages_of(loop)
@@ -282,14 +282,14 @@ class Planner:
         tiles = [op.result for op in work if op.definition.elementwise and op.result.dtype.is_floating()]
         if sum(tile.type.numel for tile in tiles) > _MOST_BATCHED_WORK * self.hardware.team.size:
             return 1
-        room = min(self._spare_registers(loop), self.hardware.bytes_in_flight // REGISTER_BYTES)
+        room = min(self._spare_registers(loop), self.hardware.bytes_per_thread // REGISTER_BYTES)
         most = min(_LARGEST_BATCH, room // sum(map(self.pressure.in_flight, loads)), loop.iterations.constant or room)
         return 1 << log2(max(1, most))
 
     def as_whole_tiles(self, loop: Op) -> Plan | None:
         """Prefetches into the cache the tiles that move, in the innermost loop that has any."""
         loads = [op for op in loop.walk() if op.name == "load" and self.hardware.prefetches_tile(op, self.facts)]
-        inner = {op for nested in loop.body.walk() if nested.name in ("for", "while") for op in nested.walk()}
+        inner = {op for nested in loop.body.walk() if nested.is_loop for op in nested.walk()}
         distance, inside = min(self._stages_of(loop), _FURTHEST_PREFETCH) - 1, loop.body.defined()
         if distance < 1 or not inner.isdisjoint(loads):
             return None

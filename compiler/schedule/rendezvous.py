@@ -65,7 +65,7 @@ class Followers:
 
     def _loop_of(self, op: Op) -> Op | None:
         around = self.owner.get(op)
-        while around and around.name not in ("for", "while"):
+        while around and not around.is_loop:
             around = self.owner.get(around)
         return around
 

@@ -185,7 +185,7 @@ def _place_waits(block: Block, loop: Op | None, hardware: Hardware, users: Mappi
     old, block.ops, waiter = block.ops, [], _Waiter(block, hardware, users)
     for op in old:
         waiter.rename(op)
-        bodies = {op.body: op} if op.name in ("for", "while") else {}
+        bodies = {op.body: op} if op.is_loop else {}
         after = [later for region in op.regions for later in _place_waits(region, bodies.get(region), hardware, users)]
         if after:
             waiter.renamed.update(zip(op.results, _if_it_runs(waiter, op, after)))

@@ -71,7 +71,7 @@ def _with_loops(block: Block, loop: Op | None) -> Iterator[tuple[Op, Op | None]]
     """Each operation, with the innermost loop around it that the user wrote."""
     for op in block.ops:
         yield op, loop
-        is_users = op.name in ("for", "while") and not (op.attrs.get("over_programs") or "rolled" in op.attrs)
+        is_users = op.is_loop and not (op.attrs.get("over_programs") or "rolled" in op.attrs)
         for region in op.regions:
             yield from _with_loops(region, op if is_users and op.location else loop)
 

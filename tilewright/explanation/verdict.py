@@ -110,7 +110,7 @@ def _residency(compiled: CompiledKernel, scenario: Scenario) -> Figure:
 
 def _instructions(compiled: CompiledKernel, hot: HotLoop) -> Figure:
     counts, line = hot.by_kind(), hot.loop and hot.loop.location and line_of(hot.loop.location).number
-    has_loops = any(op.name in ("for", "while") for op in compiled.function.body.walk())
+    has_loops = any(op.is_loop for op in compiled.function.body.walk())
     where = f"line {line}" if line else "none, since most of the work is outside loops" if has_loops else "none"
     if hot.is_whole_kernel:
         where += ", which is unrolled; the kernel has" if line else "; the kernel has"

@@ -15,7 +15,7 @@ from ....compiler.ir import Block, Function, Op
 def _loops(block: Block) -> Iterator[tuple[Op, bool]]:
     """Each loop, and whether a barrier after it, such as the one that drains its ring, precedes all later accesses."""
     for n, op in enumerate(block.ops):
-        if op.name in ("for", "while"):
+        if op.is_loop:
             clear = takewhile(lambda later: all("footprint" not in x.attrs for x in later.walk()), block.ops[n + 1 :])
             yield op, any(later.name == "barrier" for later in clear)
         for region in op.regions:
@@ -30,7 +30,7 @@ def lds_only_barriers(function: Function) -> set[Op]:
     first, last = ({op: n for n, op in enumerate(ops)} for _ in range(2))
     looped: set[Op] = set()
     for loop in ops:
-        if loop.name in ("for", "while") and loop not in looped:
+        if loop.is_loop and loop not in looped:
             inside = list(loop.walk())
             looped.update(inside)
             first |= dict.fromkeys(inside, first[loop])

@@ -97,7 +97,7 @@ def keep_invariants_in_registers(function: Function) -> Function:
         ops: list[Op] = []
         for op in block.ops:
             for region in op.regions:
-                loop = op.name in ("for", "while")
+                loop = op.is_loop
                 visit(region, *((ops, set().union(*(r.defined() for r in op.regions))) if loop else (before, inside)))
             if before is not None and op.name == "dot" and op.attrs["mma"]:
                 a, layout = op.operands[0], op.attrs["mma"].layout("a")

@@ -111,7 +111,7 @@ class Plan:
                     self._read(load.operands[0], Reader(block, next_dot, aligned=False))
             for region in op.regions if op.name in (*CONTROL_FLOW, "keep") else ():
                 self._parent[region] = block, position
-                self._plan(region, op.name in ("for", "while"))
+                self._plan(region, op.is_loop)
             if has_formula(op) and op.results[0].shape:
                 self._plan_formula(op, here, writes)
             else:

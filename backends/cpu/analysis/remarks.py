@@ -33,7 +33,7 @@ def _why_not(load: Op, plan: Plan) -> str:
 
 
 def prefetch_remarks(plan: Plan) -> list[Remark]:
-    loops = [op for op in plan.function.body.walk() if op.name in ("for", "while")]
+    loops = [op for op in plan.function.body.walk() if op.is_loop]
     remarks = []
     for load in dict.fromkeys(op for loop in loops for op in loop.walk() if op.name == "load"):
         how = _how(load, plan) if plan.function.allows("prefetching") else None

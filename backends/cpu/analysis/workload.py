@@ -15,7 +15,7 @@ _PER_PROGRAM, _PER_ATOMIC = 256, 64
 
 
 def _of_operation(op: Op) -> int:
-    if op.name in ("for", "while"):
+    if op.is_loop:
         iterations = op.operands[0].constant if op.name == "for" else None
         return WORTH_SHARING if iterations is None else max(iterations, 0) * _of_block(op.regions[0])
     if op.name in ("if", "keep"):

@@ -76,7 +76,7 @@ class ProgramWriter:
             f"ptr noalias {MERGED.address}",
             *map(self.scalars.get, args),
         ]
-        loops = sum(op.name in ("for", "while") for op in self.function.body.walk())
+        loops = sum(op.is_loop for op in self.function.body.walk())
         # Otherwise LLVM would optimise it twice: by itself, and again inside the loop over programs.
         with w.function("internal void", name, parameters, "alwaysinline", loops):
             self.operand_caches = OperandCaches(self.elements, self.function)

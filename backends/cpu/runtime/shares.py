@@ -25,7 +25,7 @@ _SHORT_LAUNCH = 1 << 25  # in the units of workload.py
 class Shares:
     def __init__(self, job: Job, function: Function, work: int) -> None:
         self.job, self.w, self.work, ops = job, job.w, work, list(function.body.walk())
-        self.is_even = not any(op.name in ("for", "while") for op in ops)
+        self.is_even = not any(op.is_loop for op in ops)
         # Programs that may wait for earlier ones all come from one share, so they always find those running or done.
         self.in_order = any(signals(inner) for op in ops if op.name == "while" for inner in op.walk())
         self.singly = any(map(spins, ops))

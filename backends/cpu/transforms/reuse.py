@@ -32,7 +32,7 @@ _WRITES = ("store", "atomic", "atomic_cas")
 def writes_before(function: Function, target: Op) -> list[Op]:
     """The writes that a program may have made by the time that it comes to an operation, in any iteration."""
     ops = list(function.body.walk())
-    outermost = next((op for op in ops if op.name in ("for", "while") and target in op.walk()), target)
+    outermost = next((op for op in ops if op.is_loop and target in op.walk()), target)
     *_, last = outermost.walk()
     return [op for op in ops[: ops.index(last) + 1] if op.name in _WRITES]
 

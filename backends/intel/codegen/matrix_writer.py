@@ -35,7 +35,7 @@ def write_xe_dpas(w: XeWriter, op: Op, a: Registers, b: Registers, c: Registers)
 def carried_fragments(function: Function) -> dict[Type, list[list[int]]]:
     """For the type of each accumulator that a loop carries, the registers that each of its instructions has."""
     fragments = {}
-    for loop in (op for op in function.body.walk() if op.name in ("for", "while")):
+    for loop in (op for op in function.body.walk() if op.is_loop):
         for value in loop.body.yields:
             take = value.made_by("take") if value.shape else None
             products = [part.made_by("xe.dpas") for part in (take.operands if take else [value])]

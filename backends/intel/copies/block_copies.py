@@ -89,7 +89,7 @@ class _BlockCopier(Rewriter):
     def _testable_loads(self, loop: Op) -> list[Op]:
         """Only in the innermost loop that has copies, or a nest would double at each level."""
         (body,) = loop.regions
-        if any("copy" in inner.attrs for op in body.walk() if op.name in ("for", "while") for inner in op.walk()):
+        if any("copy" in inner.attrs for op in body.walk() if op.is_loop for inner in op.walk()):
             return []
 
         # One load that is likely to be misaligned would send the others down the general path with it.

@@ -24,6 +24,7 @@ from ....compiler.ir.remarks import Cause, because, reason
 from ....compiler.ir.types import int64
 from ....compiler.layout.bits import axis_bits, log2
 from ....compiler.layout.shared import WIDEST_ACCESS
+from ....compiler.schedule.addressing import loops_in
 from ..matrix.atoms import NvidiaHardware
 from ..targets import NARROWEST_ASYNC_COPY, SWIZZLE_ROWS
 from .tensor_maps import ALIGNMENT, LARGEST_PITCH, Formula, formula_for
@@ -46,16 +47,11 @@ def _obstacle_in_slot(tile: Value, axis: int) -> str | None:
     return None if layout.adjacent()[: len(chunk)] == chunk else "the tensor cores need its rows split up"
 
 
-def _own_loops(block: Block) -> list[Op]:
-    """Those of one program."""
-    return [op for op in block.walk() if op.name in ("for", "while") and not op.attrs.get("over_programs")]
-
-
 class _TmaRewriter(Builder):
     def __init__(self, function: Function) -> None:
         super().__init__()
         self.function, self.facts = function, IndexAnalysis(function)
-        self.repeated = {op for loop in _own_loops(function.body) for op in loop.walk()}
+        self.repeated = {op for loop in loops_in(function.body) for op in loop.walk()}
 
     def read(self, op: Op) -> _Tile | str:
         """An access as TMA sees it, or why it cannot."""
@@ -183,7 +179,7 @@ def use_tma_for_stores(function: Function, hardware: NvidiaHardware, slots: int,
     consumer = next(op for op in ops if op.name == "partitions").regions[0]
     accesses = [op for op in consumer.walk() if op.name in ACCESSES]
     meetings = [op for op in consumer.walk() if op.name == "rendezvous"]
-    bodies = [set(loop.walk()) for loop in _own_loops(consumer)]
+    bodies = [set(loop.walk()) for loop in loops_in(consumer)]
 
     def obstacle(store: Op) -> str | None:
         repeated = {op for body in bodies if store in body for op in body}

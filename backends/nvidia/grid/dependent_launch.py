@@ -57,7 +57,7 @@ def _release(block: Block, after: Op | None, by_a_branch: bool) -> None:
 
 
 def _is_loop(op: Op | None) -> bool:
-    return op is not None and op.name in ("for", "while")
+    return op is not None and op.is_loop
 
 
 @compiler_pass

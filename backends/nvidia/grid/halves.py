@@ -123,7 +123,7 @@ def _is_loaded(tile: Value) -> bool:
 def _unordered_stores(function: Function) -> list[Op]:
     """All that the kernel does to memory besides loading, if those are stores whose order with anything is free."""
     ops, roots = list(function.body.walk()), AliasAnalysis(function)
-    looped = {inner for op in ops if op.name in ("for", "while") for inner in op.walk()}
+    looped = {inner for op in ops if op.is_loop for inner in op.walk()}
     writes = [op for op in ops if op.effect is Effect.WRITE and not op.regions]
     if any(op.name != "store" or op in looped for op in writes):
         return []

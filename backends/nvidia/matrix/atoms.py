@@ -119,7 +119,7 @@ def uses_wgmma(op: Op) -> bool:
 
 class NvidiaHardware(Hardware):
     sector, tile_alignment, widest_swizzle = SECTOR, TILE_ALIGNMENT, WIDEST_SWIZZLE
-    bytes_in_flight = 32
+    bytes_per_thread = 32
     prefetch_registers, prefetches_to_cache = 32, True
 
     def __init__(self, team: Team, target: NvidiaTarget, most_registers: int | None = None) -> None:

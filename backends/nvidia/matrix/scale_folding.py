@@ -107,7 +107,7 @@ def _is_accumulated(product: Value, users: _Users) -> bool:
     if [op.name for op in users[product]] not in (["add"], ["sub"]):
         return False
     totals = inputs_first([product], sums)
-    return any(op.name in ("for", "while") and total in op.body.yields for total in totals for op in users[total])
+    return any(op.is_loop and total in op.body.yields for total in totals for op in users[total])
 
 
 def _as_product(op: Op, users: _Users) -> _Product | None:

@@ -28,7 +28,7 @@ from ....compiler.schedule.partition import Partition
 from ..matrix.tcgen05 import matrix_layout, register_layout, uses_tcgen05
 from ..targets import CONSUMERS, MMA_WARP
 
-SHARES = Rules()  # what each partition does for these operations
+PARTITION_RULES = Rules()  # what each partition does for these operations
 
 
 class _Chains:
@@ -65,7 +65,7 @@ class _Chains:
             if uses_tcgen05(op):
                 self._unite(op.result)
                 self._link(op.c, op.result, block)
-            for (first, last), (*tested, arg, result) in carried_groups(op) if op.name in ("for", "while") else ():
+            for (first, last), (*tested, arg, result) in carried_groups(op) if op.is_loop else ():
                 if self._can_stay(last, op.body) and not any(self.users[value] for value in tested):
                     self._unite(last, *tested, arg, result)
                     self.chained.update([last, *tested])
@@ -149,7 +149,7 @@ def _in_registers(partition: Partition, ring: Ring) -> Layout:
     return register_layout(ring.layouts[0], ring.types[0].scalar, partition.hardware.team)
 
 
-@SHARES.on("nv.accumulator_open")
+@PARTITION_RULES.on("nv.accumulator_open")
 def _open(partition: Partition, op: Op, *first: Value) -> Sequence[Value]:
     ring = op.attrs["ring"]
     if partition.number == MMA_WARP:
@@ -162,7 +162,7 @@ def _open(partition: Partition, op: Op, *first: Value) -> Sequence[Value]:
     return ()
 
 
-@SHARES.on("nv.tensor_dot")
+@PARTITION_RULES.on("nv.tensor_dot")
 def _dot(partition: Partition, op: Op, a: Value, b: Value, filled: Value, *scales: Value) -> Sequence[Value]:
     """The MMA warp never waits for a dot: it runs ahead as far as it has operands and accumulators."""
     if partition.number == MMA_WARP:
@@ -171,13 +171,13 @@ def _dot(partition: Partition, op: Op, a: Value, b: Value, filled: Value, *scale
     return [partition.constant(True, int1)]
 
 
-@SHARES.on("nv.accumulator_close")
+@PARTITION_RULES.on("nv.accumulator_close")
 def _close(partition: Partition, op: Op) -> None:
     if partition.number == MMA_WARP:
         partition.on_ring("ring.commit", op.attrs["ring"])
 
 
-@SHARES.on("nv.accumulator_read")
+@PARTITION_RULES.on("nv.accumulator_read")
 def _read(partition: Partition, op: Op, filled: Value) -> Sequence[Value]:
     """After a loop that never ran, a slot that did not start with a value holds nothing."""
     if partition.number != CONSUMERS:

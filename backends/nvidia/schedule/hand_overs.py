@@ -198,7 +198,7 @@ def hand_over_stages(function: Function, columns: int, persistent: bool) -> dict
     """The depth of each ring between the consumers and the MMA warp, or None if they do not fit in so many columns.
     A second slot lets one side work while the other has the first. Those that are used most often get theirs first."""
     stages = dict.fromkeys(rings_in(function.body), 1)
-    loops = [op for op in function.body.walk() if op.name in ("for", "while")]
+    loops = [op for op in function.body.walk() if op.is_loop]
     repeated = [op for loop in loops for op in loop.walk()] + [op for op in function.body.walk() if persistent]
     spare = columns - _fewest_columns(function)
     for ring in (op.attrs["ring"] for op in repeated if op.name in ("nv.accumulator_open", "ring.hand_over")):

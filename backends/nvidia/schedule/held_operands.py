@@ -68,7 +68,7 @@ def renew_held_operands(function: Function) -> None:
     def visit(block: Block, loop: Op | None) -> None:
         for op in list(block.ops):
             for region in op.regions:
-                visit(region, op if op.name in ("for", "while") else loop)
+                visit(region, op if op.is_loop else loop)
             if not (loop and uses_wgmma(op) and isinstance(op.operands[0].layout, Layout)):
                 continue
             a = op.operands[0]

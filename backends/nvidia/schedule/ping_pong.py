@@ -23,6 +23,7 @@ from ....compiler.cost.chip import Chip, Pipe
 from ....compiler.cost.instructions import products
 from ....compiler.ir import Block, Function, Op, Value, compiler_pass
 from ....compiler.layout.registers import Team
+from ....compiler.schedule.addressing import loops_in
 from ..matrix.atoms import uses_wgmma
 from ..targets import CONSUMERS, WARPGROUP
 
@@ -40,9 +41,8 @@ def _works_on_its_dot(loop: Op, users: Mapping[Value, Sequence[Op]]) -> bool:
 def play_ping_pong(function: Function, team: Team) -> None:
     """In place, in a specialised kernel."""
     consumers = function.body.ops[-1].regions[CONSUMERS]
-    users, loops = consumers.users(), [op for op in consumers.walk() if op.name in ("for", "while")]
-    own = (loop for loop in loops if not loop.attrs.get("over_programs"))
-    loops = [loop for loop in own if "rotated" in loop.attrs or _works_on_its_dot(loop, users)]
+    users = consumers.users()
+    loops = [loop for loop in loops_in(consumers) if "rotated" in loop.attrs or _works_on_its_dot(loop, users)]
     if not loops or team.subgroups != 2 * WARPGROUP or not function.allows("ping-pong"):
         return
     consumers.ops.insert(0, Op("nv.ping_pong_begin", (), {}))

@@ -37,8 +37,8 @@ def _obstacle(function: Function, hardware: NvidiaHardware, dots: list[Op], load
 def pays_to_feed_mma_sync(function: Function, hardware: NvidiaHardware) -> bool:
     """If not, each operand in a loop gets a remark."""
     users, declined = function.body.users(), list[tuple[list[Op], str]]()
-    for loop in (op for op in function.body.walk() if op.name in ("for", "while")):
-        inner = {op for each in loop.body.walk() if each.name in ("for", "while") for op in each.walk()}
+    for loop in (op for op in function.body.walk() if op.is_loop):
+        inner = {op for each in loop.body.walk() if each.is_loop for op in each.walk()}
         own = [op for op in loop.body.walk() if op not in inner]
         dots = [op for op in own if op.name == "dot" and op.attrs["mma"]]
         if dots and (loads := [op for op in own if dots_fed_by(op, users)]):

@@ -68,7 +68,7 @@ class _Scheduler:
                 self.schedule(region)
             if op.name == "load" and batch.ops and any(map(_holds_loads_up, batch.passed)) and self._joins(op, batch):
                 continue
-            has_loops = any(inner.name in ("for", "while") for inner in op.walk())
+            has_loops = any(inner.is_loop for inner in op.walk())
             if op.name == "load" or has_loops or len(batch.passed) > _FURTHEST:
                 block.ops += batch.ops + batch.passed
                 batch = _Batch()

@@ -44,7 +44,7 @@ class _Mover(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.hoisted:
             return [self.hoisted[op]]
-        if op.name in ("for", "while") and self.function.allows("load-hoisting"):
+        if op.is_loop and self.function.allows("load-hoisting"):
             self._hoist_from(op)
         if self.perishable and op.effect is Effect.WRITE:  # before its regions, which may be repeated
             effects = self.dependences.overtaken([op])
@@ -100,11 +100,11 @@ class _Mover(Rewriter):
 def move_loads(function: Function, team: Team) -> Function:
     """Takes simplified IR. Returns its argument where there is nothing to do; otherwise simplify afterwards."""
     loads = [op.pointer for op in function.body.walk() if op.name == "load"]
-    if len(set(loads)) == len(loads) and not any(op.name in ("for", "while") for op in function.body.walk()):
+    if len(set(loads)) == len(loads) and not any(op.is_loop for op in function.body.walk()):
         return function
     mover = _Mover(function, team)
     moved = mover.run()
-    loops = [op for op in function.body.walk() if op.name in ("for", "while")]
+    loops = [op for op in function.body.walk() if op.is_loop]
     if any(sum(load in loop.walk() for loop in loops) > 1 for load in mover.hoisted):  # it may leave the next one too
         return move_loads(simplify(moved), team)
     return moved if mover.has_moved else function

@@ -31,7 +31,7 @@ def _neighbours(block: Block) -> Iterator[dict[int, Op]]:
     for op in block.ops:
         for region in op.regions:
             yield from _neighbours(region)
-        if op.effect is Effect.WRITE or op.name in ("for", "while") or op.attrs.get("volatile"):
+        if op.effect is Effect.WRITE or op.is_loop or op.attrs.get("volatile"):
             yield from families.values()
             families.clear()
         elif op.name == "load" and op.result.type.numel > 1 and op.operands[2].constant is not None:

@@ -18,7 +18,7 @@ def _loads(block: Block, in_loop: bool = False) -> Iterator[tuple[Location | Non
         if op.name in LOADS:
             yield op.location, in_loop
         for region in op.regions:
-            yield from _loads(region, in_loop or op.name in ("for", "while"))
+            yield from _loads(region, in_loop or op.is_loop)
 
 
 def explain_lost_loads(before: Function, after: Function, by_merging: bool = False) -> None:

@@ -26,7 +26,7 @@ from tilewright.backends.nvidia.matrix.register_pairs import pair_as_used
 from tilewright.backends.nvidia.matrix.scalar_scales import load_scalars_as_tiles
 from tilewright.backends.nvidia.matrix.scale_folding import fold_scales
 from tilewright.backends.nvidia.matrix.waves import split_into_waves
-from tilewright.backends.nvidia.schedule.accumulators import SHARES, free_tensor_memory, place_accumulators
+from tilewright.backends.nvidia.schedule.accumulators import PARTITION_RULES, free_tensor_memory, place_accumulators
 from tilewright.backends.nvidia.schedule.hand_overs import hand_over_operands, hand_over_stages
 from tilewright.backends.nvidia.schedule.held_operands import hold_in_registers, renew_held_operands
 from tilewright.backends.nvidia.schedule.lone_dots import start_dots_first
@@ -68,7 +68,7 @@ def specialised(body, *changes, hardware=HOPPER, in_step=1):
         hand_over_operands(function, fetches, hardware)
         subgroups += (1,)
     stages = {fetch.ring: 3 for fetch in fetches} | hand_over_stages(function, 512, False)
-    plan = Partitioning(subgroups, fetches, stages, ProgramOrder(function, in_step), SHARES)
+    plan = Partitioning(subgroups, fetches, stages, ProgramOrder(function, in_step), PARTITION_RULES)
     return simplify(specialise_warps(function, hardware, plan))
 
 
@@ -277,7 +277,9 @@ def scaled(*changes, hardware=HOPPER):
 def with_one_producer(function, stages=4, with_auxiliary_loads=False):
     function.disabled = frozenset({"persistent-programs"})
     fetches = find_fetches(function, HOPPER, with_auxiliary_loads)
-    plan = Partitioning((4, 1), fetches, {fetch.ring: stages for fetch in fetches}, ProgramOrder(function), SHARES)
+    plan = Partitioning(
+        (4, 1), fetches, {fetch.ring: stages for fetch in fetches}, ProgramOrder(function), PARTITION_RULES
+    )
     return simplify(specialise_warps(function, HOPPER, plan))
 
 

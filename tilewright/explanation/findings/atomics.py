@@ -73,7 +73,7 @@ def repeated(evidence: Evidence) -> Iterator[Suspect]:
     """Every iteration of a loop updates the same addresses."""
     for access in (each for each in _combinable(evidence) if not (each.pattern and each.transfers[0].contended)):
         ops, repeats = evidence.function.body.walk(), float(access.transfers[0].runs.mean())
-        loops = [op for op in ops if op.name in ("for", "while") and access.op in op.walk()]
+        loops = [op for op in ops if op.is_loop and access.op in op.walk()]
         if loops and repeats >= _FEWEST_REPEATS and _stays_in_place(access.op, loops[-1], evidence):
             problem = f"Every iteration of its loop updates the same elements of {access.tensor}, in memory."
             advice = (
