@@ -128,7 +128,7 @@ FAULTS = {
         "self.facts)\n", _THROUGH_SHUFFLES,
     ),
     "a rotated dot whose result the first one reads": Fault(
-        "chain", "sm_90a", 88, "compiler.schedule.rotation:rotation",
+        "chain", "sm_90a", 56, "compiler.schedule.rotation:rotation",
         "any(totals.intersection(op.uses()) for op in too_early)", "False",
     ),
     "a rotated dot's load, moved behind a store": Fault(

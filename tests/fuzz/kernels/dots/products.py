@@ -189,19 +189,23 @@ def attention(k):
     q = Matrix(k, dtype, queries, first, head, walked_first=False).load("0")
     if k.chance(35):  # as when queries are scaled first, which leaves them in registers
         q = Tile(k.assign("v", f"-{q}"), q.shape, dtype, DATA_BOUND)
-    key_matrix, value_matrix = Matrix(k, dtype, head, "0", keys, False), Matrix(k, dtype, head, "0", keys, True)
+    cache = "int8" if k.chance(20) else dtype
+    key_matrix, value_matrix = Matrix(k, cache, head, "0", keys, False), Matrix(k, cache, head, "0", keys, True)
     shape, rescaled, causal, backward = (queries.block, head.block), k.chance(70), k.chance(50), k.chance(20)
     k.say(f"acc = tl.zeros({shape}, tl.float32)")
     k.say(f"top, total = tl.full({shape[:1]}, -9999, tl.float32), tl.zeros({shape[:1]}, tl.float32)")
     end = f"tl.minimum({keys.size}, {first} + {queries.block})" if causal else None
     with _tiles_along(k, keys, [key_matrix, value_matrix], end) as at:
-        scores = k.assign("v", product(k, q, key_matrix.load(at)))
+        key_tile = cast(key_matrix.load(at), dtype)
+        scores = k.assign("v", product(k, q, key_tile))
         treat_the_first_apart(k, Tile("acc", shape, "float32", 2**21))
         values = k.chance(50) and value_matrix.load(at)
+        if k.chance(15):
+            values = Tile(f"tl.trans({key_tile})", key_tile.shape[::-1], dtype, key_tile.bound)
         if causal:
-            k.say(
-                f"{scores} = tl.where({first} + {queries.line}[:, None] >= {at} + {keys.line}[None, :], {scores}, -9)"
-            )
+            seen = f"{first} + {queries.line}[:, None] >= {at} + {keys.line}[None, :]"
+            only_on_the_diagonal = f"if {at} + {keys.block} > {first}: " * k.chance(25)
+            k.say(f"{only_on_the_diagonal}{scores} = tl.where({seen}, {scores}, -9)")
         if k.leans("masks", 10):
             kept = _scrambled_mask(k, (queries.block, keys.block), (queries.position(first), keys.position(at)), keys)
             k.say(k.pick(f"{scores} = tl.where({kept}, {scores}, -9)", f"{scores} += tl.where({kept}, 0.0, -9.0)"))
@@ -212,7 +216,12 @@ def attention(k):
         if rescaled:
             k.say(f"total, acc = total * sign + tl.sum({weights}, 1), acc * sign[:, None]")
         weights = Tile(f"{weights}.to(tl.{dtype})", (), dtype, 4)
-        k.say(f"acc = {product(k, weights, values or value_matrix.load(at), 'acc')}")
+        values = cast(values or value_matrix.load(at), dtype)
+        if k.chance(25):
+            signs = k.pick(f"({at} // {keys.block} % 2 * 2 - 1)", f"({head.line} % 2 * 2 - 1)[None, :]")
+            k.say(f"acc += {product(k, weights, values)} * {signs}")
+        else:
+            k.say(f"acc = {product(k, weights, values, 'acc')}")
         if backward:
             turned = Tile(f"tl.trans({weights})", (), dtype, 4)
             accesses.store(k, Tile(product(k, turned, q), (keys.block, head.block), "float32", 12 * 128))
