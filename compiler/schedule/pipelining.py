@@ -7,6 +7,8 @@
 
 Expanding a loop again puts the loads among the addresses, such as a page table's, further ahead still. So a chain of
 dependent loads gets a stage for each link.
+
+It assumes that plan.py has asked dependences.py about every load that it moves.
 """
 
 from __future__ import annotations

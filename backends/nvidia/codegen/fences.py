@@ -4,6 +4,8 @@
     copy A; they arrive; copy B; they arrive; commit →    copy A; copy B; they arrive; commit
 
 A fence waits for the thread's accesses that are under way, so each one between two stores makes them take turns.
+
+It assumes that only another warp, TMA or a tensor core could miss one, and that an operation with an effect tells each.
 """
 
 from __future__ import annotations

@@ -5,6 +5,8 @@
 wgmma takes its left operand from registers, but its right one only from shared memory, and transposes only 16-bit
 types. So weights that are converted on the way, or an fp32 or fp8 matrix whose rows run along N, belong on the left.
 Otherwise they make a second trip through shared memory, between two barriers.
+
+It assumes only that a dot may add its products in any order.
 """
 
 from __future__ import annotations

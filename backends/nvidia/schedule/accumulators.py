@@ -12,6 +12,8 @@ Each accumulator is a slot of a ring, which the MMA warp holds from `open` to `c
 stands for the tile meanwhile is a bool: whether the slot holds anything yet. One that does not start from zeros is
 opened with its first value. The read comes as late as it can, so attention's output waits in tensor memory during the
 softmax, and is only then read, scaled and put back.
+
+It assumes that a tile with one use may be overwritten by that use, and reads out any tile that has more.
 """
 
 from __future__ import annotations
