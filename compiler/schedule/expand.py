@@ -214,7 +214,8 @@ class _LoopWriter:
         early = {value for step in self.schedule.steps if step.lead for op in step.ops for value in op.results}
         for arg in self.args:
             is_late = self.yields[arg].op and self.yields[arg] in self.own and self.yields[arg] not in early
-            self._value(arg, int(self.schedule.is_peeled and not is_late))
+            ahead = int(self.schedule.is_peeled and not is_late)
+            self.known[arg, ahead] = carry(arg, ahead)  # even where it could be computed: a `while` tests it
         if self.index and self.schedule.is_peeled:
             self._value(self.index, 1)  # at the top, and not among the work that runs under the dots
         self._trip(0, range(self.depth + 1))

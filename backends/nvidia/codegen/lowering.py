@@ -73,7 +73,7 @@ class NvidiaLowering(Lowering):
         a sum after the last exponential; a chain takes each as it comes. A maximum has all its terms at once."""
         if reduction not in self.in_rotated_loops or not reduction.source.dtype.is_floating():
             return 0
-        return 1 if reduction.combiner.ops[0].name == "add" else 2
+        return 1 if [op.name for op in reduction.combiner.ops] == ["add"] else 2
 
     def vote(self, flag: Value) -> Value:
         return self.op("nv.vote", flag)

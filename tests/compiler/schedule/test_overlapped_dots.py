@@ -9,7 +9,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as tl
-from tests.compiler.schedule.test_loop_forms import said
+from tests.compiler.schedule.test_loop_forms import said, square
 
 OVERLAPS = {
     "sm_90a": "each iteration's last dots overlap the next one's work",
@@ -127,3 +127,52 @@ def test_the_second_weights_are_unpacked_under_the_first_dot(tw_target):
     assert torch.equal(out, (x @ gate.T) * (x @ up.T))
     order = re.findall(r"= (dot\.wait|dot|nv\.digit) ", compiled.asm["layouts"])
     assert [name for name, _ in itertools.groupby(order)] == ["nv.digit", "dot", "nv.digit", "dot", "dot.wait"]
+
+
+@tw.jit
+def until_large(q, k, v, out, steps, limit, ADDS_TO_THE_OLDER: tl.constexpr):
+    """The test reads the total of the iteration before, which rotation does not delay."""
+    queries, total = tl.load(square(q, 0)), tl.zeros((64, 64), tl.float32)
+    older, count = total, 0
+    for i in range(limit):
+        keys, values = tl.load(square(k, i)), tl.load(square(v, i))
+        while tl.max(older) < 100 * (i + 1):
+            weights, old = tl.minimum(tl.dot(queries, keys), 1.0).to(tl.float16), total
+            total = tl.dot(weights, values, older if ADDS_TO_THE_OLDER else total)
+            older, count = old, count + 1
+    tl.store(square(out, 0), total)
+    tl.store(steps, count)
+
+
+@pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("adds_to_the_older", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_rotated_while_tests_the_values_of_its_own_iteration(tw_target, adds_to_the_older):
+    total = older = count = 0
+    while older < 200:
+        total, older, count = 64 + (older if adds_to_the_older else total), total, count + 1
+    ones = torch.ones(2, 64, 64, dtype=torch.float16, device=tw_target.device)
+    out, steps = torch.empty(64, 64, device=ones.device), torch.zeros(1, dtype=torch.int32, device=ones.device)
+    compiled = until_large[(1,)](ones, ones, ones, out, steps, 2, adds_to_the_older)
+    assert steps.item() == count and (out == total).all() and OVERLAPS["sm_90a"] in said(compiled)
+
+
+@tw.jit
+def either(left, right):
+    return left
+
+
+@tw.jit
+def less_any_score(q, k, v, out, n):
+    queries, total = tl.load(square(q, 0)), tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        scores = tl.dot(queries, tl.load(square(k, i)))
+        weights = scores - tl.reduce(scores, 1, either)[:, None] + 1
+        total = tl.dot(weights.to(tl.float16), tl.load(square(v, i)), total)
+    tl.store(square(out, 0), total)
+
+
+@pytest.mark.parametrize("tw_target", ["sm_90a"], indirect=True)
+def test_a_rotated_loop_takes_a_reduction_that_computes_nothing(tw_target):
+    ones, out = torch.ones(3, 64, 64, device=tw_target.device).half(), torch.empty(64, 64, device=tw_target.device)
+    compiled = less_any_score[(1,)](ones, ones, ones, out, 3)
+    assert (out == 3 * 64).all() and OVERLAPS["sm_90a"] in said(compiled)
