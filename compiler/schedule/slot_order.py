@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 
 from ..ir import Block, Function, Op, Value, compiler_pass
 from ..ir.planned import PRODUCERS
-from .operands import readers_of
 from .stretches import is_boundary, rings_of
 
 
@@ -34,6 +33,12 @@ def _once_given_back(take: Op, block: Block) -> set[Op]:
     return set(itertools.dropwhile(lambda op: op.name != ending or op.attrs["ring"] is not ring, later))
 
 
+def _in_place_readers(tile: Value, users: Mapping[Value, Sequence[Op]]) -> list[Op]:
+    """A transposition is one: what is read through such a view is taken out only where the view is made."""
+    readers = [op for op in users[tile] if op.name in ("dot", "gather", "permute")]
+    return readers + [op for view in readers if view.name == "permute" for op in _in_place_readers(view.result, users)]
+
+
 def _take_out(tile: Value, take: Op, block: Block, users: Mapping[Value, Sequence[Op]]) -> None:
     copy = Op("bitcast", [tile], {"to": tile.dtype}, location=take.location)  # any arithmetic reads into registers
     block.ops.insert(block.ops.index(take) + 1, copy)
@@ -44,8 +49,8 @@ def _take_out(tile: Value, take: Op, block: Block, users: Mapping[Value, Sequenc
 
 @compiler_pass
 def take_out_late_operands(function: Function) -> None:
-    """In place, after the last simplification. A dot reads a slot where it lies, so one that comes too late for that
-    gets a copy in registers. Every other reader gets one anyway, with its layout.
+    """In place, after the last simplification. A dot, a gather or a view takes a slot where it lies, so one that comes
+    too late for that gets a copy in registers. Every other reader gets one anyway, with its layout.
 
         %b = ring.wait                   %b = ring.wait
         ring.release              →      %copy = bitcast %b
@@ -58,6 +63,6 @@ def take_out_late_operands(function: Function) -> None:
     users = function.body.users() if takes else {}
     for take, block in takes:
         for tile in take.results:
-            dots = [op for op in readers_of(tile, users) if op.name == "dot"]
-            if dots and not _once_given_back(take, block).isdisjoint(dots):
+            in_place = _in_place_readers(tile, users)
+            if in_place and not _once_given_back(take, block).isdisjoint(in_place):
                 _take_out(tile, take, block, users)

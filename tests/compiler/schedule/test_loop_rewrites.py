@@ -246,6 +246,22 @@ def test_an_operand_that_only_the_first_iteration_loads_outlives_its_slot(tw_tar
     assert torch.equal(out, (a.float().sum(0) + b[1]) @ b[1].float())
 
 
+@on("sm_90a", "sm_100")
+def test_a_slot_is_not_transposed_after_its_release_where_peeling_folds_a_where(tw_target):
+    @tw.jit
+    def first_left_out(a, b, out, n):
+        total, left = tl.zeros((64, 64), tl.float32), tl.load(square(a, 0))
+        for step in range(n):
+            right = tl.where(step == 0, tl.zeros((64, 64), tl.float16), tl.load(square(b, step)))
+            total += tl.dot(left, right.T * 2)
+        tl.store(square(out, 0), total)
+
+    a, b = small_integers(2, 12, 64, 64, device=tw_target.device)
+    out = torch.empty(64, 64, device=a.device)
+    first_left_out[(1,)](a, b, out, 12, num_stages=3)
+    assert torch.equal(out, 2 * a[0].float() @ b[1:].float().sum(0).T)
+
+
 @tw.jit
 def second_differs(x, out, n):
     i, total = tl.arange(0, 128), tl.zeros((128,), tl.int32)
