@@ -11,23 +11,23 @@ The masked iterations at the end are peeled where the masks are much of the work
     for i in range(n):                   for i in range(whole): use(x)
         use(where(i * 64 + r < m, x))  →  for i in range(whole, n): use(where(i * 64 + r < m, x))
 
-Masks, and the first iteration of a loop with dots, wait until the loop is scheduled. What is peeled then still has its
-tiles fetched ahead, and takes its turn in the rings. analysis/index/iterations.py says what each assumes.
+Masks wait until the loop is scheduled, so that both loops share one pipeline. Nothing that has a ring is peeled: its
+slots are given back after the readers that they had, and peeling changes those. analysis/index/iterations.py says what
+each assumes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from ..analysis.index.iterations import LeadingIterations, first_iteration_only
-from ..analysis.sources import SHAPE_CHANGES
+from ..analysis.sources import SHAPE_CHANGES, is_arithmetic, sources
 from ..frontend.kernel import MAX_STEPS
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.remarks import because
 from ..schedule.addressing import inner_loops
-from ..schedule.slot_order import takes_a_ring_twice
 from .loads.remarks import explain_lost_loads
-from .simplify import simplify
+from .simplify import simplify_if_changed
 
 _MOST_OPERATIONS = MAX_STEPS // 2  # the front end's limit on a kernel that has been unrolled
 _FEWEST_ITERATIONS = 16  # with fewer, a second loop costs about what the masks do
@@ -84,7 +84,7 @@ class Peeler(Rewriter):
             started = self._iteration(loop, [self.constant(0, count.type), *initial], first)
             return self._loop_from(loop, 1, self.sub(count, 1), started, later)
 
-        if not special:
+        if not special or not _first_is_worth_peeling(loop, special):
             return None
         self.function.remark("pipeline", "its first iteration is peeled", loop.location)
         return self.branch(self.lt(0, count), run, lambda: initial)
@@ -145,7 +145,7 @@ def _masks_are_costly(loop: Op, tests: Sequence[Op]) -> bool:
     and a branch keeps iterations apart. Beside dots none of it counts: mask_elision.py tests those masks as it runs."""
     ops, masks = list(loop.body.walk()), {test.result for test in tests}
     is_short = loop.iterations.constant is not None and loop.iterations.constant < _FEWEST_ITERATIONS
-    if is_short or any(op.name in ("dot", "ring.wait", "ring.acquire") for op in ops):
+    if is_short or any(op.name == "dot" or "ring" in op.attrs for op in ops):
         return False
     for op in ops:
         if op.name in ("and", *SHAPE_CHANGES) and masks.intersection(op.operands):
@@ -154,18 +154,23 @@ def _masks_are_costly(loop: Op, tests: Sequence[Op]) -> bool:
     return any(test.result.shape for test in tests) and any(op.operands[0] in masks for op in steered)
 
 
+def _first_is_worth_peeling(loop: Op, special: Container[Value]) -> bool:
+    """Beside dots a test costs nothing that shows, unless it has one in its branches: that dot overlaps no other."""
+    if not any(op.name == "dot" for op in loop.walk()):
+        return True
+    branches = (op for op in loop.body.walk() if op.name == "if")
+    decided = (op for op in branches if any(value in special for value in _tested(op.condition)))
+    return any(inner.name == "dot" for op in decided for inner in op.walk())
+
+
+def _tested(condition: Value) -> list[Value]:
+    return [condition, *(value for op in sources([condition], is_arithmetic) for value in op.operands)]
+
+
 def _before_scheduling(peeler: Peeler, loop: Op) -> Sequence[Value] | None:
     if (results := peeler.unrolled(loop)) is not None:
         return results
-    has_dots = any(op.name == "dot" for op in loop.walk())
-    return peeler.first_peeled(loop) if _is_innermost(loop) and not has_dots else None
-
-
-def _after_scheduling(peeler: Peeler, loop: Op) -> Sequence[Value] | None:
-    if not _is_innermost(loop):
-        return None
-    results = peeler.first_peeled(loop)
-    return peeler.masks_peeled(loop) if results is None else results
+    return peeler.first_peeled(loop) if _is_innermost(loop) else None
 
 
 @compiler_pass
@@ -176,11 +181,8 @@ def peel_and_unroll(function: Function) -> Function:
 
 @compiler_pass
 def peel_scheduled(function: Function) -> Function:
-    """Takes simplified IR whose loads have been scheduled, and gives it simplified. It peels nothing if that would
-    upset a ring."""
-    trial = function.forked()
-    if (peeled := Peeler(trial, _after_scheduling).changed()) is trial:
-        return function
-    peeled = simplify(peeled)
+    """Takes simplified IR whose loads have been scheduled, and gives it simplified."""
+    peeler = Peeler(function, lambda peeler, loop: peeler.masks_peeled(loop) if _is_innermost(loop) else None)
+    peeled = simplify_if_changed(function, peeler.changed())
     explain_lost_loads(function, peeled)
-    return function if takes_a_ring_twice(peeled) else peeled
+    return peeled

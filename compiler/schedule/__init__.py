@@ -15,7 +15,7 @@ overlap.py       puts computation under dots, by the schedules of rotation.py an
 stretches.py     what those ask of a block: its straight stretches, and its slices
 expand.py        writes the prologue, the steady state and the epilogue of any schedule
 waits.py         waits for each asynchronous dot as late as it can
-slot_order.py    keeps the use of rings valid where blocks have been merged
+slot_order.py    keeps a slot from being read once it has been given back
 
 counted_loops.py turns a `while` that counts into a `for`
 lifting.py       takes loads out of branches, for a plan's sake

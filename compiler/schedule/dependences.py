@@ -69,11 +69,20 @@ class Dependences:
             if op.name == "inline_asm" and addresses_given_to(op):
                 # What goes first may run for an iteration or a branch that never comes, and only loads have masks.
                 return "its address comes from assembly that may read memory, which cannot be masked off"
+            if _depends_on_its_order(op):
+                return "whether or where it reads depends on the kernel's own results, and a second sum may differ"
             if op is not load and dots_fed_by(op, self.users):
                 return "its address depends on a dot's operand"
             if op.name in LOADS and (conflict := self.conflict(op, overtaken)):
                 return conflict
         return self.conflict(load, overtaken) if load else None
+
+
+def _depends_on_its_order(op: Op) -> bool:
+    """Whether it is a reduction or a scan that rounds. Its order follows from its layout, and each copy has its own."""
+    steps = op.combiner.walk() if op.name in ("reduce", "scan") else ()
+    rounding = (step for step in steps if step.name not in ("max", "min", "select", "abs", "constant"))
+    return any(value.dtype.is_floating() for step in rounding for value in step.results)
 
 
 def _acquires(atomic: Op) -> bool:

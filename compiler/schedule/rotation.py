@@ -32,6 +32,7 @@ from .stretches import (
     leading_dots,
     rings_of,
     still_held,
+    takes_a_ring_twice,
 )
 
 Users = Mapping[Value, Sequence[Op]]
@@ -107,6 +108,8 @@ def rotation(loop: Op, hardware: Hardware, users: Users, room: int) -> Schedule 
     test = loop.test if loop.name == "while" else Block()
     if any(map(is_boundary, body.ops)) or any(map(is_busy, test.ops)):
         return "a dot or a fetched tile is under a condition, or in an inner loop"
+    if takes_a_ring_twice(body):
+        return "two of its tiles share a ring"
     leading = leading_dots(body, hardware, _prepares)
     trailing = [dot for dot in dots if dot not in leading]
     if not leading or not trailing:

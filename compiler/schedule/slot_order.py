@@ -1,7 +1,7 @@
-"""Keeps the use of rings valid where peeling and simplifying have merged blocks.
+"""Keeps a slot from being read once it has been given back.
 
 A slot is given back after the readers that it had when it was scheduled. A `where` or a back edge that stood between it
-and a dot may later fold away. And blocks that follow each other share a ring, which goes wrong if they become one.
+and a dot may later fold away.
 """
 
 from __future__ import annotations
@@ -10,27 +10,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from ..ir import Block, Function, Op, Value, compiler_pass
-from ..ir.planned import PRODUCERS
-from .stretches import is_boundary, rings_of
-
-
-def takes_a_ring_twice(function: Function) -> bool:
-    """In one straight stretch. Rotation would swap the two slots, and dots that run on would hold more of them than
-    the producer can spare."""
-    for block in function.body.blocks():
-        for _, stretch in itertools.groupby(block.ops, is_boundary):
-            rings = rings_of(stretch, "ring.wait")
-            fetched = [ring for ring in rings if ring.between_partitions and ring.filled_by == PRODUCERS]
-            if len(set(fetched)) < len(fetched):
-                return True
-    return False
 
 
 def _once_given_back(take: Op, block: Block) -> set[Op]:
-    """The operations from there on. Within one partition, each wait gives back the slot before."""
+    """The operations from there on. Within one partition, each wait gives back the slot before, and the drain the
+    last."""
     ring, later = take.attrs["ring"], (op for top in block.ops[block.ops.index(take) + 1 :] for op in top.walk())
-    ending = "ring.release" if ring.between_partitions else "ring.wait"
-    return set(itertools.dropwhile(lambda op: op.name != ending or op.attrs["ring"] is not ring, later))
+    endings = ("ring.release",) if ring.between_partitions else ("ring.wait", "ring.drain")
+    return set(itertools.dropwhile(lambda op: op.name not in endings or op.attrs["ring"] is not ring, later))
 
 
 def _in_place_readers(tile: Value, users: Mapping[Value, Sequence[Op]]) -> list[Op]:

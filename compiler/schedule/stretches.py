@@ -48,6 +48,13 @@ def rings_of(ops: Iterable[Op], *names: str) -> list[Ring]:
     return [op.attrs["ring"] for op in ops if op.name in names]
 
 
+def takes_a_ring_twice(body: Block) -> bool:
+    """Blocks that follow each other share a ring, and folding can make one of them. A schedule that holds a slot into
+    the next iteration would then swap the two, or leave the producer none."""
+    taken = rings_of(body.ops, "ring.wait")
+    return len(set(taken)) < len(taken)
+
+
 def still_held(op: Op) -> Op:
     """An operation as a later step repeats it. A slot that an earlier step has waited for is not waited for again."""
     if op.name != "ring.wait":

@@ -9,7 +9,7 @@
 A loop that only accumulates carries the future, and each iteration waits for the dot of the one before.
 
 It assumes that a slot's release comes after every dot that reads the slot, and holds the release back until they end.
-Where the next `ring.wait` stands for the release, the dots end before that.
+Where the next `ring.wait` or the drain stands for the release, the dots end before that.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from ..ir.planned import Ring, slot_layout
 from ..ir.types import future, is_future
 from ..layout.hardware import Hardware
 from .operands import slot_of
-from .stretches import is_boundary, leading_dots
+from .stretches import is_boundary, leading_dots, takes_a_ring_twice
 
 
 @dataclass
@@ -68,8 +68,8 @@ class _Waiter(Builder):
         overwritten = {arg for arg, value in zip(self.block.args[::-1], self.block.yields[::-1]) if value.op is op}
         # Which slot is held depends on how many have been released.
         ring = op.attrs["ring"] if op.name == "ring.held" else None
-        # A ring within one partition has no release: each wait lets the slot before be filled again.
-        waited = [inner.attrs["ring"] for inner in op.walk() if inner.name == "ring.wait"]
+        # A ring within one partition has no release: each wait, and the drain, lets the slot before be filled again.
+        waited = [inner.attrs["ring"] for inner in op.walk() if inner.name in ("ring.wait", "ring.drain")]
         reopened = [each for each in waited if not each.between_partitions]
         # Nor can a producer fill a ring all of whose slots wait for dots to end.
         held_back = [release.attrs["ring"] for running in self.running for release in running.releases]
@@ -135,7 +135,7 @@ class _Waiter(Builder):
             in_place = self._is_read_in_its_slot(dot, "a") and self._is_read_in_its_slot(dot, "b")
             if body.yields[body.args.index(c) - 1] is not dot.result or not in_place:
                 return False
-        return dots == [op for op in body.walk() if op.name == "dot"]
+        return dots == [op for op in body.walk() if op.name == "dot"] and not takes_a_ring_twice(body)
 
     def _leave_running(self, loop: Op) -> list[Op]:
         """Each iteration waits for the iteration before, and releases that one's slots."""

@@ -194,16 +194,16 @@ def lay_out_rings(function: Function, hardware: AmdHardware) -> Function:
 
         %slot in <shared, by rows> = ring.acquire   →   %slot in <shared, by vector, lane and wave> = ring.acquire
 
-    A copy that cannot be direct keeps its layout.
+    A copy that cannot be direct keeps its layout. All of a ring's waits share one.
     """
     users = function.body.users()
-    for wait in (op for op in function.body.walk() if op.name == "ring.wait"):
-        acquires = [op for op in users[wait.operands[0]] if op.name == "ring.acquire"]
-        for tile, *slots in zip(wait.results, *(acquire.results for acquire in acquires)):
+    for ring in (op.result for op in function.body.walk() if op.name == "ring.new"):
+        waits, acquires = ([op for op in users[ring] if op.name == name] for name in ("ring.wait", "ring.acquire"))
+        for tiles, slots in zip(zip(*(op.results for op in waits)), zip(*(op.results for op in acquires))):
             (copy,) = users[slots[-1]]  # the steady state's
             if order := lds_order(copy):
-                reads = _all_reads(tile, users) if function.allows("operand-swizzling") else []
-                layout = _slot_layout(copy, order, reads, hardware)
-                for view, axes in (view for each in (tile, *slots) for view in _views(each, users)):
+                reads = list(dict.fromkeys(read for tile in tiles for read in _all_reads(tile, users)))
+                layout = _slot_layout(copy, order, reads if function.allows("operand-swizzling") else [], hardware)
+                for view, axes in (view for each in (*tiles, *slots) for view in _views(each, users)):
                     view.layout = layout.permuted(axes)
     return function

@@ -27,7 +27,7 @@ from ....compiler.ir import Block, Effect, Function, Op, Rewriter, Value, compil
 from ....compiler.layout.registers import Team
 from ....compiler.passes.dead_code import needed_for
 from ....compiler.schedule.operands import slot_of
-from ....compiler.schedule.stretches import is_boundary
+from ....compiler.schedule.stretches import is_boundary, takes_a_ring_twice
 from ..matrix.atoms import uses_wgmma
 from ..targets import CONSUMERS
 
@@ -76,7 +76,7 @@ class _Planner:
         """A right operand that the threads write to shared memory would need a second buffer."""
         rings = [op.attrs["ring"] for op in loop.body.ops if op.name == "ring.wait"]
         is_short = loop.iterations.constant is not None and loop.iterations.constant < _FEWEST_ITERATIONS
-        is_deep = all(ring.stages >= _FEWEST_SLOTS for ring in rings)
+        is_deep = all(ring.stages >= _FEWEST_SLOTS for ring in rings) and not takes_a_ring_twice(loop.body)
         return self.function.allows("dot-pairing") and is_deep and not is_short and bool(slot_of(dot.b))
 
     def _pays(self, loop: Op, dot: Op, tail: Sequence[Op]) -> bool:

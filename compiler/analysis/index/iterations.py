@@ -22,11 +22,12 @@ def _is_index(value: Value, index: Value) -> bool:
     return value is index or cast is not None and cast.source is index and value.dtype.bits >= 32
 
 
-def _start_and_step(variable: Value, index: Value) -> tuple[Value | None, int | None] | None:
+def _start_and_step(variable: Value, index: Value, inside: set[Value]) -> tuple[Value | None, int | None] | None:
     """If this is the loop's own variable: where it starts, or None for 0; and its step, if that is a constant."""
     if variable is index:
         return None, 1
-    if not (bounded := variable.made_by("bounded")):
+    bounded = variable.made_by("bounded")
+    if not bounded or not inside.isdisjoint(bounded.operands[1:]):  # it may be left from an inner loop
         return None
     start, moved = None, bounded.operands[0]
     if total := moved.made_by("add"):
@@ -37,11 +38,11 @@ def _start_and_step(variable: Value, index: Value) -> tuple[Value | None, int | 
     return (start, product.right.constant) if product and _is_index(product.left, index) else None
 
 
-def _first_and_later(test: Op, index: Value) -> tuple[bool, bool] | None:
+def _first_and_later(test: Op, index: Value, inside: set[Value]) -> tuple[bool, bool] | None:
     """It assumes that the variable only moves away from its start: a range does not wrap, and a step of 0 runs
     nothing."""
     for variable, other in permutations(test.operands):
-        if not (found := _start_and_step(variable, index)):
+        if not (found := _start_and_step(variable, index, inside)):
             continue
         (start, step), limit = found, other.constant
         origin = start.constant if start else 0
@@ -58,9 +59,9 @@ def _first_and_later(test: Op, index: Value) -> tuple[bool, bool] | None:
 def first_iteration_only(loop: Op) -> dict[Value, tuple[object, object]]:
     """The scalars that have one value in the first iteration and another in all the rest, with those two: comparisons
     of the loop's variable, and flags that it carries and tests."""
-    body, found = loop.body, dict[Value, tuple[object, object]]()
+    body, inside, found = loop.body, loop.body.defined(), dict[Value, tuple[object, object]]()
     for test in (op for op in body.walk() if op.name in ("eq", "ne", "lt", "le") and not op.result.shape):
-        if outcomes := _first_and_later(test, body.args[0]):
+        if outcomes := _first_and_later(test, body.args[0], inside):
             found[test.result] = outcomes
     tested = {value for op in body.walk() if op.name == "if" or is_arithmetic(op) for value in op.operands}
     for flag, first, later in zip(body.args[1:], loop.operands[1:], body.yields):

@@ -64,14 +64,26 @@ def test_the_iterations_that_need_no_mask_get_a_loop_of_their_own(n, end):
     assert computed(function, OUT, NUMBERS, n, end) == np.where(index < end, index, 0).sum(0).tolist()
 
 
-def test_the_first_iteration_of_a_loop_with_a_dot_is_peeled_only_once_it_is_scheduled():
+def test_the_first_iteration_of_a_loop_with_a_dot_is_peeled_if_the_dot_is_under_the_test():
+    branch = """%is_first = eq %i, %zero
+        %more = if %is_first
+          region():
+            %started = dot %left, %right, %zeros, precision='ieee'
+            yield %started
+          region():
+            %added = dot %left, %right, %total, precision='ieee'
+            yield %added"""
+    function = simplify(on_squares(edited(PRODUCT, ("%more = dot %left, %right, %total, precision='ieee'", branch))))
+    assert outline(simplify(peel_and_unroll(function)), "dot") == "if(dot for(dot))"
+
+
+def test_a_test_beside_a_dot_stays_in_its_loop():
     restart = """%is_first = eq %i, %zero
         %firsts = broadcast %is_first, shape=(64, 64)
         %kept = select %firsts, %zeros, %total
         %more = dot %left, %right, %kept"""
     function = simplify(on_squares(edited(PRODUCT, ("%more = dot %left, %right, %total", restart))))
-    assert peel_and_unroll(function) is function
-    assert outline(peel_scheduled(function), "dot|select") == "if(dot for(dot))"
+    assert peel_and_unroll(function) is function and peel_scheduled(function) is function
 
 
 RAGGED_ROW = on_rows(

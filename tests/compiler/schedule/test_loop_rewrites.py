@@ -118,7 +118,7 @@ def test_the_first_iteration_of_a_loop_with_dots_is_peeled_and_still_fetched(tw_
 
 
 @on("sm_90a")
-def test_a_dot_ends_before_its_slot_is_refilled_where_peeling_leaves_no_loop(tw_target):
+def test_a_test_beside_a_dot_is_not_peeled_and_the_dot_ends_before_its_slot_is_refilled(tw_target):
     @tw.jit
     def two_steps(a, b, out):
         total = tl.zeros((64, 64), tl.float32)
@@ -133,11 +133,11 @@ def test_a_dot_ends_before_its_slot_is_refilled_where_peeling_leaves_no_loop(tw_
     compiled = two_steps[(1,)](a, b, out, disable="warp-specialisation")
     assert torch.equal(out, (a.float() @ b.float()).sum(0) + 1)
     steps = re.findall(r"= (dot|dot.wait|ring.wait) ", compiled.asm["layouts"])
-    assert steps == ["ring.wait", "dot", "dot.wait"] * 2
+    assert steps == ["ring.wait", "dot", "dot.wait"] and "its first iteration is peeled" not in said(compiled)
 
 
 @on("sm_90a", "sm_100")
-def test_peeling_does_not_merge_two_branches_that_share_a_ring(tw_target):
+def test_branches_that_peeling_merges_get_a_ring_each_and_overlap(tw_target):
     @tw.jit
     def all_but_the_first(q, k, v, out, n):
         total, queries = tl.zeros((64, 64), tl.float32), tl.load(square(q, 0))
@@ -154,7 +154,8 @@ def test_peeling_does_not_merge_two_branches_that_share_a_ring(tw_target):
     out = torch.empty(64, 64, device=q.device)
     compiled = all_but_the_first[(1,)](q, k, v, out, 4, num_stages=3)
     assert torch.equal(out, ((q[0].float() @ k[1:].float() > 0).float() @ v[1:].float()).sum(0))
-    assert "its first iteration is peeled" not in said(compiled)
+    assert "its first iteration is peeled" in said(compiled)
+    assert any("last dots overlap" in text or "first dots start early" in text for text in said(compiled))
 
 
 @on("sm_90a", "sm_100")
@@ -176,7 +177,7 @@ def test_short_loops_that_share_a_ring_do_not_hold_all_of_its_slots(tw_target):
 
 
 @on("sm_90a", "sm_100")
-def test_a_dot_does_not_read_a_released_slot_where_peeling_folds_a_where(tw_target):
+def test_a_dot_does_not_read_a_released_slot_behind_a_where(tw_target):
     @tw.jit
     def first_negated(a, b, out, n):
         total, left = tl.zeros((64, 64), tl.float32), tl.load(square(a, 0))
@@ -192,7 +193,7 @@ def test_a_dot_does_not_read_a_released_slot_where_peeling_folds_a_where(tw_targ
 
 
 @on("sm_90a", "sm_80", "gfx950")
-def test_a_carried_operand_is_not_read_from_a_refilled_slot_where_peeling_leaves_no_loop(tw_target):
+def test_a_carried_operand_is_not_read_from_a_refilled_slot_in_a_loop_of_two(tw_target):
     @tw.jit
     def one_behind(a, b, out):
         total, before = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float16)
@@ -247,7 +248,7 @@ def test_an_operand_that_only_the_first_iteration_loads_outlives_its_slot(tw_tar
 
 
 @on("sm_90a", "sm_100")
-def test_a_slot_is_not_transposed_after_its_release_where_peeling_folds_a_where(tw_target):
+def test_a_slot_is_not_transposed_after_its_release_behind_a_where(tw_target):
     @tw.jit
     def first_left_out(a, b, out, n):
         total, left = tl.zeros((64, 64), tl.float32), tl.load(square(a, 0))
@@ -260,6 +261,80 @@ def test_a_slot_is_not_transposed_after_its_release_where_peeling_folds_a_where(
     out = torch.empty(64, 64, device=a.device)
     first_left_out[(1,)](a, b, out, 12, num_stages=3)
     assert torch.equal(out, 2 * a[0].float() @ b[1:].float().sum(0).T)
+
+
+@on("gfx950", "sm_80", "sm_90a")
+def test_only_the_first_iteration_transposes_its_tile(tw_target):
+    @tw.jit
+    def first_transposed(a, b, out, n):
+        total, left = tl.zeros((64, 64), tl.float32), tl.load(square(a, 0))
+        for step in range(n):
+            right = tl.load(square(b, step))
+            total = tl.dot(left, right.T, total) if step == 0 else tl.dot(left, right, total)
+        tl.store(square(out, 0), total)
+
+    a, b = small_integers(2, 4, 64, 64, device=tw_target.device)
+    out = torch.empty(64, 64, device=a.device)
+    first_transposed[(1,)](a, b, out, 4)
+    assert torch.equal(out, a[0].float() @ (b[0].T + b[1:].sum(0)).float())
+
+
+@on("sm_80", "sm_90a")
+def test_an_inner_loop_of_two_iterations_is_done_with_its_slots_when_it_starts_again(tw_target):
+    @tw.jit
+    def in_pairs(a, b, out, n):
+        total, left = tl.zeros((128, 64), tl.float32), tl.load(square(a, 0, 128))
+        for pair in range(n):
+            right = tl.zeros((64, 64), tl.float16)
+            for step in range(2):
+                right = tl.load(square(b, 2 * pair + step))
+                if step > 0:
+                    total = tl.dot(left, right, total)
+                total = tl.dot(left, right, total)
+            total = tl.dot(left, right, total)
+        tl.store(square(out, 0, 128), total)
+
+    a, b = small_integers(2, 4, 64, 64, device=tw_target.device)
+    out = torch.empty(128, 64, device=a.device)
+    in_pairs[(1,)](a, b, out, 2, num_warps=8, num_stages=3, disable="warp-specialisation")
+    assert torch.equal(out, a[:2].flatten(0, 1).float() @ (b[::2] + 3 * b[1::2]).sum(0).float())
+
+
+@on("sm_80")
+def test_a_variable_that_an_inner_loop_leaves_is_not_taken_for_the_outer_ones(tw_target):
+    @tw.jit
+    def from_each_start(x, out, n, stride):
+        i, total = tl.arange(0, 64), tl.zeros((64,), tl.float32)
+        for row in range(n):
+            for place in range(row * stride, n):
+                if place == row * stride:
+                    if place == 0:
+                        total += tl.load(x + row * 64 + i)
+        tl.store(out + i, total)
+
+    x, out = torch.ones(5, 64, device=tw_target.device), torch.empty(64, device=tw_target.device)
+    from_each_start[(1,)](x, out, 5, 0)
+    assert (out == 5).all()
+
+
+@on("sm_90a", "sm_100", "sm_80")
+@pytest.mark.parametrize("branches", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_float_sum_that_steers_a_load_is_taken_once(tw_target, branches):
+    @tw.jit
+    def by_the_sign(gates, tiles, out, signs, n, BRANCHES: tl.constexpr):
+        identity = (tl.arange(0, 64)[:, None] == tl.arange(0, 64)).to(tl.float16)
+        for step in range(n):
+            sign = (tl.sum(tl.load(gates + step * 512 + tl.arange(0, 512))) > 0).to(tl.int32)
+            tl.store(signs + step, sign)
+            if not BRANCHES or sign > 0:
+                tl.store(square(out, step), tl.dot(identity, tl.load(square(tiles, sign))))
+
+    gates, device = torch.randn(12, 512, generator=torch.Generator().manual_seed(0)), tw_target.device
+    gates = (gates - gates.mean(1, keepdim=True)).to(device)  # so that rounding decides each sign
+    tiles = torch.arange(2, device=device).half().repeat_interleave(64 * 64)
+    out, signs = torch.zeros(12, 64 * 64, device=device), torch.zeros(12, 1, dtype=torch.int32, device=device)
+    by_the_sign[(1,)](gates, tiles, out, signs, 12, branches)
+    assert (out == signs).all() and 0 < signs.sum() < 12
 
 
 @tw.jit

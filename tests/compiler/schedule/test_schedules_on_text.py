@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.on_text import ATTENTION, PRODUCT, computed, edited, named, on_squares, outline, verified
-from tilewright.compiler.ir import InvalidIR, Stage, to_text
+from tilewright.compiler.ir import InvalidIR, Op, Stage, to_text
 from tilewright.compiler.ir.planned import CONSUMERS
 from tilewright.compiler.lane_program import LaneProgram
 from tilewright.compiler.layout.hardware import Hardware
@@ -25,6 +25,7 @@ from tilewright.compiler.schedule.overlap import overlap_dots
 from tilewright.compiler.schedule.packing import pack_programs
 from tilewright.compiler.schedule.partition import Partitioning, specialise_warps
 from tilewright.compiler.schedule.pipelining import software_pipeline
+from tilewright.compiler.schedule.slot_order import take_out_late_operands
 from tilewright.compiler.schedule.waits import place_waits
 
 TEAM = Team(32, 4)
@@ -349,6 +350,44 @@ def test_a_slot_is_released_only_after_its_dot_has_ended():
     place_waits(function := specialised(scheduled(ATTENTION)), HARDWARE)
     step = "dot dot.wait ring.release"
     assert consumers(function, "dot.*|ring.release|exp2") == f"for({step} exp2 {step}) ring.release"
+
+
+def with_one_ring(function):
+    """As if two blocks that shared a ring had been folded into the consumers' loop."""
+    first, *others = (op for op in named(function, "for")[0].body.ops if "ring" in op.attrs)
+    for op in others:
+        op.operands, op.attrs["ring"] = first.operands, first.attrs["ring"]
+    return function
+
+
+def test_a_loop_that_takes_one_ring_twice_is_not_rotated():
+    function = with_one_ring(specialised(scheduled(ATTENTION)))
+    assert overlap_dots(function, HARDWARE, 200) is function
+    assert "share a ring" in function.remarks[-1].text
+
+
+def in_two_steps(ending):
+    """A loop through a ring, as it is once its two iterations have been folded into the code around it."""
+    function = simplify(software_pipeline(scheduled(PRODUCT), HARDWARE, 2))
+    (loop,), (wait,), (dot,) = (named(function, name) for name in ("for", "ring.wait", "dot"))
+    dot.operands[2] = loop.operands[1]
+    after = Op(ending, wait.operands, {"ring": wait.attrs["ring"]})
+    function.body.ops[function.body.ops.index(loop) :] = [wait, dot, after]
+    return function
+
+
+@pytest.mark.parametrize("ending", ["ring.wait", "ring.drain"])
+def test_a_dot_ends_before_its_own_partition_reopens_its_slot(ending):
+    place_waits(function := in_two_steps(ending), HARDWARE)
+    assert outline(function, "dot.*|ring.wait|ring.drain") == f"ring.wait dot dot.wait {ending}"
+
+
+@pytest.mark.parametrize("ending", ["ring.wait", "ring.drain"])
+def test_a_dot_that_comes_after_its_slot_is_reopened_reads_a_copy(ending):
+    ops = (function := in_two_steps(ending)).body.ops
+    ops[-2:] = ops[:-3:-1]
+    take_out_late_operands(function)
+    assert outline(function, "dot|bitcast|ring.wait|ring.drain") == f"ring.wait bitcast bitcast {ending} dot"
 
 
 IN_FLIGHT = """
