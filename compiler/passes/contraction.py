@@ -99,21 +99,31 @@ def contract(function: Function) -> Function:
     return remove_dead_code(contractor.run()) if any(map(contractor.is_fusable, function.body.walk())) else function
 
 
+def _steering(control: Op) -> list[Value]:
+    """A branch's condition, or a loop's count or test."""
+    return control.test.yields if control.name == "while" else control.operands[:1]
+
+
 @compiler_pass
 def round_addressing(function: Function) -> None:
-    """In place, on block IR. Marks as `exact` the products that decide where or whether a kernel with loops loads.
-    Fused in the copy that runs ahead and not in the loop, `floor(i * scale + offset)` could differ by a whole 1."""
+    """In place, on block IR. Marks as `exact` the products that decide where or whether a kernel with loops loads, or
+    whether it does a dot. Fused in the copy that runs ahead and not in the loop, `floor(i * scale + offset)` could
+    differ by a whole 1."""
     ops = list(function.body.walk())
     if not any(op.is_loop for op in ops):
         return
     deciding = [value for op in ops if op.name == "load" for value in (op.pointer, op.mask)]
     inflow = inflows(function.body)
     for op in (op for op in ops if op.name in CONTROL_FLOW):
-        if any(inner.name == "load" for inner in op.walk()):
-            deciding += op.test.yields if op.name == "while" else op.operands[:1]
+        if any(inner.name in ("load", "dot") for inner in op.walk()):
+            deciding += _steering(op)
 
     def inputs(value: Value) -> list[Value]:
-        is_computed = value.op is not None and not value.made_by("dot", *ACCESSES, *CONTROL_FLOW)
+        if control := value.made_by(*CONTROL_FLOW):
+            return [*inflow[value], *_steering(control)]
+        if load := value.made_by("load"):
+            return load.operands  # which include what stands for a masked element
+        is_computed = value.op is not None and not value.made_by("dot", *ACCESSES)
         return value.op.operands if value.op and is_computed else inflow.get(value, [])
 
     for value in inputs_first(deciding, inputs):

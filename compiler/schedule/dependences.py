@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..analysis.alias import UNKNOWN, AliasAnalysis, Roots, addresses_given_to, may_alias
+from ..analysis.running_totals import is_symmetric
 from ..ir import Effect, Function, Op
 from ..ir.remarks import Cause, reason
 from .addressing import LOADS, address_of
@@ -70,7 +71,7 @@ class Dependences:
                 # What goes first may run for an iteration or a branch that never comes, and only loads have masks.
                 return "its address comes from assembly that may read memory, which cannot be masked off"
             if _depends_on_its_order(op):
-                return "whether or where it reads depends on the kernel's own results, and a second sum may differ"
+                return "whether or where it reads depends on the kernel's own results, and could differ if repeated"
             if op is not load and dots_fed_by(op, self.users):
                 return "its address depends on a dot's operand"
             if op.name in LOADS and (conflict := self.conflict(op, overtaken)):
@@ -79,7 +80,10 @@ class Dependences:
 
 
 def _depends_on_its_order(op: Op) -> bool:
-    """Whether it is a reduction or a scan that rounds. Its order follows from its layout, and each copy has its own."""
+    """Whether it is a reduction or a scan that rounds, or a reduction that may break ties. Its order follows from its
+    layout, and each copy has its own."""
+    if op.name == "reduce" and not is_symmetric(op.combiner):
+        return True
     steps = op.combiner.walk() if op.name in ("reduce", "scan") else ()
     rounding = (step for step in steps if step.name not in ("max", "min", "select", "abs", "constant"))
     return any(value.dtype.is_floating() for step in rounding for value in step.results)

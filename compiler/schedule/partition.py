@@ -100,6 +100,8 @@ class Partition(Rewriter):
         if op.name in ACCESSES and op.name != "load":
             pointer, mask, *values = self.mapped(op.operands)
             return self.copy(op, [pointer, self.and_(mask, self.real), *values])
+        if op.name == "assert":  # an unreal program sees the real one's stores, and none of its own
+            return self.copy(op, [self.or_(self[op.condition], self.logical_not(self.real))])
         return self.copy(op)
 
     def _fill(self, fetch: Fetch) -> None:

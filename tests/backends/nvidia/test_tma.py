@@ -372,6 +372,28 @@ def test_clusters_share_tiles_whose_rows_start_inside_a_sector(tw_target, orders
         assert compiled.metadata.cluster == 1 + is_shared and ("multicast::cluster" in compiled.asm["ptx"]) == is_shared
 
 
+@pytest.mark.tw_requires("wgmma")
+def test_the_unreal_program_that_fills_a_pair_asserts_nothing(tw_target):
+    @tw.jit
+    def marks_itself(a, b, c, marks, K):
+        m, n, k = tl.program_id(0) * 128 + tl.arange(0, 128), tl.arange(0, 256), tl.arange(0, T)
+        total, mark = tl.zeros((128, 256), tl.float32), marks + tl.program_id(0)
+        for start in range(0, K, T):
+            live = (start + k < K)[None, :]
+            left = tl.load(a + m[:, None] * K + start + k, live, 0.0)
+            total = tl.dot(left, tl.load(b + n[:, None] * K + start + k, live, 0.0).T, total)
+        tl.store(c + m[:, None] * 256 + n, total)
+        tl.device_assert(tl.load(mark) == 0, "marked twice")
+        tl.store(mark, 1)
+        tl.debug_barrier()
+        tl.device_assert(tl.load(mark) == 1, "not marked")
+
+    a, c = torch.ones(256, 200, device=tw_target.device).half(), torch.zeros(128, 256, device=tw_target.device)
+    marks = torch.zeros(1, dtype=torch.int32, device=tw_target.device)
+    compiled = marks_itself[(1,)](a, a, c, marks, 200, num_warps=8, debug=True)
+    assert compiled.metadata.cluster == 2 and marks.item() == 1 and (c == 200).all()
+
+
 @tw.jit
 def accumulate_in_memory(x, before, after, iterations):
     tile = tl.arange(0, T)[:, None] * T + tl.arange(0, T)[None, :]

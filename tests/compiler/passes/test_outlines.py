@@ -139,6 +139,22 @@ def test_a_product_that_decides_an_address_is_not_fused():
     assert [op.attrs for op in named(function, "mul")] == [{"exact": True}, {}]
 
 
+def test_a_product_that_stands_for_a_masked_index_is_not_fused():
+    function = verified("""
+        kernel k(%x: pointer<fp32>, %live: int1, %scale: fp32, %n: int32):
+          %fill = mul %scale, %scale
+          for %n
+            region(%i: int32):
+              %place = load %x, %live, %fill
+              %index = cast %place, to=int32
+              %at = offset %x, %index
+              %value = load %at, %live, %scale
+              store %x, %live, %value
+    """)
+    round_addressing(function)
+    assert named(function, "mul")[0].attrs == {"exact": True}
+
+
 def test_a_product_that_is_also_stored_is_marked_unfusable():
     function = verified("""
         kernel k(%x: pointer<fp32>, %live: int1, %a: fp32, %b: fp32):

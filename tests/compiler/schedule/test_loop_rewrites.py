@@ -338,6 +338,56 @@ def test_a_float_sum_that_steers_a_load_is_taken_once(tw_target, branches):
 
 
 @tw.jit
+def larger_with_its_place(a, i, b, j):
+    return tl.where(a > b, a, b), tl.where(a > b, i, j)
+
+
+@on("sm_90a", "sm_100")
+def test_a_tie_that_steers_a_load_is_broken_once(tw_target):
+    @tw.jit
+    def by_the_largest(gates, tiles, out, choices, n):
+        identity, places = (tl.arange(0, 64)[:, None] == tl.arange(0, 64)).to(tl.float16), tl.arange(0, 512)
+        for step in range(n):
+            choice = tl.reduce((tl.load(gates + step * 512 + places), places), 0, larger_with_its_place)[1] % 7
+            tl.store(choices + step, choice)
+            tl.store(square(out, step), tl.dot(identity, tl.load(square(tiles, choice))))
+
+    gates, device = torch.rand(8, 512, generator=torch.Generator().manual_seed(0)) < 0.05, tw_target.device
+    tiles = torch.arange(7, device=device).half().repeat_interleave(64 * 64)
+    out, choices = torch.zeros(8, 64 * 64, device=device), torch.zeros(8, 1, dtype=torch.int32, device=device)
+    by_the_largest[(1,)](gates.float().to(device), tiles, out, choices, 8)
+    assert (out == choices).all() and len(choices.unique()) > 1
+
+
+@on("sm_100", "sm_80", "sm_90a")
+@pytest.mark.parametrize("steers", ["if", "dot", pytest.param("for", marks=pytest.mark.slow)])
+def test_a_product_that_steers_control_flow_is_rounded_in_every_copy(tw_target, steers):
+    @tw.jit
+    def by_the_sign(terms, tiles, out, products, n, STEERS: tl.constexpr):
+        for step in range(n):
+            product, choice = tl.load(terms + 3 * step) * tl.load(terms + 3 * step + 1), 0
+            tl.store(products + step, product)
+            is_positive = product + tl.load(terms + 3 * step + 2) > 0
+            if STEERS == "if":
+                if is_positive:
+                    tl.store(products + n, 1.0)
+                    choice = 1
+            elif STEERS == "for":
+                for _ in range(is_positive.to(tl.int32)):
+                    choice = 2 * choice + 1
+            tile = tl.load(square(tiles, 2 * step + choice))
+            if STEERS != "dot" or is_positive:
+                tl.store(square(out, step), tl.dot(tile, tile))
+
+    terms, device = torch.randn(8, 3, generator=torch.Generator().manual_seed(0)), tw_target.device
+    terms[:, 2] = -terms[:, 0] * terms[:, 1]  # so that only a fused sum is not 0
+    tiles = (torch.arange(16, device=device) % 2).half().repeat_interleave(64 * 64)
+    out = torch.zeros(8, 64 * 64, device=device)
+    by_the_sign[(1,)](terms.to(device), tiles, out, torch.zeros(9, device=device), 8, steers)
+    assert not out.any()
+
+
+@tw.jit
 def second_differs(x, out, n):
     i, total = tl.arange(0, 128), tl.zeros((128,), tl.int32)
     for at in range(4, n, 2):
