@@ -41,7 +41,7 @@ from .codegen.float_writer import converts_natively
 from .codegen.lowering import NvidiaLowering
 from .codegen.partition_lowering import is_busy_copy
 from .copies.auxiliary import add_auxiliary_warps
-from .copies.clusters import CLUSTER, paired_producer, pairing_pays
+from .copies.clusters import CLUSTER, may_repeat_a_program, paired_producer, pairing_pays
 from .copies.direct import copy_directly
 from .copies.misaligned import widen_misaligned_copies
 from .copies.tensor_maps import TensorMap
@@ -144,7 +144,8 @@ def specialised(
     split = _in_partitions(function, hardware, partitioning, plan.resident)
     may_pair = order.persistent and plan.resident == 1 and hardware.target.has_multicast
     # A partner's producer loads for this program too, and does not come to its rendezvous.
-    if may_pair and function.allows("multicast") and not has_rendezvous(function.body) and pairing_pays(split):
+    may_pair = may_pair and function.allows("multicast") and not has_rendezvous(function.body)
+    if may_pair and pairing_pays(split) and may_repeat_a_program(function):
         in_pairs = replace(partitioning, order=ProgramOrder(function, CLUSTER))
         split = paired_producer(_in_partitions(function, hardware, in_pairs, plan.resident)) or split
     use_tma_for_stores(split, hardware, plan.staging_slots, staging_slot(split))

@@ -9,7 +9,10 @@ from __future__ import annotations
 from ....compiler.analysis.index import IndexAnalysis
 from ....compiler.analysis.sources import is_index_arithmetic, sources
 from ....compiler.ir import Block, Builder, Function, Op, Value, compiler_pass
-from ....compiler.passes.dead_code import remove_dead_code
+from ....compiler.ir.effects import CONTROL_FLOW
+from ....compiler.passes.dead_code import needed_for, remove_dead_code
+from ....compiler.schedule.addressing import address_of
+from ....compiler.schedule.dependences import Dependences
 from ..targets import SECTOR, SWIZZLE_ROWS
 
 CLUSTER = 2
@@ -18,6 +21,16 @@ _FINEST_KNOWN = 16  # the largest factor of an integer argument that a binary is
 
 def _producer(function: Function) -> Block:
     return function.body.ops[-1].regions[1]
+
+
+def may_repeat_a_program(function: Function) -> bool:
+    """An odd grid's last pair has an unreal program, which repeats a real one's loads and may see its stores. So no
+    address, mask or branch may come from memory that the kernel writes."""
+    ops, dependences = list(function.body.walk()), Dependences(function)
+    steering: list[Op | Value] = [value for op in ops if op.name == "load" for value in address_of(op)]
+    needed = needed_for(function.body, [*steering, *(op for op in ops if op.name in CONTROL_FLOW)], control=False)
+    written = dependences.overtaken(function.body.ops)
+    return not any(op in needed and dependences.conflict(op, written) for op in ops if op.name == "load")
 
 
 def pairing_pays(function: Function) -> bool:

@@ -394,6 +394,24 @@ def test_the_unreal_program_that_fills_a_pair_asserts_nothing(tw_target):
     assert compiled.metadata.cluster == 2 and marks.item() == 1 and (c == 200).all()
 
 
+@pytest.mark.tw_requires("wgmma")
+def test_programs_are_not_paired_if_one_overwrites_an_index_that_it_loads_through(tw_target):
+    @tw.jit
+    def takes_its_ticket(a, b, c, tickets, K):
+        m, n, k = tl.program_id(0) * 128 + tl.arange(0, 128), tl.arange(0, 256), tl.arange(0, T)
+        total, ticket = tl.zeros((128, 256), tl.float32), tickets + tl.program_id(0)
+        for start in range(0, K, T):
+            live = (start + k < K)[None, :]
+            left = tl.load(a + m[:, None] * K + start + k, live, 0.0)
+            total = tl.dot(left, tl.load(b + n[:, None] * K + start + k, live, 0.0).T, total)
+        tl.store(c + m[:, None] * 256 + n, total + tl.load(a + tl.load(ticket)))
+        tl.store(ticket, 1 << 30)
+
+    a, c = torch.ones(256, 200, device=tw_target.device).half(), torch.zeros(128, 256, device=tw_target.device)
+    compiled = takes_its_ticket[(1,)](a, a, c, torch.zeros(1, dtype=torch.int32, device=a.device), 200, num_warps=8)
+    assert compiled.metadata.cluster == 1 and (c == 201).all()
+
+
 @tw.jit
 def accumulate_in_memory(x, before, after, iterations):
     tile = tl.arange(0, T)[:, None] * T + tl.arange(0, T)[None, :]
