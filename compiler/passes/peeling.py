@@ -26,10 +26,12 @@ from ..frontend.kernel import MAX_STEPS
 from ..ir import Function, Op, Rewriter, Value, compiler_pass
 from ..ir.remarks import because
 from ..schedule.addressing import inner_loops
+from ..schedule.operands import bytes_of, dots_fed_by
 from .loads.remarks import explain_lost_loads
 from .simplify import simplify_if_changed
 
 _MOST_OPERATIONS = MAX_STEPS // 2  # the front end's limit on a kernel that has been unrolled
+_MOST_OPERAND_BYTES = 32 << 10  # of an iteration; a third of the least shared memory that has producers
 _FEWEST_ITERATIONS = 16  # with fewer, a second loop costs about what the masks do
 
 
@@ -155,9 +157,13 @@ def _masks_are_costly(loop: Op, tests: Sequence[Op]) -> bool:
 
 
 def _first_is_worth_peeling(loop: Op, special: Container[Value]) -> bool:
-    """Beside dots a test costs nothing that shows, unless it has one in its branches: that dot overlaps no other."""
+    """Beside dots a test costs nothing that shows, unless it has one in its branches: that dot overlaps no other.
+    The peeled iteration's operands need shared memory of their own, which large ones would take from the loop's."""
     if not any(op.name == "dot" for op in loop.walk()):
         return True
+    users = loop.body.users()
+    if bytes_of([op for op in loop.walk() if dots_fed_by(op, users)]) > _MOST_OPERAND_BYTES:
+        return False
     branches = (op for op in loop.body.walk() if op.name == "if")
     decided = (op for op in branches if any(value in special for value in _tested(op.condition)))
     return any(inner.name == "dot" for op in decided for inner in op.walk())

@@ -117,6 +117,19 @@ def test_the_first_iteration_of_a_loop_with_dots_is_peeled_and_still_fetched(tw_
     assert not any(text.startswith("not ") for text in said(compiled))
 
 
+def test_large_operands_keep_their_stages_and_are_not_peeled():
+    @tw.jit
+    def started_by_the_first(a, b, out, n):
+        total = tl.zeros((128, 256), tl.float32)
+        for step in range(n):
+            left, right = tl.load(square(a, step, 128)), tl.load(square(b, step, 256)).T
+            total = tl.dot(left, right) if step == 0 else tl.dot(left, right, total)
+        tl.store(out + tl.arange(0, 128)[:, None] * 256 + tl.arange(0, 256), total)
+
+    compiled = started_by_the_first.compile(*[torch.float16] * 3, 64, num_warps=8, target="sm_90a")
+    assert set(said(compiled)) == {"fetched by producer warps, in 4 stages"}
+
+
 @on("sm_90a")
 def test_a_test_beside_a_dot_is_not_peeled_and_the_dot_ends_before_its_slot_is_refilled(tw_target):
     @tw.jit
