@@ -92,6 +92,12 @@ def _storage_extent(tensor: torch.Tensor) -> Extent:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
+def _is_pinned(tensor: Any) -> bool:
+    """Asking would use the GPU's driver, which fails in a forked child. There no GPU counts as initialised."""
+    has_gpu = torch.cuda.is_initialized() or torch.xpu.is_initialized()
+    return tensor.is_cpu and has_gpu and tensor.is_pinned()
+
+
 class ScratchCopies:
     """Protects the whole storage of each argument in `names`, since a pointer may reach all of it.
 
@@ -108,7 +114,7 @@ class ScratchCopies:
                 original = _bytes_of(storage)
                 if original.is_cpu and storage.nbytes() > free_host_bytes():
                     raise MemoryError
-                copy = original.clone().pin_memory() if original.is_cpu and original.is_pinned() else original.clone()
+                copy = original.clone().pin_memory() if _is_pinned(original) else original.clone()
                 self._pairs[_storage_extent(tensor)] = (original, copy) if in_place else (copy, original)
 
     def stand_in(self, value: Any) -> Any:
